@@ -38,7 +38,7 @@ def faults_for(dtype):
 def stored_values(tensor):
     """A real view of the numbers that the tensor stores."""
     if tensor.layout != torch.strided:
-        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+        tensor = (tensor._values() if tensor.is_sparse else tensor.values()).detach()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
