@@ -1,1 +1,34 @@
+"""Rounding or bug? Verdicts for failing numerical tests of tensor kernels."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._api import assert_matches, judge
+    from ._errors import InputError
+    from ._patterns.compare import compare
+    from ._precision import Precision
+    from ._verdict import Tolerance, Verdict
+
+__all__ = ["InputError", "Precision", "Tolerance", "Verdict", "assert_matches", "compare", "judge"]
+
+# Imported on first use, so that importing closecall loads neither NumPy nor torch.
+_HOMES = {
+    "InputError": "_errors",
+    "Precision": "_precision",
+    "Tolerance": "_verdict",
+    "Verdict": "_verdict",
+    "assert_matches": "_api",
+    "compare": "_patterns.compare",
+    "judge": "_api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'closecall' has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Arrays from any library or file, nested or not. NumPy only."""

@@ -1,0 +1,60 @@
+"""Anything array-like as a NumPy array, without a copy where that is possible."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import InputError, describe
+from .._formats import Format, format_of
+
+Array = NDArray[Any]
+
+
+def is_array_like(value: object) -> bool:
+    return isinstance(value, int | float | complex) or hasattr(value, "__array__")
+
+
+def to_numpy(value: Any, name: str) -> Array:
+    """`name` says what the value is, for the message if it is not an array of numbers."""
+    if not is_array_like(value):
+        raise InputError(f"{name} holds a {type(value).__name__}, which is not an array")
+    torch = sys.modules.get("torch")
+    try:
+        is_tensor = torch is not None and isinstance(value, torch.Tensor)
+        array = _from_torch(torch, value) if is_tensor else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be read as an array ({describe(error)})") from error
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind not in "biu" and format_of(array.dtype) is None:
+        raise InputError(f"{name} has the dtype {array.dtype}, which closecall does not know")
+    return array
+
+
+def _from_torch(torch: Any, tensor: Any) -> Array:
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.dtype == torch.complex32:
+        tensor = tensor.to(torch.complex64)
+    name = str(tensor.dtype).removeprefix("torch.")
+    # DLPack, since Tensor.numpy() would leave the caller's tensor unable to be resized.
+    if hasattr(ml_dtypes, name):
+        bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
+        return np.from_dlpack(bits).view(getattr(ml_dtypes, name))
+    return np.from_dlpack(tensor)
+
+
+def widen(array: Array) -> Array:
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def ulp(size: Array, format: Format) -> Array:
+    """The spacing of `format` at each non-negative float64 `size`."""
+    exponent = np.frexp(np.clip(size, format.tiny, format.largest))[1]
+    spacing: Array = np.ldexp(format.eps / 2, exponent)
+    return spacing

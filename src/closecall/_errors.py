@@ -1,0 +1,19 @@
+"""The exceptions that cross layers."""
+
+
+class InputError(ValueError):
+    """An argument or a file cannot be used. The message names the cause."""
+
+
+class CannotFollow(Exception):
+    """The reference is sound, but it cannot be recorded or replayed: `undecided`."""
+
+    def __init__(self, reason: str, op: str | None = None) -> None:
+        super().__init__(reason)
+        self.op = op
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short line."""
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

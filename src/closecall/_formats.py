@@ -1,0 +1,84 @@
+"""Floating-point formats as plain data."""
+
+import math
+from dataclasses import dataclass
+
+# A rounding error is uniform within half an ulp either way, so this is its RMS in ulp.
+ROUNDING_SIGMA = 1 / math.sqrt(12)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    fraction_bits: int
+    min_exponent: int  # of the smallest normal number
+    largest: float
+
+    @property
+    def eps(self) -> float:
+        """One ulp of 1.0."""
+        return 2.0**-self.fraction_bits
+
+    @property
+    def unit(self) -> float:
+        """The unit roundoff u: the largest relative error of one rounding."""
+        return self.eps / 2
+
+    @property
+    def tiny(self) -> float:
+        return 2.0**self.min_exponent
+
+    @property
+    def is_half(self) -> bool:
+        return self in (FLOAT16, BFLOAT16)
+
+    @property
+    def is_float8(self) -> bool:
+        return self.name.startswith("float8")
+
+
+def _ieee(name: str, fraction_bits: int, max_exponent: int) -> Format:
+    largest = (2 - 2.0**-fraction_bits) * 2.0**max_exponent
+    return Format(name, fraction_bits, 1 - max_exponent, largest)
+
+
+FLOAT64 = _ieee("float64", 52, 1023)
+FLOAT32 = _ieee("float32", 23, 127)
+# Three bfloat16 products stand in for one of float32 and keep about 16 bits (PyTorch's "high").
+BFLOAT16X3 = _ieee("bfloat16x3", 15, 127)
+TF32 = _ieee("tf32", 10, 127)
+FLOAT16 = _ieee("float16", 10, 15)
+BFLOAT16 = _ieee("bfloat16", 7, 127)
+
+FORMATS = {
+    each.name: each
+    for each in (
+        FLOAT64,
+        FLOAT32,
+        BFLOAT16X3,
+        TF32,
+        FLOAT16,
+        BFLOAT16,
+        _ieee("float8_e5m2", 2, 15),
+        # These give up infinity for range, so their limits are those of ml_dtypes.finfo.
+        Format("float8_e4m3fn", 3, -6, 448.0),
+        Format("float8_e4m3fnuz", 3, -7, 240.0),
+        Format("float8_e5m2fnuz", 2, -15, 57344.0),
+        Format("float8_e8m0fnu", 0, -127, 2.0**127),
+    )
+}
+_COMPLEX_PARTS = {"complex32": FLOAT16, "complex64": FLOAT32, "complex128": FLOAT64}
+
+
+def format_of(dtype: object) -> Format | None:
+    """The format of a torch or NumPy dtype, or of its parts if complex. None for integers."""
+    name = str(dtype).removeprefix("torch.")
+    return FORMATS.get(name) or _COMPLEX_PARTS.get(name)
+
+
+def coarsest(first: Format, *others: Format | None) -> Format:
+    return min((first, *filter(None, others)), key=lambda each: each.fraction_bits)
+
+
+def finest(first: Format, *others: Format | None) -> Format:
+    return max((first, *filter(None, others)), key=lambda each: each.fraction_bits)

@@ -1,0 +1,1 @@
+"""Explanations for an output that its contract does not explain."""

@@ -1,0 +1,1 @@
+"""Where and how two arrays differ. NumPy only."""

@@ -1,0 +1,1 @@
+"""Replay a program exactly and with injected rounding, and measure outputs against that."""

@@ -1,0 +1,180 @@
+"""Call the user's code so that it starts from the same state each time and leaves no trace."""
+
+import copy
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .._arrays.convert import is_array_like
+from .._arrays.nesting import Path, flatten
+from .._errors import InputError, describe
+from .memory import Layout
+from .settings import settings_kept
+from .tensors import to_tensor
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    seed: int
+
+    def run(self, name: str) -> tuple[dict[Path, Tensor], set[torch.device]]:
+        """Copies of the outputs of one plain run, and the devices that they were on."""
+        with isolated(self, keep_weights=True) as (args, kwargs):
+            try:
+                results = flatten(self.function(*args, **kwargs))
+            except Exception as error:
+                raise InputError(f"{name} raised {describe(error)}") from error
+            results = {path: leaf for path, leaf in results.items() if is_array_like(leaf)}
+            devices = {leaf.device for leaf in results.values() if isinstance(leaf, Tensor)}
+            return {p: to_tensor(leaf, name).clone() for p, leaf in results.items()}, devices
+
+
+@contextmanager
+def isolated(call: Call, keep_weights: bool = False) -> Iterator[tuple[Any, Any]]:
+    """Give fresh copies of the arguments, with the generators seeded.
+
+    `keep_weights` also undoes writes to the tensors that the function can reach. A recording
+    sees each write, and so needs no copy of a whole model.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(settings_kept())
+        stack.enter_context(_seeded(call.seed))
+        held = _held_by([call.function, *flatten((call.args, call.kwargs)).values()])
+        tensors = [each for each in held if isinstance(each, Tensor)]
+        for each in held:
+            if isinstance(each, torch.Generator):
+                stack.callback(each.set_state, each.get_state())
+            elif isinstance(each, torch.nn.Module):
+                tensors += [*each.parameters(), *each.buffers()]
+                for module in each.modules():
+                    _keep_attributes(module, stack)
+        for tensor in {id(tensor): tensor for tensor in tensors}.values():
+            _keep_tensor(tensor, stack, keep_weights)
+        yield _Copier().copy((call.args, call.kwargs))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if (device := torch.accelerator.current_accelerator()) is not None:
+            backend = torch.get_device_module(device)
+            # A device that has not been used yet is not woken up for this.
+            if getattr(backend, "is_initialized", backend.is_available)():
+                for index in range(backend.device_count()):
+                    stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
+                getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
+        yield
+
+
+def _held_by(roots: list[Any]) -> list[Any]:
+    """The modules, tensors and generators that these callables hold or name."""
+    seen: dict[int, Any] = {}
+    pending = [root for root in roots if not isinstance(root, Tensor | torch.Generator)]
+    while pending:
+        each = pending.pop()
+        if id(each) in seen:
+            continue
+        seen[id(each)] = each
+        if isinstance(each, partial):
+            pending += [each.func, *each.args, *each.keywords.values()]
+        elif hasattr(each, "__func__"):
+            pending += [each.__self__, each.__func__]
+        elif hasattr(each, "__code__") and not str(each.__module__).startswith("torch."):
+            pending += [each.__globals__.get(name) for name in each.__code__.co_names]
+            pending += each.__defaults__ or ()
+            for cell in each.__closure__ or ():
+                with suppress(ValueError):  # not assigned yet
+                    pending.append(cell.cell_contents)
+    return [e for e in seen.values() if isinstance(e, torch.nn.Module | Tensor | torch.Generator)]
+
+
+def _keep_attributes(module: torch.nn.Module, stack: ExitStack) -> None:
+    def put_back(container: Any, items: Any) -> None:
+        container.clear()
+        container.extend(items) if isinstance(container, list) else container.update(items)
+
+    attributes = vars(module)
+    # Parameters, buffers, submodules and hooks all live in plain containers.
+    for container in (attributes, *attributes.values()):
+        if isinstance(container, dict | list | set):
+            stack.callback(put_back, container, copy.copy(container))
+
+
+def _keep_tensor(tensor: Tensor, stack: ExitStack, keep_values: bool) -> None:
+    def put_back(values: Tensor) -> None:
+        if not tensor.is_inference() and tensor.shape == values.shape:
+            tensor.data.copy_(values)
+
+    if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+        raise InputError("a lazy module has no weights yet; run it once first")
+    if tensor.is_leaf and tensor.requires_grad:
+        stack.callback(setattr, tensor, "grad", tensor.grad)
+        tensor.grad = None if tensor.grad is None else tensor.grad.clone()
+    if keep_values and tensor.layout == torch.strided and 0 not in tensor.stride():
+        stack.callback(put_back, tensor.detach().clone())
+
+
+class _Copier:
+    """Deep copies that keep strides, and keep aliases aliased."""
+
+    def __init__(self) -> None:
+        self._storages: dict[StorageWeakRef, torch.UntypedStorage] = {}
+        self._tensors: dict[int, Tensor] = {}
+
+    def copy(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            if id(item) not in self._tensors:
+                self._tensors[id(item)] = self._tensor(item)
+            return self._tensors[id(item)]
+        if isinstance(item, torch.Generator):
+            return item.clone_state()
+        if isinstance(item, np.ndarray):
+            return item.copy(order="K")
+        if isinstance(item, list | tuple):
+            items = [self.copy(each) for each in item]
+            return item._make(items) if hasattr(item, "_make") else type(item)(items)
+        if isinstance(item, Mapping):
+            twin: Any = copy.copy(item) if isinstance(item, dict) else {}
+            for key in item:
+                twin[key] = self.copy(item[key])
+            return twin
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            twin = copy.copy(item)
+            for field in dataclasses.fields(item):
+                object.__setattr__(twin, field.name, self.copy(getattr(item, field.name)))
+            return twin
+        return item
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        if is_plain and not (tensor.is_quantized or tensor.is_nested):
+            key = StorageWeakRef(storage := tensor.untyped_storage())
+            if key not in self._storages:
+                self._storages[key] = storage.clone()
+            twin = Layout.of(tensor).on(self._storages[key]).detach()
+        else:
+            twin = tensor.detach().clone()
+        if not tensor.requires_grad:
+            return twin
+        if not tensor.is_leaf:  # it must still allow in-place ops
+            with torch.enable_grad():
+                return twin.copy_(twin.clone().requires_grad_()) if 0 not in twin.stride() else twin.requires_grad_()
+        return twin.requires_grad_()

@@ -1,0 +1,119 @@
+"""Means, variances, distances and the softmax family, as plain sums."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..primitives import allow
+from .registry import parts_of
+
+Dims = Sequence[int] | None
+
+# Welford's running mean drifts by about 0.42u |mean| sqrt(k/3) after k terms. Summed into
+# the squares, that moves the variance by 2 * 0.42 / sqrt(6) u |mean| std.
+_WELFORD_ERROR = 0.35
+# Distances are written out only while all the differences fit in about 256 MB.
+_MAX_DIFFERENCES = 2**25
+
+
+def _dims(x: Tensor, dim: Dims) -> list[int]:
+    return list(dim) if dim and x.ndim else list(range(x.ndim))
+
+
+def _count(x: Tensor, dim: Dims) -> int:
+    return math.prod(x.shape[each] for each in _dims(x, dim))
+
+
+@parts_of("mean")
+def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return x.sum(_dims(x, dim), keepdim) / _count(x, dim)
+
+
+def moments(x: Tensor, dim: Dims, correction: float = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """The centred values, the variance and the mean, with the dimensions kept."""
+    centre = mean(x, dim, keepdim=True)
+    centred = x - centre
+    squares = (centred.abs() if x.is_complex() else centred) ** 2
+    variance = squares.sum(_dims(x, dim), True) / max(_count(x, dim) - correction, 0)
+    return centred, allow(variance, centre.abs() * variance.sqrt(), _WELFORD_ERROR), centre
+
+
+@parts_of("var", "std", "var_mean", "std_mean")
+def spread(op: str, x: Tensor, dim: Dims, correction: float | None) -> tuple[Tensor, ...]:
+    _, variance, centre = moments(x, dim, 1 if correction is None else correction)
+    result = variance.sqrt() if op.startswith("std") else variance
+    return (result, centre) if op.endswith("mean") else (result,)
+
+
+@parts_of("nansum")
+def nansum(x: Tensor, dim: Dims) -> Tensor:
+    return torch.where(x.isnan(), 0, x).sum(_dims(x, dim))
+
+
+@parts_of("trace")
+def trace(x: Tensor) -> Tensor:
+    return x.diagonal().sum()
+
+
+@parts_of("linalg_vector_norm")
+def vector_norm(x: Tensor, ord: float, dim: Dims) -> Tensor:
+    dims = _dims(x, dim)
+    if ord == 0:
+        return (x != 0).sum(dims).double()
+    if math.isinf(ord):
+        return x.abs().amax(dims) if ord > 0 else x.abs().amin(dims)
+    if ord == 2:
+        return ((x.abs() if x.is_complex() else x) ** 2).sum(dims).sqrt()
+    return x.abs().sum(dims) if ord == 1 else (x.abs() ** ord).sum(dims) ** (1 / ord)
+
+
+@parts_of("_cdist_forward")
+def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    if compute_mode == 1 and p == 2:
+        return euclidean_by_product(x1, x2)
+    differences = x1.unsqueeze(-2) - x2.unsqueeze(-3)
+    if differences.numel() > _MAX_DIFFERENCES:
+        raise NotImplementedError
+    return vector_norm(differences, p, [-1])
+
+
+@parts_of("_euclidean_dist")
+def euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
+    left, right = (x1**2).sum(-1, True), (x2**2).sum(-1, True)
+    rows = torch.cat([x1 * -2, left, torch.ones_like(left)], -1)
+    columns = torch.cat([x2, torch.ones_like(right), right], -1)
+    return (rows @ columns.mT).clamp_min(0).sqrt()
+
+
+def _peak(x: Tensor, dims: list[int]) -> Tensor:
+    peak = (x.real if x.is_complex() else x).amax(dims, True)
+    return torch.where(peak.isinf(), 0, peak)
+
+
+@parts_of("logsumexp")
+def logsumexp(x: Tensor, dim: Dims) -> Tensor:
+    x = x.to(torch.promote_types(x.dtype, torch.float64))
+    peak = _peak(x, _dims(x, dim))
+    return peak + (x - peak).exp().sum(_dims(x, dim), True).log()
+
+
+@parts_of("_softmax")
+def softmax(x: Tensor, dim: int) -> Tensor:
+    weights = (x - x.amax(dim, True)).exp()
+    return weights / weights.sum(dim, True)
+
+
+@parts_of("_safe_softmax")
+def safe_softmax(x: Tensor, dim: int) -> Tensor:
+    """Rows that are masked throughout give zeros."""
+    weights = (x - _peak(x, [dim])).exp()
+    total = weights.sum(dim, True)
+    return weights / torch.where(x.amax(dim, True).isneginf(), 1, total)
+
+
+@parts_of("_log_softmax")
+def log_softmax(x: Tensor, dim: int) -> Tensor:
+    peak = x.amax(dim, True)
+    return x - (peak + (x - peak).exp().sum(dim, True).log())

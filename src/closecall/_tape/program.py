@@ -1,0 +1,192 @@
+"""A reference as a pure dataflow graph: no aliasing, no mutation, no randomness."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, Literal
+
+import torch
+
+Op = Any  # torch's OpOverload
+
+# input: an argument or a parameter. constant: a buffer, a table or a frozen decision.
+# random: a frozen draw. opaque: computed out of the recorder's sight.
+Role = Literal["input", "constant", "random", "opaque"]
+
+_serial_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor: either the result of `node`, or a leaf that holds `data`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # as the reference had it; replay is wider
+    node: "Node | None" = field(default=None, repr=False)
+    data: torch.Tensor | None = field(default=None, repr=False)
+    role: Role | None = None
+
+    @classmethod
+    def leaf(cls, data: torch.Tensor, role: Role) -> "Value":
+        return cls(tuple(data.shape), data.dtype, data=data, role=role)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+
+@dataclass(frozen=True)
+class Source:
+    """The call in the user's code that a node stands for."""
+
+    op: str
+    file: str | None = None
+    line: int | None = None
+    part: int = 0  # which primitive of a fused op
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    source: Source
+    # The op's results, then the new contents of the arguments named in `mutates`.
+    outputs: list[Value | None] = field(default_factory=list)
+    mutates: tuple[str, ...] = ()
+    # What the op returned, where its answer is one of several equally right ones.
+    recorded: Sequence[torch.Tensor] = ()
+    serial: int = field(default_factory=lambda: next(_serial_numbers))
+
+    @property
+    def name(self) -> str:
+        return op_name(self.op)
+
+    @cached_property
+    def inputs(self) -> list[Value]:
+        return [item for item in leaves((self.args, self.kwargs)) if isinstance(item, Value)]
+
+    @property
+    def results(self) -> list[Value]:
+        return [value for value in self.outputs if value is not None]
+
+    def get(self, name: str) -> Any:
+        """An argument by its name in the op's schema."""
+        return argument(self.op, self.args, self.kwargs, name)
+
+    def add_output(self, shape: Iterable[int], dtype: torch.dtype) -> Value:
+        value = Value(tuple(shape), dtype, self)
+        self.outputs.append(value)
+        return value
+
+    def copy(self, swap: Callable[[Value], Any]) -> "Node":
+        """The same call on other values, as yet without outputs."""
+        args, kwargs = substitute((self.args, self.kwargs), Value, swap)
+        return Node(self.op, args, kwargs, self.source, [], self.mutates, self.recorded)
+
+
+class Program:
+    """The nodes that `outputs` depend on, in an order in which they can run."""
+
+    def __init__(self, outputs: Sequence[Value]) -> None:
+        self.outputs = list(outputs)
+        seen = dict.fromkeys(outputs)
+        pending = list(seen)
+        nodes = set()
+        while pending:
+            node = pending.pop().node
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                pending += node.inputs
+                seen |= dict.fromkeys(node.inputs)
+        self.nodes = sorted(nodes, key=lambda node: node.serial)
+        self.leaves = [value for value in seen if value.node is None]
+
+    @cached_property
+    def consumers(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.inputs:
+                found.setdefault(value, []).append(node)
+        return found
+
+    @cached_property
+    def last_uses(self) -> dict[Node, list[Value]]:
+        """For each node, the values that nothing needs once it has run."""
+        found: dict[Node, list[Value]] = {node: [] for node in self.nodes}
+        kept = set(self.outputs)
+        for value, nodes in self.consumers.items():
+            if value not in kept:
+                found[nodes[-1]].append(value)
+        return found
+
+    @cached_property
+    def work(self) -> int:
+        """Elements read and written by one replay: a deterministic stand-in for its time."""
+        return sum(v.size for node in self.nodes for v in (*node.inputs, *node.results))
+
+    def has(self, role: Role) -> bool:
+        return any(leaf.role == role for leaf in self.leaves)
+
+
+def call(op: Op, args: tuple[Any, ...], like: Value, source: Source, **changes: Any) -> Value:
+    """The one result of a new node. It has the shape and dtype of `like`, but for `changes`."""
+    return Node(op, args, {}, source).add_output(
+        changes.get("shape", like.shape), changes.get("dtype", like.dtype)
+    )
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def substitute(tree: Any, kind: Any, swap: Callable[[Any], Any]) -> Any:
+    """Arguments with each instance of `kind` swapped."""
+    if isinstance(tree, kind):
+        return swap(tree)
+    if isinstance(tree, list | tuple):
+        items = [substitute(item, kind, swap) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, dict):
+        return {key: substitute(item, kind, swap) for key, item in tree.items()}
+    return tree
+
+
+@cache
+def op_name(op: Op) -> str:
+    """The name without its overload, and without its namespace if that is ATen's."""
+    return str(op._schema.name).removeprefix("aten::")
+
+
+@cache
+def _parameters(op: Op) -> dict[str, tuple[int, Any]]:
+    return {p.name: (index, p.default_value) for index, p in enumerate(op._schema.arguments)}
+
+
+def argument(op: Op, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+    """One argument of a call by name, or its default; None if the op has no such argument."""
+    if name not in _parameters(op):
+        return None
+    index, default = _parameters(op)[name]
+    return args[index] if index < len(args) else kwargs.get(name, default)
+
+
+def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: argument(op, args, kwargs, name) for name in _parameters(op)}
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a value is replayed."""
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype

@@ -1,0 +1,116 @@
+"""PyTorch's process-wide settings: read them, and put them back."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._precision import Precision, loosest, parse
+
+_C: Any = torch._C
+_FLAG_FORMATS = {"tf32": "tf32", "bf16": "bfloat16"}
+
+
+def _flushes_subnormals() -> bool:
+    """torch can set this but not report it."""
+    return torch.tensor(1e-30, dtype=torch.float32, device="cpu").mul(1e-10).item() == 0
+
+
+def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _pair(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
+
+
+def _reduction(dtype: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    get, put = _pair(f"cublas_allow_{dtype}_reduced_precision_reduction")
+    return get, lambda flags: put(*flags)
+
+
+def _fp32(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    get, put = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    return partial(get, backend, op), partial(put, backend, op)
+
+
+# A getter and a setter each. Broad switches come before the narrow ones that they overwrite.
+_SETTINGS = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (torch.get_default_device, lambda d: torch.set_default_device(None if d.type == "cpu" else d)),
+    (_flushes_subnormals, torch.set_flush_denormal),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    _pair("cudnn_allow_tf32"),
+    _fp32("generic", "all"),
+    *(_fp32(b, op) for b in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+    *map(_pair, ("mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
+    *map(_reduction, ("fp16", "bf16")),
+    _attribute(torch.backends.cuda.matmul, "allow_fp16_accumulation"),
+]
+
+
+def _read(getter: Callable[[], Any]) -> Any:
+    try:
+        return getter()
+    except RuntimeError:  # the old TF32 getters refuse once the new setters have been used
+        return None
+
+
+@contextmanager
+def settings_kept() -> Iterator[None]:
+    before = [_read(getter) for getter, _ in _SETTINGS]
+    try:
+        yield
+    finally:
+        for (getter, setter), value in zip(_SETTINGS, before, strict=True):
+            if value is not None and _read(getter) != value:
+                setter(value)
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    """Plain float64 on the CPU, whatever the caller has switched on."""
+    dtype, flushes = torch.get_default_dtype(), _flushes_subnormals()
+    torch.set_default_dtype(torch.float64)  # for ops that make floats of integers
+    torch.set_flush_denormal(False)
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), _C.DisableTorchFunction():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.set_flush_denormal(flushes)
+
+
+def observed_precision(devices: set[torch.device]) -> Precision:
+    """What "auto" means for ops that ran on these devices, under the present flags."""
+    return loosest(Precision(), *(_device_precision(device.type) for device in devices))
+
+
+def _device_precision(kind: str) -> Precision:
+    if kind == "xla":
+        return parse("tpu").declared
+    backend = "cuda" if kind == "cuda" else "mkldnn"
+    matmul, conv = (
+        _FLAG_FORMATS.get(_C._get_fp32_precision_getter(backend, op)) for op in ("matmul", "conv")
+    )
+    if kind == "cuda":
+        flags = torch.backends.cuda.matmul
+        return replace(
+            parse("cuda").declared,
+            matmul_operands=matmul,
+            conv_operands=conv,
+            narrow_partial_sums=flags.allow_fp16_reduced_precision_reduction
+            or flags.allow_bf16_reduced_precision_reduction,
+        )
+    if kind == "xpu" and _C._get_onednn_allow_tf32():
+        conv = "tf32"
+    if kind in ("cpu", "xpu"):
+        flushes = kind == "cpu" and _flushes_subnormals()
+        return Precision(matmul_operands=matmul, conv_operands=conv, flush_to_zero=flushes)
+    return Precision()
