@@ -1,0 +1,1 @@
+"""What a pattern in two arrays says."""

@@ -1,0 +1,88 @@
+"""A verdict in at most ten lines: the answer, the evidence and what to do next."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .topics import TOPICS, Facts, Words, count, number, share
+
+_MAX_NOTES = 2
+
+
+def _words(evidence: Facts, where: Facts | None) -> Words:
+    wording = TOPICS.get(evidence.get("finding", ""))
+    return wording({**evidence, "where": where or {}}) if wording else Words("")
+
+
+def summary(evidence: Facts, where: Facts | None) -> str:
+    return _words(evidence, where).summary
+
+
+def report(verdict: Facts) -> str:
+    kind, cause, confidence = verdict["kind"], verdict["cause"], verdict["confidence"]
+    headline = f"closecall: {kind}" + (f", {cause}" if cause else "")
+    headline += f" ({confidence})" if confidence else ""
+    rows = [f"  {label + ':':11}{text}" for label, text in _rows(verdict) if text]
+    return "\n".join([headline, f"  {verdict['summary']}", *rows])
+
+
+def _rows(verdict: Facts) -> Iterator[tuple[str, str | None]]:
+    evidence = verdict["evidence"]
+    yield "where", _place(verdict["where"] or {})
+    yield "error", _error(evidence)
+    yield "worst", _worst(evidence.get("worst"))
+    yield "contract", _contract(verdict)
+    yield "tolerance", _tolerance(verdict["tolerance"])
+    for note in evidence.get("notes", [])[:_MAX_NOTES]:
+        yield "note", _words(note, None).summary
+    yield "next", _words(evidence, verdict["where"]).advice
+
+
+def _place(where: Facts) -> str:
+    parts = [f"output {where['output']!r}"] if where.get("output") is not None else []
+    if where.get("ranges"):
+        spans = (str(a) if a == b else f"{a}..{b}" for a, b in where["ranges"])
+        parts.append(f"[{', '.join(spans)}]")
+    parts += [where[key] for key in ("module", "op") if where.get(key)]
+    if where.get("file"):
+        parts.append(f"at {where['file']}:{where['line']}")
+    return " ".join(parts)
+
+
+def _error(evidence: Facts) -> str:
+    parts = []
+    if evidence.get("mismatched"):
+        parts.append(f"{evidence['mismatched']:,} of {count(evidence['total'], 'element')} wrong")
+    if evidence.get("relative_error"):
+        parts.append(f"{share(evidence['relative_error'])} of the result's norm")
+    if evidence.get("rms_z"):
+        parts.append(f"{number(evidence['rms_z'])} times what rounding may give (RMS)")
+    return "; ".join(parts)
+
+
+def _worst(worst: Facts | None) -> str | None:
+    if not worst:
+        return None
+    actual, expected = _distinct(worst["actual"], worst["expected"])
+    index = f" at {list(worst['index'])}" if worst["index"] else ""
+    return f"{actual}{index}, where {expected} was expected"
+
+
+def _distinct(first: Any, second: Any) -> tuple[str, str]:
+    """Both numbers, with two digits more than it takes to tell them apart."""
+    digits = next((n for n in range(2, 16) if f"{first:.{n}g}" != f"{second:.{n}g}"), 15)
+    return tuple(str(x) if isinstance(x, int) else f"{x:.{digits + 2}g}" for x in (first, second))  # type: ignore[return-value]
+
+
+def _contract(verdict: Facts) -> str | None:
+    text: str | None = verdict["precision"]
+    if verdict["kind"] == "rounding" and verdict["resolution"]:
+        return f"{text}; a fault of {share(verdict['resolution'])} would have been seen"
+    return text
+
+
+def _tolerance(tolerance: Facts | None) -> str | None:
+    if not tolerance:
+        return None
+    text = f"rtol={tolerance['rtol']:.2g}, atol={tolerance['atol']:.2g}"
+    detects = tolerance["detects"]
+    return f"{text} (still fails a fault of {share(detects)})" if detects else text
