@@ -1,0 +1,117 @@
+"""What the values themselves give away, wherever they are."""
+
+import numpy as np
+
+from .._arrays.convert import Array, ulp
+from .._formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
+from .._verdict import Finding, Where
+from .difference import Difference
+from .measures import bounds, extent, rms
+from .relations import relation
+
+__all__ = ["flushed", "gross", "narrow_grid", "relation"]
+
+# Coarsest first, since a coarse grid lies on the finer ones. TF32 has float16's grid and a
+# wider range, so it is named only for values that float16 cannot hold.
+_GRIDS = (BFLOAT16, FLOAT16, TF32, FLOAT32)
+# Each distinct value ends in b zero bits by a chance of 2^-b. One float32 value on float16's
+# grid has 13 such bits; 30 is one chance in a billion.
+_GRID_BITS, _FIRM_GRID_BITS = 13, 30
+# One rounding errs by 0.29 ulp RMS, and one value does 30 times better once in 50 times.
+_MIN_RMS_ULP = 0.01
+# A whole computation in the narrow format: 200 roundings give 4 ulp RMS, with peaks 5 times that.
+_MAX_RMS_ULP, _MAX_ULP = 4.0, 20.0
+
+
+def gross(difference: Difference) -> Finding | None:
+    """NaN or infinity on one side only, or an output that is all zeros."""
+    actual, expected, wrong = difference.actual, difference.expected, difference.wrong
+    if not wrong.any():
+        return None
+    if difference.format is not None:
+        finite, due = np.isfinite(actual), np.isfinite(expected)
+        if (odd := np.asarray(wrong & ~(finite & due))).any():
+            facts = {
+                "nans": int((odd & np.isnan(actual)).sum()),
+                "infinities": int((odd & ~finite & ~np.isnan(actual)).sum()),
+                "finite": int((odd & finite).sum()),
+                "format": difference.format.name,
+            }
+            return Finding("bug", "non-finite", "stray_non_finite", facts, True, _place(odd))
+    if actual.any() or flushed(difference):
+        return None
+    return Finding("bug", "zeros", "all_zeros", firm=int(wrong.sum()) > 1)
+
+
+def flushed(difference: Difference) -> Finding | None:
+    """Subnormal numbers became zero, and nothing else is wrong."""
+    format, wrong = difference.format, difference.wrong
+    if format is None or not wrong.any():
+        return None
+    actual, expected = _parts(difference.actual[wrong]), _parts(difference.expected[wrong])
+    lost = (actual == 0) & (np.abs(expected) < format.tiny)
+    # The other part of a complex number need only be right.
+    allowed = difference.limit * np.broadcast_to(difference.sigma, wrong.shape)[wrong]
+    with np.errstate(invalid="ignore", over="ignore"):
+        right = np.abs(actual - expected) <= allowed
+    sizes = np.abs(_parts(difference.actual))
+    survivors = (sizes > 0) & (sizes < format.tiny)
+    if not (lost | right).all() or not lost.any() or survivors.any():
+        return None
+    facts = {"amount": int(wrong.sum()), "format": format.name, "tiny": format.tiny}
+    where = Where(ranges=extent(difference))
+    return Finding("precision-loss", "flush-to-zero", "subnormals_flushed", facts, True, where)
+
+
+def narrow_grid(difference: Difference) -> Finding | None:
+    """The output has passed through a format narrower than its dtype."""
+    stored = difference.format
+    if stored is None or not np.isfinite(difference.error).all():
+        return None
+    actual, expected = _parts(difference.actual).ravel(), _parts(difference.expected).ravel()
+    finite = np.isfinite(expected)
+    actual, expected = actual[finite], expected[finite]
+    for grid in _GRIDS:
+        # A few values rule out nearly every output, so they go first.
+        narrower = grid.fraction_bits < stored.fraction_bits
+        on_grid = narrower and all(_on(grid, part).all() for part in (actual[:64], actual))
+        if on_grid and (finding := _rounded_to(grid, stored, actual, expected)):
+            return finding
+    return None
+
+
+def _rounded_to(grid: Format, stored: Format, actual: Array, expected: Array) -> Finding | None:
+    # An expected value that is on the grid but for its own rounding shows nothing.
+    spacing = ulp(np.abs(expected), grid)
+    off_grid = np.abs(np.rint(expected / spacing) * spacing - expected)
+    telling = off_grid > ulp(np.abs(expected), stored) / 2
+    moved = np.abs(actual - expected) > ulp(np.abs(expected), stored)
+    distinct = len(np.unique(actual[telling & (actual != 0)]))
+    bits = distinct * (stored.fraction_bits - grid.fraction_bits)
+    if bits < _GRID_BITS or (telling & moved).sum() < moved.sum() / 2:
+        return None
+    error = np.abs(actual - expected)
+    own = error / spacing
+    # Earlier steps in the narrow format leave errors as large in small elements as in typical ones.
+    pooled = error / ulp(np.maximum(np.abs(expected), rms(expected)), grid)
+    if rms(own[telling]) < _MIN_RMS_ULP or rms(pooled) > _MAX_RMS_ULP or pooled.max() > _MAX_ULP:
+        return None
+    once = bool(pooled.max() <= 1)
+    facts = {"grid": grid.name, "format": stored.name, "once": once}
+    firm = once and bits >= _FIRM_GRID_BITS
+    return Finding("precision-loss", grid.name, "on_narrow_grid", facts, firm)
+
+
+def _on(grid: Format, values: Array) -> Array:
+    sizes = np.abs(values)
+    steps = np.minimum(sizes, grid.largest) / ulp(sizes, grid)
+    return np.asarray((steps == np.rint(steps)) & (sizes <= grid.largest))
+
+
+def _parts(values: Array) -> Array:
+    """Real numbers, with a first axis for the parts of a complex one."""
+    return np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values[None]
+
+
+def _place(mask: Array) -> Where:
+    return Where(ranges=bounds(mask))
