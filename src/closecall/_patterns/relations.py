@@ -139,7 +139,9 @@ def _shifts(trial: _Trial, shape: tuple[int, ...]) -> Iterator[_Guess]:
     """Shifts by one, and by however far the extreme values have moved."""
     actual, expected = trial.actual.reshape(shape), trial.expected.reshape(shape)
     moves = [
-        np.subtract(*(np.unravel_index(find(side.real), shape) for side in (actual, expected)))
+        np.subtract(
+            np.unravel_index(find(actual.real), shape), np.unravel_index(find(expected.real), shape)
+        )
         for find in (np.argmax, np.argmin)
     ]
     index = np.unravel_index(trial.sample, shape)
