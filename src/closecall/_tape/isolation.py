@@ -174,7 +174,7 @@ class _Copier:
             twin = tensor.detach().clone()
         if not tensor.requires_grad:
             return twin
-        if not tensor.is_leaf:  # it must still allow in-place ops
-            with torch.enable_grad():
-                return twin.copy_(twin.clone().requires_grad_()) if 0 not in twin.stride() else twin.requires_grad_()
-        return twin.requires_grad_()
+        if tensor.is_leaf or 0 in twin.stride():
+            return twin.requires_grad_()
+        with torch.enable_grad():  # not a leaf, so it must still allow in-place ops
+            return twin.copy_(twin.clone().requires_grad_())

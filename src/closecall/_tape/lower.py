@@ -17,7 +17,7 @@ from .recorder import Recorder
 
 aten = torch.ops.aten
 
-IsPrimitive = Callable[[Op], bool]
+IsPrimitive = Callable[[Node], bool]
 Rewriter = Callable[[Node], list[Value | None] | None]
 
 # Replay chooses its own memory layouts, so a view may have to copy.
@@ -30,9 +30,11 @@ def lower(program: Program, is_primitive: IsPrimitive) -> Program:
 
     def expand(node: Node) -> list[Value | None] | None:
         _normalise(node)
-        if is_primitive(node.op) and not node.mutates:
+        if is_primitive(node) and not node.mutates:
             return None
-        template = _template(node.op, _signature((node.args, node.kwargs)), node.mutates, is_primitive)
+        template = _template(
+            node.op, _signature((node.args, node.kwargs)), node.mutates, is_primitive
+        )
         return template and template.instantiate(node.inputs, node)
 
     return rewrite(program, expand)
@@ -48,12 +50,6 @@ def rewrite(program: Program, rewriter: Rewriter) -> Program:
             if before is not None:
                 moved[before] = after or Value.leaf(torch.zeros(before.shape), "opaque")
     return Program([moved.get(value, value) for value in program.outputs])
-
-
-def expand_as(function: Callable[..., Any], inputs: list[Value], node: Node) -> list[Value | None]:
-    """Values to stand for `node`, computed by a function of `inputs` that uses primitives."""
-    template = _trace(function, _signature((tuple(inputs), {})), lambda result, *_: [result])
-    return template.instantiate(inputs, node)
 
 
 def _normalise(node: Node) -> None:
@@ -179,7 +175,7 @@ def _template(
     except Exception:  # noqa: BLE001 - parts may need real values, or decline these arguments
         return None
     program = traced.program
-    if any(node.op is op or _is_foreign(node.op) for node in program.nodes):
+    if any(_is_foreign(n.op) or (n.op is op and not is_primitive(n)) for n in program.nodes):
         return None
     lowered = iter(lower(program, is_primitive).outputs)
     return _Template(traced.parameters, [value and next(lowered) for value in traced.outputs])

@@ -48,6 +48,7 @@ class Source:
     op: str
     file: str | None = None
     line: int | None = None
+    module: str | None = None  # the dotted name within the outermost module
     part: int = 0  # which primitive of a fused op
 
 

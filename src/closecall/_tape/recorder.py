@@ -1,7 +1,5 @@
 """A dispatch mode that turns the ATen ops it sees into nodes."""
 
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import schemas
 from .memory import Memory
 from .program import Node, Op, Program, Source, Value, argument, call, leaves, op_name, substitute
+from .sources import Sources
 
 aten = torch.ops.aten
 
-_LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 _UNINITIALISED = {
     *("empty", "empty_like", "empty_strided", "empty_permuted"),
     *("new_empty", "new_empty_strided"),
@@ -47,6 +45,7 @@ class Recorder(TorchDispatchMode):
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._leaf_tensors: dict[int, tuple[Tensor, Tensor | None, int]] = {}
         self._custom_depth = 0
+        self._sources = Sources()
 
     def __torch_dispatch__(
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -142,7 +141,7 @@ class Recorder(TorchDispatchMode):
             return Value.leaf(frozen, "constant")
 
         args, kwargs = substitute((args, kwargs), Tensor, value_of)
-        return Node(op, args, kwargs, _source(op), mutates=written)
+        return Node(op, args, kwargs, self._sources.of(op), mutates=written)
 
     def _bind(self, node: Node, results: list[Any], written: list[Tensor]) -> None:
         for result in results:
@@ -232,12 +231,3 @@ def _shape_setters(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     if source is not None and source.numel() == 1:  # x[mask] = 0 suits any mask
         return []
     return [tensor for tensor in tensors if tensor.dtype in (torch.bool, torch.uint8)]
-
-
-def _source(op: Op) -> Source:
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "run_reference":
-        if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-            return Source(op_name(op), frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return Source(op_name(op))

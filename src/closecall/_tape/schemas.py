@@ -73,7 +73,11 @@ def is_pointwise(op: Op) -> bool:
 
 
 def only_changes_layout(op: Op) -> bool:
-    return torch.Tag.inplace_view in op.tags or op_name(op) in ("set_", "as_strided", "record_stream")
+    return torch.Tag.inplace_view in op.tags or op_name(op) in (
+        "set_",
+        "as_strided",
+        "record_stream",
+    )
 
 
 def draws_random_numbers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

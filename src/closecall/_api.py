@@ -1,0 +1,79 @@
+"""The public functions that need PyTorch. They check their arguments and hand over."""
+
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from . import _precision
+from ._errors import InputError
+from ._precision import Precision
+from ._verdict import Verdict
+from ._wording.judging import too_blunt
+
+
+def judge(
+    actual: Any,
+    reference: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    precision: Precision | str | None = None,
+    seed: int = 0,
+) -> Verdict:
+    """Say whether `actual` differs from `reference(*args, **kwargs)` by more than rounding.
+
+    Args:
+        actual: The output under test: a tensor, a NumPy or JAX array, or nested tuples, lists
+            and dicts of them. Or a callable, which is run a few times on copies of `args`.
+        reference: An ordinary PyTorch function or Module, in the dtypes that you have.
+        args: Its arguments. A bare tensor is one argument.
+        kwargs: Its keyword arguments.
+        precision: What a correct kernel may do: a `Precision`, or a name such as "tf32".
+        seed: Seeds the random generators for each call, and the simulated rounding.
+
+    Raises:
+        InputError: An argument cannot be used, or a callable raised.
+    """
+    request = _precision.parse(precision)
+    if not callable(reference):
+        raise InputError(
+            f"reference must be a function or a Module, not {type(reference).__name__};"
+            " to check two arrays against each other, use closecall.compare"
+        )
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    if isinstance(args, Mapping):
+        raise InputError("args is a dict; pass it as kwargs, or as (args,) if it is one argument")
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**63:
+        raise InputError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+    if find_spec("torch") is None:
+        raise InputError("judging needs PyTorch, which is not installed: pip install torch")
+    from ._judging.judge import judge as run
+    from ._tape.isolation import Call
+
+    args = tuple(args) if isinstance(args, list | tuple) else (args,)
+    return run(actual, Call(reference, args, dict(kwargs or {}), seed), request)
+
+
+def assert_matches(
+    actual: Any,
+    reference: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    precision: Precision | str | None = None,
+    seed: int = 0,
+    detect: float | None = None,
+) -> None:
+    """Raise AssertionError with the report unless `judge` says "rounding".
+
+    With `detect=0.01`, a test too blunt to see a fault of 1% fails too.
+    """
+    __tracebackhide__ = True
+    if detect is not None and not (isinstance(detect, int | float) and detect > 0):
+        raise InputError(f"detect must be a positive number, such as 0.01 for 1%, not {detect!r}")
+    verdict = judge(actual, reference, args, kwargs, precision=precision, seed=seed)
+    if not verdict:
+        raise AssertionError(str(verdict))
+    if detect is not None and (verdict.resolution is None or verdict.resolution > detect):
+        raise AssertionError(f"{too_blunt(verdict.resolution, detect)}\n{verdict}")

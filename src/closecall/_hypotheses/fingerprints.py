@@ -1,0 +1,111 @@
+"""Replay concrete faults, and see which of them gives the observed output."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._verdict import Finding
+from . import accumulators, constants, formulas, intermediates, lost_terms, operands
+from .case import Case, Guess
+from .likeness import looks_like
+
+# The likeliest and the cheapest come first, since the work is limited.
+_FAMILIES: tuple[Callable[[Case], Iterable[Guess]], ...] = (
+    operands.guesses,
+    formulas.twin_guesses,
+    intermediates.broad_guesses,
+    formulas.unstable_guesses,
+    accumulators.guesses,
+    lost_terms.guesses,
+    intermediates.site_guesses,
+    constants.guesses,
+)
+# A fingerprint leaves less than this share of the error, or only what rounding may leave.
+_MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
+# A wrong guess leaves a share r of an error in n elements by a chance of about r^n, and a
+# hundred guesses are tried.
+_MAX_CHANCE = 1e-3
+# Deep in a model only the weights round the same way twice, which is half of the variance.
+_MIN_CORRELATION, _CORRELATION_SIGMAS = 0.25, 4.0
+# Two draws of one fault, or two widths of one accumulator, differ by less than this.
+_SIZE_RATIO = 2.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    guess: Guess
+    left: float  # the share of the error that remains
+    correlation: float
+    ratio: float  # of the error to the predicted one
+    is_alike: bool
+
+
+class Trials:
+    """Every guess that was tried. They stop once one leaves only rounding."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.tried: list[Trial] = []
+        self._complete: Trial | None = None
+        for guess in self._guesses():
+            if (output := case.predict(guess.changes)) is not None and self._try(guess, output):
+                break
+
+    def _guesses(self) -> Iterator[Guess]:
+        for done, family in enumerate(_FAMILIES):
+            # No family may take more than half of what is left, unless it is the last.
+            reserve = self.case.work_left / 2 if done < len(_FAMILIES) - 1 else 0
+            for guess in family(self.case):
+                yield guess
+                if self.case.work_left < reserve:
+                    break
+
+    def _try(self, guess: Guess, output: Tensor) -> bool:
+        case = self.case
+        z = case.in_sigma(case.stored(output))
+        size, rest = z.norm().item(), (case.z - z).abs()
+        if not size:
+            return False
+        left, ratio = rest.norm().item() / case.size, case.size / size
+        correlation = torch.vdot(z / size, case.z / case.size).real.item()
+        is_near = guess.finding.kind == "precision-loss" and abs(math.log(ratio)) < math.log(
+            _SIZE_RATIO
+        )
+        is_alike = is_near and looks_like(case.z, z[None], case.gauge.exact)
+        self.tried.append(trial := Trial(guess, left, correlation, ratio, is_alike))
+        only_rounding = rest.max() <= case.gauge.limit and rest.square().mean() <= 2
+        if only_rounding and left < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(trial):
+            self._complete = trial
+        return self._complete is not None and self._complete.left < _MAX_LEFT
+
+    def _is_no_accident(self, trial: Trial) -> bool:
+        freedom = self.case.freedom - ("factor" in trial.guess.finding.facts)
+        return bool(freedom > 0.5 and trial.left**freedom < _MAX_CHANCE)
+
+    def match(self) -> Finding | None:
+        """A fault that reproduces the output."""
+        close = [t for t in self.tried if t.left < _MAX_LEFT and self._is_no_accident(t)]
+        best = min(close, key=lambda trial: trial.left, default=self._complete)
+        return best and _with(best, firm=True, explained=1 - best.left)
+
+    def partial_match(self) -> Finding | None:
+        """A loss of precision that has the size of the error, and foretells part of it."""
+        freedom = min(self.case.freedom, self.case.gauge.freedom)
+        needed = max(_MIN_CORRELATION, _CORRELATION_SIGMAS / math.sqrt(freedom))
+        related = [t for t in self.tried if t.is_alike and t.correlation > needed]
+        best = max(related, key=lambda trial: trial.correlation, default=None)
+        return best and _with(best, firm=False, correlation=best.correlation)
+
+    def lookalike(self) -> Finding | None:
+        """A loss that cannot be reproduced, but has the size and the shape of the error."""
+        alike = [t for t in self.tried if t.guess.is_chaotic and t.is_alike]
+        best = min(alike, key=lambda trial: abs(math.log(trial.ratio)), default=None)
+        return best and _with(best, firm=False)
+
+
+def _with(trial: Trial, firm: bool, **facts: float) -> Finding:
+    finding = trial.guess.finding
+    return replace(finding, firm=firm, facts=finding.facts | facts)

@@ -1,0 +1,31 @@
+"""Size cannot tell a bug from lost precision, so the error must also have the right shape."""
+
+import torch
+from torch import Tensor
+
+from .._rounding.gauge import spread
+from .._rounding.noise import finite
+
+# Noise is spread over the elements at least half as evenly as its model's.
+_MIN_SPREAD_SHARE = 0.5
+# How much more of the error than of its model may be a smooth function of the exact value.
+_SMOOTHNESS_MARGIN, _CHANCE_SIGMAS = 0.3, 3.0
+
+
+def looks_like(z: Tensor, models: Tensor, exact: Tensor) -> bool:
+    """`z` is the error in sigma, and each row of `models` is an error that a hypothesis gives."""
+    if spread(z) < _MIN_SPREAD_SHARE * min(map(spread, models)):
+        return False
+    values = finite(exact.flatten())
+    ordered, order = (values.abs() if values.is_complex() else values).sort()
+    distinct = ordered[1:] != ordered[:-1]  # equal values round alike
+    chance = _CHANCE_SIGMAS / max(int(distinct.sum()), 1) ** 0.5
+    allowed = max(_smoothness(model[order], distinct) for model in models[:8])
+    return _smoothness(z[order], distinct) <= allowed + _SMOOTHNESS_MARGIN + chance
+
+
+def _smoothness(ordered: Tensor, distinct: Tensor) -> float:
+    """How often neighbours in value err in the same direction, beyond how often they do not."""
+    signs = ordered.sgn()
+    agreement = (signs[1:] * signs[:-1].conj()).real[distinct]
+    return finite(agreement.sum() / torch.count_nonzero(agreement)).item()

@@ -1,0 +1,45 @@
+"""Sums that stop before their last terms."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from .._rounding.rules.sums import as_rows
+from .._tape.program import Node, argument
+from .._verdict import Finding
+from .case import Case, Guess, kinds_of, place
+
+# The usual tiles and vector widths; 1 stands for a loop bound that is off by one.
+_BLOCKS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+def guesses(case: Case) -> Iterator[Guess]:
+    sums = [node for node in case.nodes("sum", "mm", "bmm") if _length(node) > 1]
+    for nodes in filter(None, dict.fromkeys(map(tuple, [sums, *kinds_of(sums)]))):
+        tried = set()
+        for block in _BLOCKS:
+            for whole in (False, True):  # what a block leaves over, or the whole last block
+                lost = tuple(_length(n) % block or (block if whole else 1) for n in nodes)
+                if lost in tried or any(k >= _length(n) for k, n in zip(lost, nodes, strict=True)):
+                    continue
+                tried.add(lost)
+                facts = {"lost": lost[-1], "terms": _length(nodes[-1])}
+                finding = Finding("bug", "tail", "lost_terms", facts, where=place(list(nodes)))
+                yield Guess(
+                    finding, {n: partial(_without, k) for k, n in zip(lost, nodes, strict=True)}
+                )
+
+
+def _length(node: Node) -> int:
+    x = node.inputs[0]
+    return x.size // node.results[0].size if node.name == "sum" else x.shape[-1]
+
+
+def _without(lost: int, node: Node, args: Any, kwargs: Any) -> Tensor:
+    x: Tensor = args[0]
+    if node.name != "sum":
+        return x[..., :-lost].matmul(args[1][..., :-lost, :])
+    rows = as_rows(x if x.is_complex() else x.double(), argument(node.op, args, kwargs, "dim"))
+    return rows[:, :-lost].sum(-1).reshape(node.results[0].shape)

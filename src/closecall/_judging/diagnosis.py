@@ -1,0 +1,58 @@
+"""Why an output failed. The stronger the kind of evidence, the earlier it is asked."""
+
+from dataclasses import replace
+
+from .._hypotheses import contracts, overflow
+from .._hypotheses.case import Case
+from .._hypotheses.fingerprints import Trials
+from .._patterns import location, values
+from .._patterns.difference import Difference
+from .._tape.program import Program
+from .._verdict import Finding, Where
+from .examination import Examination
+
+# The envelope is a model. An error this little beyond it, with no pattern, proves nothing.
+_MARGINAL = 1.25
+
+
+def diagnose(examination: Examination, index: int, difference: Difference) -> Finding:
+    chunk, gauge = examination.worst[index]
+    place = location.locate(difference)
+    if gauge.format is None:
+        found = values.gross(difference) or values.relation(difference) or place
+        return found or _unexplained(difference, "wrong_integers")
+    case = Case(
+        Program([chunk.program.outputs[index]]),
+        chunk.take(examination.actual)[index],
+        gauge,
+        replace(examination.terms, formats=[gauge.format]),
+    )
+    found = _explain(case, difference, place)
+    if found is None and examination.tallies[index].excess < _MARGINAL:
+        return Finding("undecided", None, "marginal")
+    return found or _unexplained(difference, "unexplained")
+
+
+def _explain(case: Case, difference: Difference, place: Finding | None) -> Finding | None:
+    plain = values.flushed(difference) or overflow.out_of_range(case) or values.gross(difference)
+    if plain or (place and place.firm):
+        return plain or place
+    trials = Trials(case)
+    match, relation = trials.match(), values.relation(difference)
+    if match and (match.kind == "precision-loss" or match.topic != "wrong_constant"):
+        return match
+    return (
+        values.narrow_grid(difference)
+        or contracts.hardware_habit(case)
+        # A factor on the whole output is the plainer way to say a factor on its last step.
+        or (match if match and match.facts["due"] and not relation else relation or match)
+        or trials.partial_match()
+        or place
+        or trials.lookalike()
+        or contracts.lower_precision(case)
+    )
+
+
+def _unexplained(difference: Difference, topic: str) -> Finding:
+    where = Where(ranges=location.extent(difference))
+    return Finding("bug", None, topic, firm=topic == "wrong_integers", where=where)

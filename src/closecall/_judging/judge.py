@@ -1,0 +1,83 @@
+"""Record the reference, run what is under test, and try each distinct result."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays.nesting import Path, flatten
+from .._errors import CannotFollow, InputError
+from .._precision import Request
+from .._tape.isolation import Call
+from .._tape.record import record
+from .._tape.tensors import to_tensor
+from .._verdict import Finding, Verdict, Where
+from .trial import Trial
+
+Result = dict[Path, Tensor]
+
+# A fault that strikes every other run shows as a difference in three runs out of four.
+_RUNS = 3
+
+
+def judge(actual: Any, reference: Call, request: Request) -> Verdict:
+    results, devices = _results(actual, reference)
+    try:
+        tape = record(reference, devices)
+        verdicts = [Trial(reference, tape, request).verdict(result) for result in results]
+    except CannotFollow as obstacle:
+        facts, where = {"reason": str(obstacle)}, Where(op=obstacle.op)
+        finding = Finding("undecided", None, "cannot_follow", facts, where=where)
+        return finding.verdict(str(request.declared))
+    return verdicts[0] if len(verdicts) == 1 else _varying(verdicts)
+
+
+def _results(actual: Any, reference: Call) -> tuple[list[Result], set[torch.device]]:
+    if not callable(actual):
+        leaves = flatten(actual)
+        if not leaves:
+            raise InputError(f"actual is {type(actual).__name__}, with no array in it")
+        devices = {leaf.device for leaf in leaves.values() if isinstance(leaf, Tensor)}
+        return [{path: to_tensor(leaf, "actual") for path, leaf in leaves.items()}], devices
+    distinct: list[Result] = []
+    for _ in range(_RUNS):
+        result, devices = replace(reference, function=actual).run("actual")
+        if not result:
+            raise InputError("actual returned no tensor; only returned values are judged")
+        if not any(_identical(result, earlier) for earlier in distinct):
+            distinct.append(result)
+    return distinct, devices
+
+
+def _identical(first: Result, second: Result) -> bool:
+    def bits(tensor: Tensor) -> Tensor:
+        return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    return first.keys() == second.keys() and all(
+        a.shape == b.shape and bits(a).equal(bits(b))
+        for a, b in zip(first.values(), second.values(), strict=True)
+    )
+
+
+def _varying(verdicts: list[Verdict]) -> Verdict:
+    """The same input gave several results."""
+    runs = {"runs": _RUNS, "results": len(verdicts)}
+    worst = max(verdicts, key=lambda v: (v.kind == "bug", not v, v.evidence.get("rms_z", 0)))
+    if worst.kind == "rounding":
+        finding = Finding("rounding", "nondeterministic", "harmless_order", runs)
+    elif worst.kind == "bug" and not _share_one_fault(verdicts):
+        finding = Finding("bug", "race", "race", runs, where=worst.where or Where())
+    else:
+        notes = [{"finding": "varies", **runs}, *worst.evidence.get("notes", [])]
+        return replace(worst, evidence=worst.evidence | {"notes": notes})
+    finding = replace(finding, firm=worst.confidence == "firm" or finding.cause == "race")
+    evidence = {key: item for key, item in worst.evidence.items() if key != "finding"}
+    return finding.verdict(worst.precision or "", evidence, worst.resolution, worst.tolerance)
+
+
+def _share_one_fault(verdicts: list[Verdict]) -> bool:
+    """A steady fault under a harmless change of order has the same size in sigma each time."""
+    sizes = [verdict.evidence.get("rms_z", 0.0) for verdict in verdicts]
+    same_place = len({(verdict.kind, verdict.cause, verdict.where) for verdict in verdicts}) == 1
+    return same_place and max(sizes) - min(sizes) <= 1

@@ -1,0 +1,177 @@
+"""From a tape and one result to a verdict."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from .._arrays.nesting import Path, StructureMismatch, align, label
+from .._formats import FLOAT32, coarsest, format_of
+from .._patterns import location, shapes
+from .._precision import Precision, Request
+from .._rounding.rules import is_primitive
+from .._rounding.stages import Terms
+from .._tape.isolation import Call
+from .._tape.lower import lower
+from .._tape.record import Tape
+from .._tape.settings import replaying
+from .._verdict import Finding, Tolerance, Verdict, Where
+from . import doubts
+from .diagnosis import diagnose
+from .examination import Examination
+from .outputs import comparable, with_output_dtypes
+
+# A pass this blunt and this far off would have passed zeros or garbage too.
+_BLUNT_RESOLUTION, _LARGE_ERROR = 1.0, 0.05
+# Values that the tape holds as given were themselves rounded, by some tens of eps at most.
+_UNSEEN_EPS = 64
+# One quick lane may understate sigma, so the reference is called lossy only well beyond it.
+_LOSSY_EXCESS = 2.0
+
+
+@dataclass
+class Trial:
+    reference: Call
+    tape: Tape
+    request: Request
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def contract(self) -> Precision:
+        return self.request.settle(self.tape.observed)
+
+    def verdict(self, result: dict[Path, Tensor]) -> Verdict:
+        paired = self._pair(result)
+        if isinstance(paired, Finding):
+            return self._unless_ill_posed(paired).verdict(str(self.contract))
+        examination = self._examine(paired, self.contract)
+        self.evidence = {
+            "notes": [],
+            "lanes": examination.lanes,
+            "fallback_ops": doubts.fallback_ops(examination.program),
+        }
+        tolerance = None
+        if (finding := self._check_reference(examination)) is not None:
+            return finding.verdict(str(self.contract), self.evidence)
+        if examination.passes:
+            finding = self._passed(examination)
+            tolerance = examination.tolerance if finding.kind == "rounding" else None
+        else:
+            finding = self._failed(examination)
+            tolerance = self._tolerance_if_kept(finding, paired)
+        return finding.verdict(str(self.contract), self.evidence, examination.resolution, tolerance)
+
+    def _pair(self, result: dict[Path, Tensor]) -> list[Tensor] | Finding:
+        try:
+            tensors = align(result, self.tape.paths)
+        except StructureMismatch as mismatch:
+            return shapes.wrong_structure(str(mismatch))
+        paired = []
+        for index, (tensor, due) in enumerate(zip(tensors, self.tape.program.outputs, strict=True)):
+            if tuple(tensor.shape) != due.shape:
+                return self._at(index, shapes.wrong_shape(tensor.shape, due.shape))
+            if (same_kind := comparable(tensor, due)) is None:
+                return self._at(index, Finding("bug", None, "not_real", firm=True))
+            paired.append(same_kind)
+        return paired
+
+    def _examine(self, actual: list[Tensor], contract: Precision) -> Examination:
+        with replaying():
+            program = lower(with_output_dtypes(self.tape.program, actual), is_primitive)
+            formats = [format_of(value.dtype) for value in program.outputs]
+            terms = Terms.of(program, contract, formats, self.reference.seed)
+            return Examination.of(program, actual, self.tape.outputs, terms)
+
+    def _check_reference(self, examination: Examination) -> Finding | None:
+        """Its own run may be lossy. If the tape does not show how, the tape is not to be trusted."""
+        for index, own in enumerate(examination.own_tallies):
+            if own.excess <= _LOSSY_EXCESS:
+                continue
+            if not doubts.is_faithful(self.tape, examination.program, index):
+                # A device's own switches may have been set only while the reference ran.
+                if own.relative_error > _LARGE_ERROR / 10:
+                    return self._at(index, Finding("undecided", None, "unfaithful_tape"))
+            dtype = str(self.tape.outputs[index].dtype).removeprefix("torch.")
+            self._note("lossy_reference", dtype=dtype, error=own.relative_error, z=own.rms_z)
+            self.evidence["reference_error"] = own.relative_error
+            break
+        return None
+
+    def _passed(self, examination: Examination) -> Finding:
+        tallies = examination.tallies
+        worst = max(tallies, key=lambda tally: tally.rms_z)
+        self.evidence |= {"relative_error": worst.relative_error, "rms_z": worst.rms_z}
+        if self.tape.program.has("opaque"):
+            return Finding("undecided", None, "opaque_reference")
+        for index, tally in enumerate(tallies):
+            if tally.excused:
+                facts = {"amount": tally.excused}
+                return self._at(index, Finding("ill-posed", "non-finite", "edge_of_domain", facts))
+            is_blunt = (tally.resolution or 0) > _BLUNT_RESOLUTION
+            if is_blunt and tally.relative_error > _LARGE_ERROR:
+                self.evidence["relative_error"] = tally.relative_error
+                finding = Finding("ill-posed", "ill-conditioned", "ill_conditioned", firm=True)
+                return self._at(index, finding)
+        return Finding("rounding", None, "within_rounding", firm=self._is_sure(examination))
+
+    def _is_sure(self, examination: Examination) -> bool:
+        if self.request.auto and (self.contract.matmul_operands or self.contract.conv_operands):
+            exact_operands = replace(self.contract, matmul_operands=None, conv_operands=None)
+            if not self._examine(examination.actual, exact_operands).passes:
+                self._note("needs_narrow_operands", contract=str(self.contract))
+        noted = len(self.evidence["notes"])
+        if ops := doubts.self_checked_ops(examination.program):
+            self._note("replayed_by_itself", ops=ops)
+        if self.tape.reads_floats:
+            self._note("reads_floats")
+        if self.evidence["fallback_ops"]:
+            self._note("fallback_used", ops=self.evidence["fallback_ops"])
+        is_sharp = (examination.resolution or 0) <= _BLUNT_RESOLUTION
+        return is_sharp and len(self.evidence["notes"]) == noted
+
+    def _failed(self, examination: Examination) -> Finding:
+        index = examination.worst_output
+        with replaying():
+            difference = examination.difference(index)
+            finding = diagnose(examination, index, difference)
+        tally = examination.tallies[index]
+        self.evidence |= location.figures(difference) | {"rms_z": tally.rms_z}
+        if self.tape.program.has("opaque") or self.tape.reads_floats:
+            formats = [format_of(value.dtype) for value in examination.program.leaves]
+            is_small = tally.relative_error < _UNSEEN_EPS * coarsest(FLOAT32, *formats).eps
+            if is_small and not (finding.firm and finding.where.ranges):
+                topic = (
+                    "reads_floats" if not self.tape.program.has("opaque") else "opaque_reference"
+                )
+                finding = Finding("undecided", None, topic)
+        if self.evidence["fallback_ops"]:
+            self._note("fallback_used", ops=self.evidence["fallback_ops"])
+        return self._at(index, self._unless_ill_posed(finding))
+
+    def _unless_ill_posed(self, finding: Finding) -> Finding:
+        if finding.kind != "bug" or "explained" in finding.facts or finding.cause == "zeros":
+            return finding
+        if doubts.has_close_decision(self.tape, self.contract, self.reference.seed):
+            return Finding("ill-posed", "kink", "close_decision")
+        if finding.cause not in ("scale", "sign") and doubts.is_random(self.reference, self.tape):
+            return Finding("ill-posed", "random", "random_reference")
+        return finding
+
+    def _tolerance_if_kept(self, finding: Finding, actual: list[Tensor]) -> Tolerance | None:
+        """Narrow operands are often a choice. Then they need a tolerance, if they explain all."""
+        if finding.topic != "narrow_operands":
+            return None
+        fields = {"matmul": "matmul_operands", "convolution": "conv_operands"}
+        changes: dict[str, Any] = {fields[k]: finding.cause for k in finding.facts["products"]}
+        examination = self._examine(actual, replace(self.contract, **changes))
+        if examination.passes:
+            return examination.tolerance
+        self._note("more_than_operands", format=finding.cause)
+        return None
+
+    def _note(self, topic: str, **facts: Any) -> None:
+        self.evidence["notes"].append({"finding": topic, **facts})
+
+    def _at(self, index: int, finding: Finding) -> Finding:
+        where: Where = replace(finding.where, output=label(self.tape.paths[index]))
+        return replace(finding, where=where)

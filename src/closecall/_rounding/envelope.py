@@ -1,0 +1,132 @@
+"""How far rounding may move each element of an output: the spread of the lanes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._precision import Precision
+from .._tape.program import Program
+from .noise import Lane, finite, magnitude
+from .pooling import pooled
+from .replay import Replay, Track
+
+# A scout's errors are this many times a lane's, so it crosses whatever a kernel may cross.
+_SCOUT_GAIN = 4.0
+# A jump counts as two sigma: well inside the limit, while many jumps together stay near the
+# truth, since four times the noise makes four times as many and so twice their RMS.
+_JUMP_SIGMAS = 2.0
+# Lanes run together while their tensors take about 1 GB.
+_LANE_ELEMENTS = 2**27
+# Enough elements to tell how alike the lanes' errors are across an output.
+_SAMPLE_SIZE = 2**13
+
+
+@dataclass(frozen=True)
+class Effort:
+    lanes: int
+    thorough: bool = True
+    scouts: bool = False
+
+
+@dataclass
+class Envelope:
+    exact: Tensor
+    sigma: Tensor  # without the rounding of the output itself; for integers, the widest miss
+    samples: Tensor  # lanes by elements: the errors of every `stride`-th element
+    stride: int
+    unsettled: Tensor | None  # where only some lanes are finite
+    is_rounded: bool
+    can_jump: bool
+
+
+def envelopes(program: Program, contract: Precision, effort: Effort, seed: int) -> list[Envelope]:
+    spreads: list[_Spread] = []
+    for lanes in _groups(program, effort, seed):
+        tracks = Replay(program, contract, lanes, effort.thorough).outputs()
+        spreads = spreads or [_Spread(track) for track in tracks]
+        for spread, track in zip(spreads, tracks, strict=True):
+            spread.add(track, effort.scouts)
+    return [spread.envelope(effort) for spread in spreads]
+
+
+def _groups(program: Program, effort: Effort, seed: int) -> Iterator[list[Lane]]:
+    gains = (1.0, _SCOUT_GAIN) if effort.scouts else (1.0,)
+    together = max(1, _LANE_ELEMENTS // (len(gains) * max(_peak_size(program), 1)))
+    seeds = range(seed << 8, (seed << 8) + effort.lanes)
+    for start in range(0, effort.lanes, together):
+        yield [Lane(each, gain) for each in seeds[start : start + together] for gain in gains]
+
+
+def _peak_size(program: Program) -> int:
+    live = peak = 0
+    for node in program.nodes:
+        live += sum(value.size for value in node.results if node.name not in ("t", "transpose"))
+        peak = max(peak, live)
+        for value in program.last_uses[node]:
+            if value.node is not None and value.node.name not in ("t", "transpose"):
+                live -= value.size
+    return peak
+
+
+class _Spread:
+    """Running statistics of the lanes of one output."""
+
+    def __init__(self, track: Track) -> None:
+        self.track = Track(track.exact, None, track.is_rounded, track.can_jump)
+        self.is_float = track.exact.is_floating_point() or track.exact.is_complex()
+        self.stride = (track.exact.numel() // _SAMPLE_SIZE) | 1  # odd, to visit every column
+        self.scale = self._scale(track.exact)
+        self.squares: Tensor | None = None
+        self.jump: Tensor | None = None
+        self.unsettled: Tensor | None = None
+        self.samples: list[Tensor] = []
+
+    def _scale(self, exact: Tensor) -> float:
+        """A divisor that keeps the squares of float64 errors within range."""
+        sample = finite(exact.flatten()[:: self.stride].abs()) if self.is_float else None
+        size = sample.max().item() if sample is not None and sample.numel() else 1.0
+        return size if size and not 1e-60 < size < 1e60 else 1.0
+
+    def add(self, track: Track, has_scouts: bool) -> None:
+        errors = map(self._error, track.lanes or [])
+        for error in errors:
+            if not self.is_float:
+                self._widen_jump(error.abs())
+                continue
+            self.samples.append(error.flatten()[:: self.stride].clone())
+            if has_scouts:
+                far = next(errors)
+                self._widen_jump((far - _SCOUT_GAIN * error).abs().minimum(far.abs()))
+            size = magnitude(error if self.scale == 1 else error / self.scale)
+            self.squares = (
+                size * size if self.squares is None else self.squares.addcmul_(size, size)
+            )
+
+    def _error(self, lane: Tensor) -> Tensor:
+        exact = self.track.exact
+        if not self.is_float:
+            return lane.double() - exact.double()
+        error = lane - exact
+        if error.sum().isfinite():
+            return error
+        differs = ~error.isfinite() & (lane != exact) & ~(lane.isnan() & exact.isnan())
+        self.unsettled = differs if self.unsettled is None else self.unsettled | differs
+        return finite(error)
+
+    def _widen_jump(self, size: Tensor) -> None:
+        self.jump = size if self.jump is None else self.jump.maximum(size)
+
+    def envelope(self, effort: Effort) -> Envelope:
+        exact = self.track.exact
+        sigma = torch.zeros((), dtype=torch.float64).expand(exact.shape)
+        if self.squares is not None:
+            variance = self.squares.div_(effort.lanes) if effort.lanes > 1 else self.squares
+            sigma = pooled(variance, exact, effort.lanes).sqrt_()
+            sigma = sigma if self.scale == 1 else sigma * self.scale
+        if self.jump is not None:
+            sigma = sigma.maximum(self.jump / (_JUMP_SIGMAS if self.is_float else 1))
+        samples = torch.stack(self.samples) if self.samples else torch.zeros(0, 0)
+        flags = self.track.is_rounded, self.track.can_jump
+        return Envelope(exact, sigma, samples, self.stride, self.unsettled, *flags)

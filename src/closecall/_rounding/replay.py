@@ -1,0 +1,203 @@
+"""Replay a program exactly and, in step with that, in lanes that round as the contract allows."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._formats import FLOAT32, Format, coarsest, finest, format_of
+from .._precision import Precision
+from .._tape.execute import Results, arguments, run, run_exact, widen
+from .._tape.program import Node, Program, Value
+from .noise import Lane, finite, round_to, rounding
+from .rules import Error, Rule, Step, rule_for
+from .scalars import is_exact_scaling, scalar_errors
+from .storage import Storage
+from .ties import break_ties
+
+
+@dataclass
+class Track:
+    """One value in the exact replay and in each lane. `lanes` is None if they all agree."""
+
+    exact: Tensor
+    lanes: list[Tensor] | None = None
+    is_rounded: bool = False  # whether it may lie between the numbers of its dtype
+    can_jump: bool = False
+
+    def lane(self, index: int) -> Tensor:
+        return self.exact if self.lanes is None else self.lanes[index]
+
+
+class Replay:
+    def __init__(
+        self, program: Program, contract: Precision, lanes: Sequence[Lane], thorough: bool
+    ) -> None:
+        self.program, self.contract, self.lanes, self.thorough = program, contract, lanes, thorough
+        self.storage = Storage(program, contract)
+        self._live: dict[Value, Track] = {}
+        self._sites = itertools.count()
+
+    def outputs(self) -> list[Track]:
+        for node in self.program.nodes:
+            self._advance(node)
+            for value in self.program.last_uses[node]:
+                del self._live[value]
+        return [self._track(value) for value in self.program.outputs]
+
+    def _track(self, value: Value) -> Track:
+        if value not in self._live:
+            assert value.data is not None
+            track = self._live[value] = Track(widen(value.data))
+            self._add(track, Error(self._flushed(value, track.exact)))
+        return self._live[value]
+
+    def _advance(self, node: Node) -> None:
+        rule, inputs = rule_for(node), [self._track(value) for value in node.inputs]
+        args, kwargs = arguments(node, lambda value: self._live[value].exact)
+        exact = run_exact(node, args, kwargs)
+        pairs = zip(node.outputs, exact, strict=False)
+        results = {index: (v, y) for index, (v, y) in enumerate(pairs) if v is not None}
+        errors = {
+            index: rule.model(self._step(node, args, kwargs, value, y))
+            for index, (value, y) in results.items()
+            if rule.model and y.numel() and (value.is_float or rule.is_fallback)
+        }
+        floats = [value for value in (*node.results, *node.inputs) if value.is_float]
+        scalars = scalar_errors(node, rule, self.storage.inside(floats[0])) if floats else {}
+        shaken = max((error.inputs for error in errors.values()), key=len, default={})
+        is_noisy = bool(scalars or shaken) or any(each.lanes is not None for each in inputs)
+        lanes = None
+        if is_noisy or rule.ties == "always":
+            lanes = self._run_lanes(node, rule, exact, shaken, scalars)
+        is_rounded = bool(scalars) or not rule.is_exact or any(each.is_rounded for each in inputs)
+        for index, (value, y) in results.items():
+            track = self._live[value] = Track(
+                y,
+                lanes and [lane[index] for lane in lanes],
+                is_rounded and node.name != "closecall::quantise",
+                (rule.jumps and lanes is not None) or any(each.can_jump for each in inputs),
+            )
+            if value.is_float and not rule.is_exact:
+                self._add(track, self._with_store(value, track, errors.get(index, Error())))
+
+    def _step(self, node: Node, args: Any, kwargs: Any, value: Value, result: Tensor) -> Step:
+        floats = [each for each in node.inputs if each.is_float]
+        like = value if value.is_float or not floats else floats[0]
+        return Step(
+            node,
+            args,
+            kwargs,
+            [self._live[each].exact for each in node.inputs],
+            result,
+            self.contract,
+            self.storage.arithmetic(like),
+            self.storage.inside(like),
+            finest(*map(self.storage.operand, floats or [like])),
+            self.thorough,
+        )
+
+    def _run_lanes(
+        self,
+        node: Node,
+        rule: Rule,
+        exact: Results,
+        shaken: dict[int, Tensor],
+        scalars: dict[int, Any],
+    ) -> list[Results]:
+        tracks = [self._live[value] for value in node.inputs]
+        sites = [next(self._sites) for _ in range(len(tracks) + 1)]
+        found = []
+        for index, lane in enumerate(self.lanes):
+            inputs = [track.lane(index) for track in tracks]
+            for at, sigma in shaken.items():
+                noise = lane.scatter(finite(sigma), tracks[at].exact, sites[at])
+                inputs[at] = inputs[at].add(noise, alpha=lane.gain)
+            if node.name in ("eq", "ne") and lane.seed % 2:
+                inputs = self._as_stored(node, tracks)
+            remaining = iter(inputs)
+            args, kwargs = arguments(node, lambda _: next(remaining))  # noqa: B023
+            if scalars:
+                factor = lane.factor(sites[-1])
+                args = tuple(
+                    x + factor * scalars[i] if i in scalars else x for i, x in enumerate(args)
+                )
+            try:
+                results = run(node, args, kwargs)
+                if rule.ties:
+                    results = break_ties(node, args, kwargs, results, lane.salt(sites[-1]))
+            except (RuntimeError, IndexError, ValueError):  # say, a matrix made singular
+                results = [_failed(result) for result in exact]
+            found.append([_same_shape(*pair) for pair in zip(results, exact, strict=False)])
+        return found
+
+    def _as_stored(self, node: Node, tracks: list[Track]) -> list[Tensor]:
+        """Noise never makes two values equal, but rounding does."""
+        return [
+            round_to(track.exact, self.storage.stored(value)) if value.is_float else track.exact
+            for value, track in zip(node.inputs, tracks, strict=True)
+        ]
+
+    def _with_store(self, value: Value, track: Track, error: Error) -> Error:
+        for sigma in (self._store(value, track), self._flushed(value, track.exact)):
+            if sigma is not None:
+                error.scattered = sigma if error.scattered is None else sigma.hypot(error.scattered)
+        return error
+
+    def _store(self, value: Value, track: Track) -> Tensor | None:
+        node, format, y = value.node, self.storage.stored(value), track.exact
+        assert node is not None
+        if self.storage.is_rounded_by_output(value) or node.name == "closecall::allow":
+            return None
+        if node.name == "_to_copy":
+            return self._cast(node.inputs[0], track, format)
+        if track.lanes is None and not self.storage.is_from_data(value):
+            if round_to(y, format).equal(y):  # positions, counts and masks
+                return None
+        elif is_exact_scaling(node) and format.min_exponent <= FLOAT32.min_exponent:
+            return None
+        return rounding(y, format)
+
+    def _cast(self, source: Value, track: Track, format: Format) -> Tensor | None:
+        if source.is_float and coarsest(self.storage.stored(source), format) != format:
+            return None
+        if track.lanes is not None:
+            return None if self.storage.stored(source) == format else rounding(track.exact, format)
+        lost = finite(round_to(track.exact, format) - track.exact).abs()
+        return lost if lost.any() else None
+
+    def _flushed(self, value: Value, y: Tensor) -> Tensor | None:
+        format = format_of(value.dtype)
+        if not (self.contract.flush_to_zero and format):
+            return None
+        lost = torch.where(y.abs() < format.tiny, y.abs(), 0)
+        return lost if lost.any() else None
+
+    def _add(self, track: Track, error: Error) -> None:
+        if error.scattered is None and error.shared is None and error.walk is None:
+            return
+        y, (first, second, third) = track.exact, (next(self._sites) for _ in range(3))
+        lanes = []
+        for index, lane in enumerate(self.lanes):
+            scattered = error.scattered
+            noise = torch.zeros_like(y) if scattered is None else lane.scatter(scattered, y, first)
+            if error.shared is not None:
+                noise.add_(error.shared, alpha=math.copysign(1, lane.salt(second)))
+            if error.walk is not None:
+                noise.add_(lane.scatter(error.walk[0], y, third).cumsum(error.walk[1]))
+            lanes.append(torch.add(track.lane(index), noise, alpha=lane.gain, out=noise))
+        track.lanes = lanes
+
+
+def _failed(exact: Any) -> Any:
+    is_float = isinstance(exact, Tensor) and (exact.is_floating_point() or exact.is_complex())
+    return torch.full_like(exact, math.nan) if is_float else exact
+
+
+def _same_shape(result: Any, exact: Any) -> Any:
+    is_odd = isinstance(exact, Tensor) and result.shape != exact.shape
+    return _failed(exact) if is_odd else result

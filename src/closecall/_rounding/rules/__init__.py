@@ -1,0 +1,18 @@
+"""How a correct kernel may err at each primitive op. One module holds one family."""
+
+from . import elementwise, exact, fallback, products, sums
+from .registry import Error, Rule, Step
+from .selection import is_primitive, rule_for
+
+__all__ = [
+    "Error",
+    "Rule",
+    "Step",
+    "elementwise",
+    "exact",
+    "fallback",
+    "is_primitive",
+    "products",
+    "rule_for",
+    "sums",
+]

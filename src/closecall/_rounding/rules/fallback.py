@@ -1,0 +1,54 @@
+"""Any other op, as a backward-stable algorithm: nearly right for nearly the given inputs."""
+
+import math
+
+from torch import Tensor
+
+from ..._tape.schemas import is_pointwise
+from ..noise import finite, rounding, unit
+from .elementwise import LIBRARY_ULPS
+from .products import operand_format
+from .registry import Error, Rule, Step
+
+# These mix all the entries of a matrix, so each is only good relative to the matrix's norm.
+_LINEAR_ALGEBRA = ("linalg", "cholesky", "triangular_solve", "lu_", "geqrf", "ormqr")
+# Special functions take a few elementary ones: CUDA lists 4 to 11 ulp as their worst errors.
+_SPECIAL_ULPS = 2 * LIBRARY_ULPS
+# The RMS error of n roundings at the size of the result is about 0.4 sqrt(n) u.
+_PER_ROOT_STEP = 0.4
+
+
+def _rms(x: Tensor, dims: int) -> Tensor:
+    squares = finite(x.abs()).square()
+    return (squares.mean(tuple(range(-min(dims, x.ndim), 0)), True) if x.ndim else squares).sqrt()
+
+
+def backward_stable(step: Step) -> Error:
+    y = step.result
+    floats = {i: x for i, x in enumerate(step.inputs) if x.is_floating_point() or x.is_complex()}
+    floats = {index: x for index, x in floats.items() if x.numel()}
+    # Whole numbers are often counts, labels or orders, which no kernel rounds.
+    inputs = {i: rounding(x, step.inside) * (x != x.real.round()) for i, x in floats.items()}
+    if not (y.is_floating_point() or y.is_complex()):
+        return Error(inputs=inputs)
+    if is_pointwise(step.node.op):
+        return Error(rounding(y, step.arithmetic, _SPECIAL_ULPS), inputs=inputs)
+    is_linear_algebra = any(word in step.node.name for word in _LINEAR_ALGEBRA)
+    steps = max((_steps(x, y) for x in floats.values()), default=1)
+    growth = (1 + _PER_ROOT_STEP * math.sqrt(steps)) * unit(step.accumulator)
+    if is_linear_algebra:
+        cut = operand_format(step.node, step.contract, step.arithmetic)
+        inputs = {
+            index: (_rms(x, 2) * growth).expand_as(x).hypot(rounding(x, cut or step.inside))
+            for index, x in floats.items()
+        }
+    spread = _rms(y, 2 if is_linear_algebra else y.ndim)
+    return Error(finite(y.abs()).hypot(spread) * growth, inputs=inputs)
+
+
+def _steps(x: Tensor, y: Tensor) -> float:
+    """How many roundings may reach one result: a pass along a dimension, or all its share."""
+    return max(x.numel() / y.numel(), *x.shape[-2:], 1)
+
+
+FALLBACK = Rule(backward_stable, jumps=True, is_fallback=True)

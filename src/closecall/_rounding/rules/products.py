@@ -1,0 +1,95 @@
+"""Matrix products. Convolutions and attention are lowered to these."""
+
+import torch
+from torch import Tensor
+
+from ..._formats import FLOAT32, FLOAT64, FORMATS, Format
+from ..._precision import Precision
+from ..._tape.program import Node
+from ..noise import finite, magnitude, round_to, rounding
+from .registry import Error, Step, model_of
+from .sums import BIAS_SHARE, MIN_BIASED_TERMS, any_order, drift, from_partials
+
+# Truncation takes half an ulp from each operand, on average 0.36 eps of it, and both shrink.
+_TRUNCATION_SHRINK = 0.72
+# A sum rounded toward zero once per block of 16 loses about 0.4u a block; older units have
+# blocks of 4 or 8, which is within the limit on a shared error.
+_TOWARD_ZERO_PER_TERM = 0.4 / 16
+# Ada and Hopper add float8 products with 13 fraction bits (microsoft/MMA-Sim).
+_FLOAT8_ACCUMULATOR_UNIT = 2.0**-14
+# Split-K kernels add up to about this many partial sums, and give each at least 32 terms.
+_MAX_SPLITS, _MIN_SPLIT_TERMS = 8, 32
+# Partial sums are sampled at this many points, and the drift in this many rows and columns.
+_CHECKPOINTS, _SAMPLED_LINES = 4, 4
+
+
+def is_convolution(node: Node) -> bool:
+    return "conv" in node.source.op
+
+
+def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Format | None:
+    """The format to which the contract lets this product cut its operands."""
+    name = contract.conv_operands if is_convolution(node) else contract.matmul_operands
+    if name is None or (arithmetic is FLOAT64 and name in ("tf32", "bfloat16x3")):
+        return None
+    return FORMATS[name]
+
+
+@model_of("mm bmm")
+def matrix_product(step: Step) -> Error:
+    (a, b), y = step.inputs, step.result
+    depth = a.shape[-1] * (2 if y.is_complex() else 1)
+    squares = _sum_of_squared_terms(a, b, step)
+    partials = any_order(depth, squares, magnitude(y))
+    error = Error()
+    shrink = 0.0
+    if step.thorough and depth >= MIN_BIASED_TERMS:
+        partials = partials.maximum(_real_partials(a, b))
+        shrink += _relative_drift(a, b, step.accumulator) * BIAS_SHARE
+    error.scattered = from_partials(partials, step.accumulator)
+    cut = operand_format(step.node, step.contract, step.arithmetic)
+    if cut and cut.fraction_bits < step.operands.fraction_bits:
+        error.inputs = {index: rounding(x, cut) for index, x in enumerate(step.inputs)}
+        if step.thorough:  # what is already on the grid loses nothing
+            inexact = (i for i, x in enumerate(step.inputs) if not round_to(x, cut).equal(x))
+            error.inputs = {index: error.inputs[index] for index in inexact}
+        shrink += _TRUNCATION_SHRINK * cut.eps * BIAS_SHARE
+    on_matrix_unit = cut is not None or step.operands.fraction_bits < FLOAT32.fraction_bits
+    if step.contract.accumulator_rounding == "toward-zero" and on_matrix_unit:
+        unit = _FLOAT8_ACCUMULATOR_UNIT if step.operands.is_float8 else FLOAT32.unit
+        loss = unit * (_TOWARD_ZERO_PER_TERM * depth + 1)
+        shrink += loss
+        error.scattered = error.scattered.hypot(finite(squares.sqrt()) * loss)
+    splits = min(_MAX_SPLITS, depth // _MIN_SPLIT_TERMS)
+    if step.contract.narrow_partial_sums and step.operands.is_half and splits > 1:
+        stored = from_partials(any_order(splits, squares, magnitude(y)), step.operands)
+        error.scattered = error.scattered.hypot(stored)
+    error.shared = finite(y) * shrink if shrink else None
+    return error
+
+
+def _sum_of_squared_terms(a: Tensor, b: Tensor, step: Step) -> Tensor:
+    a, b = magnitude(a), magnitude(b)
+    if step.thorough or step.arithmetic is FLOAT64:
+        return a.square() @ b.square()
+    # Twice as fast. If it overflows or underflows, a thorough look follows.
+    return (a.float().square_() @ b.float().square_()).double()
+
+
+def _real_partials(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of the squared partial sums in the given order, in which they may be large."""
+    length = -(-a.shape[-1] // _CHECKPOINTS)
+    pieces = zip(a.split(length, -1), b.split(length, -2), strict=True)
+    running = squares = torch.zeros(())
+    for left, right in list(pieces)[:-1]:
+        running = running + left @ right
+        squares = squares + magnitude(running).square()
+    return squares * length
+
+
+def _relative_drift(a: Tensor, b: Tensor, format: Format) -> float:
+    if a.ndim == 3:
+        a, b = a[len(a) // 2], b[len(b) // 2]
+    rows, columns = (x[:: -(-len(x) // _SAMPLED_LINES)] for x in (a, b.T))
+    terms = finite(rows[:, None] * columns).flatten(0, 1)
+    return finite(drift(terms, format) / terms.abs().sum(-1)).max().item()

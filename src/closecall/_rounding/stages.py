@@ -1,0 +1,89 @@
+"""Look with more lanes only while the answer is in doubt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .._formats import Format
+from .._precision import Precision
+from .._tape.program import Program
+from .envelope import Effort, envelopes
+from .gauge import Gauge, Score, spread
+
+# Under this many elements read and written, eight lanes take some tens of milliseconds.
+_SMALL_WORK = 2**22
+# Beyond this, 32 lanes and their scouts would take minutes.
+_HUGE_WORK = 2**31
+# Sigma from eight lanes is under a quarter of the truth once in 10,000, before pooling.
+_BEYOND_DOUBT = 4.0
+# One lane is enough only if the pooled sigma fits it as it would fit Gaussian noise (0.8).
+_MIN_SPREAD = 0.6
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What stays the same while one result is judged."""
+
+    contract: Precision
+    formats: Sequence[Format | None]  # of each output
+    total: int  # elements in all the outputs
+    seed: int
+    is_large: bool
+
+    @classmethod
+    def of(
+        cls, program: Program, contract: Precision, formats: Sequence[Format | None], seed: int
+    ) -> "Terms":
+        total = sum(value.size for value in program.outputs)
+        return cls(contract, formats, total, seed, program.work > _SMALL_WORK)
+
+
+@dataclass(frozen=True)
+class Reading:
+    gauges: list[Gauge]
+    scores: list[Score]
+    lanes: int
+
+    @property
+    def excess(self) -> float:
+        return max(score.excess for score in self.scores)
+
+
+def gauges(program: Program, terms: Terms, effort: Effort) -> list[Gauge]:
+    found = envelopes(program, terms.contract, effort, terms.seed)
+    return [Gauge(each, f, terms.total) for each, f in zip(found, terms.formats, strict=True)]
+
+
+def read(program: Program, actual: list[Tensor], terms: Terms, has_failed: bool = False) -> Reading:
+    """`has_failed` says that another chunk has settled the kind, and only a map is wanted."""
+
+    def attempt(effort: Effort) -> Reading:
+        found = gauges(program, terms, effort)
+        return Reading(found, list(map(Gauge.score, found, actual)), effort.lanes)
+
+    if terms.is_large:
+        reading = attempt(Effort(1, thorough=False))
+        is_clear = reading.excess <= 1 or (has_failed and _is_beyond_doubt(reading))
+        if is_clear and all(map(_fits_its_lane, reading.gauges)):
+            return reading
+    reading = attempt(Effort(8))
+    can_jump = any(gauge.envelope.can_jump for gauge in reading.gauges)
+    if reading.excess <= 1 or _is_beyond_doubt(reading) or (has_failed and not can_jump):
+        return reading
+    return attempt(Effort(32 if program.work < _HUGE_WORK else 8, scouts=can_jump))
+
+
+def _is_beyond_doubt(reading: Reading) -> bool:
+    pairs = zip(reading.gauges, reading.scores, strict=True)
+    return any(score.excess > _BEYOND_DOUBT and not g.envelope.can_jump for g, score in pairs)
+
+
+def _fits_its_lane(gauge: Gauge) -> bool:
+    samples = gauge.envelope.samples
+    if not len(samples):
+        return True
+    sigma = gauge.sampled(gauge.envelope.sigma)
+    is_noisy = sigma > 1e-140  # pooling leaves a trace where the lane had no error at all
+    z = samples[0][is_noisy] / sigma[is_noisy]
+    return gauge.envelope.unsettled is None and (not len(z) or spread(z) >= _MIN_SPREAD)

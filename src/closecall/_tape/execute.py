@@ -1,0 +1,94 @@
+"""Run a program: exactly, with chosen nodes changed, or as it was recorded."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import CannotFollow, describe
+from . import phases
+from .independent import independent_kernel
+from .program import Node, Program, Value, argument, leaves, substitute, wide
+
+Results = list[Any]  # one entry for each of a node's outputs
+# Gets a node and its arguments, and gives its results, or None to leave it alone.
+Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().resolve_conj().resolve_neg().to(wide(tensor.dtype))
+
+
+def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[str, Any]]:
+    return substitute(node.args, Value, fetch), substitute(node.kwargs, Value, fetch)
+
+
+def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+    """The node's results in float64, from arguments in float64."""
+    results = _call(independent_kernel(node) or node.op, node, args, kwargs)
+    results = [_widened(result) for result in results]
+    return phases.align(node, results) if node.recorded else results
+
+
+def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+    try:
+        results = run(node, args, kwargs)
+    except Exception as error:
+        reason = f"it does not run in float64 on the CPU ({describe(error)})"
+        raise CannotFollow(reason, node.source.op) from error
+    return results
+
+
+def _widened(result: Any) -> Any:
+    if not isinstance(result, Tensor):
+        return result
+    if result.layout != torch.strided:
+        result = result.to_dense()
+    is_plain = result.dtype is torch.float64 and not result.is_neg()
+    return result if is_plain else widen(result)
+
+
+def _call(
+    function: Callable[..., Any], node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Results:
+    if node.mutates:
+        args, kwargs = substitute((args, kwargs), Tensor, torch.clone)
+    result = function(*args, **kwargs)
+    if isinstance(result, Tensor) and not node.mutates:
+        return [result]
+    written = [argument(node.op, args, kwargs, name) for name in node.mutates]
+    return list(leaves([[] if result is None else [result], written]))
+
+
+def evaluate(program: Program, override: Override | None = None) -> list[Tensor]:
+    """The exact outputs of a lowered program."""
+
+    def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+        return (override and override(node, args, kwargs)) or run_exact(node, args, kwargs)
+
+    return _walk(program, widen, step)
+
+
+def evaluate_as_recorded(program: Program) -> list[Tensor]:
+    """The outputs of a program that was never lowered, in its own dtypes, on its own devices."""
+    return _walk(program, lambda data: data, lambda node, *call: _call(node.op, node, *call))
+
+
+def _walk(
+    program: Program, load: Callable[[Tensor], Tensor], step: Callable[..., Sequence[Any]]
+) -> list[Tensor]:
+    live: dict[Value, Tensor] = {}
+
+    def fetch(value: Value) -> Tensor:
+        if value not in live:
+            assert value.data is not None
+            live[value] = load(value.data)
+        return live[value]
+
+    for node in program.nodes:
+        results = step(node, *arguments(node, fetch))
+        live.update((v, result) for v, result in zip(node.outputs, results, strict=False) if v)
+        for value in program.last_uses[node]:
+            del live[value]
+    return [fetch(value) for value in program.outputs]

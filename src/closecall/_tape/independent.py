@@ -1,0 +1,51 @@
+"""NumPy's kernels, for float64 programs.
+
+There is no wider type to replay those in, and PyTorch's float64 kernel may be the very one
+under test.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .program import Node
+
+_ELEMENTWISE = {
+    **{name: name for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt")},
+    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
+}
+
+
+def _through_numpy(function: Callable[..., Any], *tensors: Tensor, **options: Any) -> Tensor:
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(np.asarray(function(*(t.numpy() for t in tensors), **options)))
+
+
+def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    axes = tuple(dim) if dim and x.ndim else None
+    return _through_numpy(np.sum, x, axis=axes, keepdims=keepdim)
+
+
+def _cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    return _through_numpy(np.cumsum, x, axis=dim) if x.ndim else x
+
+
+_KERNELS: dict[str, Callable[..., Tensor]] = {
+    "mm": partial(_through_numpy, np.matmul),
+    "bmm": partial(_through_numpy, np.matmul),
+    "sum": _sum,
+    "cumsum": _cumsum,
+    **{op: partial(_through_numpy, getattr(np, name)) for op, name in _ELEMENTWISE.items()},
+}
+
+
+def independent_kernel(node: Node) -> Callable[..., Tensor] | None:
+    kernel = _KERNELS.get(node.name)
+    if kernel and all(value.dtype is torch.float64 for value in (*node.inputs, *node.results)):
+        return kernel
+    return None
