@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._errors import CannotFollow
-from .._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from .._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ROUNDING_SIGMA, Format
 from .._rounding.gauge import Gauge
-from .._rounding.noise import finite, round_to
+from .._rounding.noise import finite, round_to, ulp
 from .._rounding.rules import rule_for
 from .._rounding.stages import Terms
 from .._rounding.storage import Storage
@@ -39,6 +39,7 @@ class Guess:
     changes: Mapping[Node, Change]
     # Its errors depend on the order of the work, so only their size and shape may match.
     is_chaotic: bool = False
+    log_choices: float = 0.0  # of the number of guesses among which it was the best fit
 
 
 class Case:
@@ -55,6 +56,13 @@ class Case:
         """How many elements share the error (the participation ratio)."""
         shares = (self.z.abs() / self.size).square()
         return 1 / shares.square().sum().item()
+
+    @cached_property
+    def finest_share(self) -> float:
+        """The share of the error that the output's own spacing would hide."""
+        spacing = ulp(self.gauge.exact, self.gauge.format or FLOAT64) * ROUNDING_SIGMA
+        hidden = self.gauge.z(spacing).flatten()[self.z != 0]
+        return max(hidden.norm().item() / self.size, FLOAT64.tiny)
 
     @cached_property
     def exact_values(self) -> dict[Value, Tensor] | None:
@@ -122,8 +130,12 @@ class Case:
 
     @cached_property
     def relative_error(self) -> float:
-        error = finite(self.gauge.error(self.actual)).abs().square().sum().item()
-        return math.sqrt(error / self.gauge.squared_norm) if self.gauge.squared_norm else math.inf
+        return self.relative_error_of(self.actual)
+
+    def relative_error_of(self, output: Tensor) -> float:
+        """In the plain norm. Infinite if either the error or the exact result is all zeros."""
+        error, norm = finite(self.gauge.error(output)).norm().item(), self.gauge.squared_norm
+        return error / math.sqrt(norm) if norm and error else math.inf
 
 
 _NO_ARITHMETIC = ("_to_copy", "closecall::allow")

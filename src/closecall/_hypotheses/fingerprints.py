@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._verdict import Finding
-from . import accumulators, constants, formulas, intermediates, lost_terms, operands
+from . import accumulators, constants, formulas, intermediates, lost_terms, miscounted, operands
 from .case import Case, Guess
 from .likeness import looks_like
 
@@ -20,6 +20,7 @@ _FAMILIES: tuple[Callable[[Case], Iterable[Guess]], ...] = (
     formulas.unstable_guesses,
     accumulators.guesses,
     lost_terms.guesses,
+    miscounted.guesses,
     intermediates.site_guesses,
     constants.guesses,
 )
@@ -29,7 +30,7 @@ _MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
 # hundred guesses are tried.
 _MAX_CHANCE = 1e-3
 # Deep in a model only the weights round the same way twice, which is half of the variance.
-_MIN_CORRELATION, _CORRELATION_SIGMAS = 0.25, 4.0
+_MIN_CORRELATION, _CORRELATION_SIGMAS, _OPPOSED_SIGMAS = 0.25, 4.0, 2.5
 # Two draws of one fault, or two widths of one accumulator, differ by less than this.
 _SIZE_RATIO = 2.5
 
@@ -71,10 +72,12 @@ class Trials:
             return False
         left, ratio = rest.norm().item() / case.size, case.size / size
         correlation = torch.vdot(z / size, case.z / case.size).real.item()
-        is_near = guess.finding.kind == "precision-loss" and abs(math.log(ratio)) < math.log(
-            _SIZE_RATIO
+        is_alike = (
+            guess.finding.kind == "precision-loss"
+            and _is_near(ratio)
+            and _is_near(case.relative_error / case.relative_error_of(case.stored(output)))
+            and looks_like(case.z, z[None], case.gauge.exact)
         )
-        is_alike = is_near and looks_like(case.z, z[None], case.gauge.exact)
         self.tried.append(trial := Trial(guess, left, correlation, ratio, is_alike))
         only_rounding = rest.max() <= case.gauge.limit and rest.square().mean() <= 2
         if only_rounding and left < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(trial):
@@ -83,7 +86,10 @@ class Trials:
 
     def _is_no_accident(self, trial: Trial) -> bool:
         freedom = self.case.freedom - ("factor" in trial.guess.finding.facts)
-        return bool(freedom > 0.5 and trial.left**freedom < _MAX_CHANCE)
+        # Two values that round to the same number agree no better than its spacing.
+        left = max(trial.left, self.case.finest_share)
+        chance = freedom * math.log(left) + trial.guess.log_choices
+        return freedom > 0.5 and chance < math.log(_MAX_CHANCE)
 
     def match(self) -> Finding | None:
         """A fault that reproduces the output."""
@@ -101,9 +107,16 @@ class Trials:
 
     def lookalike(self) -> Finding | None:
         """A loss that cannot be reproduced, but has the size and the shape of the error."""
-        alike = [t for t in self.tried if t.guess.is_chaotic and t.is_alike]
+        # Noise is unrelated to another draw of itself, and a bias has the same sign in both.
+        opposed = -max(_MIN_CORRELATION, _OPPOSED_SIGMAS / math.sqrt(self.case.freedom))
+        chaotic = (t for t in self.tried if t.guess.is_chaotic)
+        alike = [t for t in chaotic if t.is_alike and t.correlation > opposed]
         best = min(alike, key=lambda trial: abs(math.log(trial.ratio)), default=None)
         return best and _with(best, firm=False)
+
+
+def _is_near(ratio: float) -> bool:
+    return 1 / _SIZE_RATIO < ratio < _SIZE_RATIO
 
 
 def _with(trial: Trial, firm: bool, **facts: float) -> Finding:

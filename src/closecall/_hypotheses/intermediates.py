@@ -86,6 +86,8 @@ def _narrow_input(format: Format, index: int, node: Node, args: Any, kwargs: Any
 
 def _constants(format: Format, node: Node, args: Any) -> tuple[Any, ...]:
     positions = [] if rule_for(node).is_fallback else scalar_positions(node)
+    # A count that is off by one is far likelier than a count that was rounded.
+    positions = [i for i in positions if args[i].real % 1 or args[i].imag]
     return tuple(rounded(x, format) if i in positions else x for i, x in enumerate(args))
 
 

@@ -6,6 +6,7 @@ from .._hypotheses import contracts, overflow
 from .._hypotheses.case import Case
 from .._hypotheses.fingerprints import Trials
 from .._patterns import location, values
+from .._patterns.cutoff import cutoff
 from .._patterns.difference import Difference
 from .._tape.program import Program
 from .._verdict import Finding, Where
@@ -35,6 +36,7 @@ def diagnose(examination: Examination, index: int, difference: Difference) -> Fi
 
 def _explain(case: Case, difference: Difference, place: Finding | None) -> Finding | None:
     plain = values.flushed(difference) or overflow.out_of_range(case) or values.gross(difference)
+    plain = plain or cutoff(difference)
     if plain or (place and place.firm):
         return plain or place
     trials = Trials(case)
@@ -44,13 +46,19 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
     return (
         values.narrow_grid(difference)
         or contracts.hardware_habit(case)
-        # A factor on the whole output is the plainer way to say a factor on its last step.
-        or (match if match and match.facts["due"] and not relation else relation or match)
+        or _plainer(match, relation)
         or trials.partial_match()
         or place
         or trials.lookalike()
         or contracts.lower_precision(case)
     )
+
+
+def _plainer(constant: Finding | None, relation: Finding | None) -> Finding | None:
+    """A factor on the whole output says most plainly what a factor on one step does."""
+    if constant and relation and constant.facts["due"] is not None and not relation.firm:
+        return constant
+    return relation or constant
 
 
 def _unexplained(difference: Difference, topic: str) -> Finding:

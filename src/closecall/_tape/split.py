@@ -14,6 +14,8 @@ aten = torch.ops.aten
 
 # 1 MB of float64: a few such tensors stay in cache, and each op outlasts its Python overhead.
 _CHUNK_ELEMENTS = 2**17
+# Statistics and fingerprints need this many results, so a chunk may grow to 32 MB to hold them.
+_MIN_RESULTS, _MAX_CHUNK_ELEMENTS = 256, 2**22
 _LIKE_POINTWISE = {
     *("_to_copy", "detach", "alias", "expand", "_conj", "zeros_like", "ones_like", "full_like"),
     *("closecall::allow", "closecall::quantise"),
@@ -81,7 +83,9 @@ class _Plan:
         if any(dim is None for _, dim in self.outputs):
             return 1
         repeated = sum(value.size for value, dims in self.needs.items() if None in dims)
-        wanted = max(self.cut_sizes, default=0) // _CHUNK_ELEMENTS
+        largest, results = max(self.cut_sizes), min(value.size for value, _ in self.outputs)
+        allowed = max(results // _MIN_RESULTS, largest // _MAX_CHUNK_ELEMENTS)
+        wanted = min(largest // _CHUNK_ELEMENTS, allowed)
         return min(wanted, self.grains, sum(self.cut_sizes) // max(repeated, 1))
 
     def chunk(self, first: int, last: int) -> Chunk:

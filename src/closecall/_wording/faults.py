@@ -127,6 +127,27 @@ def lost_terms(facts: Facts) -> Words:
 
 
 @topic
+def miscounted_terms(facts: Facts) -> Words:
+    amount, first, last = facts["amount"], facts["first"], facts["last"]
+    which = f"term {first}" if amount == 1 else f"terms {first}..{last}"
+    if amount != last - first + 1:
+        which = f"{amount:,} of the {which}"
+    what = f"takes {which} twice" if facts["twice"] else f"leaves out {which}"
+    return Words(
+        f"A sum of {facts['terms']:,} {what}: {_proof(facts)}.",
+        "Check where one block or split of the sum ends and the next begins.",
+    )
+
+
+@topic
+def small_values_zeroed(facts: Facts) -> Words:
+    return Words(
+        f"Every value up to {number(facts['below'])} has become zero; the rest is right.",
+        "Look for a threshold, a clamp or an early exit for small values.",
+    )
+
+
+@topic
 def wrong_constant(facts: Facts) -> Words:
     factor, due = facts["factor"], facts["due"]
     if due is not None:
