@@ -1,0 +1,104 @@
+"""The commands and their options. Each imports its work only when it runs, so --help is quick."""
+
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from .outcome import Outcome
+from .streams import reserve_stdout
+
+# No Rich markup, so that a user's text such as "x[bold]" is printed as it was typed.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if not wanted:
+        return
+    try:
+        typer.echo(f"closecall {version('closecall')}")
+    except PackageNotFoundError:
+        typer.echo("closecall (not installed)")
+    raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Rounding or bug? Verdicts for failing numerical tests of tensor kernels."""
+
+
+@app.command()
+def judge(
+    actual: Annotated[
+        str,
+        typer.Argument(
+            metavar="ACTUAL", help="The output under test: .npy, .npz, .safetensors or .pt."
+        ),
+    ],
+    reference: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE.py:NAME",
+            help="A PyTorch function or Module instance. The file is imported, so it runs.",
+        ),
+    ],
+    inputs: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="The reference's arguments: one array, several in order (a tuple, or arr_0,"
+            " arr_1, ...), or several under the names of its parameters.",
+        ),
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="What a correct kernel may do: default, strict, tf32, cuda, tpu or auto."
+            " Names combine, as in cuda+tf32.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Judge a saved output against its reference.
+
+    Exit status: 0 rounding; 1 any other verdict; 2 an unusable input; 3 an internal error.
+    """
+
+    def work(outcome: Outcome) -> None:
+        from .judge import run
+
+        given = None if inputs is None else Path(inputs)
+        run(outcome, Path(actual), reference, given, precision)
+
+    _run(work, as_json)
+
+
+def _run(work: Callable[[Outcome], None], as_json: bool) -> NoReturn:
+    outcome = Outcome()
+    with reserve_stdout() as stdout:
+        try:
+            work(outcome)
+        except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
+            outcome.add_crash(error)
+        stdout.write(outcome.as_json() if as_json else outcome.as_text())
+    for problem in outcome.problems:
+        typer.echo(f"closecall: {problem.message}", err=True)
+    raise typer.Exit(outcome.status)
+
+
+def main() -> None:
+    app(prog_name="closecall")
