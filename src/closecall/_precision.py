@@ -113,9 +113,7 @@ def parse(precision: Precision | str | None) -> Request:
     if precision is None or isinstance(precision, Precision):
         return Request(precision or Precision())
     if not isinstance(precision, str):
-        raise InputError(
-            f"precision must be a name or a Precision, not {type(precision).__name__}"
-        )
+        raise InputError(f"precision must be a name or a Precision, not {type(precision).__name__}")
     names = [name.strip().lower() for name in precision.split("+")]
     for name in names:
         if name not in (*_NAMED, "auto"):

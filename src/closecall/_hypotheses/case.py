@@ -55,14 +55,14 @@ class Case:
     def freedom(self) -> float:
         """How many elements share the error (the participation ratio)."""
         shares = (self.z.abs() / self.size).square()
-        return 1 / shares.square().sum().item()
+        return 1 / float(shares.square().sum())
 
     @cached_property
     def finest_share(self) -> float:
         """The share of the error that the output's own spacing would hide."""
         spacing = ulp(self.gauge.exact, self.gauge.format or FLOAT64) * ROUNDING_SIGMA
         hidden = self.gauge.z(spacing).flatten()[self.z != 0]
-        return max(hidden.norm().item() / self.size, FLOAT64.tiny)
+        return max(float(hidden.norm() / self.size), FLOAT64.tiny)
 
     @cached_property
     def exact_values(self) -> dict[Value, Tensor] | None:

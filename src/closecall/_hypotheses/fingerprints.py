@@ -95,7 +95,7 @@ class Trials:
         """A fault that reproduces the output."""
         close = [t for t in self.tried if t.left < _MAX_LEFT and self._is_no_accident(t)]
         best = min(close, key=lambda trial: trial.left, default=self._complete)
-        return best and _with(best, firm=True, explained=1 - best.left)
+        return _with(best, firm=True, explained=1 - best.left) if best else None
 
     def partial_match(self) -> Finding | None:
         """A loss of precision that has the size of the error, and foretells part of it."""
@@ -103,7 +103,7 @@ class Trials:
         needed = max(_MIN_CORRELATION, _CORRELATION_SIGMAS / math.sqrt(freedom))
         related = [t for t in self.tried if t.is_alike and t.correlation > needed]
         best = max(related, key=lambda trial: trial.correlation, default=None)
-        return best and _with(best, firm=False, correlation=best.correlation)
+        return _with(best, firm=False, correlation=best.correlation) if best else None
 
     def lookalike(self) -> Finding | None:
         """A loss that cannot be reproduced, but has the size and the shape of the error."""
@@ -112,7 +112,7 @@ class Trials:
         chaotic = (t for t in self.tried if t.guess.is_chaotic)
         alike = [t for t in chaotic if t.is_alike and t.correlation > opposed]
         best = min(alike, key=lambda trial: abs(math.log(trial.ratio)), default=None)
-        return best and _with(best, firm=False)
+        return _with(best, firm=False) if best else None
 
 
 def _is_near(ratio: float) -> bool:

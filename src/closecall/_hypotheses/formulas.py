@@ -15,7 +15,7 @@ from .._verdict import Finding
 from .case import Case, Guess, place, sites, torch_dtype
 
 _ROOT_2 = 2**0.5
-_TANH_SCALE = (2 / torch.pi) ** 0.5
+_TANH_SCALE: float = (2 / torch.pi) ** 0.5
 # GELU's sigmoid form is x * sigmoid(1.702 x) (Hendrycks and Gimpel, arXiv 1606.08415).
 _SIGMOID_SCALE = 1.702
 
@@ -26,7 +26,7 @@ def _tanh_gate(x: Tensor) -> Tensor:
 
 def _gelu_input(inner: Tensor) -> Tensor:
     """Undo the cubic inside the tanh form, by the hyperbolic solution of a depressed cubic."""
-    radius = (3 * GELU_CUBIC) ** -0.5
+    radius: float = (3 * GELU_CUBIC) ** -0.5
     return 2 * radius * (1.5 * inner / (_TANH_SCALE * radius)).asinh().div(3).sinh()
 
 

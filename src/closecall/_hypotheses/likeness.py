@@ -1,5 +1,7 @@
 """Size cannot tell a bug from lost precision, so the error must also have the right shape."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ def looks_like(z: Tensor, models: Tensor, exact: Tensor) -> bool:
     values = finite(exact.flatten())
     ordered, order = (values.abs() if values.is_complex() else values).sort()
     distinct = ordered[1:] != ordered[:-1]  # equal values round alike
-    chance = _CHANCE_SIGMAS / max(int(distinct.sum()), 1) ** 0.5
+    chance = _CHANCE_SIGMAS / math.sqrt(max(int(distinct.sum()), 1))
     allowed = max(_smoothness(model[order], distinct) for model in models[:8])
     return _smoothness(z[order], distinct) <= allowed + _SMOOTHNESS_MARGIN + chance
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._errors import InputError
+from .._patterns.difference import Difference
 from .._precision import Precision
 from .._rounding.envelope import Effort, envelopes
 from .._rounding.noise import finite
@@ -67,6 +68,16 @@ def has_close_decision(tape: Tape, contract: Precision, seed: int) -> bool:
         for each, (_, taken) in zip(found, tape.decisions, strict=True)
         if not each.exact.is_floating_point()
     )
+
+
+def differs_by_phases(program: Program, difference: Difference) -> bool:
+    """Whether the output is right but for the sign of whole singular vectors or eigenvectors."""
+    actual, expected = torch.from_numpy(difference.actual), torch.from_numpy(difference.expected)
+    if actual.ndim < 2 or not any(node.recorded for node in program.nodes):
+        return False
+    allowed = torch.from_numpy(difference.limit * difference.sigma)
+    turned = (actual * (actual.conj() * expected).sum(dim, True).sgn() for dim in (-1, -2))
+    return any(((each - expected).abs() <= allowed).all() for each in turned)
 
 
 def fallback_ops(program: Program) -> list[str]:

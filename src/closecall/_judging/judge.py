@@ -1,5 +1,6 @@
 """Record the reference, run what is under test, and try each distinct result."""
 
+import traceback
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arrays.nesting import Path, flatten
-from .._errors import CannotFollow, InputError
+from .._errors import CannotFollow, InputError, describe
 from .._precision import Request
 from .._tape.isolation import Call
 from .._tape.record import record
@@ -26,11 +27,18 @@ def judge(actual: Any, reference: Call, request: Request) -> Verdict:
     try:
         tape = record(reference, devices)
         verdicts = [Trial(reference, tape, request).verdict(result) for result in results]
-    except CannotFollow as obstacle:
-        facts, where = {"reason": str(obstacle)}, Where(op=obstacle.op)
-        finding = Finding("undecided", None, "cannot_follow", facts, where=where)
-        return finding.verdict(str(request.declared))
+    except InputError:
+        raise
+    except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault
+        return _obstacle(error).verdict(str(request.declared))
     return verdicts[0] if len(verdicts) == 1 else _varying(verdicts)
+
+
+def _obstacle(error: Exception) -> Finding:
+    facts = {"reason": str(error), "traceback": "".join(traceback.format_exception(error))}
+    if isinstance(error, CannotFollow):
+        return Finding("undecided", None, "cannot_follow", facts, where=Where(op=error.op))
+    return Finding("undecided", None, "analysis_failed", facts | {"reason": describe(error)})
 
 
 def _results(actual: Any, reference: Call) -> tuple[list[Result], set[torch.device]]:

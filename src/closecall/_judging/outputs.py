@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._formats import Format, coarsest, format_of
-from .._tape.program import Program, Source, Value, call
+from .._tape.program import Node, Program, Source, Value
 
 aten = torch.ops.aten
 
@@ -32,10 +32,8 @@ def with_output_dtypes(program: Program, actual: list[Tensor]) -> Program:
         due, found = format_of(value.dtype), format_of(tensor.dtype)
         if not (narrowest and due and found) or not _is_between(narrowest, found, due):
             return value
-        node = call(aten._to_copy.default, (value,), value, Source("_to_copy"), dtype=tensor.dtype)
-        assert node.node is not None
-        node.node.kwargs = {"dtype": tensor.dtype}
-        return node
+        node = Node(aten._to_copy.default, (value,), {"dtype": tensor.dtype}, Source("_to_copy"))
+        return node.add_output(value.shape, tensor.dtype)
 
     return Program(list(map(cast, program.outputs, actual)))
 

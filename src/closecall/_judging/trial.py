@@ -27,6 +27,8 @@ _BLUNT_RESOLUTION, _LARGE_ERROR = 1.0, 0.05
 _UNSEEN_EPS = 64
 # One quick lane may understate sigma, so the reference is called lossy only well beyond it.
 _LOSSY_EXCESS = 2.0
+# A switch that was on only while the reference ran (bfloat16 products, at worst) gives this much.
+_SWITCHED_ERROR = 0.005
 
 
 @dataclass
@@ -83,14 +85,13 @@ class Trial:
             return Examination.of(program, actual, self.tape.outputs, terms)
 
     def _check_reference(self, examination: Examination) -> Finding | None:
-        """Its own run may be lossy. If the tape does not show how, the tape is not to be trusted."""
+        """Its own run may be lossy. A tape that does not show how is not to be trusted."""
         for index, own in enumerate(examination.own_tallies):
             if own.excess <= _LOSSY_EXCESS:
                 continue
-            if not doubts.is_faithful(self.tape, examination.program, index):
-                # A device's own switches may have been set only while the reference ran.
-                if own.relative_error > _LARGE_ERROR / 10:
-                    return self._at(index, Finding("undecided", None, "unfaithful_tape"))
+            is_far = own.relative_error > _SWITCHED_ERROR
+            if is_far and not doubts.is_faithful(self.tape, examination.program, index):
+                return self._at(index, Finding("undecided", None, "unfaithful_tape"))
             dtype = str(self.tape.outputs[index].dtype).removeprefix("torch.")
             self._note("lossy_reference", dtype=dtype, error=own.relative_error, z=own.rms_z)
             self.evidence["reference_error"] = own.relative_error
@@ -133,6 +134,8 @@ class Trial:
         index = examination.worst_output
         with replaying():
             difference = examination.difference(index)
+            if doubts.differs_by_phases(examination.program, difference):
+                return self._at(index, Finding("ill-posed", "free-sign", "free_phase", firm=True))
             finding = diagnose(examination, index, difference)
         tally = examination.tallies[index]
         self.evidence |= location.figures(difference) | {"rms_z": tally.rms_z}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import CannotFollow, describe
 from .._formats import FLOAT32, Format, coarsest, finest, format_of
 from .._precision import Precision
 from .._tape.execute import Results, arguments, run, run_exact, widen
@@ -44,7 +45,11 @@ class Replay:
 
     def outputs(self) -> list[Track]:
         for node in self.program.nodes:
-            self._advance(node)
+            try:
+                self._advance(node)
+            except (RuntimeError, IndexError, TypeError, ValueError) as error:
+                reason = f"its rounding could not be modelled ({describe(error)})"
+                raise CannotFollow(reason, node.source.op) from error
             for value in self.program.last_uses[node]:
                 del self._live[value]
         return [self._track(value) for value in self.program.outputs]
@@ -78,7 +83,7 @@ class Replay:
         for index, (value, y) in results.items():
             track = self._live[value] = Track(
                 y,
-                lanes and [lane[index] for lane in lanes],
+                [lane[index] for lane in lanes] if lanes else None,
                 is_rounded and node.name != "closecall::quantise",
                 (rule.jumps and lanes is not None) or any(each.can_jump for each in inputs),
             )

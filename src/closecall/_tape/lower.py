@@ -35,7 +35,7 @@ def lower(program: Program, is_primitive: IsPrimitive) -> Program:
         template = _template(
             node.op, _signature((node.args, node.kwargs)), node.mutates, is_primitive
         )
-        return template and template.instantiate(node.inputs, node)
+        return template.instantiate(node.inputs, node) if template else None
 
     return rewrite(program, expand)
 

@@ -35,7 +35,7 @@ _FREE_PHASE = {"_linalg_svd", "_linalg_eigh", "linalg_eig"}
 
 class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory()
         self.devices: set[torch.device] = set()
         # Values that steered the control flow or set a shape, with what they were.
@@ -78,7 +78,7 @@ class Recorder(TorchDispatchMode):
             if tensor._version != version:
                 torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
-    def _note_state(self, tensors: list[Tensor], generator: torch.Generator | None) -> None:
+    def _note_state(self, tensors: list[Tensor], generator: Any) -> None:
         if generator is not None:
             self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
         for tensor in tensors:
@@ -169,7 +169,7 @@ class Recorder(TorchDispatchMode):
     def _allocate(self, tensor: Tensor, source: Source) -> None:
         """Uninitialised memory is zeroed, so that a raw kernel's writes to it show."""
         if tensor.layout == torch.strided and not tensor.is_meta:
-            tensor.untyped_storage().fill_(0)
+            tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         zeros = Node(aten.zeros.default, (list(tensor.shape),), {"dtype": tensor.dtype}, source)
         self.memory.write(tensor, zeros.add_output(tensor.shape, tensor.dtype))
         self.memory.watch(tensor)

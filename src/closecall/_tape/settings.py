@@ -38,7 +38,7 @@ def _fp32(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], Any
 
 
 # A getter and a setter each. Broad switches come before the narrow ones that they overwrite.
-_SETTINGS = [
+_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_num_threads, torch.set_num_threads),

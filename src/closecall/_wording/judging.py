@@ -105,6 +105,14 @@ def cannot_follow(facts: Facts) -> Words:
 
 
 @topic
+def analysis_failed(facts: Facts) -> Words:
+    return Words(
+        f"closecall could not finish its analysis ({facts['reason']}).",
+        "If memory ran out, try a smaller input. Otherwise report evidence['traceback'].",
+    )
+
+
+@topic
 def unfaithful_tape(facts: Facts) -> Words:
     return Words(
         "The recorded ops do not reproduce the reference's own output.",

@@ -33,7 +33,7 @@ def _shared_heads(tensor: Tensor, query: Tensor) -> Tensor:
 def _sum_shared_heads(grad: Tensor, like: Tensor) -> Tensor:
     if grad.shape[-3] == like.shape[-3]:
         return grad
-    return grad.unflatten(-3, (like.shape[-3], -1)).sum(-3)
+    return torch.unflatten(grad, -3, (like.shape[-3], -1)).sum(-3)
 
 
 def _factor(query: Tensor, scale: float | None) -> float:

@@ -32,7 +32,7 @@ def _patches(x: Tensor, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Tensor
 def _as_rows(patches: Tensor, groups: int) -> Tensor:
     """Patches as (groups, batch * positions, channels * kernel)."""
     rank = (patches.ndim - 2) // 2
-    grouped = patches.unflatten(1, (groups, patches.shape[1] // groups))
+    grouped = torch.unflatten(patches, 1, (groups, patches.shape[1] // groups))
     rows = grouped.movedim(2, 2 + rank).transpose(0, 1)
     return rows.flatten(2 + rank).flatten(1, 1 + rank)
 
@@ -41,7 +41,7 @@ def _correlate(x: Tensor, weight: Tensor, stride: Sizes, dilation: Sizes, groups
     patches = _patches(x, weight.shape[2:], stride, dilation)
     filters = weight.flatten(1).unflatten(0, (groups, len(weight) // groups))
     product = torch.bmm(_as_rows(patches, groups), filters.mT)
-    product = product.unflatten(1, (len(x), *patches.shape[2 : x.ndim]))
+    product = torch.unflatten(product, 1, (len(x), *patches.shape[2 : x.ndim]))
     return product.transpose(0, 1).movedim(-1, 2).flatten(1, 2)
 
 
@@ -123,7 +123,7 @@ def convolution_backward(
     if transposed:
         padded = _pad(grad, padding, padding)
         grad_x = _correlate(padded, weight, stride, dilation, groups)
-        grad_x = grad_x[(..., *(slice(n) for n in x.shape[2:]))]
+        grad_x = grad_x[tuple(map(slice, x.shape))]
         grad_weight = _filter_gradient(x, padded, weight, stride, dilation, groups)
     else:
         padded = _pad(x, padding, padding)
