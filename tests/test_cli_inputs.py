@@ -148,7 +148,7 @@ def test_a_module_instance_takes_the_names_of_its_forward(run):
     [
         ("my refs/ref-v2.py", "from beside import GAIN", []),
         ("kernels/ref.py", "from .beside import GAIN", ["__init__.py"]),
-        ("kernels/ref.py", "from kernels.beside import GAIN", []),
+        ("project/ref.py", "from project.beside import GAIN", []),
         ("refs/random.py", "import random; GAIN = random.randint(3, 3)", []),
         (
             "refs/ref.py",

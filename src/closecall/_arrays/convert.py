@@ -44,7 +44,7 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
     # DLPack, since Tensor.numpy() would leave the caller's tensor unable to be resized.
     if hasattr(ml_dtypes, name):
         bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
-        return np.from_dlpack(bits).view(getattr(ml_dtypes, name))
+        return np.asarray(np.from_dlpack(bits).view(getattr(ml_dtypes, name)))
     return np.from_dlpack(tensor)
 
 

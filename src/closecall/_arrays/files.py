@@ -154,7 +154,7 @@ def _read_array(file: IO[bytes], name: str) -> Array:
         raise
     # NumPy saves the types of ml_dtypes as bare bytes. Only bfloat16 has two of them.
     if array.dtype == np.dtype("V2"):
-        return array.view(ml_dtypes.bfloat16)
+        return np.asarray(array.view(ml_dtypes.bfloat16))
     if array.dtype == np.dtype("V1"):
         raise InputError(f"{name} {_NO_FLOAT8}")
     return array

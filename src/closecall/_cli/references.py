@@ -49,7 +49,8 @@ def load(text: str) -> Callable[..., Any]:
 
 def _import(path: Path) -> ModuleType:
     """As `python file.py` would run it, but not as __main__, and within its package if any."""
-    root, packages = path.parent, []
+    root = path.parent
+    packages: list[str] = []
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root, packages = root.parent, [root.name, *packages]
     sys.path[:0] = [str(path.parent), str(root), str(Path.cwd())]
