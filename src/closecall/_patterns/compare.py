@@ -143,10 +143,9 @@ def _pattern(spread: Spread) -> Finding | None:
     difference = spread.difference
     found = gross(difference) or flushed(difference) or relation(difference)
     if not found and not difference.wrong.any():
-        # A flushed subnormal is far below the noise of cancellation, so it is held to its own ulp.
-        subnormal = (spread.size < spread.stored.tiny) & (spread.actual == 0)
+        # A flushed subnormal is far below the noise of cancellation, so zeros are held to 2 ulp.
         own = CLOSE_ULP * spread.stored.tiny * spread.stored.eps
-        found = flushed(spread.difference_within(np.where(subnormal, own, np.inf)))
+        found = flushed(spread.difference_within(np.where(spread.actual == 0, own, np.inf)))
     grid = None if found else narrow_grid(difference)
     if grid and grid.cause != spread.limits.format.name:
         return grid

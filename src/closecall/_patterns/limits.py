@@ -20,9 +20,9 @@ _SIGMA_PER_MEAN = 1.25
 _MIN_LINE = 16
 # An element with an error above this share of itself has lost its leading digit.
 _SWAMPED = 0.25
-# Of Gaussian results, a share 0.8 * noise / _SWAMPED is swamped by cancellation; 4 times that is
+# Of Gaussian results, a share 0.8 * noise / _SWAMPED is swamped by cancellation; twice that is
 # allowed, for a sharper peak at zero.
-_SWAMPED_PER_NOISE = 4 * 0.8 / _SWAMPED
+_SWAMPED_PER_NOISE = 2 * 0.8 / _SWAMPED
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,10 @@ def limits_for(stored: Format, contract: Precision) -> Limits:
         # 0.2 sqrt(n) ulp RMS: 32 is 6 sigma for 700 terms in a row, and 512 for 180,000.
         return Limits(format, 32, 8, 512)
     if format.is_float8 or (format == stored and contract.intermediates == "wide"):
-        return Limits(format, CLOSE_ULP, 0.5, 4)  # each side is rounded once
-    # Sums are kept wider, so only stores count. Six on each side give sqrt(12) * 0.29 = 1 ulp RMS.
-    return Limits(format, 4, 1, 8)
+        return Limits(format, CLOSE_ULP, 0.5, 4)  # one rounding on each side
+    # Sums are kept wider, so only stores count. Two on each side give 2 * 0.29 = 0.58 ulp RMS:
+    # 0.46 on average, and 3.5 at 6 sigma.
+    return Limits(format, 4, 0.5, 8)
 
 
 class Spread:
