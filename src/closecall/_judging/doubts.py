@@ -18,11 +18,14 @@ from .._tape.lower import lower
 from .._tape.program import Program
 from .._tape.record import Tape
 from .._tape.settings import replaying
+from .._verdict import Finding
 
 # A rerun of the recorded ops that has this share of the reference's error has its cause too.
 _SAME_ERROR = 0.3
 # Another seed changes a random result by its own size, and reordered sums by far less than this.
 _RANDOM_CHANGE = 0.01
+# A thousand roundings of 0.29 ulp give about this many.
+_SHARED_LOSS_EPS = 10
 
 
 def _distance(first: Tensor, second: Tensor) -> float:
@@ -78,6 +81,19 @@ def differs_by_phases(program: Program, difference: Difference) -> bool:
     allowed = torch.from_numpy(difference.limit * difference.sigma)
     turned = (actual * (actual.conj() * expected).sum(dim, True).sgn() for dim in (-1, -2))
     return any(((each - expected).abs() <= allowed).all() for each in turned)
+
+
+def shared_loss(own: Tensor, difference: Difference) -> Finding | None:
+    """PyTorch's 16-bit kernel makes the same small error, and its float64 twin does not."""
+    format, expected = difference.format, torch.from_numpy(difference.expected)
+    if format is None or not format.is_half:
+        return None
+    actual = torch.from_numpy(difference.actual)
+    error = _distance(actual, expected)
+    is_small = error <= _SHARED_LOSS_EPS * format.eps * _distance(expected, torch.zeros(()))
+    if not is_small or _distance(actual, own) > _SAME_ERROR * error:
+        return None
+    return Finding("precision-loss", format.name, "loss_shared", {"format": format.name})
 
 
 def fallback_ops(program: Program) -> list[str]:

@@ -37,7 +37,12 @@ class Tally:
         self.squared_z += score.rms_z**2 * gauge.exact.numel()
         self.squared_error += score.squared_error
         self.squared_norm += gauge.squared_norm
-        self.signal += gauge.signal if gauge.format and gauge.envelope.is_rounded else math.inf
+        if gauge.format is None:
+            self.signal = math.inf
+        elif gauge.envelope.is_rounded:
+            self.signal += gauge.signal
+        elif gauge.squared_norm:  # a copy: any fault shows that moves it to the next number
+            self.signal += gauge.exact.numel() * (_SEEN_SIGMAS / gauge.format.unit) ** 2
         self.excused += score.excused
 
     @property
@@ -105,6 +110,7 @@ class Examination:
 
     @property
     def resolution(self) -> float | None:
+        """Of the bluntest output. Whole numbers count for nothing, since any fault there shows."""
         return max((t.resolution for t in self.tallies if t.resolution is not None), default=None)
 
     @property

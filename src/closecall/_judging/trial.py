@@ -23,6 +23,8 @@ from .outputs import comparable, with_output_dtypes
 
 # A pass this blunt and this far off would have passed zeros or garbage too.
 _BLUNT_RESOLUTION, _LARGE_ERROR = 1.0, 0.05
+# In a wide format, an error that has taken 8 bits is large too.
+_LARGE_EPS = 256
 # Values that the tape holds as given were themselves rounded, by some tens of eps at most.
 _UNSEEN_EPS = 64
 # One quick lane may understate sigma, so the reference is called lossy only well beyond it.
@@ -93,7 +95,7 @@ class Trial:
             if is_far and not doubts.is_faithful(self.tape, examination.program, index):
                 return self._at(index, Finding("undecided", None, "unfaithful_tape"))
             dtype = str(self.tape.outputs[index].dtype).removeprefix("torch.")
-            self._note("lossy_reference", dtype=dtype, error=own.relative_error, z=own.rms_z)
+            self._note("lossy_reference", dtype=dtype, error=own.relative_error)
             self.evidence["reference_error"] = own.relative_error
             break
         return None
@@ -109,7 +111,8 @@ class Trial:
                 facts = {"amount": tally.excused}
                 return self._at(index, Finding("ill-posed", "non-finite", "edge_of_domain", facts))
             is_blunt = (tally.resolution or 0) > _BLUNT_RESOLUTION
-            if is_blunt and tally.relative_error > _LARGE_ERROR:
+            format = examination.terms.formats[index] or FLOAT32
+            if is_blunt and tally.relative_error > min(_LARGE_ERROR, _LARGE_EPS * format.eps):
                 self.evidence["relative_error"] = tally.relative_error
                 finding = Finding("ill-posed", "ill-conditioned", "ill_conditioned", firm=True)
                 return self._at(index, finding)
@@ -138,6 +141,8 @@ class Trial:
                 return self._at(index, Finding("ill-posed", "free-sign", "free_phase", firm=True))
             finding = diagnose(examination, index, difference)
         tally = examination.tallies[index]
+        if finding.topic in ("unexplained", "marginal"):
+            finding = doubts.shared_loss(self.tape.outputs[index], difference) or finding
         self.evidence |= location.figures(difference) | {"rms_z": tally.rms_z}
         if self.tape.program.has("opaque") or self.tape.reads_floats:
             formats = [format_of(value.dtype) for value in examination.program.leaves]

@@ -14,6 +14,7 @@ from .._formats import FLOAT32, Format, coarsest, finest, format_of
 from .._precision import Precision
 from .._tape.execute import Results, arguments, run, run_exact, widen
 from .._tape.program import Node, Program, Value
+from .counting import exact_elements
 from .noise import Lane, finite, round_to, rounding
 from .rules import Error, Rule, Step, rule_for
 from .scalars import is_exact_scaling, scalar_errors
@@ -29,6 +30,7 @@ class Track:
     lanes: list[Tensor] | None = None
     is_rounded: bool = False  # whether it may lie between the numbers of its dtype
     can_jump: bool = False
+    is_count: bool = False  # see `counting`
 
     def lane(self, index: int) -> Tensor:
         return self.exact if self.lanes is None else self.lanes[index]
@@ -80,15 +82,28 @@ class Replay:
         if is_noisy or rule.ties == "always":
             lanes = self._run_lanes(node, rule, exact, shaken, scalars)
         is_rounded = bool(scalars) or not rule.is_exact or any(each.is_rounded for each in inputs)
+        from_counts = all(self._live[each].is_count for each in node.inputs if each.is_float)
         for index, (value, y) in results.items():
-            track = self._live[value] = Track(
+            self._live[value] = Track(
                 y,
                 [lane[index] for lane in lanes] if lanes else None,
                 is_rounded and node.name != "closecall::quantise",
                 (rule.jumps and lanes is not None) or any(each.can_jump for each in inputs),
             )
-            if value.is_float and not rule.is_exact:
-                self._add(track, self._with_store(value, track, errors.get(index, Error())))
+            if value.is_float:
+                self._round(value, errors.get(index, Error()), from_counts)
+
+    def _round(self, value: Value, error: Error, from_counts: bool) -> None:
+        node, track = value.node, self._live[value]
+        assert node is not None
+        moves_only, format = rule_for(node).is_exact, self.storage.stored(value)
+        counts = exact_elements(node, moves_only, from_counts, track.exact, format)
+        track.is_count = counts is not None and bool(counts.all())
+        if not (moves_only or track.is_count):
+            error = self._with_store(value, track, error)
+            if counts is not None and error.scattered is not None:
+                error.scattered = error.scattered * ~counts
+            self._add(track, error)
 
     def _step(self, node: Node, args: Any, kwargs: Any, value: Value, result: Tensor) -> Step:
         floats = [each for each in node.inputs if each.is_float]

@@ -15,6 +15,8 @@ Results = list[Any]  # one entry for each of a node's outputs
 # Gets a node and its arguments, and gives its results, or None to leave it alone.
 Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
 
+_DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
+
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg().to(wide(tensor.dtype))
@@ -26,6 +28,9 @@ def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[s
 
 def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     """The node's results in float64, from arguments in float64."""
+    if node.name in _DEPENDS_ON_DTYPE:
+        dtypes = iter(value.dtype for value in node.inputs)
+        args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))
     results = _call(independent_kernel(node) or node.op, node, args, kwargs)
     results = [_widened(result) for result in results]
     return phases.align(node, results) if node.recorded else results
@@ -37,6 +42,9 @@ def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
     except Exception as error:
         reason = f"it does not run in float64 on the CPU ({describe(error)})"
         raise CannotFollow(reason, node.source.op) from error
+    for value, result in zip(node.outputs, results, strict=False):
+        if value is not None and result.shape != value.shape:
+            raise CannotFollow("it gives another shape in float64", node.source.op)
     return results
 
 

@@ -146,6 +146,8 @@ def _nominal(traced: torch.dtype, working: torch.dtype, is_data: bool) -> torch.
 
 
 def _conform(value: Value, like: Value, fused: Node) -> Value:
+    if not like.size:  # a statistic that this device's kernel does not fill in
+        return Value.leaf(torch.zeros(like.shape, dtype=like.dtype), "constant")
     if value.shape != like.shape and value.size == like.size:
         reshape = Node(aten.reshape.default, (value, list(like.shape)), {}, fused.source)
         value = reshape.add_output(like.shape, value.dtype)

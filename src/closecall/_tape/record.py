@@ -14,10 +14,12 @@ from .._arrays.nesting import Path, flatten
 from .._errors import CannotFollow, InputError, describe
 from .._precision import Precision
 from .isolation import Call, isolated
-from .program import Program, Value
+from .program import Program, Source, Value, call
 from .recorder import Recorder
 from .settings import observed_precision
 from .tensors import to_tensor
+
+aten = torch.ops.aten
 
 _EXPOSES_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
@@ -56,7 +58,7 @@ class _Exits(TorchFunctionMode):
         if not is_copy:
             self.recorder.memory.watch(tensor)
         if value.node is not None and value.is_float:
-            self.recorder.read_as_numbers.append(value)
+            self.recorder.read_as_numbers.append((value, None))
         elif value.node is not None:
             self.recorder.decisions.append((value, tensor.detach().clone()))
 
@@ -97,7 +99,7 @@ def _record(reference: Call, devices: set[torch.device]) -> Tape:
             observed = observed_precision(recorder.devices | devices)
         finally:
             recorder.restore()
-    reads_floats = bool(recorder.read_as_numbers)
+    reads_floats = any(value.node for value, _ in recorder.read_as_numbers)
     return Tape(Program(values), list(results), outputs, observed, recorder.decisions, reads_floats)
 
 
@@ -123,6 +125,10 @@ def _results(returned: Any) -> dict[Path, Any]:
 def _value(recorder: Recorder, result: Any) -> Value:
     if isinstance(result, Tensor):
         return recorder.memory.read(result)
+    for entry in recorder.read_as_numbers:  # as from `return loss.item()`
+        if isinstance(result, float | complex) and repr(entry[1]) == repr(result):
+            recorder.read_as_numbers.remove(entry)
+            return call(aten.reshape.default, (entry[0], []), entry[0], Source("item"), shape=())
     data = to_tensor(result, "the reference's result")
     return Value.leaf(data, "constant" if isinstance(result, int) else "opaque")
 

@@ -40,7 +40,7 @@ class Recorder(TorchDispatchMode):
         self.devices: set[torch.device] = set()
         # Values that steered the control flow or set a shape, with what they were.
         self.decisions: list[tuple[Value, Tensor]] = []
-        self.read_as_numbers: list[Value] = []
+        self.read_as_numbers: list[tuple[Value, object]] = []
         self.has_exposed_floats = False
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._leaf_tensors: dict[int, tuple[Tensor, Tensor | None, int]] = {}
@@ -158,12 +158,12 @@ class Recorder(TorchDispatchMode):
             node.recorded = [result.detach().clone() for result in results]
 
     def _note_number(self, node: Node, number: object) -> None:
-        if node.name != "_local_scalar_dense" or node.inputs[0].node is None:
+        if node.name != "_local_scalar_dense":
             return
         (value,) = node.inputs
         if value.is_float:
-            self.read_as_numbers.append(value)
-        else:
+            self.read_as_numbers.append((value, number))
+        elif value.node is not None:
             self.decisions.append((value, torch.full(value.shape, number, dtype=value.dtype)))  # type: ignore[call-overload]
 
     def _allocate(self, tensor: Tensor, source: Source) -> None:

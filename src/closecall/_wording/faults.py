@@ -93,6 +93,15 @@ def flushed_inside(facts: Facts) -> Words:
 
 
 @topic
+def loss_shared(facts: Facts) -> Words:
+    return Words(
+        f"The reference's own {facts['format']} kernel makes the same error, which float64 does"
+        f" not: both seem to work in {facts['format']} inside.",
+        "Cast to float32 around this op, on both sides.",
+    )
+
+
+@topic
 def fast_math(facts: Facts) -> Words:
     return Words(
         "The error fits approximate elementary functions, but no replay matched it exactly.",

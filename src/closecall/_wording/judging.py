@@ -1,6 +1,8 @@
 """What the judge says about a pass, and about a test that decides nothing."""
 
-from .topics import Facts, Words, count, number, share, topic
+import math
+
+from .topics import Facts, Words, count, share, topic
 
 
 def too_blunt(resolution: float | None, detect: float) -> str:
@@ -142,10 +144,8 @@ def reads_floats(facts: Facts) -> Words:
 
 @topic
 def lossy_reference(facts: Facts) -> Words:
-    return Words(
-        f"The reference's own {facts['dtype']} run is off by {share(facts['error'])},"
-        f" {number(facts['z'])} times what rounding may give."
-    )
+    size = f"off by {share(facts['error'])}" if math.isfinite(facts["error"]) else "not finite"
+    return Words(f"The reference's own {facts['dtype']} run is {size}, which is beyond rounding.")
 
 
 @topic

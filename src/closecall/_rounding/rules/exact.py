@@ -18,7 +18,7 @@ add_rule(
     slice_backward select_backward diagonal_backward max_unpool2d max_unpool3d
     view_as_real view_as_complex complex _conj _conj_physical conj_physical _neg_view neg abs
     zeros ones full eye scalar_tensor zeros_like ones_like full_like new_zeros new_ones
-    new_full fill zero nan_to_num relu clamp clamp_min clamp_max hardtanh maximum minimum
+    as_strided_scatter lu_unpack _to_sparse _to_dense new_full fill zero nan_to_num relu clamp clamp_min clamp_max hardtanh maximum minimum
     fmax fmin amax amin aminmax closecall::read closecall::write
     """,
 )
@@ -28,7 +28,8 @@ add_rule(
     eq ne lt le gt ge isnan isinf isneginf isposinf signbit sign sgn copysign heaviside any all
     logical_and logical_or logical_xor logical_not floor ceil trunc round frac count_nonzero
     threshold threshold_backward hardtanh_backward hardshrink hardshrink_backward
-    softshrink_backward searchsorted bucketize isin frexp
+    softshrink_backward searchsorted bucketize isin frexp nextafter hash_tensor nonzero
+    nonzero_static _unique _unique2 unique_dim unique_consecutive
     closecall::reinterpret closecall::quantise
     """,
 )
@@ -40,4 +41,4 @@ add_rule(
     adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
     """,
 )
-add_rule(Rule(is_exact=True, jumps=True, ties="always"), "topk sort kthvalue median nanmedian")
+add_rule(Rule(is_exact=True, jumps=True, ties="always"), "topk sort kthvalue median nanmedian mode")

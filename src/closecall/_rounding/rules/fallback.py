@@ -16,6 +16,8 @@ _LINEAR_ALGEBRA = ("linalg", "cholesky", "triangular_solve", "lu_", "geqrf", "or
 _SPECIAL_ULPS = 2 * LIBRARY_ULPS
 # The RMS error of n roundings at the size of the result is about 0.4 sqrt(n) u.
 _PER_ROOT_STEP = 0.4
+# An input that is shifted and scaled before use takes about four roundings of 0.29 ulp.
+_MIXING_ULPS = 0.6
 
 
 def _rms(x: Tensor, dims: int) -> Tensor:
@@ -23,12 +25,20 @@ def _rms(x: Tensor, dims: int) -> Tensor:
     return (squares.mean(tuple(range(-min(dims, x.ndim), 0)), True) if x.ndim else squares).sqrt()
 
 
+def _backward_error(x: Tensor, step: Step) -> Tensor:
+    if is_pointwise(step.node.op):  # worked out in registers, after reducing its argument
+        sigma = rounding(x, step.arithmetic, LIBRARY_ULPS)
+    else:  # each input meets others of a typical size, as a coordinate meets its offset
+        sigma = rounding(x.abs().hypot(_rms(x, x.ndim)), step.inside, _MIXING_ULPS)
+    # Whole numbers are often counts, labels or orders, which no kernel rounds.
+    return sigma * (x != x.real.round())
+
+
 def backward_stable(step: Step) -> Error:
     y = step.result
     floats = {i: x for i, x in enumerate(step.inputs) if x.is_floating_point() or x.is_complex()}
     floats = {index: x for index, x in floats.items() if x.numel()}
-    # Whole numbers are often counts, labels or orders, which no kernel rounds.
-    inputs = {i: rounding(x, step.inside) * (x != x.real.round()) for i, x in floats.items()}
+    inputs = {index: _backward_error(x, step) for index, x in floats.items()}
     if not (y.is_floating_point() or y.is_complex()):
         return Error(inputs=inputs)
     if is_pointwise(step.node.op):
