@@ -39,16 +39,17 @@ def compare(actual: Any, expected: Any, *, precision: Precision | str | None = N
         actual: The result under test: a tensor, a NumPy or JAX array, or nested tuples,
             lists and dicts of them.
         expected: What it should be. If the dtypes differ, the coarser one sets the ulp.
-        precision: A contract or its name. One that narrows the arithmetic, such as "tf32",
-            makes the limit 4 ulp of that format.
+        precision: A contract or its name. One that narrows the arithmetic makes the
+            limit 4 ulp of that format, or 6 for "tf32".
 
     Raises:
         InputError: If the contract is unknown, or either side holds anything but numbers.
     """
     contract = parse(precision).declared
     got, due = _arrays(actual, "actual"), _arrays(expected, "expected")
-    if not due:
-        raise InputError("expected holds no arrays")
+    for name, arrays in (("actual", got), ("expected", due)):
+        if not arrays:
+            raise InputError(f"{name} holds no arrays")
     try:
         paired = align(got, list(due))
     except StructureMismatch as mismatch:
@@ -124,7 +125,8 @@ def _diagnose(spread: Spread, contract: Precision) -> Finding:
     if pattern and _is_conclusive(pattern, spread):
         return _with_figures(pattern, difference)
     within = not difference.wrong.any() and spread.mean_ulp <= limits.mean
-    if within and not pattern and not spread.hides_small_elements():
+    doubt = _doubt(spread) if within and not pattern else None
+    if within and not pattern and not doubt:
         seen = {"largest_ulp": float(spread.in_ulp.max()), "cancelling": spread.noise > 0}
         return _with_figures(_rounding(limits, seen), difference)
     measured = figures(difference)
@@ -132,11 +134,18 @@ def _diagnose(spread: Spread, contract: Precision) -> Finding:
     facts = _limit_facts(limits) | {
         "largest_ulp": float(spread.in_ulp.max()),
         "mean_ulp": spread.mean_ulp,
-        "patterned": lead is not None,
+        "doubt": doubt or ("pattern" if within else "size"),
         "notes": [_note(lead)] if lead else _size_leads(measured, spread.stored, contract),
     }
     where = lead.where if lead else Where()
     return Finding("undecided", None, "unexplained_difference", measured | facts, where=where)
+
+
+def _doubt(spread: Spread) -> str | None:
+    """What makes errors that are within the limits look unlike rounding."""
+    if spread.hides_small_elements() or spread.is_one_sided():
+        return "small_elements"
+    return "outlier" if spread.has_outlier() else None
 
 
 def _pattern(spread: Spread) -> Finding | None:
@@ -160,6 +169,8 @@ def _is_conclusive(pattern: Finding, spread: Spread) -> bool:
         # What was expected may itself be the residue of terms near 1 that cancel exactly.
         residue = spread.limits.each * finest(spread.stored, FLOAT32).eps
         return bool(spread.size.max() > residue)
+    if pattern.topic in ("wrong_slices", "wrong_rows") and not pattern.firm:
+        return False  # some rows of an ill-conditioned sum are lucky, and the others are not
     return spread.is_beyond_rounding()
 
 

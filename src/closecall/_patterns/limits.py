@@ -1,12 +1,13 @@
 """How far rounding may move an element when the program is unknown."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from .._arrays.convert import Array, ulp, widen
-from .._formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, finest
+from .._formats import FLOAT32, FLOAT64, FORMATS, TF32, Format, coarsest, finest
 from .._precision import Precision
 from .difference import Difference
 from .measures import rms
@@ -23,6 +24,8 @@ _SWAMPED = 0.25
 # Of Gaussian results, a share 0.8 * noise / _SWAMPED is swamped by cancellation; twice that is
 # allowed, for a sharper peak at zero.
 _SWAMPED_PER_NOISE = 2 * 0.8 / _SWAMPED
+# A mean sign of one half is three errors one way for each one the other way.
+_ONE_SIDED = 0.5
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ def limits_for(stored: Format, contract: Precision) -> Limits:
         return Limits(format, 32, 8, 512)
     if format.is_float8 or (format == stored and contract.intermediates == "wide"):
         return Limits(format, CLOSE_ULP, 0.5, 4)  # one rounding on each side
+    if format == TF32:
+        # Truncation takes 0.35 eps off each operand on average. So a product comes out 0.7 eps
+        # short, which is 1 ulp on average and 1.4 at most, with a store's noise on top.
+        return Limits(format, 6, 1.4, 12)
     # Sums are kept wider, so only stores count. Two on each side give 2 * 0.29 = 0.58 ulp RMS:
     # 0.46 on average, and 3.5 at 6 sigma.
     return Limits(format, 4, 0.5, 8)
@@ -89,14 +96,22 @@ class Spread:
         return np.broadcast_to(typical, self.size.shape)
 
     @cached_property
+    def _unit(self) -> Array:
+        """The ulp of each element, or of a typical one if that is larger."""
+        return np.asarray(ulp(np.maximum(self.size, self.typical), self.limits.format))
+
+    @cached_property
     def in_ulp(self) -> Array:
-        """Each error in ulp of its element, or of a typical one if that is larger."""
-        return np.asarray(self.error / ulp(np.maximum(self.size, self.typical), self.limits.format))
+        return np.asarray(self.error / self._unit)
 
     @cached_property
     def mean_ulp(self) -> float:
         """Over the elements too large to have cancelled much. One wild element counts little."""
-        errors = self.in_ulp[self.size >= self.typical / 4]
+        large = self.size >= self.typical / 4
+        size, error = self.size[large], self.error[large]
+        # In whole steps of the stored format: against a wider side, the last rounding is not noise.
+        step = ulp(size, self.stored)
+        errors = np.rint(error / step) * step / self._unit[large]
         return float(np.minimum(errors, self.limits.each).mean()) if errors.size else 0.0
 
     @cached_property
@@ -118,14 +133,31 @@ class Spread:
     def background(self) -> Difference:
         """Against the median error, however large: shows a place that stands out from it."""
         sigma = _SIGMA_PER_MEAN * float(np.median(self.in_ulp))
-        spacing = ulp(np.maximum(self.size, self.typical), self.limits.format)
-        return self.difference_within(max(_SIGMAS * sigma, self.limits.each) * spacing)
+        return self.difference_within(max(_SIGMAS * sigma, self.limits.each) * self._unit)
 
     def hides_small_elements(self) -> bool:
         """Whether more elements have lost their leading digit than cancellation accounts for."""
         resolved = CLOSE_ULP * ulp(self.size, self.stored)
         swamped = np.count_nonzero(self.error > np.maximum(_SWAMPED * self.size, resolved))
         return bool(swamped > 1 + _SWAMPED_PER_NOISE * self.noise * self.size.size)
+
+    def is_one_sided(self) -> bool:
+        """Whether the errors that only cancellation excuses share a sign, as noise does not."""
+        excused = self.error > self.limits.each * ulp(self.size, self.limits.format)
+        signs = np.sign(self.difference.error[excused].real)
+        chance = _SIGMAS * math.sqrt(signs.size)
+        # An offset gives them one sign, and a wrong factor or a clamp gives them the result's.
+        sums = (signs.sum(), (signs * np.sign(self.expected[excused].real)).sum())
+        return bool(max(map(abs, sums)) > max(chance, _ONE_SIDED * signs.size))
+
+    def has_outlier(self) -> bool:
+        """Whether an error within the limit is still no tail of the others.
+
+        Only in narrow formats, where the limit is wide enough to hold a lost term of a sum.
+        """
+        if self.limits.format.fraction_bits >= FLOAT32.fraction_bits:
+            return False
+        return bool(self.in_ulp.max() > CLOSE_ULP + _SIGMAS * _SIGMA_PER_MEAN * self.mean_ulp)
 
     def is_beyond_rounding(self) -> bool:
         """Whether some error is too large for rounding even if its whole row has cancelled."""

@@ -36,17 +36,21 @@ def nothing_finite(facts: Facts) -> Words:
 def unexplained_difference(facts: Facts) -> Words:
     limit = f"{facts['limit_ulp']} ulp of {facts['unit']}"
     advice = f"Call {_JUDGE}: it derives the rounding that this program and input allow."
-    if facts["largest_ulp"] > facts["limit_ulp"]:
+    if facts["relative_error"] is None:
+        found = f"The values reach {number(facts['max_abs'])} where zeros were expected"
+    elif facts["largest_ulp"] > facts["limit_ulp"]:
         found = f"The errors reach {number(facts['largest_ulp'])} ulp, over the limit of {limit}"
     elif facts["mean_ulp"] > facts["mean_limit_ulp"]:
         found = (
             f"No error is over {limit}, but they average {number(facts['mean_ulp'])} ulp,"
             f" over the limit of {facts['mean_limit_ulp']}"
         )
-    elif facts["mismatched"] or not facts["patterned"]:
-        found = f"Small elements are off by more than {limit}, which cancellation might explain"
-    else:
+    elif facts["doubt"] == "outlier":
+        found = f"No error is over {limit}, but the largest is far above the average"
+    elif facts["doubt"] == "pattern":
         found = f"No error is over {limit}, but they have a pattern"
+    else:
+        found = f"Small elements are off by more than {limit}, which cancellation might explain"
     return Words(f"{found}; two arrays cannot show whether that is rounding.", advice)
 
 
