@@ -1,0 +1,76 @@
+"""Contracts, their names, and the formats that they refer to."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from closecall import InputError, Precision
+from closecall._formats import FORMATS
+from closecall._precision import parse
+
+NAMED = {
+    "default": Precision(),
+    "strict": Precision(intermediates="wide"),
+    "tf32": Precision(matmul_operands="tf32", conv_operands="tf32"),
+    "cuda": Precision(
+        conv_operands="tf32", accumulator_rounding="toward-zero", narrow_partial_sums=True
+    ),
+    "tpu": Precision(matmul_operands="bfloat16", conv_operands="bfloat16", flush_to_zero=True),
+}
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_a_name_and_its_record_stand_for_each_other(name):
+    assert parse(name) == parse(NAMED[name]) == parse(f" {name.upper()} ")
+    assert str(NAMED[name]) == name
+
+
+def test_no_contract_is_the_default_one():
+    assert parse(None) == parse("default")
+
+
+@pytest.mark.parametrize("first", NAMED)
+@pytest.mark.parametrize("second", NAMED)
+def test_names_combine_in_any_order_and_print_as_names(first, second):
+    combined = parse(f"{first}+{second}").declared
+    assert combined == parse(f"{second}+{first}").declared == parse(str(combined)).declared
+
+
+def test_a_combination_allows_what_either_part_does():
+    both = parse("cuda+tf32").declared
+    assert (both.matmul_operands, both.narrow_partial_sums) == ("tf32", True)
+    assert parse("tf32+tpu").declared == NAMED["tpu"]
+    assert parse("strict+tf32").declared.intermediates == "wide"
+
+
+def test_only_auto_follows_what_was_observed():
+    assert parse("auto").settle(NAMED["cuda"]) == NAMED["cuda"]
+    assert str(parse("strict+auto").settle(NAMED["tf32"])) == "strict+tf32"
+    assert parse("default").settle(NAMED["cuda"]) == NAMED["default"]
+
+
+def test_a_contract_with_no_name_prints_as_code():
+    assert str(Precision(accumulator="float16")) == "Precision(accumulator='float16')"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("fp32", "'fp32'.*strict"), ("cuda+", "''"), ("cuda,tf32", r"cuda\+tf32"), (1e-5, "float")],
+)
+def test_an_unknown_contract_is_named(given, message):
+    with pytest.raises(InputError, match=message):
+        parse(given)
+
+
+def test_a_record_checks_its_fields():
+    with pytest.raises(ValueError, match="accumulator cannot be 'half'; use one of"):
+        Precision(accumulator="half")
+    with pytest.raises(TypeError):
+        Precision("tf32")
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"tf32", "bfloat16x3"}))
+def test_formats_agree_with_ml_dtypes(name):
+    ours, theirs = FORMATS[name], ml_dtypes.finfo(np.dtype(name))
+    assert (ours.fraction_bits, ours.min_exponent) == (theirs.nmant, theirs.minexp)
+    assert ours.largest == float(theirs.max)

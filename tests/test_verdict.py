@@ -1,0 +1,74 @@
+"""The verdict as data and as text, and the package's surface."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import closecall
+from closecall import Tolerance, Verdict, compare
+
+ATTRIBUTES = "kind cause confidence where resolution tolerance precision summary evidence"
+
+
+@pytest.fixture
+def bug():
+    expected = np.random.default_rng(0).standard_normal((8, 32))
+    actual = expected.copy()
+    actual[2, 7] = 100
+    return compare({"logits": actual}, {"logits": expected})
+
+
+@pytest.mark.parametrize("kind", ["rounding", "precision-loss", "bug", "ill-posed", "undecided"])
+def test_only_rounding_is_true(kind):
+    assert bool(Verdict(kind=kind)) == (kind == "rounding")
+
+
+def test_the_dict_has_the_attributes_as_plain_json(bug):
+    plain = bug.to_dict()
+    assert list(plain) == ATTRIBUTES.split()
+    assert json.loads(json.dumps(plain)) == plain
+    unknown = dict.fromkeys(["module", "op", "file", "line"])
+    assert plain["where"] == {"output": "logits", "ranges": [[2, 2], [7, 7]], **unknown}
+
+
+def test_non_finite_numbers_become_strings():
+    tolerance = Tolerance(rtol=np.inf, atol=0.0, detects=None)
+    verdict = Verdict(kind="bug", tolerance=tolerance, evidence={"seen": (np.nan, -np.inf, 1.5)})
+    assert verdict.to_dict()["tolerance"] == {"rtol": "inf", "atol": 0.0, "detects": None}
+    assert verdict.to_dict()["evidence"] == {"seen": ["nan", "-inf", 1.5]}
+
+
+def test_a_report_gives_the_verdict_the_evidence_and_the_next_step(bug):
+    headline, summary, *rows = str(bug).splitlines()
+    assert (headline, summary.strip()) == ("closecall: bug, element (firm)", bug.summary)
+    said = {label.strip(): text.strip() for label, text in (row.split(":", 1) for row in rows)}
+    assert list(said) == ["where", "error", "worst", "contract", "next"]
+    assert said["where"] == "output 'logits' [2, 7]"
+    assert said["error"].startswith("1 of 256 elements wrong")
+    assert said["worst"].startswith("100 at [2, 7]")
+
+
+def test_a_pass_says_how_small_a_fault_it_would_have_seen():
+    ones = np.ones(4, np.float16)
+    assert "default; a fault of 0.39% would have been seen" in str(compare(ones, ones))
+
+
+def test_a_verdict_can_cross_to_another_process(bug):
+    assert pickle.loads(pickle.dumps(bug)) == bug
+
+
+def test_every_public_name_exists_and_no_other():
+    assert [getattr(closecall, name).__name__ for name in closecall.__all__] == closecall.__all__
+    assert not hasattr(closecall, "Finding")
+
+
+def test_importing_closecall_loads_neither_torch_nor_numpy():
+    script = (
+        "import sys, closecall; closecall.judge, closecall.Verdict, closecall.Precision;"
+        "print(sorted({'torch', 'numpy'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
