@@ -117,6 +117,10 @@ def test_outputs_whose_order_was_lost_pair_by_shape_or_not_at_all(run):
     assert "does not keep the order" in run("def f(x): return x.sin(), x.cos()", "out.st")
 
 
+def test_the_named_tuple_of_a_torch_op_can_be_saved_as_it_is(run):
+    assert run("def f(x): return x.topk(3)", X.topk(3)) == "rounding"
+
+
 def test_raw_bits_are_not_called_a_bug(run):
     np.save("bits.npy", X.bfloat16().view(torch.uint16))
     assert "raw bits" in run("def f(x): return x.bfloat16()", "bits.npy")

@@ -22,8 +22,12 @@ def load(path: Path) -> files.Saved:
 def _read_pt(path: Path) -> Any:
     """Strides, aliasing and requires_grad come back as they were saved."""
     try:
-        # An open file, since torch.load would go by the suffix of a path.
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        with (
+            path.open("rb") as file,  # given a path, torch.load would go by its suffix
+            warnings.catch_warnings(action="ignore"),
+            # What topk, sort, svd and the like return: tuples with names, and no code.
+            torch.serialization.safe_globals(list(torch.return_types.all_return_types)),
+        ):
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         # torch's own message advises weights_only=False, which is not on offer here.
