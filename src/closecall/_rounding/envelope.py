@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._precision import Precision
 from .._tape.program import Program
+from . import quick
 from .noise import Lane, finite, magnitude
 from .pooling import pooled
 from .replay import Replay, Track
@@ -44,7 +45,8 @@ class Envelope:
 def envelopes(program: Program, contract: Precision, effort: Effort, seed: int) -> list[Envelope]:
     spreads: list[_Spread] = []
     for lanes in _groups(program, effort, seed):
-        tracks = Replay(program, contract, lanes, effort.thorough).outputs()
+        replay = Replay if effort.thorough or not quick.suits(program) else quick.QuickReplay
+        tracks = replay(program, contract, lanes).outputs()
         spreads = spreads or [_Spread(track) for track in tracks]
         for spread, track in zip(spreads, tracks, strict=True):
             spread.add(track, effort.scouts)
@@ -82,6 +84,7 @@ class _Spread:
         self.jump: Tensor | None = None
         self.unsettled: Tensor | None = None
         self.samples: list[Tensor] = []
+        self.known_variance = track.variance if track.variance is None else finite(track.variance)
 
     def _scale(self, exact: Tensor) -> float:
         """A divisor that keeps the squares of float64 errors within range."""
@@ -118,13 +121,23 @@ class _Spread:
     def _widen_jump(self, size: Tensor) -> None:
         self.jump = size if self.jump is None else self.jump.maximum(size)
 
+    def _draw_into_samples(self, variance: Tensor) -> None:
+        exact, variance = (x.flatten()[:: self.stride] for x in (self.track.exact, variance))
+        noise = Lane(0).scatter(variance.sqrt(), exact, 0)
+        self.samples = [sample + noise for sample in self.samples] or [noise]
+
     def envelope(self, effort: Effort) -> Envelope:
         exact = self.track.exact
         sigma = torch.zeros((), dtype=torch.float64).expand(exact.shape)
+        variance = None
         if self.squares is not None:
             variance = self.squares.div_(effort.lanes) if effort.lanes > 1 else self.squares
-            sigma = pooled(variance, exact, effort.lanes).sqrt_()
-            sigma = sigma if self.scale == 1 else sigma * self.scale
+            variance = pooled(variance, exact, effort.lanes)
+        if self.known_variance is not None and self.scale == 1:
+            self._draw_into_samples(self.known_variance)
+            variance = self.known_variance if variance is None else variance + self.known_variance
+        if variance is not None:
+            sigma = variance.sqrt() if self.scale == 1 else variance.sqrt() * self.scale
         if self.jump is not None:
             sigma = sigma.maximum(self.jump / (_JUMP_SIGMAS if self.is_float else 1))
         samples = torch.stack(self.samples) if self.samples else torch.zeros(0, 0)

@@ -10,6 +10,8 @@ from .._formats import FLOAT64, ROUNDING_SIGMA, Format
 
 _EXPONENT_BITS = 0x7FF0_0000_0000_0000
 _MASK = 2**64 - 1
+# An ulp is eps |x| at the foot of a binade and half that at its top. This is the RMS share.
+MEAN_ULP = math.sqrt(3 / (8 * math.log(2)))
 
 
 @dataclass(frozen=True)

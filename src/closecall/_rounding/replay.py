@@ -31,16 +31,17 @@ class Track:
     is_rounded: bool = False  # whether it may lie between the numbers of its dtype
     can_jump: bool = False
     is_count: bool = False  # see `counting`
+    variance: Tensor | None = None  # of errors that are in no lane yet; see `quick`
 
     def lane(self, index: int) -> Tensor:
         return self.exact if self.lanes is None else self.lanes[index]
 
 
 class Replay:
-    def __init__(
-        self, program: Program, contract: Precision, lanes: Sequence[Lane], thorough: bool
-    ) -> None:
-        self.program, self.contract, self.lanes, self.thorough = program, contract, lanes, thorough
+    thorough = True
+
+    def __init__(self, program: Program, contract: Precision, lanes: Sequence[Lane]) -> None:
+        self.program, self.contract, self.lanes = program, contract, lanes
         self.storage = Storage(program, contract)
         self._live: dict[Value, Track] = {}
         self._sites = itertools.count()
@@ -77,6 +78,7 @@ class Replay:
         floats = [value for value in (*node.results, *node.inputs) if value.is_float]
         scalars = scalar_errors(node, rule, self.storage.inside(floats[0])) if floats else {}
         shaken = max((error.inputs for error in errors.values()), key=len, default={})
+        shaken = {at: finite(sigma) for at, sigma in shaken.items()} if self.thorough else shaken
         is_noisy = bool(scalars or shaken) or any(each.lanes is not None for each in inputs)
         lanes = None
         if is_noisy or rule.ties == "always":
@@ -135,8 +137,7 @@ class Replay:
         for index, lane in enumerate(self.lanes):
             inputs = [track.lane(index) for track in tracks]
             for at, sigma in shaken.items():
-                noise = lane.scatter(finite(sigma), tracks[at].exact, sites[at])
-                inputs[at] = inputs[at].add(noise, alpha=lane.gain)
+                inputs[at] = self._shaken(tracks[at], index, sigma, sites[at])
             if node.name in ("eq", "ne") and lane.seed % 2:
                 inputs = self._as_stored(node, tracks)
             remaining = iter(inputs)
@@ -147,13 +148,17 @@ class Replay:
                     x + factor * scalars[i] if i in scalars else x for i, x in enumerate(args)
                 )
             try:
-                results = run(node, args, kwargs)
-                if rule.ties:
-                    results = break_ties(node, args, kwargs, results, lane.salt(sites[-1]))
+                results = self._run_in_lane(node, rule, args, kwargs, exact, lane.salt(sites[-1]))
             except (RuntimeError, IndexError, ValueError):  # say, a matrix made singular
                 results = [_failed(result) for result in exact]
             found.append([_same_shape(*pair) for pair in zip(results, exact, strict=False)])
         return found
+
+    def _run_in_lane(
+        self, node: Node, rule: Rule, args: Any, kwargs: Any, exact: Results, salt: int
+    ) -> Results:
+        results = run(node, args, kwargs)
+        return break_ties(node, args, kwargs, results, salt) if rule.ties else results
 
     def _as_stored(self, node: Node, tracks: list[Track]) -> list[Tensor]:
         """Noise never makes two values equal, but rounding does."""
@@ -163,24 +168,30 @@ class Replay:
         ]
 
     def _with_store(self, value: Value, track: Track, error: Error) -> Error:
-        for sigma in (self._store(value, track), self._flushed(value, track.exact)):
+        y = track.exact
+        relative = finite(y.abs()).mul_(error.relative) if error.relative else None
+        for sigma in (relative, self._store(value, track), self._flushed(value, y)):
             if sigma is not None:
                 error.scattered = sigma if error.scattered is None else sigma.hypot(error.scattered)
         return error
 
+    def _is_stored(self, value: Value) -> bool:
+        """Whether writing the result of arithmetic on data rounds it."""
+        node, format = value.node, self.storage.stored(value)
+        assert node is not None
+        if self.storage.is_rounded_by_output(value) or node.name == "closecall::allow":
+            return False
+        return not (is_exact_scaling(node) and format.min_exponent <= FLOAT32.min_exponent)
+
     def _store(self, value: Value, track: Track) -> Tensor | None:
         node, format, y = value.node, self.storage.stored(value), track.exact
         assert node is not None
-        if self.storage.is_rounded_by_output(value) or node.name == "closecall::allow":
+        if not self._is_stored(value):
             return None
         if node.name == "_to_copy":
             return self._cast(node.inputs[0], track, format)
-        if track.lanes is None and not self.storage.is_from_data(value):
-            if round_to(y, format).equal(y):  # positions, counts and masks
-                return None
-        elif is_exact_scaling(node) and format.min_exponent <= FLOAT32.min_exponent:
-            return None
-        return rounding(y, format)
+        is_table = track.lanes is None and not self.storage.is_from_data(value)
+        return None if is_table and round_to(y, format).equal(y) else rounding(y, format)
 
     def _cast(self, source: Value, track: Track, format: Format) -> Tensor | None:
         if source.is_float and coarsest(self.storage.stored(source), format) != format:
@@ -200,17 +211,25 @@ class Replay:
     def _add(self, track: Track, error: Error) -> None:
         if error.scattered is None and error.shared is None and error.walk is None:
             return
-        y, (first, second, third) = track.exact, (next(self._sites) for _ in range(3))
+        first, second, third = (next(self._sites) for _ in range(3))
         lanes = []
         for index, lane in enumerate(self.lanes):
-            scattered = error.scattered
-            noise = torch.zeros_like(y) if scattered is None else lane.scatter(scattered, y, first)
+            values = track.lane(index)
+            if error.scattered is not None:
+                values = self._shaken(track, index, error.scattered, first)
             if error.shared is not None:
-                noise.add_(error.shared, alpha=math.copysign(1, lane.salt(second)))
+                values = values.add(error.shared, alpha=lane.factor(second))
             if error.walk is not None:
-                noise.add_(lane.scatter(error.walk[0], y, third).cumsum(error.walk[1]))
-            lanes.append(torch.add(track.lane(index), noise, alpha=lane.gain, out=noise))
+                steps = lane.scatter(error.walk[0], track.exact, third)
+                values = values.add(steps.cumsum(error.walk[1]), alpha=lane.gain)
+            lanes.append(values)
         track.lanes = lanes
+
+    def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
+        """One lane of `track`, plus or minus `sigma`."""
+        lane = self.lanes[index]
+        noise = lane.scatter(sigma, track.exact, site)
+        return torch.add(track.lane(index), noise, alpha=lane.gain, out=noise)
 
 
 def _failed(exact: Any) -> Any:

@@ -15,6 +15,7 @@ Results = list[Any]  # one entry for each of a node's outputs
 # Gets a node and its arguments, and gives its results, or None to leave it alone.
 Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
 
+_COPIES = ("clone", "detach", "alias", "closecall::allow")
 _DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
 
 
@@ -28,6 +29,8 @@ def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[s
 
 def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     """The node's results in float64, from arguments in float64."""
+    if node.name in _COPIES:  # nothing in a replay is ever written to
+        return [args[0]]
     if node.name in _DEPENDS_ON_DTYPE:
         dtypes = iter(value.dtype for value in node.inputs)
         args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))

@@ -54,14 +54,14 @@ def rewrite(program: Program, rewriter: Rewriter) -> Program:
 
 def _normalise(node: Node) -> None:
     if node.op in _RESHAPES:
-        node.op, node.args = aten.reshape.default, (node.args[0], list(node.results[0].shape))
+        node.become(aten.reshape.default, (node.args[0], list(node.results[0].shape)), {})
     elif node.op in _CASTS:
         dtype = node.results[0].dtype
-        node.op, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"dtype": dtype}
+        node.become(aten._to_copy.default, node.args[:1], {"dtype": dtype})
         if dtype.is_floating_point and dtype.itemsize == 1 and node.args[0].dtype != dtype:
-            node.op, node.args, node.kwargs = primitives.quantise, (*node.args, str(dtype)), {}
+            node.become(primitives.quantise, (*node.args, str(dtype)), {})
     elif node.name == "_efficientzerotensor":
-        node.op = aten.zeros.default
+        node.become(aten.zeros.default, node.args, node.kwargs)
     elif node.name in ("nan_to_num", "_fused_rms_norm"):
         _fill_dtype_defaults(node)
     arguments = substitute((node.args, node.kwargs), torch.dtype, wide)

@@ -32,11 +32,11 @@ class Value:
     def leaf(cls, data: torch.Tensor, role: Role) -> "Value":
         return cls(tuple(data.shape), data.dtype, data=data, role=role)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.dtype.is_floating_point or self.dtype.is_complex
 
@@ -65,9 +65,12 @@ class Node:
     recorded: Sequence[torch.Tensor] = ()
     serial: int = field(default_factory=lambda: next(_serial_numbers))
 
-    @property
-    def name(self) -> str:
-        return op_name(self.op)
+    def __post_init__(self) -> None:
+        self.name = op_name(self.op)
+
+    def become(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Another way to write the same call, on the same inputs."""
+        self.op, self.name, self.args, self.kwargs = op, op_name(op), args, kwargs
 
     @cached_property
     def inputs(self) -> list[Value]:
@@ -155,7 +158,7 @@ def substitute(tree: Any, kind: Any, swap: Callable[[Any], Any]) -> Any:
     """Arguments with each instance of `kind` swapped."""
     if isinstance(tree, kind):
         return swap(tree)
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         items = [substitute(item, kind, swap) for item in tree]
         return items if isinstance(tree, list) else tuple(items)
     if isinstance(tree, dict):

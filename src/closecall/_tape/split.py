@@ -12,8 +12,8 @@ from .schemas import is_pointwise
 
 aten = torch.ops.aten
 
-# 1 MB of float64: a few such tensors stay in cache, and each op outlasts its Python overhead.
-_CHUNK_ELEMENTS = 2**17
+# 2 MB of float64: a few such tensors stay in cache, and each op outlasts its Python overhead.
+_CHUNK_ELEMENTS = 2**18
 # Statistics and fingerprints need this many results, so a chunk may grow to 32 MB to hold them.
 _MIN_RESULTS, _MAX_CHUNK_ELEMENTS = 256, 2**22
 _LIKE_POINTWISE = {
@@ -126,7 +126,7 @@ def _resized(whole: Node, inputs: list[Value], shape: tuple[int, ...]) -> Value:
     if whole.name == "expand":
         node.args = inputs[0], list(shape)
     elif whole.name in _RESHAPES:
-        node.op, node.args = aten.reshape.default, (inputs[0], list(shape))
+        node.become(aten.reshape.default, (inputs[0], list(shape)), {})
     return node.add_output(shape, whole.results[0].dtype)
 
 

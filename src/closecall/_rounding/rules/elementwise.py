@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._formats import FLOAT32
-from ..noise import finite, magnitude, rounding, unit
+from ..noise import MEAN_ULP, finite, magnitude, rounding, unit
 from .registry import Error, Rule, Step, add_rule, model_of
 
 # CUDA's library is within 2 ulp and OpenCL's within 3 to 5; RMS errors are well under half that.
@@ -46,16 +46,17 @@ def product(step: Step) -> Error:
 
 @model_of("div reciprocal sqrt")
 def quotient(step: Step) -> Error:
-    ulps = LIBRARY_ULPS if step.result.is_complex() else _QUOTIENT_ULPS
-    return Error(_library(step, ulps))
+    return _library(step, LIBRARY_ULPS if step.result.is_complex() else _QUOTIENT_ULPS)
 
 
-def _library(step: Step, ulps: float) -> Tensor:
-    y, name = step.result, step.node.name
-    if step.contract.math_library == "standard" or step.arithmetic is not FLOAT32:
-        return rounding(y, step.arithmetic, ulps)
-    sigma = rounding(y, FLOAT32, max(ulps, _FAST_ULPS.get(name, 0) * _SIGMA_OF_BOUND))
-    return sigma + _FAST_FLOORS.get(name, 0) * _SIGMA_OF_BOUND
+def _library(step: Step, ulps: float) -> Error:
+    y, name, format = step.result, step.node.name, step.arithmetic
+    if step.contract.math_library == "fast" and format is FLOAT32:
+        sigma = rounding(y, FLOAT32, max(ulps, _FAST_ULPS.get(name, 0) * _SIGMA_OF_BOUND))
+        return Error(sigma + _FAST_FLOORS.get(name, 0) * _SIGMA_OF_BOUND)
+    if step.thorough:
+        return Error(rounding(y, format, ulps))
+    return Error(relative=ulps * MEAN_ULP * format.eps)
 
 
 @model_of("""
@@ -63,10 +64,11 @@ def _library(step: Step, ulps: float) -> Tensor:
     atanh hypot erfinv polar
 """)
 def elementary(step: Step) -> Error:
-    y, format = step.result, step.arithmetic
-    sigma = _library(step, LIBRARY_ULPS)
-    if step.thorough:  # libraries may give zero for a subnormal result
-        sigma = torch.where(y.abs() < format.tiny, y.abs(), sigma)
+    y, error = step.result, _library(step, LIBRARY_ULPS)
+    if error.scattered is None:
+        return error
+    # Libraries may give zero for a subnormal result.
+    sigma = torch.where(y.abs() < step.arithmetic.tiny, y.abs(), error.scattered)
     if y.is_complex():  # put together from several real functions
         return Error(2 * sigma, inputs=_inexact_inputs(step))
     return Error(sigma)
@@ -79,9 +81,9 @@ def angle(step: Step) -> Error:
 
 def _through_exp(step: Step, exponent: Tensor) -> Error:
     error = elementary(step)
-    amplified = finite(magnitude(exponent) * magnitude(step.result))
-    assert error.scattered is not None
-    error.scattered = error.scattered.hypot(amplified.mul_(_ARGUMENT_ERROR * unit(step.arithmetic)))
+    amplified = (magnitude(exponent) * magnitude(step.result)).nan_to_num_(0.0, 0.0, 0.0)
+    amplified.mul_(_ARGUMENT_ERROR * unit(step.arithmetic))
+    error.scattered = amplified if error.scattered is None else error.scattered.hypot(amplified)
     return error
 
 
@@ -102,8 +104,9 @@ def power(step: Step) -> Error:
 
 @model_of("erf")
 def erf(step: Step) -> Error:
-    floor = _ERF_FLOOR * unit(step.arithmetic)
-    return Error(_library(step, LIBRARY_ULPS).clamp_min_(floor))
+    floor = torch.tensor(_ERF_FLOOR * unit(step.arithmetic)).expand(step.result.shape)
+    sigma = _library(step, LIBRARY_ULPS).scattered
+    return Error(floor if sigma is None else sigma.maximum(floor))
 
 
 @model_of("erfc")

@@ -1,12 +1,15 @@
 """Matrix products. Convolutions and attention are lowered to these."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from ..._formats import FLOAT32, FLOAT64, FORMATS, Format
 from ..._precision import Precision
+from ..._tape.parts.products import STEP_ERROR
 from ..._tape.program import Node
-from ..noise import finite, magnitude, round_to, rounding
+from ..noise import finite, magnitude, round_to, rounding, unit
 from .registry import Error, Step, model_of
 from .sums import BIAS_SHARE, MIN_BIASED_TERMS, any_order, drift, from_partials
 
@@ -39,7 +42,10 @@ def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Forma
 def matrix_product(step: Step) -> Error:
     (a, b), y = step.inputs, step.result
     depth = a.shape[-1] * (2 if y.is_complex() else 1)
-    squares = _sum_of_squared_terms(a, b, step)
+    cut = operand_format(step.node, step.contract, step.arithmetic)
+    if not step.thorough and not cut and step.contract.accumulator_rounding == "nearest":
+        return _as_noisy_operand(a, depth, step.accumulator)
+    squares = magnitude(a).square() @ magnitude(b).square()
     partials = any_order(depth, squares, magnitude(y))
     error = Error()
     shrink = 0.0
@@ -47,7 +53,6 @@ def matrix_product(step: Step) -> Error:
         partials = partials.maximum(_real_partials(a, b))
         shrink += _relative_drift(a, b, step.accumulator) * BIAS_SHARE
     error.scattered = from_partials(partials, step.accumulator)
-    cut = operand_format(step.node, step.contract, step.arithmetic)
     if cut and cut.fraction_bits < step.operands.fraction_bits:
         error.inputs = {index: rounding(x, cut) for index, x in enumerate(step.inputs)}
         if step.thorough:  # what is already on the grid loses nothing
@@ -68,12 +73,11 @@ def matrix_product(step: Step) -> Error:
     return error
 
 
-def _sum_of_squared_terms(a: Tensor, b: Tensor, step: Step) -> Tensor:
-    a, b = magnitude(a), magnitude(b)
-    if step.thorough or step.arithmetic is FLOAT64:
-        return a.square() @ b.square()
-    # Twice as fast. If it overflows or underflows, a thorough look follows.
-    return (a.float().square_() @ b.float().square_()).double()
+def _as_noisy_operand(a: Tensor, depth: int, format: Format) -> Error:
+    """The variance of `any_order` without a second product: noise on `a` gives the squares."""
+    step = STEP_ERROR * unit(format)
+    operand = a * (step * math.sqrt(depth / 2))  # its sign is drawn later
+    return Error(inputs={0: operand}, relative=step * math.sqrt(depth / 3))
 
 
 def _real_partials(a: Tensor, b: Tensor) -> Tensor:

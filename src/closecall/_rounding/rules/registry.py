@@ -42,6 +42,7 @@ class Error:
     shared: Tensor | None = None  # with one sign for the whole tensor
     walk: tuple[Tensor, int] | None = None  # steps that add up along a dimension
     inputs: dict[int, Tensor] = field(default_factory=dict)  # as if these inputs were off
+    relative: float = 0.0  # scattered, as a share of each element
 
 
 Model = Callable[[Step], Error]
