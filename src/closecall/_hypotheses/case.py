@@ -58,11 +58,10 @@ class Case:
         return 1 / float(shares.square().sum())
 
     @cached_property
-    def finest_share(self) -> float:
-        """The share of the error that the output's own spacing would hide."""
+    def spacing(self) -> Tensor:
+        """The rounding of the output itself, in sigma."""
         spacing = ulp(self.gauge.exact, self.gauge.format or FLOAT64) * ROUNDING_SIGMA
-        hidden = self.gauge.z(spacing).flatten()[self.z != 0]
-        return max(float(hidden.norm() / self.size), FLOAT64.tiny)
+        return self.gauge.z(spacing).flatten()
 
     @cached_property
     def exact_values(self) -> dict[Value, Tensor] | None:

@@ -29,6 +29,8 @@ _MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
 # A wrong guess leaves a share r of an error in n elements by a chance of about r^n, and a
 # hundred guesses are tried.
 _MAX_CHANCE = 1e-3
+# Only elements that are off by more than this many sigma count, and none as more than 52 bits.
+_TELLING_Z, _SMALLEST_SHARE = 2.0, 2.0**-52
 # Deep in a model only the weights round the same way twice, which is half of the variance.
 _MIN_CORRELATION, _CORRELATION_SIGMAS, _OPPOSED_SIGMAS = 0.25, 4.0, 2.5
 # Two draws of one fault, or two widths of one accumulator, differ by less than this.
@@ -42,6 +44,7 @@ class Trial:
     correlation: float
     ratio: float  # of the error to the predicted one
     is_alike: bool
+    is_no_accident: bool
 
 
 class Trials:
@@ -78,24 +81,27 @@ class Trials:
             and _is_near(case.relative_error / case.relative_error_of(case.stored(output)))
             and looks_like(case.z, z[None], case.gauge.exact)
         )
-        self.tried.append(trial := Trial(guess, left, correlation, ratio, is_alike))
+        is_real = left < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(guess, rest)
+        self.tried.append(trial := Trial(guess, left, correlation, ratio, is_alike, is_real))
         only_rounding = rest.max() <= case.gauge.limit and rest.square().mean() <= 2
-        if only_rounding and left < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(trial):
+        if only_rounding and is_real:
             self._complete = trial
         return self._complete is not None and self._complete.left < _MAX_LEFT
 
-    def _is_no_accident(self, trial: Trial) -> bool:
-        freedom = self.case.freedom - ("factor" in trial.guess.finding.facts)
+    def _is_no_accident(self, guess: Guess, rest: Tensor) -> bool:
+        size = self.case.z.abs()
         # Two values that round to the same number agree no better than its spacing.
-        left = max(trial.left, self.case.finest_share)
-        chance = freedom * math.log(left) + trial.guess.log_choices
-        return freedom > 0.5 and chance < math.log(_MAX_CHANCE)
+        shares = (rest.maximum(self.case.spacing) / size)[size > _TELLING_Z]
+        logs = shares.clamp(_SMALLEST_SHARE, 1).log()
+        if len(logs) and "factor" in guess.finding.facts:  # a fitted number can match one element
+            logs[logs.argmin()] = 0
+        return float(logs.sum()) + guess.log_choices < math.log(_MAX_CHANCE)
 
     def match(self) -> Finding | None:
         """A fault that reproduces the output."""
-        close = [t for t in self.tried if t.left < _MAX_LEFT and self._is_no_accident(t)]
+        close = [t for t in self.tried if t.left < _MAX_LEFT and t.is_no_accident]
         best = min(close, key=lambda trial: trial.left, default=self._complete)
-        return _with(best, firm=True, explained=1 - best.left) if best else None
+        return _with(best, firm=best.left < _MAX_LEFT, explained=1 - best.left) if best else None
 
     def partial_match(self) -> Finding | None:
         """A loss of precision that has the size of the error, and foretells part of it."""

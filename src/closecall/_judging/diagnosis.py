@@ -48,8 +48,8 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
         or contracts.hardware_habit(case)
         or _plainer(match, relation)
         or trials.partial_match()
-        or place
         or trials.lookalike()
+        or place
         or contracts.lower_precision(case)
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._arrays.nesting import Path, StructureMismatch, align, label
-from .._formats import FLOAT32, coarsest, format_of
+from .._formats import FLOAT64, coarsest, format_of
 from .._patterns import location, shapes
 from .._precision import Precision, Request
 from .._rounding.rules import is_primitive
@@ -106,13 +106,13 @@ class Trial:
         self.evidence |= {"relative_error": worst.relative_error, "rms_z": worst.rms_z}
         if self.tape.program.has("opaque"):
             return Finding("undecided", None, "opaque_reference")
+        large = min(_LARGE_ERROR, _LARGE_EPS * _coarsest_eps(examination))
         for index, tally in enumerate(tallies):
             if tally.excused:
                 facts = {"amount": tally.excused}
                 return self._at(index, Finding("ill-posed", "non-finite", "edge_of_domain", facts))
             is_blunt = (tally.resolution or 0) > _BLUNT_RESOLUTION
-            format = examination.terms.formats[index] or FLOAT32
-            if is_blunt and tally.relative_error > min(_LARGE_ERROR, _LARGE_EPS * format.eps):
+            if is_blunt and tally.relative_error > large:
                 self.evidence["relative_error"] = tally.relative_error
                 finding = Finding("ill-posed", "ill-conditioned", "ill_conditioned", firm=True)
                 return self._at(index, finding)
@@ -145,8 +145,7 @@ class Trial:
             finding = doubts.shared_loss(self.tape.outputs[index], difference) or finding
         self.evidence |= location.figures(difference) | {"rms_z": tally.rms_z}
         if self.tape.program.has("opaque") or self.tape.reads_floats:
-            formats = [format_of(value.dtype) for value in examination.program.leaves]
-            is_small = tally.relative_error < _UNSEEN_EPS * coarsest(FLOAT32, *formats).eps
+            is_small = tally.relative_error < _UNSEEN_EPS * _coarsest_eps(examination)
             if is_small and not (finding.firm and finding.where.ranges):
                 topic = (
                     "reads_floats" if not self.tape.program.has("opaque") else "opaque_reference"
@@ -183,3 +182,8 @@ class Trial:
     def _at(self, index: int, finding: Finding) -> Finding:
         where: Where = replace(finding.where, output=label(self.tape.paths[index]))
         return replace(finding, where=where)
+
+
+def _coarsest_eps(examination: Examination) -> float:
+    given = (format_of(value.dtype) for value in examination.program.leaves)
+    return coarsest(FLOAT64, *given, *examination.terms.formats).eps

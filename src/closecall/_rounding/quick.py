@@ -62,7 +62,7 @@ class QuickReplay(Replay):
         if node.name in _RESHAPES:
             return True
         is_first = node.args[0] is value and node.name in ("div", "closecall::allow")
-        is_linear = is_first or node.name == "mul" or node.name in _UNIT_GAIN
+        is_linear = is_first or node.name in ("mul", "exp") or node.name in _UNIT_GAIN
         return is_linear and value.shape == result.shape and not node.get("rounding_mode")
 
     def _carry(self, node: Node, position: int, variance: Tensor) -> Tensor:
@@ -79,6 +79,8 @@ class QuickReplay(Replay):
     def _round(self, value: Value, error: Error, from_counts: bool) -> None:
         track = self._live[value]
         track.variance, y = self._carried, track.exact
+        if track.variance is not None and value.node is not None and value.node.name == "exp":
+            track.variance.mul_(y).mul_(y)  # its slope is its result
         if from_counts or not self._is_plain(value):
             super()._round(value, error, from_counts)
             return
@@ -92,7 +94,7 @@ class QuickReplay(Replay):
                 track.variance = torch.addcmul(y.new_zeros(()), size, size, value=factor)
             else:
                 track.variance.addcmul_(size, size, value=factor)
-        self._add(track, Error(shared=error.shared, walk=error.walk))
+        self._add(track, Error(shared=error.shared, walk=error.walk, shrink=error.shrink))
 
     def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
         count = track.exact.numel()

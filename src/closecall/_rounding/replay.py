@@ -209,7 +209,7 @@ class Replay:
         return lost if lost.any() else None
 
     def _add(self, track: Track, error: Error) -> None:
-        if error.scattered is None and error.shared is None and error.walk is None:
+        if not error.shrink and all(e is None for e in (error.scattered, error.shared, error.walk)):
             return
         first, second, third = (next(self._sites) for _ in range(3))
         lanes = []
@@ -222,6 +222,8 @@ class Replay:
             if error.walk is not None:
                 steps = lane.scatter(error.walk[0], track.exact, third)
                 values = values.add(steps.cumsum(error.walk[1]), alpha=lane.gain)
+            if error.shrink:
+                values = values * (1 + error.shrink * lane.factor(-1))
             lanes.append(values)
         track.lanes = lanes
 

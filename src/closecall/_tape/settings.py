@@ -76,6 +76,9 @@ def settings_kept() -> Iterator[None]:
 @contextmanager
 def replaying() -> Iterator[None]:
     """Plain float64 on the CPU, whatever the caller has switched on."""
+    # Once glibc has freed one block of nearly 32 MB, it reuses smaller ones and does not map
+    # each afresh (see M_MMAP_THRESHOLD in mallopt(3)). Page faults took a fifth of a replay.
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
     dtype, flushes = torch.get_default_dtype(), _flushes_subnormals()
     torch.set_default_dtype(torch.float64)  # for ops that make floats of integers
     torch.set_flush_denormal(False)

@@ -48,28 +48,27 @@ def matrix_product(step: Step) -> Error:
     squares = magnitude(a).square() @ magnitude(b).square()
     partials = any_order(depth, squares, magnitude(y))
     error = Error()
-    shrink = 0.0
     if step.thorough and depth >= MIN_BIASED_TERMS:
         partials = partials.maximum(_real_partials(a, b))
-        shrink += _relative_drift(a, b, step.accumulator) * BIAS_SHARE
+        if bias := _relative_drift(a, b, step.accumulator) * BIAS_SHARE:
+            error.shared = finite(y) * bias
     error.scattered = from_partials(partials, step.accumulator)
     if cut and cut.fraction_bits < step.operands.fraction_bits:
         error.inputs = {index: rounding(x, cut) for index, x in enumerate(step.inputs)}
         if step.thorough:  # what is already on the grid loses nothing
             inexact = (i for i, x in enumerate(step.inputs) if not round_to(x, cut).equal(x))
             error.inputs = {index: error.inputs[index] for index in inexact}
-        shrink += _TRUNCATION_SHRINK * cut.eps * BIAS_SHARE
+        error.shrink += _TRUNCATION_SHRINK * cut.eps * BIAS_SHARE
     on_matrix_unit = cut is not None or step.operands.fraction_bits < FLOAT32.fraction_bits
     if step.contract.accumulator_rounding == "toward-zero" and on_matrix_unit:
         unit = _FLOAT8_ACCUMULATOR_UNIT if step.operands.is_float8 else FLOAT32.unit
         loss = unit * (_TOWARD_ZERO_PER_TERM * depth + 1)
-        shrink += loss
+        error.shrink += loss
         error.scattered = error.scattered.hypot(finite(squares.sqrt()) * loss)
     splits = min(_MAX_SPLITS, depth // _MIN_SPLIT_TERMS)
     if step.contract.narrow_partial_sums and step.operands.is_half and splits > 1:
         stored = from_partials(any_order(splits, squares, magnitude(y)), step.operands)
         error.scattered = error.scattered.hypot(stored)
-    error.shared = finite(y) * shrink if shrink else None
     return error
 
 

@@ -43,6 +43,7 @@ class Error:
     walk: tuple[Tensor, int] | None = None  # steps that add up along a dimension
     inputs: dict[int, Tensor] = field(default_factory=dict)  # as if these inputs were off
     relative: float = 0.0  # scattered, as a share of each element
+    shrink: float = 0.0  # a share of each element, with one sign for the whole program
 
 
 Model = Callable[[Step], Error]

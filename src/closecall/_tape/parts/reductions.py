@@ -108,9 +108,9 @@ def softmax(x: Tensor, dim: int) -> Tensor:
 @parts_of("_safe_softmax")
 def safe_softmax(x: Tensor, dim: int) -> Tensor:
     """Rows that are masked throughout give zeros."""
-    weights = (x - _peak(x, [dim])).exp()
-    total = weights.sum(dim, True)
-    return weights / torch.where(x.amax(dim, True).isneginf(), 1, total)
+    peak = x.amax(dim, True)
+    weights = (x - torch.where(peak.isinf(), 0, peak)).exp()
+    return weights / torch.where(peak.isneginf(), 1, weights.sum(dim, True))
 
 
 @parts_of("_log_softmax")
