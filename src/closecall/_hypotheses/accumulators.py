@@ -21,13 +21,17 @@ _WIDTHS = (8, 1, 32, 4, 16)
 _BLOCKS = (16, 1, 8, 32, 64)
 # A longer simulation would take seconds. The other widths and blocks remain.
 _MAX_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
+# Attention and its backward pass have up to this many kinds of sum. With more, some kind would
+# have the size of any error at all.
+_FEW_KINDS = 6
 
 
 def guesses(case: Case) -> Iterator[Guess]:
     sums = case.nodes(*SIMULATED)
     sums = [node for node in sums if not node.results[0].dtype.is_complex and _terms(node) > 2]
     products = [node for node in sums if node.name in ("mm", "bmm")]
-    groups = [sums, products, [node for node in sums if node not in products], *kinds_of(sums)]
+    broad, kinds = [sums, products, [node for node in sums if node not in products]], kinds_of(sums)
+    groups = [*broad, *kinds]
     allowed = FORMATS.get(case.terms.contract.accumulator or "", case.arithmetic)
     formats = [each for each in case.narrower if each.fraction_bits < allowed.fraction_bits]
     for nodes in filter(None, dict.fromkeys(map(tuple, groups))):
@@ -39,7 +43,8 @@ def guesses(case: Case) -> Iterator[Guess]:
             for format in formats:
                 case.work_left -= roundings + 10_000 * sum(steps)
                 change = partial(_simulate, torch_dtype(format), width, block)
-                yield Guess(finding(list(nodes), format), dict.fromkeys(nodes, change), True)
+                size_tells = list(nodes) in broad or len(kinds) <= _FEW_KINDS
+                yield Guess(finding(list(nodes), format), dict.fromkeys(nodes, change), size_tells)
 
 
 def finding(nodes: list[Node], format: Format) -> Finding:

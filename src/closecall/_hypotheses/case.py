@@ -39,6 +39,8 @@ class Guess:
     changes: Mapping[Node, Change]
     # Its errors depend on the order of the work, so only their size and shape may match.
     is_chaotic: bool = False
+    # Deep in a model, rounding repeats itself only in part. This gives the n-th other outcome.
+    redraw: Callable[[int], Mapping[Node, Change]] | None = None
     log_choices: float = 0.0  # of the number of guesses among which it was the best fit
 
 
@@ -50,6 +52,7 @@ class Case:
         self.size = self.z.norm().item()
         self._replay_work = program.work + _ELEMENTS_PER_CALL * len(program.nodes)
         self.work_left = max(_TOTAL_WORK, _MIN_REPLAYS * self._replay_work)
+        self.is_costly = self.work_left > _TOTAL_WORK  # too much so to try everything
 
     @cached_property
     def freedom(self) -> float:

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._rounding.noise import finite
 from .._verdict import Finding
 from . import accumulators, constants, formulas, intermediates, lost_terms, miscounted, operands
 from .case import Case, Guess
-from .likeness import looks_like
+from .likeness import is_as_even, looks_like
 
 # The likeliest and the cheapest come first, since the work is limited.
 _FAMILIES: tuple[Callable[[Case], Iterable[Guess]], ...] = (
@@ -31,7 +34,10 @@ _MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
 _MAX_CHANCE = 1e-3
 # Only elements that are off by more than this many sigma count, and none as more than 52 bits.
 _TELLING_Z, _SMALLEST_SHARE = 2.0, 2.0**-52
-# Deep in a model only the weights round the same way twice, which is half of the variance.
+# Two TF32 runs of roberta-base correlate by 0.2 to 0.5, and one run with the mean of five by
+# 0.4 or more. A wrong GELU of that size gave under 0.1.
+_DRAWS, _MIN_DRAWN_CORRELATION = 5, 0.2
+# A correlation counts beyond this floor, and beyond so many times what chance gives.
 _MIN_CORRELATION, _CORRELATION_SIGMAS, _OPPOSED_SIGMAS = 0.25, 4.0, 2.5
 # Two draws of one fault, or two widths of one accumulator, differ by less than this.
 _SIZE_RATIO = 2.5
@@ -45,6 +51,7 @@ class Trial:
     ratio: float  # of the error to the predicted one
     is_alike: bool
     is_no_accident: bool
+    is_related: bool
 
 
 class Trials:
@@ -64,6 +71,8 @@ class Trials:
             reserve = self.case.work_left / 2 if done < len(_FAMILIES) - 1 else 0
             for guess in family(self.case):
                 yield guess
+                if self.case.is_costly and self.partial_match():
+                    return
                 if self.case.work_left < reserve:
                     break
 
@@ -74,19 +83,37 @@ class Trials:
         if not size:
             return False
         left, ratio = rest.norm().item() / case.size, case.size / size
-        correlation = torch.vdot(z / size, case.z / case.size).real.item()
+        correlation, needed = _correlation(z, case.z), self._correlation_by_chance
         is_alike = (
             guess.finding.kind == "precision-loss"
             and _is_near(ratio)
             and _is_near(case.relative_error / case.relative_error_of(case.stored(output)))
             and looks_like(case.z, z[None], case.gauge.exact)
+            and is_as_even(case.z, z, case.actual.shape)
         )
+        if is_alike and guess.redraw and correlation < 1 - _MAX_LEFT**2:
+            correlation, expected = self._against_draws(z, guess.redraw)
+            needed = min(needed, max(expected / 2, _MIN_DRAWN_CORRELATION))
         is_real = left < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(guess, rest)
-        self.tried.append(trial := Trial(guess, left, correlation, ratio, is_alike, is_real))
+        trial = Trial(guess, left, correlation, ratio, is_alike, is_real, correlation > needed)
+        self.tried.append(trial)
         only_rounding = rest.max() <= case.gauge.limit and rest.square().mean() <= 2
         if only_rounding and is_real:
             self._complete = trial
         return self._complete is not None and self._complete.left < _MAX_LEFT
+
+    @cached_property
+    def _correlation_by_chance(self) -> float:
+        freedom = min(self.case.freedom, self.case.gauge.freedom)
+        return max(_MIN_CORRELATION, _CORRELATION_SIGMAS / math.sqrt(freedom))
+
+    def _against_draws(self, first: Tensor, redraw: Callable[[int], Any]) -> tuple[float, float]:
+        """How the error correlates with the mean of several draws, and how one more draw would."""
+        outputs = (self.case.predict(redraw(draw)) for draw in range(1, _DRAWS))
+        draws = [first, *(self.case.in_sigma(each) for each in outputs if each is not None)]
+        total = torch.stack(draws).sum(0)
+        expected = sum(_correlation(total - each, each) for each in draws) / len(draws)
+        return _correlation(total, self.case.z), expected
 
     def _is_no_accident(self, guess: Guess, rest: Tensor) -> bool:
         size = self.case.z.abs()
@@ -105,9 +132,7 @@ class Trials:
 
     def partial_match(self) -> Finding | None:
         """A loss of precision that has the size of the error, and foretells part of it."""
-        freedom = min(self.case.freedom, self.case.gauge.freedom)
-        needed = max(_MIN_CORRELATION, _CORRELATION_SIGMAS / math.sqrt(freedom))
-        related = [t for t in self.tried if t.is_alike and t.correlation > needed]
+        related = [t for t in self.tried if t.is_alike and t.is_related]
         best = max(related, key=lambda trial: trial.correlation, default=None)
         return _with(best, firm=False, correlation=best.correlation) if best else None
 
@@ -119,6 +144,10 @@ class Trials:
         alike = [t for t in chaotic if t.is_alike and t.correlation > opposed]
         best = min(alike, key=lambda trial: abs(math.log(trial.ratio)), default=None)
         return _with(best, firm=False) if best else None
+
+
+def _correlation(first: Tensor, second: Tensor) -> float:
+    return float(finite(torch.vdot(first / first.norm(), second / second.norm()).real))
 
 
 def _is_near(ratio: float) -> bool:

@@ -7,11 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from .._formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
-from .._rounding.noise import round_to
+from .._rounding.noise import Lane, round_to, rounding
 from .._rounding.rules.products import is_convolution, operand_format
 from .._tape.program import Node
 from .._verdict import Finding
-from .case import Case, Guess, place, unchanged
+from .case import Case, Change, Guess, place, unchanged
+
+# About what a whole correct layer loses. On roberta-base, 2 left the draws too alike.
+_DRAW_ULPS = 16.0
 
 
 def guesses(case: Case) -> Iterator[Guess]:
@@ -20,12 +23,13 @@ def guesses(case: Case) -> Iterator[Guess]:
     # Fused attention has switches of its own, so it often keeps its precision.
     plain = [node for node in products if "attention" not in node.source.op]
     others = [node for node in products if node not in convolutions]
-    for nodes in dict.fromkeys(map(tuple, (products, convolutions, others, plain))):
-        for format, truncated in _cuts(case) if nodes else ():
+    groups = list(filter(None, dict.fromkeys(map(tuple, (products, convolutions, others, plain)))))
+    for format, truncated in _cuts(case):
+        for nodes in groups:
             allowed = (operand_format(n, case.terms.contract, case.arithmetic) for n in nodes)
             if not all(each and each.fraction_bits <= format.fraction_bits for each in allowed):
-                change = partial(_cut, format, truncated)
-                yield Guess(finding(list(nodes), format, truncated), dict.fromkeys(nodes, change))
+                draw = partial(_changes, nodes, format, truncated, case.arithmetic)
+                yield Guess(finding(list(nodes), format, truncated), draw(0), redraw=draw)
 
 
 def _cuts(case: Case) -> list[tuple[Format, bool]]:
@@ -39,5 +43,13 @@ def finding(nodes: list[Node], format: Format, truncated: bool | None) -> Findin
     return Finding("precision-loss", format.name, "narrow_operands", facts, where=place(nodes))
 
 
-def _cut(format: Format, truncated: bool, node: Node, args: Any, kwargs: Any) -> Tensor:
-    return unchanged(node, tuple(round_to(x, format, truncated) for x in args), kwargs)
+def _changes(
+    nodes: tuple[Node, ...], format: Format, truncated: bool, arithmetic: Format, draw: int
+) -> dict[Node, Change]:
+    """Draws differ as two correct kernels do: by a few ulp in the result of each product."""
+
+    def change(node: Node, args: Any, kwargs: Any) -> Tensor:
+        y = unchanged(node, tuple(round_to(x, format, truncated) for x in args), kwargs)
+        return y + Lane(draw).scatter(rounding(y, arithmetic, _DRAW_ULPS), y, 0) if draw else y
+
+    return dict.fromkeys(nodes, change)

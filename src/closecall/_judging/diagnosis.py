@@ -14,6 +14,8 @@ from .examination import Examination
 
 # The envelope is a model. An error this little beyond it, with no pattern, proves nothing.
 _MARGINAL = 1.25
+# Lost precision that is seen at all spoils more than one element in twenty.
+_CONFINED_SHARE = 0.05
 
 
 def diagnose(examination: Examination, index: int, difference: Difference) -> Finding:
@@ -48,6 +50,7 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
         or contracts.hardware_habit(case)
         or _plainer(match, relation)
         or trials.partial_match()
+        or (place if difference.wrong.mean() < _CONFINED_SHARE else None)
         or trials.lookalike()
         or place
         or contracts.lower_precision(case)

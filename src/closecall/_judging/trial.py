@@ -1,5 +1,6 @@
 """From a tape and one result to a verdict."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +30,8 @@ _LARGE_EPS = 256
 _UNSEEN_EPS = 64
 # One quick lane may understate sigma, so the reference is called lossy only well beyond it.
 _LOSSY_EXCESS = 2.0
+# A fault that is unrelated to a replay does not foretell a quarter of its variance.
+_FIRM_CORRELATION = 0.5
 # A switch that was on only while the reference ran (bfloat16 products, at worst) gives this much.
 _SWITCHED_ERROR = 0.005
 
@@ -62,7 +65,8 @@ class Trial:
             tolerance = examination.tolerance if finding.kind == "rounding" else None
         else:
             finding = self._failed(examination)
-            tolerance = self._tolerance_if_kept(finding, paired)
+            if finding.topic == "narrow_operands":
+                finding, tolerance = self._with_operands_allowed(finding, paired)
         return finding.verdict(str(self.contract), self.evidence, examination.resolution, tolerance)
 
     def _pair(self, result: dict[Path, Tensor]) -> list[Tensor] | Finding:
@@ -164,20 +168,27 @@ class Trial:
             return Finding("ill-posed", "random", "random_reference")
         return finding
 
-    def _tolerance_if_kept(self, finding: Finding, actual: list[Tensor]) -> Tolerance | None:
-        """Narrow operands are often a choice. Then they need a tolerance, if they explain all."""
-        if finding.topic != "narrow_operands":
-            return None
+    def _with_operands_allowed(
+        self, finding: Finding, actual: list[Tensor]
+    ) -> tuple[Finding, Tolerance | None]:
+        """Narrow operands are often a choice, which needs a tolerance; and they can hide a bug."""
         fields = {"matmul": "matmul_operands", "convolution": "conv_operands"}
         changes: dict[str, Any] = {fields[k]: finding.cause for k in finding.facts["products"]}
         examination = self._examine(actual, replace(self.contract, **changes))
         if examination.passes:
-            return examination.tolerance
+            is_confirmed = finding.facts.get("correlation", 0) > _FIRM_CORRELATION
+            return replace(finding, firm=finding.firm or is_confirmed), examination.tolerance
+        evidence = copy.deepcopy(self.evidence)
+        if (second := self._failed(examination)).kind == "bug":
+            self._note("operands_too", format=finding.cause)
+            return second, None
+        self.evidence = evidence
         self._note("more_than_operands", format=finding.cause)
-        return None
+        return finding, None
 
     def _note(self, topic: str, **facts: Any) -> None:
-        self.evidence["notes"].append({"finding": topic, **facts})
+        if (note := {"finding": topic, **facts}) not in self.evidence["notes"]:
+            self.evidence["notes"].append(note)
 
     def _at(self, index: int, finding: Finding) -> Finding:
         where: Where = replace(finding.where, output=label(self.tape.paths[index]))

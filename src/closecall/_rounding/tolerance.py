@@ -26,8 +26,21 @@ def bounds(gauge: Gauge) -> tuple[float, float]:
         rtol = min(gauge.format.unit, ratios.max().item())
         if len(ratios) >= _RELATIVE_ELEMENTS and ratios.max() <= _RELATIVE_SPREAD * ratios.median():
             rtol = ratios.max().item()
+        else:
+            rtol = _tightest_rtol(gauge, rtol)
     atol = torch.add(gauge.sigma, size, alpha=-rtol, out=size).nan_to_num_(0.0).max().item()
     return reach * rtol, reach * max(atol, 0.0)
+
+
+def _tightest_rtol(gauge: Gauge, least: float) -> float:
+    """Where the largest values also have the largest errors, rtol can take over from atol."""
+    sigma, size = finite(gauge.sampled(gauge.sigma)), finite(gauge.sampled(gauge.exact).abs())
+    typical = size.square().mean().sqrt()
+    if len(size) < _RELATIVE_ELEMENTS or not 0 < typical < math.inf:
+        return least
+    rtols = (sigma.max() / typical * torch.linspace(0, 1, 9)).clamp_min(least)
+    atols = (sigma - rtols[:, None] * size).amax(1).clamp_min(0)
+    return float(rtols[(rtols * typical + atols).argmin()])
 
 
 def round_up(number: float) -> float:

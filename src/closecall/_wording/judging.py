@@ -172,5 +172,10 @@ def more_than_operands(facts: Facts) -> Words:
 
 
 @topic
+def operands_too(facts: Facts) -> Words:
+    return Words(f"Products also have {facts['format']} operands; the figures above allow that.")
+
+
+@topic
 def varies(facts: Facts) -> Words:
     return Words(f"{facts['runs']} runs gave {facts['results']} different results.")

@@ -20,13 +20,13 @@ add_rule(
     zeros ones full eye scalar_tensor zeros_like ones_like full_like new_zeros new_ones
     new_full fill zero nan_to_num relu clamp clamp_min clamp_max hardtanh maximum minimum
     fmax fmin amax amin aminmax closecall::read closecall::write as_strided_scatter lu_unpack
-    _to_sparse _to_dense
+    _to_sparse _to_dense isnan isinf isneginf isposinf
     """,
 )
 add_rule(
     DECIDES,
     """
-    eq ne lt le gt ge isnan isinf isneginf isposinf signbit sign sgn copysign heaviside any all
+    eq ne lt le gt ge signbit sign sgn copysign heaviside any all
     logical_and logical_or logical_xor logical_not floor ceil trunc round frac count_nonzero
     threshold threshold_backward hardtanh_backward hardshrink hardshrink_backward
     softshrink_backward searchsorted bucketize isin frexp nextafter hash_tensor nonzero
