@@ -28,7 +28,7 @@ def ask_closecall(judge, case):
     start = time.perf_counter()
     try:
         verdict = judge(actual, case.reference, args, precision=case.precision)
-        answer = Answer(verdict.kind, cause=getattr(verdict, "cause", None))
+        answer = Answer(verdict.kind, cause=verdict.cause, note=verdict.summary)
     except Exception as error:  # noqa: BLE001 - a crash is an answer, and is scored
         answer = Answer("exception", note=repr(error)[:160])
     answer.seconds = time.perf_counter() - start

@@ -24,9 +24,15 @@ _MAX_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
 # Attention and its backward pass have up to this many kinds of sum. With more, some kind would
 # have the size of any error at all.
 _FEW_KINDS = 6
+# A running sum of fewer steps rounds much as stored terms and a stored total do.
+_MIN_TELLING_STEPS = 4
 
 
-def guesses(case: Case) -> Iterator[Guess]:
+def long_guesses(case: Case) -> Iterator[Guess]:
+    return guesses(case, _MIN_TELLING_STEPS)
+
+
+def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:
     sums = case.nodes(*SIMULATED)
     sums = [node for node in sums if not node.results[0].dtype.is_complex and _terms(node) > 2]
     products = [node for node in sums if node.name in ("mm", "bmm")]
@@ -38,7 +44,7 @@ def guesses(case: Case) -> Iterator[Guess]:
         for width, block in zip(_WIDTHS, _BLOCKS, strict=True):
             steps = [_terms(node) // (block if node in products else width) for node in nodes]
             roundings = sum(n * node.results[0].size for n, node in zip(steps, nodes, strict=True))
-            if sum(steps) > _MAX_STEPS or roundings > _MAX_ROUNDINGS:
+            if max(steps) < min_steps or sum(steps) > _MAX_STEPS or roundings > _MAX_ROUNDINGS:
                 continue
             for format in formats:
                 case.work_left -= roundings + 10_000 * sum(steps)

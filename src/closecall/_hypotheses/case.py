@@ -39,6 +39,7 @@ class Guess:
     changes: Mapping[Node, Change]
     # Its errors depend on the order of the work, so only their size and shape may match.
     is_chaotic: bool = False
+    repeats_exactly: bool = False  # so a partial match is no match
     # Deep in a model, rounding repeats itself only in part. This gives the n-th other outcome.
     redraw: Callable[[int], Mapping[Node, Change]] | None = None
     log_choices: float = 0.0  # of the number of guesses among which it was the best fit

@@ -30,7 +30,7 @@ def guesses(case: Case) -> Iterator[Guess]:
         for site in sites(candidates):
             if case.work_left > 0 and (factor := _fit(case, site, is_constant)) is not None:
                 finding = _finding(case, site, is_constant, factor)
-                yield Guess(finding, _changes(site, is_constant, factor))
+                yield Guess(finding, _changes(site, is_constant, factor), repeats_exactly=True)
 
 
 def _constant(node: Node) -> float | None:

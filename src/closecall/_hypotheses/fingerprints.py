@@ -15,8 +15,10 @@ from . import accumulators, constants, formulas, intermediates, lost_terms, misc
 from .case import Case, Guess
 from .likeness import is_as_even, looks_like
 
+Families = tuple[Callable[[Case], Iterable[Guess]], ...]
+
 # The likeliest and the cheapest come first, since the work is limited.
-_FAMILIES: tuple[Callable[[Case], Iterable[Guess]], ...] = (
+_FAMILIES: Families = (
     operands.guesses,
     formulas.twin_guesses,
     intermediates.broad_guesses,
@@ -26,6 +28,14 @@ _FAMILIES: tuple[Callable[[Case], Iterable[Guess]], ...] = (
     miscounted.guesses,
     intermediates.site_guesses,
     constants.guesses,
+)
+# These have no free number, and no way to mimic the rounding that a correct kernel may do.
+UNMISTAKABLE: Families = (
+    formulas.twin_guesses,
+    accumulators.long_guesses,
+    lost_terms.guesses,
+    miscounted.guesses,
+    intermediates.site_guesses,
 )
 # A fingerprint leaves less than this share of the error, or only what rounding may leave.
 _MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
@@ -57,8 +67,8 @@ class Trial:
 class Trials:
     """Every guess that was tried. They stop once one leaves only rounding."""
 
-    def __init__(self, case: Case) -> None:
-        self.case = case
+    def __init__(self, case: Case, families: Families = _FAMILIES) -> None:
+        self.case, self._families = case, families
         self.tried: list[Trial] = []
         self._complete: Trial | None = None
         for guess in self._guesses():
@@ -66,9 +76,9 @@ class Trials:
                 break
 
     def _guesses(self) -> Iterator[Guess]:
-        for done, family in enumerate(_FAMILIES):
+        for done, family in enumerate(self._families):
             # No family may take more than half of what is left, unless it is the last.
-            reserve = self.case.work_left / 2 if done < len(_FAMILIES) - 1 else 0
+            reserve = self.case.work_left / 2 if done < len(self._families) - 1 else 0
             for guess in family(self.case):
                 yield guess
                 if self.case.is_costly and self.partial_match():
@@ -86,6 +96,7 @@ class Trials:
         correlation, needed = _correlation(z, case.z), self._correlation_by_chance
         is_alike = (
             guess.finding.kind == "precision-loss"
+            and not guess.repeats_exactly
             and _is_near(ratio)
             and _is_near(case.relative_error / case.relative_error_of(case.stored(output)))
             and looks_like(case.z, z[None], case.gauge.exact)

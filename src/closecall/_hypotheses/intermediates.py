@@ -31,12 +31,15 @@ def broad_guesses(case: Case) -> Iterator[Guess]:
         lossy = _lossy(case, nodes, format)
         for what, chosen, change in (
             ("constant", with_constants + case.nodes("exp"), _with_narrow_constants),
+            ("constant", with_constants, _with_narrow_complements),
             ("epilogue", _after_last_sum(case, lossy), _all_narrow),
             ("all", lossy, _all_narrow),
         ):
             if chosen and lossy:
                 changes = dict.fromkeys(chosen, partial(change, format))
-                yield Guess(finding(chosen, format, what), changes, is_chaotic=False)
+                yield Guess(
+                    finding(chosen, format, what), changes, repeats_exactly=what == "constant"
+                )
 
 
 def site_guesses(case: Case) -> Iterator[Guess]:
@@ -101,3 +104,10 @@ def _with_narrow_constants(format: Format, node: Node, args: Any, kwargs: Any) -
     if node.name == "exp":  # through exp2, with log2(e) as a constant
         return torch.exp(args[0] * (rounded(math.log2(math.e), format) * math.log(2)))
     return unchanged(node, _constants(format, node, args), kwargs)
+
+
+def _with_narrow_complements(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    """As in a moving average: the kernel rounds beta, and works out 1 - beta from that."""
+    if node.name == "mul" and isinstance(args[1], float) and 0 < args[1] < 0.5:
+        return unchanged(node, (args[0], 1 - rounded(1 - args[1], format)), kwargs)
+    return _with_narrow_constants(format, node, args, kwargs)

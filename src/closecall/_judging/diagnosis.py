@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from .._hypotheses import contracts, overflow
 from .._hypotheses.case import Case
-from .._hypotheses.fingerprints import Trials
+from .._hypotheses.fingerprints import UNMISTAKABLE, Trials
 from .._patterns import location, values
 from .._patterns.cutoff import cutoff
 from .._patterns.difference import Difference
+from .._precision import Precision
 from .._tape.program import Program
 from .._verdict import Finding, Where
 from .examination import Examination
@@ -19,21 +20,30 @@ _CONFINED_SHARE = 0.05
 
 
 def diagnose(examination: Examination, index: int, difference: Difference) -> Finding:
-    chunk, gauge = examination.worst[index]
     place = location.locate(difference)
-    if gauge.format is None:
+    if difference.format is None:
         found = values.gross(difference) or values.relation(difference) or place
         return found or _unexplained(difference, "wrong_integers")
-    case = Case(
-        Program([chunk.program.outputs[index]]),
-        chunk.take(examination.actual)[index],
-        gauge,
-        replace(examination.terms, formats=[gauge.format]),
-    )
-    found = _explain(case, difference, place)
+    found = _explain(_case(examination, index, examination.terms.contract), difference, place)
     if found is None and examination.tallies[index].excess < _MARGINAL:
         return Finding("undecided", None, "marginal")
     return found or _unexplained(difference, "unexplained")
+
+
+def fingerprint(sharper: Examination, contract: Precision) -> Finding | None:
+    """A fault that `contract` forbids and that gives the very output, although it is so small."""
+    match = Trials(_case(sharper, sharper.worst_output, contract), UNMISTAKABLE).match()
+    return match if match and match.firm else None
+
+
+def _case(examination: Examination, index: int, contract: Precision) -> Case:
+    chunk, gauge = examination.worst[index]
+    return Case(
+        Program([chunk.program.outputs[index]]),
+        chunk.take(examination.actual)[index],
+        gauge,
+        replace(examination.terms, formats=[gauge.format], contract=contract),
+    )
 
 
 def _explain(case: Case, difference: Difference, place: Finding | None) -> Finding | None:

@@ -18,7 +18,7 @@ from .._tape.record import Tape
 from .._tape.settings import replaying
 from .._verdict import Finding, Tolerance, Verdict, Where
 from . import doubts
-from .diagnosis import diagnose
+from .diagnosis import diagnose, fingerprint
 from .examination import Examination
 from .outputs import comparable, with_output_dtypes
 
@@ -61,7 +61,7 @@ class Trial:
         if (finding := self._check_reference(examination)) is not None:
             return finding.verdict(str(self.contract), self.evidence)
         if examination.passes:
-            finding = self._passed(examination)
+            finding = self._hidden_fault(examination) or self._passed(examination)
             tolerance = examination.tolerance if finding.kind == "rounding" else None
         else:
             finding = self._failed(examination)
@@ -103,6 +103,23 @@ class Trial:
             self.evidence["reference_error"] = own.relative_error
             break
         return None
+
+    def _hidden_fault(self, examination: Examination) -> Finding | None:
+        """Room for 16-bit steps is wide enough for a fault, if the kernel does not use it."""
+        formats = [format_of(value.dtype) for value in examination.program.leaves]
+        has_room = self.contract.intermediates == "narrow" and any(f and f.is_half for f in formats)
+        if not has_room or examination.terms.is_large or self.tape.program.has("opaque"):
+            return None
+        sharper = self._examine(examination.actual, replace(self.contract, intermediates="wide"))
+        index = sharper.worst_output
+        if sharper.passes or sharper.terms.formats[index] is None:
+            return None
+        with replaying():
+            if (finding := fingerprint(sharper, self.contract)) is None:
+                return None
+            self.evidence |= location.figures(sharper.difference(index))
+        self._note("small_fault")
+        return self._at(index, finding)
 
     def _passed(self, examination: Examination) -> Finding:
         tallies = examination.tallies

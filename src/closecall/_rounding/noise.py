@@ -33,13 +33,13 @@ class Lane:
         return math.copysign(self.gain, self.salt(site))
 
     def scatter(self, sigma: Tensor, exact: Tensor, site: int) -> Tensor:
-        """Plus or minus `sigma`, by a hash of each value: equal values round alike."""
+        """Uniform noise with RMS `sigma`, by a hash of each value: equal values round alike."""
         if exact.is_complex():
             return torch.view_as_complex(
                 self.scatter(sigma.unsqueeze(-1), torch.view_as_real(exact).contiguous(), site)
             )
-        hashed = (exact.view(torch.int64) * self.salt(site)).view(torch.float64)
-        return torch.copysign(sigma, hashed, out=hashed)
+        hashed = (exact.view(torch.int64) * self.salt(site)).add_(self.salt(~site))
+        return hashed.double().mul_(2.0**-64 / ROUNDING_SIGMA).mul_(sigma)
 
 
 def magnitude(x: Tensor) -> Tensor:

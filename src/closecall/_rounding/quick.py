@@ -23,14 +23,15 @@ from .rules import Error, Rule, rule_for
 
 _RESHAPES = ("reshape", "t", "transpose", "permute", "unsqueeze", "squeeze", "sum")
 _UNIT_GAIN = ("add", "sub", "rsub", "neg", "_to_copy", "clone", "detach", "alias")
-# Signs are read from a table, at one of many offsets, while that takes at most 32 MB.
-_MAX_SIGNS, _SIGN_OFFSETS = 2**22 - 1, 2**16 + 1
+# Noise is read from a table, at one of many offsets, while that takes at most 32 MB.
+_MAX_TABLE, _OFFSETS = 2**22 - 1, 2**16 + 1
 
 
 @cache
-def _random_signs(bits: int) -> Tensor:
-    signs = torch.empty(2**bits + _SIGN_OFFSETS, dtype=torch.float64, device="cpu")
-    return signs.random_(2, generator=torch.Generator().manual_seed(0)).mul_(2).sub_(1)
+def _unit_noise(bits: int) -> Tensor:
+    draws = torch.empty(2**bits + _OFFSETS, dtype=torch.float64, device="cpu")
+    reach = 0.5 / ROUNDING_SIGMA
+    return draws.uniform_(-reach, reach, generator=torch.Generator().manual_seed(0))
 
 
 def suits(program: Program) -> bool:
@@ -98,11 +99,11 @@ class QuickReplay(Replay):
 
     def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
         count = track.exact.numel()
-        if count > _MAX_SIGNS:
+        if count > _MAX_TABLE:
             return super()._shaken(track, index, sigma, site)
-        start = self.lanes[index].salt(site) % _SIGN_OFFSETS
-        signs = _random_signs(count.bit_length())[start : start + count]
-        return torch.addcmul(track.lane(index), sigma, signs.view(track.exact.shape))
+        start = self.lanes[index].salt(site) % _OFFSETS
+        noise = _unit_noise(count.bit_length())[start : start + count]
+        return torch.addcmul(track.lane(index), sigma, noise.view(track.exact.shape))
 
     def _is_plain(self, value: Value) -> bool:
         """Whether it is the rounded result of arithmetic on data, and no cast or table."""

@@ -191,7 +191,9 @@ class Replay:
         if node.name == "_to_copy":
             return self._cast(node.inputs[0], track, format)
         is_table = track.lanes is None and not self.storage.is_from_data(value)
-        return None if is_table and round_to(y, format).equal(y) else rounding(y, format)
+        # Any result lies on float64's grid, so only a short one is known to be exact.
+        is_exact = is_table and round_to(y, coarsest(format, FLOAT32)).equal(y)
+        return None if is_exact else rounding(y, format)
 
     def _cast(self, source: Value, track: Track, format: Format) -> Tensor | None:
         if source.is_float and coarsest(self.storage.stored(source), format) != format:
@@ -228,7 +230,7 @@ class Replay:
         track.lanes = lanes
 
     def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
-        """One lane of `track`, plus or minus `sigma`."""
+        """One lane of `track`, with noise of RMS `sigma`."""
         lane = self.lanes[index]
         noise = lane.scatter(sigma, track.exact, site)
         return torch.add(track.lane(index), noise, alpha=lane.gain, out=noise)

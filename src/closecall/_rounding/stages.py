@@ -17,6 +17,8 @@ _SMALL_WORK = 2**22
 _HUGE_WORK = 2**31
 # Sigma from eight lanes is under a quarter of the truth once in 10,000, before pooling.
 _BEYOND_DOUBT = 4.0
+# A small program has many such chances and costs little, so it gets a wider margin.
+_BEYOND_DOUBT_IF_SMALL = 32.0
 # One lane is enough only if the pooled sigma fits it as it would fit Gaussian noise (0.8).
 _MIN_SPREAD = 0.6
 
@@ -64,19 +66,20 @@ def read(program: Program, actual: list[Tensor], terms: Terms, has_failed: bool 
 
     if terms.is_large:
         reading = attempt(Effort(1, thorough=False))
-        is_clear = reading.excess <= 1 or (has_failed and _is_beyond_doubt(reading))
+        is_clear = reading.excess <= 1 or (has_failed and _is_beyond_doubt(reading, terms))
         if is_clear and all(map(_fits_its_lane, reading.gauges)):
             return reading
     reading = attempt(Effort(8))
     can_jump = any(gauge.envelope.can_jump for gauge in reading.gauges)
-    if reading.excess <= 1 or _is_beyond_doubt(reading) or (has_failed and not can_jump):
+    if reading.excess <= 1 or _is_beyond_doubt(reading, terms) or (has_failed and not can_jump):
         return reading
     return attempt(Effort(32 if program.work < _HUGE_WORK else 8, scouts=can_jump))
 
 
-def _is_beyond_doubt(reading: Reading) -> bool:
+def _is_beyond_doubt(reading: Reading, terms: Terms) -> bool:
+    margin = _BEYOND_DOUBT if terms.is_large else _BEYOND_DOUBT_IF_SMALL
     pairs = zip(reading.gauges, reading.scores, strict=True)
-    return any(score.excess > _BEYOND_DOUBT and not g.envelope.can_jump for g, score in pairs)
+    return any(score.excess > margin and not g.envelope.can_jump for g, score in pairs)
 
 
 def _fits_its_lane(gauge: Gauge) -> bool:

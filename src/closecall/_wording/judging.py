@@ -177,5 +177,10 @@ def operands_too(facts: Facts) -> Words:
 
 
 @topic
+def small_fault(facts: Facts) -> Words:
+    return Words("The error is no larger than 16-bit steps may give, but it is not theirs.")
+
+
+@topic
 def varies(facts: Facts) -> Words:
     return Words(f"{facts['runs']} runs gave {facts['results']} different results.")

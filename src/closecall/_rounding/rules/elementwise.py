@@ -28,7 +28,7 @@ _FAST_FLOORS = {"sin": 2**-11, "cos": 2**-11, "log": 2**-21, "log2": 2**-21, "lo
 # A smooth error that swings up to a bound is within three sigma of this share of it.
 _SIGMA_OF_BOUND = 1 / 3
 
-add_rule(Rule(), "add sub rsub _to_copy arange")
+add_rule(Rule(), "rsub _to_copy arange")
 
 
 def _inexact_inputs(step: Step) -> dict[int, Tensor]:

@@ -43,7 +43,8 @@ def matrix_product(step: Step) -> Error:
     (a, b), y = step.inputs, step.result
     depth = a.shape[-1] * (2 if y.is_complex() else 1)
     cut = operand_format(step.node, step.contract, step.arithmetic)
-    if not step.thorough and not cut and step.contract.accumulator_rounding == "nearest":
+    is_plain = not cut and step.contract.accumulator_rounding == "nearest"
+    if not step.thorough and is_plain and not _is_vector_product(y):
         return _as_noisy_operand(a, depth, step.accumulator)
     squares = magnitude(a).square() @ magnitude(b).square()
     partials = any_order(depth, squares, magnitude(y))
@@ -53,6 +54,8 @@ def matrix_product(step: Step) -> Error:
         if bias := _relative_drift(a, b, step.accumulator) * BIAS_SHARE:
             error.shared = finite(y) * bias
     error.scattered = from_partials(partials, step.accumulator)
+    if _is_vector_product(y) and step.inside.is_half and depth > 1:
+        error.scattered = error.scattered.hypot(from_partials(squares.clone(), step.inside))
     if cut and cut.fraction_bits < step.operands.fraction_bits:
         error.inputs = {index: rounding(x, cut) for index, x in enumerate(step.inputs)}
         if step.thorough:  # what is already on the grid loses nothing
@@ -70,6 +73,11 @@ def matrix_product(step: Step) -> Error:
         stored = from_partials(any_order(splits, squares, magnitude(y)), step.operands)
         error.scattered = error.scattered.hypot(stored)
     return error
+
+
+def _is_vector_product(y: Tensor) -> bool:
+    """No matrix unit serves these, so they are often a stored product and then a sum."""
+    return 1 in y.shape[-2:]
 
 
 def _as_noisy_operand(a: Tensor, depth: int, format: Format) -> Error:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._formats import Format
 from ..._tape.execute import run
 from ..._tape.parts.products import STEP_ERROR
-from ..._tape.program import substitute
+from ..._tape.program import Value, substitute
 from ..noise import finite, rounding, ulp, unit
 from .registry import Error, Step, model_of
 
@@ -23,6 +23,7 @@ _BINADES = 4
 _CHANCE = 4
 # Equal terms lose the same quarter of an ulp, on average, at each of n steps: about 0.2 n u.
 _EQUAL_TERMS_DRIFT = 0.2
+_SCALINGS = ("mul", "div", "neg", "masked_fill", "reshape", "squeeze", "detach", "clone")
 
 
 def any_order(count: Any, squares: Tensor, total: Tensor) -> Tensor:
@@ -73,6 +74,30 @@ def total(step: Step) -> Error:
     return Error(from_partials(partials, format).reshape(y.shape), bias.reshape(y.shape))
 
 
+@model_of("add sub")
+def addition(step: Step) -> Error:
+    """A sum and what is added to it may share one accumulator, and so all its roundings."""
+    inputs, y = step.node.inputs, step.result
+    if len(inputs) != 2 or any(value.shape != y.shape for value in inputs):
+        return Error()
+    counts = [_terms_behind(value) for value in inputs]
+    if max(counts) < MIN_BIASED_TERMS:
+        return Error()
+    other = step.inputs[counts[0] > counts[1]].abs().double()
+    return Error(from_partials(other.square() * max(counts), step.accumulator))
+
+
+def _terms_behind(value: Value) -> int:
+    """The length of the sum that this value is, or is a constant multiple of."""
+    node = value.node
+    while node is not None and node.name in _SCALINGS:
+        floats = [each for each in node.inputs if each.is_float]
+        node = floats[0].node if len(floats) == 1 else None
+    if node is None or node.name != "sum":
+        return 0
+    return node.inputs[0].size // max(node.results[0].size, 1)
+
+
 @model_of("cumsum")
 def running_total(step: Step) -> Error:
     """A serial scan carries each error onward; a tree scan rounds log2(n) sums of parts."""
@@ -113,7 +138,7 @@ def _applied_to(step: Step, change: Any) -> Tensor:
 
 @model_of("""
     index_add scatter_add index_put _index_put_impl _unsafe_index_put put bincount col2im
-    embedding_dense_backward unfold_backward reflection_pad1d_backward reflection_pad2d_backward
+    unfold_backward reflection_pad1d_backward reflection_pad2d_backward
     reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward
     replication_pad3d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward
     adaptive_max_pool2d_backward adaptive_max_pool3d_backward upsample_nearest1d_backward

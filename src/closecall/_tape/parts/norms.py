@@ -1,4 +1,4 @@
-"""Layer, RMS, group and batch norm. Their backward passes come from torch's decompositions."""
+"""Layer, RMS, group and batch norm. Most backward passes come from torch's decompositions."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..primitives import allow
+from .products import STEP_ERROR
 from .reductions import mean, moments
 from .registry import parts_of
 
@@ -34,6 +36,26 @@ def layer_norm(
     centred, variance, centre = moments(x, _last_dims(x, normalized_shape))
     scale = (variance + eps).rsqrt()
     return _affine(centred * scale, weight, bias), centre, scale
+
+
+@parts_of("native_layer_norm_backward")
+def layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    normalized_shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dims, count = _last_dims(x, normalized_shape), math.prod(normalized_shape)
+    normed, scaled = (x - mean) * rstd, _affine(grad, weight, None)
+    slope = (scaled * normed).sum(dims, True)
+    # Kernels also work it out as sum(g x) - mean * sum(g), which cancels if the mean is large.
+    cancelled = (scaled**2).sum(dims, True).sqrt() * mean * rstd
+    slope = allow(slope, cancelled, STEP_ERROR * math.sqrt(count))
+    grad_x = (scaled - (scaled.sum(dims, True) + normed * slope) / count) * rstd
+    rows = (math.prod(x.shape[: dims[0]]), *normalized_shape)
+    return grad_x, (grad * normed).reshape(rows).sum(0), grad.reshape(rows).sum(0)
 
 
 @parts_of("_fused_rms_norm")

@@ -52,6 +52,18 @@ def nansum(x: Tensor, dim: Dims) -> Tensor:
     return torch.where(x.isnan(), 0, x).sum(_dims(x, dim))
 
 
+@parts_of("embedding_dense_backward")
+def embedding_backward(
+    grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    indices, rows = indices.flatten(), grad.reshape(indices.numel(), grad.shape[-1])
+    if scale_grad_by_freq:
+        counts = indices.new_zeros(num_weights).index_add(0, indices, torch.ones_like(indices))
+        rows = rows / counts[indices, None]
+    rows = rows.masked_fill((indices == padding_idx)[:, None], 0)
+    return rows.new_zeros(num_weights, rows.shape[1]).index_add(0, indices, rows)
+
+
 @parts_of("trace")
 def trace(x: Tensor) -> Tensor:
     return x.diagonal().sum()
