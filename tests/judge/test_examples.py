@@ -1,0 +1,27 @@
+"""The examples, run as a user runs them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "verdicts", "phrases"),
+    [
+        ("rmsnorm", ["bug, block"], ["9856..9983"]),
+        ("batchnorm", ["rounding"], ["With this one, 0 fail"]),
+        ("addmm", ["precision-loss, float32"], ["gradcheck fails"]),
+    ],
+    ids=["rmsnorm", "batchnorm", "addmm"],
+)
+def test_an_example_gives_its_verdicts(name, verdicts, phrases):
+    run = subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert re.findall(r"^closecall: (.*) \(", run.stdout, re.MULTILINE) == verdicts
+    for phrase in phrases:
+        assert phrase in run.stdout
