@@ -13,6 +13,7 @@ from .._rounding.rules.sums import as_rows
 from .._tape.program import Node, argument
 from .._verdict import Finding
 from .case import Case, Guess, kinds_of, place, torch_dtype, unchanged
+from .intermediates import narrow_result
 
 SIMULATED = ("sum", "cumsum", "mm", "bmm", "index_add", "scatter_add")
 # Vector units keep this many running sums side by side.
@@ -29,7 +30,12 @@ _MIN_TELLING_STEPS = 4
 
 
 def long_guesses(case: Case) -> Iterator[Guess]:
-    return guesses(case, _MIN_TELLING_STEPS)
+    """Those that a total which is merely stored in 16 bits does not rival."""
+    for guess in guesses(case, _MIN_TELLING_STEPS):
+        store = partial(narrow_result, FORMATS[guess.finding.facts["format"]])
+        rival = case.predict(dict.fromkeys(guess.changes, store))
+        if rival is None or (case.z - case.in_sigma(case.stored(rival))).norm() > case.size / 2:
+            yield guess
 
 
 def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:

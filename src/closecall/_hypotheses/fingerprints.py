@@ -35,7 +35,7 @@ UNMISTAKABLE: Families = (
     accumulators.long_guesses,
     lost_terms.guesses,
     miscounted.guesses,
-    intermediates.site_guesses,
+    intermediates.foreign_guesses,
 )
 # A fingerprint leaves less than this share of the error, or only what rounding may leave.
 _MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats import Format
+from .._formats import FLOAT64, Format, coarsest, format_of
 from .._rounding.noise import round_to
 from .._rounding.rules import rule_for
 from .._rounding.scalars import rounded, scalar_positions
@@ -42,11 +42,17 @@ def broad_guesses(case: Case) -> Iterator[Guess]:
                 )
 
 
-def site_guesses(case: Case) -> Iterator[Guess]:
+def foreign_guesses(case: Case) -> Iterator[Guess]:
+    """In a format that is coarser than any in the program's own data."""
+    own = coarsest(FLOAT64, *(format_of(leaf.dtype) for leaf in case.program.leaves))
+    return site_guesses(case, own)
+
+
+def site_guesses(case: Case, own: Format = FLOAT64) -> Iterator[Guess]:
     for nodes in sites(case.nodes()):
-        for format in case.narrower:
+        for format in (each for each in case.narrower if each.eps > own.eps):
             if _lossy(case, nodes, format):
-                changes = dict.fromkeys(nodes, partial(_narrow_result, format))
+                changes = dict.fromkeys(nodes, partial(narrow_result, format))
                 yield Guess(finding(nodes, format, "result"), changes)
                 for index in _given_inputs(nodes):
                     changes = dict.fromkeys(nodes, partial(_narrow_input, format, index))
@@ -78,7 +84,7 @@ def _round(format: Format, x: Any) -> Any:
     return round_to(x, format) if is_float else x
 
 
-def _narrow_result(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+def narrow_result(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
     return round_to(unchanged(node, args, kwargs), format)
 
 
@@ -97,7 +103,7 @@ def _constants(format: Format, node: Node, args: Any) -> tuple[Any, ...]:
 def _all_narrow(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
     if format.name == "float32":  # 16-bit kernels hold their constants in float32
         args = _constants(format, node, args)
-    return _narrow_result(format, node, substitute(args, Tensor, partial(_round, format)), kwargs)
+    return narrow_result(format, node, substitute(args, Tensor, partial(_round, format)), kwargs)
 
 
 def _with_narrow_constants(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:

@@ -15,7 +15,7 @@ Results = list[Any]  # one entry for each of a node's outputs
 # Gets a node and its arguments, and gives its results, or None to leave it alone.
 Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
 
-_COPIES = ("clone", "detach", "alias", "closecall::allow")
+_COPIES = ("detach", "alias", "closecall::allow")
 _DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
 
 
@@ -29,8 +29,17 @@ def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[s
 
 def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     """The node's results in float64, from arguments in float64."""
+    if node.name == "clone":
+        return [args[0].contiguous()]
     if node.name in _COPIES:  # nothing in a replay is ever written to
         return [args[0]]
+    if node.name.startswith("_") and node.name != "_to_copy":  # may trust its caller's layout
+        args = substitute(args, Tensor, Tensor.contiguous)
+    if node.sparse:
+        like = node.sparse
+        args = tuple(
+            x.sparse_mask(like[i].to(x.dtype)) if i in like else x for i, x in enumerate(args)
+        )
     if node.name in _DEPENDS_ON_DTYPE:
         dtypes = iter(value.dtype for value in node.inputs)
         args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))
@@ -46,7 +55,7 @@ def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
         reason = f"it does not run in float64 on the CPU ({describe(error)})"
         raise CannotFollow(reason, node.source.op) from error
     for value, result in zip(node.outputs, results, strict=False):
-        if value is not None and result.shape != value.shape:
+        if value is not None and value.is_float and result.shape != value.shape:
             raise CannotFollow("it gives another shape in float64", node.source.op)
     return results
 

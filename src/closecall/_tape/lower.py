@@ -30,7 +30,7 @@ def lower(program: Program, is_primitive: IsPrimitive) -> Program:
 
     def expand(node: Node) -> list[Value | None] | None:
         _normalise(node)
-        if is_primitive(node) and not node.mutates:
+        if node.sparse or (is_primitive(node) and not node.mutates):
             return None
         template = _template(
             node.op, _signature((node.args, node.kwargs)), node.mutates, is_primitive

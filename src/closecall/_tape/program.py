@@ -63,6 +63,8 @@ class Node:
     mutates: tuple[str, ...] = ()
     # What the op returned, where its answer is one of several equally right ones.
     recorded: Sequence[torch.Tensor] = ()
+    # Values are dense. An op for sparse tensors gets these arguments back with their patterns.
+    sparse: dict[int, torch.Tensor] = field(default_factory=dict)
     serial: int = field(default_factory=lambda: next(_serial_numbers))
 
     def __post_init__(self) -> None:
@@ -92,7 +94,9 @@ class Node:
     def copy(self, swap: Callable[[Value], Any]) -> "Node":
         """The same call on other values, as yet without outputs."""
         args, kwargs = substitute((self.args, self.kwargs), Value, swap)
-        return Node(self.op, args, kwargs, self.source, [], self.mutates, self.recorded)
+        return Node(
+            self.op, args, kwargs, self.source, [], self.mutates, self.recorded, self.sparse
+        )
 
 
 class Program:

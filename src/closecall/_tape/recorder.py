@@ -31,6 +31,11 @@ _SETS_SHAPE = {
 }
 # Their vectors are fixed only up to a sign or a phase.
 _FREE_PHASE = {"_linalg_svd", "_linalg_eigh", "linalg_eig"}
+# Their results depend on which elements are stored, even if those are zeros.
+_NEEDS_SPARSE = {
+    *("sparse_sampled_addmm", "_sparse_mm_reduce_impl", "sparse_mask"),
+    *("_sparse_softmax", "_sparse_log_softmax"),
+}
 
 
 class Recorder(TorchDispatchMode):
@@ -140,8 +145,13 @@ class Recorder(TorchDispatchMode):
             self.decisions.append((value, frozen := tensor.detach().clone()))
             return Value.leaf(frozen, "constant")
 
+        sparse = {
+            index: item.detach().cpu()
+            for index, item in enumerate(args if op_name(op) in _NEEDS_SPARSE else ())
+            if isinstance(item, Tensor) and item.layout != torch.strided
+        }
         args, kwargs = substitute((args, kwargs), Tensor, value_of)
-        return Node(op, args, kwargs, self._sources.of(op), mutates=written)
+        return Node(op, args, kwargs, self._sources.of(op), mutates=written, sparse=sparse)
 
     def _bind(self, node: Node, results: list[Any], written: list[Tensor]) -> None:
         for result in results:

@@ -12,6 +12,8 @@ from .registry import Error, Rule, Step
 
 # These mix all the entries of a matrix, so each is only good relative to the matrix's norm.
 _LINEAR_ALGEBRA = ("linalg", "cholesky", "triangular_solve", "lu_", "geqrf", "ormqr")
+# These iterate: two or three sweeps a value, each with rotations from both sides.
+_ITERATIVE, _SWEEPS = ("svd", "eig", "pinv", "lstsq"), 6
 # Special functions take a few elementary ones: CUDA lists 4 to 11 ulp as their worst errors.
 _SPECIAL_ULPS = 2 * LIBRARY_ULPS
 # The RMS error of n roundings at the size of the result is about 0.4 sqrt(n) u.
@@ -27,7 +29,7 @@ def _rms(x: Tensor, dims: int) -> Tensor:
 
 def _backward_error(x: Tensor, step: Step) -> Tensor:
     if is_pointwise(step.node.op):  # worked out in registers, after reducing its argument
-        sigma = rounding(x, step.arithmetic, LIBRARY_ULPS)
+        sigma = rounding(x, step.arithmetic, _SPECIAL_ULPS)
     else:  # each input meets others of a typical size, as a coordinate meets its offset
         sigma = rounding(x.abs().hypot(_rms(x, x.ndim)), step.inside, _MIXING_ULPS)
     # Whole numbers are often counts, labels or orders, which no kernel rounds.
@@ -45,6 +47,7 @@ def backward_stable(step: Step) -> Error:
         return Error(rounding(y, step.arithmetic, _SPECIAL_ULPS), inputs=inputs)
     is_linear_algebra = any(word in step.node.name for word in _LINEAR_ALGEBRA)
     steps = max((_steps(x, y) for x in floats.values()), default=1)
+    steps *= _SWEEPS if any(word in step.node.name for word in _ITERATIVE) else 1
     growth = (1 + _PER_ROOT_STEP * math.sqrt(steps)) * unit(step.accumulator)
     if is_linear_algebra:
         cut = operand_format(step.node, step.contract, step.arithmetic)

@@ -38,8 +38,7 @@ def baddbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float
 
 @parts_of("addbmm")
 def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
-    terms = len(batch1) * batch1.shape[-1]
-    return _finish(torch.bmm(batch1, batch2).sum(0), x, beta, alpha, terms)
+    return addmm(x, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta, alpha)
 
 
 @parts_of("mv")
