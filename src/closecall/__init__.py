@@ -4,13 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._api import assert_matches, judge
+    from ._api import assert_gradients, assert_matches, judge, judge_gradients
     from ._errors import InputError
     from ._patterns.compare import compare
     from ._precision import Precision
     from ._verdict import Tolerance, Verdict
 
-__all__ = ["InputError", "Precision", "Tolerance", "Verdict", "assert_matches", "compare", "judge"]
+__all__ = [
+    "InputError",
+    "Precision",
+    "Tolerance",
+    "Verdict",
+    "assert_gradients",
+    "assert_matches",
+    "compare",
+    "judge",
+    "judge_gradients",
+]
 
 # Imported on first use, so that importing closecall loads neither NumPy nor torch.
 _HOMES = {
@@ -18,9 +28,11 @@ _HOMES = {
     "Precision": "_precision",
     "Tolerance": "_verdict",
     "Verdict": "_verdict",
+    "assert_gradients": "_api",
     "assert_matches": "_api",
     "compare": "_patterns.compare",
     "judge": "_api",
+    "judge_gradients": "_api",
 }
 
 

@@ -1,14 +1,17 @@
 """The public functions that need PyTorch. They check their arguments and hand over."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _precision
 from ._errors import InputError
 from ._precision import Precision
 from ._verdict import Verdict
 from ._wording.judging import too_blunt
+
+if TYPE_CHECKING:
+    from ._tape.isolation import Call
 
 
 def judge(
@@ -40,19 +43,10 @@ def judge(
             f"reference must be a function or a Module, not {type(reference).__name__};"
             " to check two arrays against each other, use closecall.compare"
         )
-    if kwargs is not None and not isinstance(kwargs, Mapping):
-        raise InputError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    if isinstance(args, Mapping):
-        raise InputError("args is a dict; pass it as kwargs, or as (args,) if it is one argument")
-    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**63:
-        raise InputError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
-    if find_spec("torch") is None:
-        raise InputError("judging needs PyTorch, which is not installed: pip install torch")
+    call = _call(reference, args, kwargs, seed)
     from ._judging.judge import judge as run
-    from ._tape.isolation import Call
 
-    args = tuple(args) if isinstance(args, list | tuple) else (args,)
-    return run(actual, Call(reference, args, dict(kwargs or {}), seed), request)
+    return run(actual, call, request)
 
 
 def assert_matches(
@@ -70,9 +64,88 @@ def assert_matches(
     With `detect=0.01`, a test too blunt to see a fault of 1% fails too.
     """
     __tracebackhide__ = True
+    _check_detect(detect)
+    _require(judge(actual, reference, args, kwargs, precision=precision, seed=seed), detect)
+
+
+def judge_gradients(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    modes: Sequence[str] = ("reverse",),
+    precision: Precision | str | None = None,
+    seed: int = 0,
+) -> Verdict:
+    """Say whether the derivatives of `fn(*args, **kwargs)` are right, and if not, why.
+
+    Args:
+        fn: Any differentiable callable, or a Module, whose parameters are checked too.
+        args: Its arguments; those that require grad are checked. A bare tensor is one argument.
+        kwargs: Its keyword arguments.
+        modes: "reverse" or "forward" for each order up to the third, innermost first. So
+            `("reverse", "forward")` is forward over reverse. The lower orders are checked too.
+        precision: What a correct kernel may do: a `Precision`, or a name such as "tf32".
+        seed: Seeds the random generators for each call, and the directions that are probed.
+
+    Raises:
+        InputError: Nothing requires grad, `fn` raised, or it has no derivative in these modes.
+    """
+    request = _precision.parse(precision)
+    if not callable(fn):
+        raise InputError(f"fn must be a function or a Module, not {type(fn).__name__}")
+    chosen = tuple(modes) if isinstance(modes, list | tuple) else (modes,)
+    if not 1 <= len(chosen) <= 3 or any(mode not in ("reverse", "forward") for mode in chosen):
+        raise InputError(
+            f"modes must hold 'reverse' or 'forward' one to three times, not {modes!r}"
+        )
+    call = _call(fn, args, kwargs, seed)
+    from ._gradients.judge import judge_gradients as run
+
+    return run(call, tuple(map(str, chosen)), request)
+
+
+def assert_gradients(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    modes: Sequence[str] = ("reverse",),
+    precision: Precision | str | None = None,
+    seed: int = 0,
+    detect: float | None = None,
+) -> None:
+    """Raise AssertionError with the report unless `judge_gradients` says "rounding".
+
+    With `detect=0.01`, a check too blunt to see a gradient that is off by 1% fails too.
+    """
+    __tracebackhide__ = True
+    _check_detect(detect)
+    _require(judge_gradients(fn, args, kwargs, modes=modes, precision=precision, seed=seed), detect)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any, seed: int) -> "Call":
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    if isinstance(args, Mapping):
+        raise InputError("args is a dict; pass it as kwargs, or as (args,) if it is one argument")
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**63:
+        raise InputError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+    if find_spec("torch") is None:
+        raise InputError("judging needs PyTorch, which is not installed: pip install torch")
+    from ._tape.isolation import Call
+
+    args = tuple(args) if isinstance(args, list | tuple) else (args,)
+    return Call(function, args, dict(kwargs or {}), seed)
+
+
+def _check_detect(detect: float | None) -> None:
     if detect is not None and not (isinstance(detect, int | float) and detect > 0):
         raise InputError(f"detect must be a positive number, such as 0.01 for 1%, not {detect!r}")
-    verdict = judge(actual, reference, args, kwargs, precision=precision, seed=seed)
+
+
+def _require(verdict: Verdict, detect: float | None) -> None:
+    __tracebackhide__ = True
     if not verdict:
         raise AssertionError(str(verdict))
     if detect is not None and (verdict.resolution is None or verdict.resolution > detect):

@@ -1,5 +1,7 @@
 """The exceptions that cross layers."""
 
+_MAX_LENGTH = 200  # two lines of a terminal
+
 
 class InputError(ValueError):
     """An argument or a file cannot be used. The message names the cause."""
@@ -15,5 +17,7 @@ class CannotFollow(Exception):
 
 def describe(error: BaseException) -> str:
     """An exception as one short line."""
-    first_line = str(error).strip().partition("\n")[0][:300]
+    first_line = str(error).strip().partition("\n")[0]
+    if len(first_line) > _MAX_LENGTH:
+        first_line = first_line[:_MAX_LENGTH] + "..."
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -1,7 +1,9 @@
 """Floating-point formats as plain data."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cache
 
 # A rounding error is uniform within half an ulp either way, so this is its RMS in ulp.
 ROUNDING_SIGMA = 1 / math.sqrt(12)
@@ -70,7 +72,8 @@ FORMATS = {
 _COMPLEX_PARTS = {"complex32": FLOAT16, "complex64": FLOAT32, "complex128": FLOAT64}
 
 
-def format_of(dtype: object) -> Format | None:
+@cache
+def format_of(dtype: Hashable) -> Format | None:
     """The format of a torch or NumPy dtype, or of its parts if complex. None for integers."""
     name = str(dtype).removeprefix("torch.")
     return FORMATS.get(name) or _COMPLEX_PARTS.get(name)

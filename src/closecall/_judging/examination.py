@@ -80,23 +80,24 @@ class Examination:
 
     @classmethod
     def of(
-        cls, program: Program, actual: list[Tensor], own: list[Tensor], terms: Terms
+        cls, program: Program, actual: list[Tensor], own: list[Tensor] | None, terms: Terms
     ) -> "Examination":
         self = cls(program, actual, terms, [Tally() for _ in actual], [Tally() for _ in actual])
         for number, chunk in enumerate(chunks(program)):
             reading = stages.read(chunk.program, chunk.take(actual), terms, bool(self._failed))
             if reading.excess > 1:
                 self._failed[number] = reading
-            self._add(chunk, reading, chunk.take(own))
+            self._add(chunk, reading, chunk.take(own) if own else None)
         return self
 
-    def _add(self, chunk: Chunk, reading: Reading, own: list[Tensor]) -> None:
+    def _add(self, chunk: Chunk, reading: Reading, own: list[Tensor] | None) -> None:
         self.lanes = max(self.lanes, reading.lanes)
         for index, (gauge, score) in enumerate(zip(reading.gauges, reading.scores, strict=True)):
             if score.excess > max(1, self.tallies[index].excess):
                 self.worst[index] = chunk, gauge
             self.tallies[index].add(gauge, score)
-            self.own_tallies[index].add(gauge, gauge.score(own[index]))
+            if own:
+                self.own_tallies[index].add(gauge, gauge.score(own[index]))
             rtol, atol = tolerance.bounds(gauge)
             self.rtol, self.atol = max(self.rtol, rtol), max(self.atol, atol)
 

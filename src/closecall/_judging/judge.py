@@ -30,11 +30,11 @@ def judge(actual: Any, reference: Call, request: Request) -> Verdict:
     except InputError:
         raise
     except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault
-        return _obstacle(error).verdict(str(request.declared))
+        return obstacle(error).verdict(str(request.declared))
     return verdicts[0] if len(verdicts) == 1 else _varying(verdicts)
 
 
-def _obstacle(error: Exception) -> Finding:
+def obstacle(error: Exception) -> Finding:
     facts = {"reason": str(error), "traceback": "".join(traceback.format_exception(error))}
     if isinstance(error, CannotFollow):
         return Finding("undecided", None, "cannot_follow", facts, where=Where(op=error.op))

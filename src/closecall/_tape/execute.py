@@ -1,6 +1,6 @@
 """Run a program: exactly, with chosen nodes changed, or as it was recorded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -81,25 +81,28 @@ def _call(
     return list(leaves([[] if result is None else [result], written]))
 
 
-def evaluate(program: Program, override: Override | None = None) -> list[Tensor]:
-    """The exact outputs of a lowered program."""
+def evaluate(
+    program: Program, override: Override | None = None, given: Mapping[Value, Tensor] | None = None
+) -> list[Tensor]:
+    """The exact outputs of a lowered program. `given` holds wide values for any of its leaves."""
 
     def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
         return (override and override(node, args, kwargs)) or run_exact(node, args, kwargs)
 
-    return _walk(program, widen, step)
+    return _walk(program, widen, step, dict(given or {}))
 
 
 def evaluate_as_recorded(program: Program) -> list[Tensor]:
     """The outputs of a program that was never lowered, in its own dtypes, on its own devices."""
-    return _walk(program, lambda data: data, lambda node, *call: _call(node.op, node, *call))
+    return _walk(program, lambda data: data, lambda node, *call: _call(node.op, node, *call), {})
 
 
 def _walk(
-    program: Program, load: Callable[[Tensor], Tensor], step: Callable[..., Sequence[Any]]
+    program: Program,
+    load: Callable[[Tensor], Tensor],
+    step: Callable[..., Sequence[Any]],
+    live: dict[Value, Tensor],
 ) -> list[Tensor]:
-    live: dict[Value, Tensor] = {}
-
     def fetch(value: Value) -> Tensor:
         if value not in live:
             assert value.data is not None

@@ -62,7 +62,7 @@ def isolated(call: Call, keep_weights: bool = False) -> Iterator[tuple[Any, Any]
                     _keep_attributes(module, stack)
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
             _keep_tensor(tensor, stack, keep_weights)
-        yield _Copier().copy((call.args, call.kwargs))
+        yield Copier().copy((call.args, call.kwargs))
 
 
 @contextmanager
@@ -71,17 +71,28 @@ def _seeded(seed: int) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        if (device := torch.accelerator.current_accelerator()) is not None:
-            backend = torch.get_device_module(device)
-            # A device that has not been used yet is not woken up for this.
-            if getattr(backend, "is_initialized", backend.is_available)():
-                for index in range(backend.device_count()):
-                    stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
-                getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
+        if backend := _device_module():
+            for index in range(backend.device_count()):
+                stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
+        seed_generators(seed)
         yield
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if backend := _device_module():
+        getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
+
+
+def _device_module() -> Any:
+    """The accelerator's module. A device that has not been used yet is not woken up for this."""
+    device = torch.accelerator.current_accelerator()
+    backend = device and torch.get_device_module(device)
+    return (
+        backend if backend and getattr(backend, "is_initialized", backend.is_available)() else None
+    )
 
 
 def _held_by(roots: list[Any]) -> list[Any]:
@@ -132,12 +143,15 @@ def _keep_tensor(tensor: Tensor, stack: ExitStack, keep_values: bool) -> None:
         stack.callback(put_back, tensor.detach().clone())
 
 
-class _Copier:
-    """Deep copies that keep strides, and keep aliases aliased."""
+class Copier:
+    """Deep copies that keep strides, and keep aliases aliased.
 
-    def __init__(self) -> None:
+    `given` holds tensors to use in place of copies, by the id of the original.
+    """
+
+    def __init__(self, given: Mapping[int, Tensor] | None = None) -> None:
         self._storages: dict[StorageWeakRef, torch.UntypedStorage] = {}
-        self._tensors: dict[int, Tensor] = {}
+        self._tensors = dict(given or {})
 
     def copy(self, item: Any) -> Any:
         if isinstance(item, Tensor):

@@ -33,6 +33,7 @@ class Tape:
     observed: Precision  # what its devices and PyTorch's flags allow
     decisions: list[tuple[Value, Tensor]]
     reads_floats: bool  # whether a computed float became a Python number
+    inputs: list[Value]  # the tensors among the arguments
 
 
 class _Exits(TorchFunctionMode):
@@ -89,9 +90,10 @@ def record(reference: Call, devices: set[torch.device]) -> Tape:
 def _record(reference: Call, devices: set[torch.device]) -> Tape:
     recorder = Recorder()
     with isolated(reference) as (args, kwargs):
-        for leaf in flatten((args, kwargs)).values():
-            if isinstance(leaf, Tensor):
-                recorder.memory.adopt(leaf, "input")
+        tensors = [leaf for leaf in flatten((args, kwargs)).values() if isinstance(leaf, Tensor)]
+        for tensor in tensors:
+            recorder.memory.adopt(tensor, "input")
+        inputs = list(map(recorder.memory.read, tensors))
         try:
             results = _results(run_reference(recorder, reference.function, args, kwargs))
             values = [_value(recorder, result) for result in results.values()]
@@ -100,7 +102,8 @@ def _record(reference: Call, devices: set[torch.device]) -> Tape:
         finally:
             recorder.restore()
     reads_floats = any(value.node for value, _ in recorder.read_as_numbers)
-    return Tape(Program(values), list(results), outputs, observed, recorder.decisions, reads_floats)
+    program, paths = Program(values), list(results)
+    return Tape(program, paths, outputs, observed, recorder.decisions, reads_floats, inputs)
 
 
 def run_reference(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """The one place that turns findings into words."""
 
-from . import comparing, faults, judging, patterns
+from . import comparing, faults, gradients, judging, patterns
 from .report import report, summary
 
-__all__ = ["comparing", "faults", "judging", "patterns", "report", "summary"]
+__all__ = ["comparing", "faults", "gradients", "judging", "patterns", "report", "summary"]

@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+from .gradients import on_its_side
 from .topics import TOPICS, Facts, Words, count, number, share
 
 _MAX_NOTES = 2
+# Ratios this large come from a NaN, or from an element that allows no error at all.
+_BEYOND_MEASURE = 1e30
 
 
 def _words(evidence: Facts, where: Facts | None) -> Words:
     wording = TOPICS.get(evidence.get("finding", ""))
-    return wording({**evidence, "where": where or {}}) if wording else Words("")
+    words = wording({**evidence, "where": where or {}}) if wording else Words("")
+    return on_its_side(words, evidence) if "side" in evidence and "modes" in evidence else words
 
 
 def summary(evidence: Facts, where: Facts | None) -> str:
@@ -27,7 +31,7 @@ def report(verdict: Facts) -> str:
 
 def _rows(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     evidence = verdict["evidence"]
-    yield "where", _place(verdict["where"] or {})
+    yield "where", _place(verdict["where"] or {}, "input" if "input" in evidence else "output")
     yield "error", _error(evidence)
     yield "worst", _worst(evidence.get("worst"))
     yield "contract", _contract(verdict)
@@ -37,8 +41,8 @@ def _rows(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     yield "next", _words(evidence, verdict["where"]).advice
 
 
-def _place(where: Facts) -> str:
-    parts = [f"output {where['output']!r}"] if where.get("output") is not None else []
+def _place(where: Facts, noun: str) -> str:
+    parts = [f"{noun} {where['output']!r}"] if where.get("output") is not None else []
     if where.get("ranges"):
         spans = (str(a) if a == b else f"{a}..{b}" for a, b in where["ranges"])
         parts.append(f"[{', '.join(spans)}]")
@@ -52,9 +56,9 @@ def _error(evidence: Facts) -> str:
     parts = []
     if evidence.get("mismatched"):
         parts.append(f"{evidence['mismatched']:,} of {count(evidence['total'], 'element')} wrong")
-    if evidence.get("relative_error"):
+    if 0 < (evidence.get("relative_error") or 0) < _BEYOND_MEASURE:
         parts.append(f"{share(evidence['relative_error'])} of the result's norm")
-    if evidence.get("rms_z"):
+    if 0 < (evidence.get("rms_z") or 0) < _BEYOND_MEASURE:
         parts.append(f"{number(evidence['rms_z'])} times what rounding may give (RMS)")
     return "; ".join(parts)
 

@@ -26,7 +26,7 @@ def number(value: complex, digits: int = 2) -> str:
     """1.2e-5 rather than 1.2e-05, and 1,400 rather than 1.4e+03."""
     if isinstance(value, complex):
         return f"{value:.{digits}g}"
-    if isinstance(value, int) or 10**digits <= abs(value) < 1e6:
+    if isinstance(value, int) or 10**digits - 0.5 <= abs(value) < 1e6:
         return f"{value:,.0f}"
     return f"{value:.{digits}g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 

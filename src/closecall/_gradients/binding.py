@@ -1,0 +1,116 @@
+"""The user's callable as a function from its variables to its differentiable outputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .._arrays.nesting import Path, flatten, label
+from .._errors import InputError
+from .._tape.isolation import Call, Copier, seed_generators
+from .space import ShapeChanged, Slot
+
+
+class Bound:
+    """Each call starts from the same generators, buffers and other arguments."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._module = call.function if isinstance(call.function, torch.nn.Module) else None
+        leaves = flatten(dict(enumerate(call.args)) | call.kwargs)
+        named: list[tuple[Any, Any]] = [(label(path), leaf) for path, leaf in leaves.items()]
+        named += self._module.named_parameters() if self._module else []
+        # A tensor that is passed twice is one variable, under its first name.
+        self._variables: dict[int, tuple[Any, Tensor]] = {}
+        for name, leaf in named:
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                self._variables.setdefault(id(leaf), (name, _usable(name, leaf)))
+        if not self._variables:
+            raise InputError(
+                "nothing requires grad: call requires_grad_() on the arguments to check,"
+                " or pass a Module whose parameters do"
+            )
+        self.start = [_stored(tensor).detach() for _, tensor in self._variables.values()]
+        names = (name for name, _ in self._variables.values())
+        self.inputs = list(map(Slot.of, names, self.start))
+        self._paths: list[Path] = []
+
+    def find_outputs(self) -> list[Slot]:
+        """Float outputs that are marked as not differentiable are left out, unless all are."""
+        results = self._run([tensor.clone().requires_grad_() for tensor in self.start])
+        floats = {p: y for p, y in results.items() if y.is_floating_point() or y.is_complex()}
+        if not floats:
+            raise InputError("the function returned no floating-point tensor to differentiate")
+        chosen = {path: y for path, y in floats.items() if y.requires_grad} or floats
+        self._paths = list(chosen)
+        return [Slot.of(label(path) or 0, y) for path, y in chosen.items()]
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        results = self._run(tensors)
+        if not all(path in results for path in self._paths):
+            raise ShapeChanged
+        return [dense(results[path]) for path in self._paths]
+
+    def _run(self, tensors: Sequence[Tensor]) -> dict[Path, Tensor]:
+        pairs = zip(self._variables.items(), tensors, strict=True)
+        given = {key: _laid_out_like(original, tensor) for (key, (_, original)), tensor in pairs}
+        copier, function, module = Copier(given), self.call.function, self._module
+        with _disable_current_modes(), torch._C._DisableFuncTorch():
+            args, kwargs = copier.copy((self.call.args, self.call.kwargs))
+            state = copier.copy(dict(module.named_buffers())) if module else {}
+            seed_generators(self.call.seed)
+        if module:
+            state |= {name: given[id(p)] for name, p in module.named_parameters() if id(p) in given}
+        if module and state:
+            returned = torch.func.functional_call(module, state, args, kwargs)
+        else:
+            returned = function(*args, **kwargs)
+        return {path: y for path, y in flatten(returned).items() if isinstance(y, Tensor)}
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _usable(name: Any, tensor: Tensor) -> Tensor:
+    if tensor.is_meta or tensor.is_nested or tensor.itemsize == 1:
+        kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else "float8"
+        raise InputError(f"input {name!r} is a {kind} tensor, whose gradient cannot be checked")
+    return tensor
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    """The numbers that can vary: of a sparse tensor, those that it stores."""
+    if tensor.layout == torch.strided:
+        return tensor
+    return (tensor.detach().coalesce() if tensor.is_sparse else tensor.detach()).values()
+
+
+def _laid_out_like(original: Tensor, values: Tensor) -> Tensor:
+    """A copy, which in-place ops may write to, with the strides or the pattern of `original`."""
+    if original.is_sparse:
+        indices = original.detach().coalesce().indices()
+        return torch.sparse_coo_tensor(indices, values, original.shape, is_coalesced=True)
+    if original.layout != torch.strided:
+        by_rows = original.layout in (torch.sparse_csr, torch.sparse_bsr)
+        names = ("crow_indices", "col_indices") if by_rows else ("ccol_indices", "row_indices")
+        starts, others = (getattr(original.detach(), name)() for name in names)
+        return torch.sparse_compressed_tensor(
+            starts, others, values, original.shape, layout=original.layout
+        )
+    if original.is_conj():
+        return _laid_out_like(original.conj(), values.conj()).conj()
+    if original.is_contiguous() or _may_overlap(original):
+        return values.clone(memory_format=torch.contiguous_format)
+    return values.new_empty_strided(original.shape, original.stride()).copy_(values)
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,156 @@
+"""After a mismatch: which input, which of its elements, and in what pattern."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._patterns import location, values
+from .._patterns.difference import Difference
+from .._verdict import Finding, Ranges, Where
+from .probes import Probe, Prober, Reading, only
+from .space import Slot, norm, part_of
+
+# Each number costs some thirty runs of the function. Beyond this many, a sample stands in.
+_MAX_WHOLE, _SAMPLED = 144, 24
+# A reading's bar is about this many times its RMS error.
+_SIGMAS_PER_BAR = 4.0
+# A guess fits if it leaves under this share of the error.
+_REMAINING = 0.1
+
+
+def bisect(span: range, pick: Callable[[range, range], range]) -> int:
+    while len(span) > 1:
+        span = pick(span[: len(span) // 2], span[len(span) // 2 :])
+    return span[0]
+
+
+def index_in(slot: Slot, offset: int) -> list[int]:
+    return [int(each) for each in np.unravel_index(offset // slot.parts, slot.shape)]
+
+
+class Culprit:
+    def __init__(self, prober: Prober, probe: Probe) -> None:
+        self.prober, self.probe, self.weights = prober, probe, probe.worst.weights
+        self._claims: dict[int, Tensor] = {}
+        worst = bisect(probe.span, lambda *halves: max(halves, key=self._excess))
+        self.slot, self.span = prober.level.inputs.owner(worst)
+
+    def _read(self, direction: Tensor, *weightings: Tensor) -> list[Reading]:
+        prober = self.prober
+        found = prober.slope(direction, self.probe.noise)
+        for weights in weightings if prober.level.is_reverse else ():
+            if id(weights) not in self._claims:
+                self._claims[id(weights)] = prober.claims(prober.x, weights)
+        return [prober.read(direction, found, w, claim=self._claims.get(id(w))) for w in weightings]
+
+    def _excess(self, span: range) -> float:
+        return self._read(only(self.probe.direction, span), self.weights)[0].excess
+
+    def finding(self) -> Finding:
+        is_whole = len(self.span) <= _MAX_WHOLE
+        elements = list(range(len(self.span) // self.slot.parts)) if is_whole else self._sample()
+        differences = self._differences(elements, is_whole)
+        difference = differences[-1]
+        figures = location.figures(difference)
+        pattern = self._pattern(differences, is_whole)
+        ranges = location.extent(difference)
+        if not is_whole:
+            pattern = pattern or self._place(elements, difference)
+            ranges = _ranges(self.slot, elements[0], elements[-1])
+            figures = {"worst": figures["worst"], "sampled": len(elements)}
+            if worst := figures["worst"]:
+                worst["index"] = index_in(self.slot, elements[worst["index"][0]] * self.slot.parts)
+        facts: dict[str, Any] = {"input": self.slot.name, **figures}
+        if pattern:
+            facts["pattern"] = {"finding": pattern.topic, **pattern.facts}
+        where = Where(output=self.slot.name, ranges=ranges)
+        is_firm = bool((difference.z > 2 * difference.limit).any())
+        return Finding("bug", pattern and pattern.cause, "wrong_gradient", facts, is_firm, where)
+
+    def _sample(self) -> list[int]:
+        """The first and the last wrong element, and some between."""
+        first = bisect(self.span, lambda left, right: left if self._excess(left) > 1 else right)
+        last = bisect(self.span, lambda left, right: right if self._excess(right) > 1 else left)
+        ends = [(each - self.span.start) // self.slot.parts for each in (first, last)]
+        return sorted(set(np.linspace(ends[0], ends[1], _SAMPLED).round().astype(int).tolist()))
+
+    def _differences(self, elements: list[int], is_whole: bool) -> list[Difference]:
+        """Under real weights too, since only they show a missing conjugate for what it is."""
+        outputs, parts = self.prober.level.outputs, self.slot.parts
+        real = outputs.pack([each.real for each in outputs.wide(self.weights)])
+        self._weightings = [self.weights] if real.equal(self.weights) else [real, self.weights]
+        positions = [self.span[each * parts + part] for each in elements for part in range(parts)]
+        scale = self.prober.scale(is_relative=False)
+        table = [self._read(only(scale, range(at, at + 1)), *self._weightings) for at in positions]
+        slot = self.slot if is_whole else replace(self.slot, shape=(len(elements),))
+
+        def gradient(column: int, field: str) -> Any:
+            numbers = scale.new_tensor([getattr(row[column], field) for row in table])
+            return slot.shaped((numbers / scale[positions]).nan_to_num(0.0)).numpy()
+
+        return [
+            Difference(
+                gradient(column, "analytic"),
+                gradient(column, "numerical"),
+                np.abs(gradient(column, "bar")) / _SIGMAS_PER_BAR,
+                _SIGMAS_PER_BAR,
+                slot.format,
+            )
+            for column in range(len(self._weightings))
+        ]
+
+    def _pattern(self, differences: list[Difference], is_whole: bool) -> Finding | None:
+        difference = differences[-1]
+        if not difference.actual.any() and (is_whole or self._claims_nothing()):
+            return Finding("bug", "zero-gradient", "zero_gradient")
+        is_partial = not is_whole and not self._fails_all_over()
+        relations = (values.relation(each) for each in differences if not is_partial)
+        found = next(filter(None, relations), None) or self._transposed()
+        return found or (location.locate(difference) if is_whole else None)
+
+    def _claims_nothing(self) -> bool:
+        return not self._read(only(self.probe.direction, self.span), self.weights)[0].analytic
+
+    def _fails_all_over(self) -> bool:
+        quarter = len(self.span) // 4
+        return min(map(self._excess, (self.span[:quarter], self.span[-quarter:]))) > 1
+
+    def _transposed(self) -> Finding | None:
+        """Whether the claim is the Jacobian's transpose, which has the same shape if square."""
+        prober = self.prober
+        if len(self.span) != prober.level.outputs.size or not prober.level.is_reverse:
+            return None
+        direction = only(self.probe.direction, self.span)
+        found = prober.slope(direction, self.probe.noise)
+        claim = part_of(prober.claims(prober.x, part_of(direction, self.span)), self.span)
+        left = torch.relu((claim - found.value).abs() - found.error)
+        is_transposed = norm(left) + norm(found.error) < _REMAINING**2 * norm(found.value)
+        is_symmetric = self.probe.worst.excess * self.probe.worst.bar < _REMAINING * abs(
+            self.probe.worst.numerical
+        )
+        if not is_transposed or is_symmetric:
+            return None
+        return Finding("bug", "layout", "transposed_jacobian")
+
+    def _place(self, elements: list[int], difference: Difference) -> Finding | None:
+        first, last, total = elements[0], elements[-1], len(self.span) // self.slot.parts
+        facts = {"first": first, "last": last, "is_flat": len(self.slot.shape) > 1}
+        if first == last:
+            where = {"amount": 1, "indices": [index_in(self.slot, first * self.slot.parts)]}
+            return Finding("bug", "element", "wrong_elements", where)
+        if last - first >= total / 2 or difference.wrong.mean() < 1 / 2:
+            return None
+        return Finding("bug", "tail" if last == total - 1 else "block", "wrong_stretch", facts)
+
+
+def _ranges(slot: Slot, first: int, last: int) -> Ranges:
+    """The box around a stretch of elements in row-major order."""
+    ends = (index_in(slot, each * slot.parts) for each in (first, last))
+    ranges: list[tuple[int, int]] = []
+    for low, high, size in zip(*ends, slot.shape, strict=True):
+        ranges.append((low, high) if all(a == b for a, b in ranges) else (0, size - 1))
+    return tuple(ranges)

@@ -1,0 +1,173 @@
+"""Find the sharpest sound way to probe a function, and any precision that it loses."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from torch import Tensor
+
+from .._errors import CannotFollow, InputError
+from .._formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest
+from .._precision import Precision
+from .._rounding.noise import finite
+from .._verdict import Finding
+from . import recorded
+from .draws import Draws
+from .levels import Level
+from .noise import Noise, measure, narrower_format, span_for, staircase
+from .probes import Prober
+from .recorded import Recording
+from .space import ShapeChanged, norm
+from .survey import Survey
+
+# A claim's elements are each within a rounding or two, at four sigma. Beyond that its noise is
+# measured. A replayed claim can be off only by a constant that was rounded.
+_NATIVE_EPS, _REPLAYED_EPS = 2.0, 0.5
+# A replay stands for the function if it follows a step of 3% to within a third of the change.
+_TEST_STEP, _FOLLOWED = 2.0**-5, 0.3
+
+
+class Inquiry:
+    """`survey` is the one to go by, and `fault` what was found on the way to it."""
+
+    def __init__(self, level: Level, x: Tensor, contract: Precision, draws: Draws) -> None:
+        self.level, self.x, self.contract, self.draws = level, x, contract, draws
+        self.own = _allowed_format(level, contract)
+        self.fault: Finding | None = None
+        self.is_judged = {"values": False, "claims": False}
+        native = Prober(
+            level, x, draws, level.value, self.own, level.derivative, _NATIVE_EPS * self.own.eps
+        )
+        self.survey = Survey.of(self._replayed(native))
+        if not self.is_judged["values"]:
+            self._look_for_steps_in_values()
+        self._look_at_rounding_of_claims()
+        if self.survey.mismatch and not self.survey.kinked:
+            self._look_for_noise_in_claims()
+
+    @cached_property
+    def seed_noise(self) -> Noise:
+        """A derivative is linear in its seed, so whatever is not linear there is rounding."""
+        start, change = (self._ragged_seed() for _ in range(2))
+        return measure(lambda step: self.level.derivative(self.x, start + step * change), 0.5)
+
+    def _ragged_seed(self) -> Tensor:
+        seed = self.draws.ragged(self.level.seeds.size)
+        return seed * self.level.value(self.x).isfinite() if self.level.is_reverse else seed
+
+    def _replayed(self, native: Prober) -> Prober:
+        """Float64 needs no replay to be sharp, unless it is not float64 inside."""
+        values = self._judged("values", recorded.of_values(self.level, self.x))
+        if values is None or (self.own is FLOAT64 and not self.fault):
+            return native
+        if not _follows(values, native):
+            self.is_judged["values"] = self.fault is not None
+            return native
+        prober = replace(native, values=values, value_format=FLOAT64)
+        if self._recorded_claims is not None:
+            error = _REPLAYED_EPS * self._noisiest.eps
+            return replace(prober, claims=self._recorded_claims, claim_error=error)
+        return replace(prober, claim_error=_NATIVE_EPS * self._noisiest.eps)
+
+    @cached_property
+    def _recorded_claims(self) -> Recording | None:
+        return self._judged(
+            "claims", recorded.of_derivative(self.level, self.x, self._ragged_seed())
+        )
+
+    def _judged(self, side: str, recording: Recording | None) -> Recording | None:
+        if recording is None:
+            return None
+        try:
+            fault = recording.fault(self.contract, 0)
+        except CannotFollow:
+            return None
+        self.is_judged[side] = True
+        self._found(side, fault)
+        return recording
+
+    def _found(self, side: str, fault: Finding | None) -> None:
+        if fault and (not self.fault or (fault.kind == "bug" and self.fault.kind != "bug")):
+            self.fault = replace(fault, facts=fault.facts | {"side": side})
+
+    @property
+    def _noisiest(self) -> Format:
+        return coarsest(self.own, FORMATS.get(self.fault.cause or "") if self.fault else None)
+
+    def _look_for_steps_in_values(self) -> None:
+        first = self.survey
+        is_noisy = any(probe.noise.is_foreign_to(self.own) for probe in first.probes)
+        if not (first.mismatch or first.kinked or is_noisy or self.own.is_half):
+            return
+        whole = first.prober.direction(range(len(self.x)), is_relative=False)
+        if (steps := staircase(first.prober.path(whole), self.own)) is None:
+            return
+        error = _NATIVE_EPS * steps[0].eps
+        second = Survey.of(replace(first.prober, value_format=steps[0], claim_error=error))
+        if first.mismatch or not second.mismatch:  # else the steps are the function's own
+            self.survey = second
+            self._found("values", _noise_of(*steps))
+
+    def _look_at_rounding_of_claims(self) -> None:
+        for span in filter(None, self.level.derivatives.spans):
+            noise = self.seed_noise.within(span)
+            if format := narrower_format(noise, self._noisiest):
+                self._suspect_claims(_noise_of(format, noise))
+                return
+
+    def _look_for_noise_in_claims(self) -> None:
+        prober, probe = self.survey.prober, self.survey.mismatch
+        assert probe is not None
+        seed = probe.worst.weights if self.level.is_reverse else probe.direction
+        direction = prober.direction(range(len(self.x)), is_relative=True)
+
+        def path(step: float) -> Tensor:
+            with suppress(InputError, ShapeChanged, CannotFollow):
+                return prober.claims(self.x + step * direction, seed)
+            return seed.new_full((self.level.derivatives.size,), math.nan)
+
+        if steps := staircase(path, self._noisiest):
+            self._suspect_claims(_noise_of(*steps))
+        if self.survey.mismatch:
+            format = FLOAT64 if isinstance(prober.claims, Recording) else self._noisiest
+            sigma = finite(measure(path, span_for(format)).sigma)
+            self.survey = Survey.of(replace(self.survey.prober, claim_sigma=sigma))
+        if self.survey.mismatch and self._noisiest is FLOAT64:  # a float32 constant has no noise
+            looser = Survey.of(replace(self.survey.prober, claim_error=FLOAT32.eps))
+            if not looser.mismatch:
+                self.survey, facts = looser, {"format": FLOAT32.name}
+                self._found("claims", Finding("precision-loss", "float32", "few_digits", facts))
+
+    def _suspect_claims(self, suspicion: Finding) -> None:
+        """Cancellation makes noise too. Where the judge can see the ops, it has the last word."""
+        if self._recorded_claims is None:
+            self._found("claims", suspicion)
+        error = _NATIVE_EPS * self._noisiest.eps
+        if self.survey.mismatch and error > self.survey.prober.claim_error:
+            self.survey = Survey.of(replace(self.survey.prober, claim_error=error))
+
+
+def _allowed_format(level: Level, contract: Precision) -> Format:
+    own = coarsest(level.inputs.format, level.outputs.format)
+    operands = [contract.matmul_operands, contract.conv_operands]
+    if own is FLOAT64:
+        operands = [name for name in operands if name not in ("tf32", "bfloat16x3")]
+    names = (*operands, contract.accumulator, contract.intermediates)
+    return coarsest(own, *(FORMATS.get(name or "") for name in names))
+
+
+def _follows(replay: Recording, native: Prober) -> bool:
+    """A tape may hold as a constant what depends on the inputs: a draw, or a kernel's result."""
+    direction = native.direction(range(len(native.x)), is_relative=True)
+    moved = native.level.inputs.rounded(native.x + _TEST_STEP * direction) - native.x
+    change = native.path(finite(moved))(1) - native.centre
+    exact = replace(native, values=replay)
+    replayed = exact.path(finite(moved))(1) - exact.centre
+    noise = _NATIVE_EPS * native.value_format.eps * norm(native.centre)
+    return norm(finite(change - replayed)) <= _FOLLOWED * norm(finite(change)) + noise
+
+
+def _noise_of(format: Format, noise: Noise) -> Finding:
+    facts = {"format": format.name, "noise": noise.share, "on_grid": noise.grid == format}
+    return Finding("precision-loss", format.name, "narrow_noise", facts, noise.grid == format)

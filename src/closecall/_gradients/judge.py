@@ -1,0 +1,82 @@
+"""Check each order in turn, and ask whether the CPU shares a failure."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import InputError, describe
+from .._judging.judge import obstacle
+from .._precision import Request
+from .._tape.isolation import Call, isolated
+from .._tape.program import substitute
+from .._tape.settings import observed_precision
+from .._verdict import Finding, Verdict
+from .binding import Bound
+from .check import BLUNT_RESOLUTION, Check, Outcome
+from .draws import Draws
+from .levels import levels
+
+
+def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Verdict:
+    bound = Bound(call)
+    devices = {slot.device for slot in bound.inputs}
+    contract = request.settle(observed_precision(devices))
+    try:
+        # The autograd engine must not be left without a graph by the caller's inference mode.
+        with torch.inference_mode(False), isolated(call, keep_weights=True):
+            draws, outcomes = Draws(call.seed), []
+            for level in levels(bound, modes, draws):
+                outcomes.append(Check(level, level.point, contract, draws).outcome())
+                if outcomes[-1].finding.kind != "rounding":
+                    break
+    except InputError:
+        raise
+    except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault
+        return obstacle(error).verdict(str(contract))
+    finding, resolution = _together(outcomes)
+    evidence: dict[str, Any] = {"modes": list(modes[: len(outcomes)]), "notes": []}
+    if "nudged" in finding.facts:
+        evidence["notes"].append({"finding": "found_nearby"})
+    elif finding.kind == "precision-loss" and resolution and resolution < BLUNT_RESOLUTION:
+        evidence["notes"].append({"finding": "formula_holds", "resolution": resolution})
+    verdict = finding.verdict(str(contract), evidence, resolution)
+    if not verdict and any(device.type != "cpu" for device in devices):
+        note = _on_the_cpu(call, modes, request, verdict)
+        verdict.evidence["notes"].append(note)
+        verdict.evidence["cpu_shares"] = note.get("shares")
+    return verdict
+
+
+def _together(outcomes: list[Outcome]) -> tuple[Finding, float | None]:
+    finding = outcomes[-1].finding
+    if finding.kind != "rounding":
+        return finding, outcomes[-1].resolution
+    resolution = max((each.resolution for each in outcomes if each.resolution), default=None)
+    if nondet_tol := max(each.nondet_tol or 0 for each in outcomes):
+        facts = {"nondet_tol": nondet_tol}
+        finding = Finding("rounding", "nondeterministic", "unordered_gradient", facts, firm=True)
+    return finding, resolution
+
+
+def _on_the_cpu(
+    call: Call, modes: tuple[str, ...], request: Request, verdict: Verdict
+) -> dict[str, Any]:
+    moved: dict[int, Tensor] = {}
+
+    def to_cpu(tensor: Tensor) -> Tensor:
+        twin = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+        return moved.setdefault(id(tensor), twin)
+
+    try:
+        args, kwargs = substitute((call.args, call.kwargs), Tensor, to_cpu)
+        function = call.function
+        if isinstance(function, torch.nn.Module):
+            function = copy.deepcopy(function).cpu()
+        twin = replace(call, function=function, args=args, kwargs=kwargs)
+        there = judge_gradients(twin, modes, request)
+    except Exception as error:  # noqa: BLE001 - a device's own kernel may refuse in any way
+        return {"finding": "not_on_cpu", "reason": describe(error.__cause__ or error)}
+    return {"finding": "on_cpu", "kind": there.kind, "shares": there.kind == verdict.kind}

@@ -1,0 +1,138 @@
+"""Where a function or its derivative can be recorded: its exact replay, and the judge's view."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .._errors import CannotFollow, InputError
+from .._formats import FLOAT64, Format, coarsest, format_of
+from .._hypotheses.case import place
+from .._judging import doubts
+from .._judging.diagnosis import diagnose
+from .._judging.examination import Examination
+from .._patterns import location
+from .._precision import Precision
+from .._rounding.rules import is_primitive
+from .._rounding.stages import Terms
+from .._tape.execute import evaluate, widen
+from .._tape.isolation import Call
+from .._tape.lower import lower, rewrite
+from .._tape.program import Node, Program, Value
+from .._tape.record import Tape, record
+from .._tape.settings import replaying
+from .._verdict import Finding
+from .levels import Level
+from .space import Space
+
+# The judge's envelope is a model. In float64 an error under 2e-12 bears on no gradient check,
+# and in narrower formats an error of a few eps with no cause is not worth an alarm.
+_HARMLESS_EPS = {FLOAT64: 1e4}
+_UNEXPLAINED_EPS = 16
+# A narrowing cast accounts for errors of up to this many of its own eps.
+_CAST_EPS = 256
+
+
+@dataclass
+class Recording:
+    tape: Tape
+    arguments: Space
+    results: Space
+    own: Format  # the narrowest format among the function's inputs and outputs
+
+    def __post_init__(self) -> None:
+        self.casts: list[Node] = []
+        self._varying = set(self.tape.inputs)
+        with replaying():
+            self.program = lower(rewrite(self.tape.program, self._undo_narrowing), is_primitive)
+
+    def _undo_narrowing(self, node: Node) -> None:
+        """A cast inside the code under test is a loss, and no part of its mathematics."""
+        if self._varying.isdisjoint(node.inputs):
+            return
+        self._varying.update(node.results)
+        for value in node.results:
+            if (format := format_of(value.dtype)) and format.eps > self.own.eps:
+                if node.name in ("_to_copy", "copy"):
+                    self.casts.append(replace(node, outputs=[replace(value)]))
+                dtype: torch.dtype = getattr(torch, self.own.name)
+                value.dtype = dtype.to_complex() if value.dtype.is_complex else dtype
+
+    @cached_property
+    def _constants(self) -> dict[Value, Tensor]:
+        return {leaf: widen(leaf.data) for leaf in self.program.leaves if leaf.data is not None}
+
+    def __call__(self, *vectors: Tensor) -> Tensor:
+        given = dict(zip(self.tape.inputs, self.arguments.wide(torch.cat(vectors)), strict=True))
+        with replaying():
+            return self.results.pack(evaluate(self.program, given=self._constants | given))
+
+    def fault(self, contract: Precision, seed: int) -> Finding | None:
+        """What the judge finds in the recorded run. Raises CannotFollow if it cannot say."""
+        outputs = self.tape.outputs
+        with replaying():
+            formats = [format_of(value.dtype) for value in self.program.outputs]
+            terms = Terms.of(self.program, contract, formats, seed)
+            examination = Examination.of(self.program, outputs, None, terms)
+        index = examination.worst_output
+        error = examination.tallies[index].relative_error
+        if examination.passes or error < _HARMLESS_EPS.get(self.own, 0) * self.own.eps:
+            return None
+        if not doubts.is_faithful(self.tape, self.program, index):
+            raise CannotFollow("the recorded ops do not reproduce it")
+        with replaying():
+            difference = examination.difference(index)
+            finding = self._cast(error) or diagnose(examination, index, difference)
+        is_vague = finding.kind == "bug" and not finding.firm
+        if finding.kind not in ("bug", "precision-loss") or finding.cause == "non-finite":
+            return None
+        if is_vague and error < _UNEXPLAINED_EPS * self.own.eps:
+            return None
+        where = replace(finding.where, output=self.results.slots[index].name)
+        return replace(finding, facts=finding.facts | location.figures(difference), where=where)
+
+    def _cast(self, error: float) -> Finding | None:
+        formats = {node: format_of(node.results[0].dtype) or FLOAT64 for node in self.casts}
+        format = coarsest(self.own, *formats.values())
+        if not formats or error > _CAST_EPS * format.eps:
+            return None
+        where = place([next(node for node in self.casts if formats[node] == format)])
+        facts = {"place": "intermediate", "format": format.name}
+        return Finding("precision-loss", format.name, "narrowing_cast", facts, True, where)
+
+
+def of_values(level: Level, x: Tensor) -> Recording | None:
+    return _record(level, level.function, level.variables(x), level.inputs, level.outputs)
+
+
+def of_derivative(level: Level, x: Tensor, seed: Tensor) -> Recording | None:
+    count = len(level.inputs.slots)
+
+    def derivative(*tensors: Tensor) -> list[Tensor]:
+        return level.differentiate(tensors[:count], [s.clone() for s in tensors[count:]])[1]
+
+    tensors = [*level.variables(x), *level.seeds.native(seed)]
+    arguments = Space([*level.inputs.slots, *level.seeds.slots])
+    return _record(level, derivative, tensors, arguments, level.derivatives)
+
+
+def _record(
+    level: Level,
+    function: Callable[..., list[Tensor]],
+    tensors: list[Tensor],
+    arguments: Space,
+    results: Space,
+) -> Recording | None:
+    if level.uses_transforms:
+        return None
+    try:
+        with torch.enable_grad():
+            tape = record(Call(function, tuple(tensors), {}, 0), set())
+        if tape.reads_floats or tape.program.has("opaque"):
+            return None
+        own = coarsest(level.inputs.format, level.outputs.format)
+        return Recording(tape, arguments, results, own)
+    except (InputError, CannotFollow):
+        return None
