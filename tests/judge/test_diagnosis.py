@@ -81,6 +81,12 @@ def test_a_float16_accumulator():
     assert "accumulat" in str(verdict)
 
 
+def test_a_one_pass_variance():
+    x = torch.randn(64, 256) + 300
+    verdict = judge(x.square().mean(1) - x.mean(1).square(), lambda x: x.var(1, correction=0), x)
+    assert (verdict.kind, verdict.cause) == ("precision-loss", "unstable-algorithm")
+
+
 def test_float64_computed_in_float32():
     a, b = torch.randn(2, 32, 32, dtype=torch.float64)
     verdict = judge((a.float() @ b.float()).double(), torch.mm, (a, b))

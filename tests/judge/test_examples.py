@@ -16,8 +16,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("rmsnorm", ["bug, block"], ["9856..9983"]),
         ("batchnorm", ["rounding"], ["With this one, 0 fail"]),
         ("addmm", ["precision-loss, float32"], ["gradcheck fails"]),
+        ("tf32", ["precision-loss, tf32", "rounding"], ["rtol"]),
     ],
-    ids=["rmsnorm", "batchnorm", "addmm"],
+    ids=["rmsnorm", "batchnorm", "addmm", "tf32"],
 )
 def test_an_example_gives_its_verdicts(name, verdicts, phrases):
     run = subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True)

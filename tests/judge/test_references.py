@@ -143,10 +143,8 @@ def test_a_reference_under_a_mode_or_transform(wrap):
     check(wrap(lambda x, weight: F.linear(x, weight).tanh()), *torch.randn(2, 16, 16))
 
 
-def test_dropout_that_forgets_to_rescale():
-    x = torch.randn(32, 32)
-    assert judge(F.dropout, F.dropout, x)
-    assert judge(lambda x: F.dropout(x) / 2, F.dropout, x).cause == "scale"
+def test_random_ops_draw_the_same_numbers_on_both_sides():
+    check(lambda x: F.dropout(x, 0.3) + torch.randn_like(x), torch.randn(32, 32))
 
 
 def test_another_dropout_mask_decides_nothing():
