@@ -1,5 +1,7 @@
 """The exceptions that cross layers."""
 
+import re
+
 _MAX_LENGTH = 200  # two lines of a terminal
 
 
@@ -18,6 +20,7 @@ class CannotFollow(Exception):
 def describe(error: BaseException) -> str:
     """An exception as one short line."""
     first_line = str(error).strip().partition("\n")[0]
+    first_line = re.sub(r" at 0x[0-9a-fA-F]+", "", first_line)  # it would differ between runs
     if len(first_line) > _MAX_LENGTH:
         first_line = first_line[:_MAX_LENGTH] + "..."
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -69,7 +69,8 @@ class Culprit:
             facts["pattern"] = {"finding": pattern.topic, **pattern.facts}
         where = Where(output=self.slot.name, ranges=ranges)
         is_firm = bool((difference.z > 2 * difference.limit).any())
-        return Finding("bug", pattern and pattern.cause, "wrong_gradient", facts, is_firm, where)
+        cause = pattern.cause if pattern else None
+        return Finding("bug", cause, "wrong_gradient", facts, is_firm, where)
 
     def _sample(self) -> list[int]:
         """The first and the last wrong element, and some between."""

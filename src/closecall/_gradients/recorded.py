@@ -20,7 +20,7 @@ from .._rounding.stages import Terms
 from .._tape.execute import evaluate, widen
 from .._tape.isolation import Call
 from .._tape.lower import lower, rewrite
-from .._tape.program import Node, Program, Value
+from .._tape.program import Node, Value
 from .._tape.record import Tape, record
 from .._tape.settings import replaying
 from .._verdict import Finding

@@ -20,6 +20,8 @@ from .likeness import looks_like
 _MIN_RMS = 0.02
 # Under a contract that lets a third of the result be noise, anything would fit.
 _MIN_SIGNAL = 3.0
+# Fewer errors than this have a size but no shape, and some format fits any size.
+_MIN_ELEMENTS = 4
 
 Candidate = tuple[Finding, dict[str, Any]]
 
@@ -42,6 +44,8 @@ def hardware_habit(case: Case) -> Finding | None:
 
 
 def lower_precision(case: Case) -> Finding | None:
+    if case.actual.numel() < _MIN_ELEMENTS:
+        return None
     return next((finding for finding, changes in _candidates(case) if _fits(case, changes)), None)
 
 

@@ -51,6 +51,8 @@ _DRAWS, _MIN_DRAWN_CORRELATION = 5, 0.2
 _MIN_CORRELATION, _CORRELATION_SIGMAS, _OPPOSED_SIGMAS = 0.25, 4.0, 2.5
 # Two draws of one fault, or two widths of one accumulator, differ by less than this.
 _SIZE_RATIO = 2.5
+# Two draws of one fault fit the same output this differently: in correlation, and in log(left).
+_SAME_CORRELATION, _SAME_LEFT = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -138,13 +140,14 @@ class Trials:
     def match(self) -> Finding | None:
         """A fault that reproduces the output."""
         close = [t for t in self.tried if t.left < _MAX_LEFT and t.is_no_accident]
-        best = min(close, key=lambda trial: trial.left, default=self._complete)
+        best = _likeliest(close, lambda trial: math.log(trial.left + _SMALLEST_SHARE), _SAME_LEFT)
+        best = best or self._complete
         return _with(best, firm=best.left < _MAX_LEFT, explained=1 - best.left) if best else None
 
     def partial_match(self) -> Finding | None:
         """A loss of precision that has the size of the error, and foretells part of it."""
         related = [t for t in self.tried if t.is_alike and t.is_related]
-        best = max(related, key=lambda trial: trial.correlation, default=None)
+        best = _likeliest(related, lambda trial: -trial.correlation, _SAME_CORRELATION)
         return _with(best, firm=False, correlation=best.correlation) if best else None
 
     def lookalike(self) -> Finding | None:
@@ -153,8 +156,15 @@ class Trials:
         opposed = -max(_MIN_CORRELATION, _OPPOSED_SIGMAS / math.sqrt(self.case.freedom))
         chaotic = (t for t in self.tried if t.guess.is_chaotic)
         alike = [t for t in chaotic if t.is_alike and t.correlation > opposed]
-        best = min(alike, key=lambda trial: abs(math.log(trial.ratio)), default=None)
+        formulas = [t for t in alike if t.guess.finding.cause == "unstable-algorithm"]
+        best = min(formulas or alike, key=lambda trial: abs(math.log(trial.ratio)), default=None)
         return _with(best, firm=False) if best else None
+
+
+def _likeliest(trials: list[Trial], misfit: Callable[[Trial], float], slack: float) -> Trial | None:
+    """The first that fits about as well as any: TF32 and float16, say, differ only by chance."""
+    least = min(map(misfit, trials), default=0.0)
+    return next((trial for trial in trials if misfit(trial) <= least + slack), None)
 
 
 def _correlation(first: Tensor, second: Tensor) -> float:

@@ -116,5 +116,9 @@ def _expanded(
             return terms.sum(-1)
         return torch.from_numpy(np.add.accumulate(terms.numpy(), -1))[:, -1]
 
-    squares = total(a * a) - 2 * total(a * b) + total(b * b)
+    count = a.shape[-1]
+    if b.equal(b[:, :1].expand_as(b)) and torch.allclose(b[:, 0], a.mean(-1)):
+        squares = (total(a * a) / count - (total(a) / count) ** 2) * count
+    else:
+        squares = total(a * a) - 2 * total(a * b) + total(b * b)
     return squares.clamp_min(0).double().reshape(node.results[0].shape)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .._hypotheses import contracts, overflow
+from .._hypotheses import contracts, faint, overflow
 from .._hypotheses.case import Case
 from .._hypotheses.fingerprints import UNMISTAKABLE, Trials
 from .._patterns import location, values
@@ -48,7 +48,7 @@ def _case(examination: Examination, index: int, contract: Precision) -> Case:
 
 def _explain(case: Case, difference: Difference, place: Finding | None) -> Finding | None:
     plain = values.flushed(difference) or overflow.out_of_range(case) or values.gross(difference)
-    plain = plain or cutoff(difference)
+    plain = plain or cutoff(difference) or faint.truncated_store(case)
     if plain or (place and place.firm):
         return plain or place
     trials = Trials(case)
@@ -60,6 +60,7 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
         or contracts.hardware_habit(case)
         or _plainer(match, relation)
         or trials.partial_match()
+        or faint.other_algebra(case)
         or (place if difference.wrong.mean() < _CONFINED_SHARE else None)
         or trials.lookalike()
         or place

@@ -1,11 +1,13 @@
 """Reasons why the replay may not stand for the reference, or the test may decide nothing."""
 
+import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from .._errors import InputError
+from .._formats import FLOAT64, format_of
 from .._patterns.difference import Difference
 from .._precision import Precision
 from .._rounding.envelope import Effort, envelopes
@@ -24,6 +26,8 @@ from .._verdict import Finding
 _SAME_ERROR = 0.3
 # Another seed changes a random result by its own size, and reordered sums by far less than this.
 _RANDOM_CHANGE = 0.01
+# A share s of the terms is sqrt(s) of their norm, if those are no more than this many RMS each.
+_FLIP_WEIGHT = 4.0
 # A thousand roundings of 0.29 ulp give about this many.
 _SHARED_LOSS_EPS = 10
 
@@ -48,29 +52,56 @@ def is_faithful(tape: Tape, lowered: Program, index: int) -> bool:
         return rerun.shape == exact.shape and _distance(rerun, exact) >= _SAME_ERROR * error
 
 
-def is_random(reference: Call, tape: Tape) -> bool:
-    try:
-        other, _ = replace(reference, seed=reference.seed + 1).run("the reference")
-    except InputError:
-        return False
-    return len(other) != len(tape.outputs) or any(
-        a.shape != b.shape or _distance(a, b) > _RANDOM_CHANGE * _distance(a, torch.zeros(()))
-        for a, b in zip(tape.outputs, other.values(), strict=True)
+def _changed(first: list[Tensor], second: list[Tensor]) -> int | None:
+    """How many elements differ by far more than rounding. None if the shapes do."""
+    if [each.shape for each in first] != [each.shape for each in second]:
+        return None
+    pairs = (
+        [widen(each).to(torch.complex128) for each in pair]
+        for pair in zip(first, second, strict=True)
+    )
+    return sum(
+        int(((a - b).abs() > _RANDOM_CHANGE * finite(a).abs().mean()).sum()) for a, b in pairs
     )
 
 
-def has_close_decision(tape: Tape, contract: Precision, seed: int) -> bool:
-    """Whether rounding could have changed a branch or a shape, which the tape holds fixed."""
+def unrepeatable(reference: Call, tape: Tape, finding: Finding, wrong: int) -> Finding | None:
+    """Whether the reference itself can differ from its tape as `wrong` elements of output do."""
+    try:
+        same, other = (
+            list(replace(reference, seed=reference.seed + step).run("the reference")[0].values())
+            for step in (0, 1)
+        )
+    except InputError:
+        return None
+
+    def accounts_for_it(changed: int | None) -> bool:
+        if changed is None or finding.cause == "shape":
+            return changed is None
+        return changed > 0 and wrong >= _SAME_ERROR * changed
+
+    if accounts_for_it(_changed(same, other)):
+        return Finding("ill-posed", "random", "random_reference")
+    is_half = any((format_of(each.dtype) or FLOAT64).is_half for each in tape.outputs)
+    if not is_half and accounts_for_it(_changed(tape.outputs, same)):
+        return Finding("undecided", None, "other_path")
+    return None
+
+
+def reach_of_close_decisions(tape: Tape, contract: Precision, seed: int) -> float:
+    """The relative error that rounding could cause at a branch or a mask, which the tape fixes."""
     if not tape.decisions:
-        return False
+        return 0.0
     with replaying():
         program = lower(Program([value for value, _ in tape.decisions]), is_primitive)
         found = envelopes(program, contract, Effort(8, scouts=True), seed)
-    return any(
-        each.sigma.any() or (not taken.is_floating_point() and not each.exact.equal(taken.cpu()))
+    flips = [
+        (each.sigma > 0) | (each.exact != taken.cpu())
         for each, (_, taken) in zip(found, tape.decisions, strict=True)
-        if not each.exact.is_floating_point()
-    )
+        if not each.exact.is_floating_point() and taken.numel()
+    ]
+    share = max((float(each.double().mean()) for each in flips), default=0.0)
+    return math.inf if share == 1 else _FLIP_WEIGHT * math.sqrt(share)
 
 
 def differs_by_phases(program: Program, difference: Difference) -> bool:
@@ -104,6 +135,6 @@ def self_checked_ops(program: Program) -> list[str]:
     """Float64 ops that are replayed by PyTorch's own kernel, and are more than plain arithmetic."""
     wide = (torch.float64, torch.complex128)
     nodes = (n for n in program.nodes if any(value.dtype in wide for value in n.results))
-    plain = ("add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "rsqrt", "_to_copy", "arange")
+    plain = ("add", "sub", "rsub", "mul", "div", "_to_copy", "arange")
     computed = (n for n in nodes if not rule_for(n).is_exact and not n.name.startswith("closecall"))
     return sorted({n.name for n in computed if n.name not in plain and not independent_kernel(n)})

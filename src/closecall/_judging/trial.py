@@ -17,8 +17,10 @@ from .._tape.lower import lower
 from .._tape.record import Tape
 from .._tape.settings import replaying
 from .._verdict import Finding, Tolerance, Verdict, Where
-from . import doubts
-from .diagnosis import diagnose, fingerprint
+from . import doubts, hidden
+from .caveats import caveats
+from .choices import wrong_choice
+from .diagnosis import diagnose
 from .examination import Examination
 from .outputs import comparable, with_output_dtypes
 
@@ -93,7 +95,7 @@ class Trial:
     def _check_reference(self, examination: Examination) -> Finding | None:
         """Its own run may be lossy. A tape that does not show how is not to be trusted."""
         for index, own in enumerate(examination.own_tallies):
-            if own.excess <= _LOSSY_EXCESS:
+            if own.excess <= _LOSSY_EXCESS or own.rms_z <= 1:
                 continue
             is_far = own.relative_error > _SWITCHED_ERROR
             if is_far and not doubts.is_faithful(self.tape, examination.program, index):
@@ -105,21 +107,9 @@ class Trial:
         return None
 
     def _hidden_fault(self, examination: Examination) -> Finding | None:
-        """Room for 16-bit steps is wide enough for a fault, if the kernel does not use it."""
-        formats = [format_of(value.dtype) for value in examination.program.leaves]
-        has_room = self.contract.intermediates == "narrow" and any(f and f.is_half for f in formats)
-        if not has_room or examination.terms.is_large or self.tape.program.has("opaque"):
-            return None
-        sharper = self._examine(examination.actual, replace(self.contract, intermediates="wide"))
-        index = sharper.worst_output
-        if sharper.passes or sharper.terms.formats[index] is None:
-            return None
         with replaying():
-            if (finding := fingerprint(sharper, self.contract)) is None:
-                return None
-            self.evidence |= location.figures(sharper.difference(index))
-        self._note("small_fault")
-        return self._at(index, finding)
+            found = hidden.fault(examination)
+        return self._at(*found) if found and not self.tape.program.has("opaque") else None
 
     def _passed(self, examination: Examination) -> Finding:
         tallies = examination.tallies
@@ -144,15 +134,9 @@ class Trial:
             exact_operands = replace(self.contract, matmul_operands=None, conv_operands=None)
             if not self._examine(examination.actual, exact_operands).passes:
                 self._note("needs_narrow_operands", contract=str(self.contract))
-        noted = len(self.evidence["notes"])
-        if ops := doubts.self_checked_ops(examination.program):
-            self._note("replayed_by_itself", ops=ops)
-        if self.tape.reads_floats:
-            self._note("reads_floats")
-        if self.evidence["fallback_ops"]:
-            self._note("fallback_used", ops=self.evidence["fallback_ops"])
-        is_sharp = (examination.resolution or 0) <= _BLUNT_RESOLUTION
-        return is_sharp and len(self.evidence["notes"]) == noted
+        found = list(caveats(examination, self.tape))
+        self.evidence["notes"] += found
+        return not found and (examination.resolution or 0) <= _BLUNT_RESOLUTION
 
     def _failed(self, examination: Examination) -> Finding:
         index = examination.worst_output
@@ -160,8 +144,13 @@ class Trial:
             difference = examination.difference(index)
             if doubts.differs_by_phases(examination.program, difference):
                 return self._at(index, Finding("ill-posed", "free-sign", "free_phase", firm=True))
-            finding = diagnose(examination, index, difference)
+            output, actual = examination.program.outputs[index], examination.actual[index]
+            finding = wrong_choice(output, actual, examination.terms)
+            finding = finding or diagnose(examination, index, difference)
         tally = examination.tallies[index]
+        if finding.topic == "step_overflows" and examination.own_tallies[index].excess <= 1:
+            cause, topic = finding.facts["format"], "kernel_overflows"
+            finding = replace(finding, kind="precision-loss", cause=cause, topic=topic)
         if finding.topic in ("unexplained", "marginal"):
             finding = doubts.shared_loss(self.tape.outputs[index], difference) or finding
         self.evidence |= location.figures(difference) | {"rms_z": tally.rms_z}
@@ -177,13 +166,16 @@ class Trial:
         return self._at(index, self._unless_ill_posed(finding))
 
     def _unless_ill_posed(self, finding: Finding) -> Finding:
-        if finding.kind != "bug" or "explained" in finding.facts or finding.cause == "zeros":
+        is_settled = "explained" in finding.facts or finding.cause in ("zeros", "non-finite")
+        if finding.kind != "bug" or is_settled:
             return finding
-        if doubts.has_close_decision(self.tape, self.contract, self.reference.seed):
+        reach = doubts.reach_of_close_decisions(self.tape, self.contract, self.reference.seed)
+        if reach > (self.evidence.get("relative_error") or 0):
             return Finding("ill-posed", "kink", "close_decision")
-        if finding.cause not in ("scale", "sign") and doubts.is_random(self.reference, self.tape):
-            return Finding("ill-posed", "random", "random_reference")
-        return finding
+        if finding.cause in ("scale", "sign"):
+            return finding
+        wrong = self.evidence.get("mismatched", 0)
+        return doubts.unrepeatable(self.reference, self.tape, finding, wrong) or finding
 
     def _with_operands_allowed(
         self, finding: Finding, actual: list[Tensor]

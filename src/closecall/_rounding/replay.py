@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CannotFollow, describe
-from .._formats import FLOAT32, Format, coarsest, finest, format_of
+from .._formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, format_of
 from .._precision import Precision
 from .._tape.execute import Results, arguments, run, run_exact, widen
 from .._tape.program import Node, Program, Value
@@ -193,7 +193,9 @@ class Replay:
         is_table = track.lanes is None and not self.storage.is_from_data(value)
         # Any result lies on float64's grid, so only a short one is known to be exact.
         is_exact = is_table and round_to(y, coarsest(format, FLOAT32)).equal(y)
-        return None if is_exact else rounding(y, format)
+        # Where the reference upcasts, a kernel may keep float16's digits, but not lose range.
+        has_range = format is FLOAT16 and format_of(value.dtype) is not FLOAT16
+        return None if is_exact else rounding(y, TF32 if has_range else format)
 
     def _cast(self, source: Value, track: Track, format: Format) -> Tensor | None:
         if source.is_float and coarsest(self.storage.stored(source), format) != format:

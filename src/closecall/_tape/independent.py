@@ -35,9 +35,19 @@ def _cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return _through_numpy(np.cumsum, x, axis=dim) if x.ndim else x
 
 
+def _power(x: Tensor | float, exponent: Tensor | float) -> Tensor:
+    if not isinstance(exponent, Tensor) and exponent in (0.5, -0.5):  # -inf has no root
+        return _through_numpy(lambda y: np.sqrt(y) ** (2 * exponent), torch.as_tensor(x))
+    both = (torch.as_tensor(each, dtype=torch.float64) for each in (x, exponent))
+    return _through_numpy(np.power, *both)
+
+
 _KERNELS: dict[str, Callable[..., Tensor]] = {
     "mm": partial(_through_numpy, np.matmul),
     "bmm": partial(_through_numpy, np.matmul),
+    "pow": _power,
+    "rsqrt": partial(_through_numpy, lambda x: 1 / np.sqrt(x)),
+    "reciprocal": partial(_through_numpy, np.reciprocal),
     "sum": _sum,
     "cumsum": _cumsum,
     **{op: partial(_through_numpy, getattr(np, name)) for op, name in _ELEMENTWISE.items()},

@@ -56,6 +56,9 @@ def isolated(call: Call, keep_weights: bool = False) -> Iterator[tuple[Any, Any]
         for each in held:
             if isinstance(each, torch.Generator):
                 stack.callback(each.set_state, each.get_state())
+            elif isinstance(each, torch.optim.Optimizer):
+                tensors += [p for group in each.param_groups for p in group["params"]]
+                _keep_optimizer(each, stack)
             elif isinstance(each, torch.nn.Module):
                 tensors += [*each.parameters(), *each.buffers()]
                 for module in each.modules():
@@ -96,7 +99,7 @@ def _device_module() -> Any:
 
 
 def _held_by(roots: list[Any]) -> list[Any]:
-    """The modules, tensors and generators that these callables hold or name."""
+    """The modules, tensors, generators and optimizers that these callables hold or name."""
     seen: dict[int, Any] = {}
     pending = [root for root in roots if not isinstance(root, Tensor | torch.Generator)]
     while pending:
@@ -114,7 +117,17 @@ def _held_by(roots: list[Any]) -> list[Any]:
             for cell in each.__closure__ or ():
                 with suppress(ValueError):  # not assigned yet
                     pending.append(cell.cell_contents)
-    return [e for e in seen.values() if isinstance(e, torch.nn.Module | Tensor | torch.Generator)]
+    kinds = torch.nn.Module, Tensor, torch.Generator, torch.optim.Optimizer
+    return [each for each in seen.values() if isinstance(each, kinds)]
+
+
+def _keep_optimizer(optimizer: torch.optim.Optimizer, stack: ExitStack) -> None:
+    """It works on a copy of its state."""
+    stack.callback(setattr, optimizer, "state", state := optimizer.state)
+    optimizer.state = copy.copy(state)
+    optimizer.state.update({key: Copier().copy(entry) for key, entry in state.items()})
+    for group in optimizer.param_groups:
+        stack.callback(group.update, dict(group))
 
 
 def _keep_attributes(module: torch.nn.Module, stack: ExitStack) -> None:

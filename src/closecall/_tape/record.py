@@ -80,7 +80,7 @@ def record(reference: Call, devices: set[torch.device]) -> Tape:
     """`devices` are those that the output under test is on."""
     try:
         return _record(reference, devices)
-    except InputError:
+    except (InputError, CannotFollow):
         raise
     except Exception as error:
         reference.run("the reference")  # raises InputError, unless the fault is the recorder's

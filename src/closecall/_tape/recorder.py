@@ -39,6 +39,8 @@ _NEEDS_SPARSE = {
 
 
 class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory()
@@ -56,6 +58,9 @@ class Recorder(TorchDispatchMode):
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            with self:
+                return schemas.run_higher_order(op, args, kwargs)
         if types and any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # a tensor subclass: record the plain ops that it runs
         tensors = _tensors((args, kwargs))

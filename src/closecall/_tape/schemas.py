@@ -4,7 +4,9 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._higher_order_ops.flex_attention import sdpa_dense
 
+from .._errors import CannotFollow
 from .program import Op, argument, op_name
 
 _Key = torch._C.DispatchKey
@@ -66,6 +68,16 @@ def run_kernel(op: Op, device: torch.device, args: tuple[Any, ...], kwargs: dict
     """Call the op's kernel directly, so that a mode sees the ops inside it."""
     key = getattr(_Key, torch._C._dispatch_key_for_device(device.type))
     return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+def run_higher_order(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An op that takes functions, as the plain ops that it stands for."""
+    if op.name() == "cond":
+        condition, if_true, if_false, operands = args
+        return (if_true if condition else if_false)(*operands)
+    if op.name() == "flex_attention":
+        return sdpa_dense(*args, **kwargs)
+    raise CannotFollow("it takes functions as arguments", op.name())
 
 
 def is_pointwise(op: Op) -> bool:

@@ -16,6 +16,8 @@ aten = torch.ops.aten
 _CHUNK_ELEMENTS = 2**18
 # Statistics and fingerprints need this many results, so a chunk may grow to 32 MB to hold them.
 _MIN_RESULTS, _MAX_CHUNK_ELEMENTS = 256, 2**22
+# Enough for a fingerprint, and few enough that a hundred replays take a tenth of a second.
+_SAMPLE_ELEMENTS = 2**14
 _LIKE_POINTWISE = {
     *("_to_copy", "detach", "alias", "expand", "_conj", "zeros_like", "ones_like", "full_like"),
     *("closecall::allow", "closecall::quantise"),
@@ -45,6 +47,15 @@ def chunks(program: Program) -> Iterator[Chunk]:
         return
     for index in range(count):
         yield plan.chunk(plan.grains * index // count, plan.grains * (index + 1) // count)
+
+
+def sample(program: Program) -> Chunk:
+    """The first few rows, for a close look; or all of it, if it cannot be cut."""
+    plan = _Plan(program)
+    if any(dim is None for _, dim in plan.outputs):
+        return Chunk(program, [() for _ in program.outputs])
+    wanted = -(-plan.grains * _SAMPLE_ELEMENTS // max(plan.cut_sizes))
+    return plan.chunk(0, min(wanted, plan.grains))
 
 
 class _Plan:

@@ -1,5 +1,7 @@
 """What the judge says about a fault that it has traced to a step of the program."""
 
+import math
+
 from .topics import Facts, Words, count, number, topic
 
 _TF32_SWITCHES = {
@@ -102,6 +104,49 @@ def loss_shared(facts: Facts) -> Words:
 
 
 @topic
+def kernel_overflows(facts: Facts) -> Words:
+    return Words(
+        f"The {_step(facts)} leaves the range of {facts['format']}, which accounts for every wrong"
+        " element. The reference does that step in a wider format.",
+        "Cast to float32 before that step.",
+    )
+
+
+@topic
+def truncated_store(facts: Facts) -> Words:
+    return Words(
+        f"The output is the exact result truncated to {facts['format']}, and not rounded.",
+        "Convert with round-to-nearest, not by dropping the low bits.",
+    )
+
+
+@topic
+def other_algebra(facts: Facts) -> Words:
+    return Words(
+        "The output is right to a few ulp of its large elements, but its small ones have lost"
+        " digits that the reference's formula keeps.",
+        "If the kernel's formula is meant to differ, write the reference in that form.",
+    )
+
+
+@topic
+def wrong_choice(facts: Facts) -> Words:
+    return Words(
+        f"At {count(facts['amount'], 'place')}, the index is repeated or points at a value that"
+        " does not tie with the right one.",
+        "Check the comparison, and how partial results carry their indices.",
+    )
+
+
+@topic
+def other_tie(facts: Facts) -> Words:
+    return Words(
+        "The indices point at equal values, but not at the first of them, as PyTorch's do.",
+        "Break ties toward the lower index; or, if any will do, judge the values.",
+    )
+
+
+@topic
 def fast_math(facts: Facts) -> Words:
     return Words(
         "The error fits approximate elementary functions, but no replay matched it exactly.",
@@ -159,7 +204,10 @@ def small_values_zeroed(facts: Facts) -> Words:
 @topic
 def wrong_constant(facts: Facts) -> Words:
     factor, due = facts["factor"], facts["due"]
-    if due is not None:
+    is_count = due is not None and due > 1 and due % 1 == 0
+    if is_count and abs(abs(math.log(abs(factor) or 1)) / math.log(due / (due - 1)) - 1) < 0.03:
+        what = f"The {_step(facts)} is off by the ratio of {due:,.0f} to {due - 1:,.0f}"
+    elif due is not None and not (is_count and 0.1 < due * factor % 1 < 0.9):
         digits = next((n for n in range(3, 12) if abs(factor - 1) > 10.0 ** (2 - n)), 12)
         used = 0 if abs(factor) < 1e-3 else due * factor
         what = f"The {_step(facts)} uses {number(used, digits)} for {number(due, digits)}"

@@ -66,7 +66,7 @@ def wrong_gradient(facts: Facts) -> Words:
 def zero_gradient(facts: Facts) -> Words:
     return Words(
         "It is all zeros, although the function depends on this input.",
-        "Look for a detach(), a backward that returns None, or a saved tensor that is never filled.",
+        "Look for a detach(), a backward that returns None, or a saved tensor left unfilled.",
     )
 
 

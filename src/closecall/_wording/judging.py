@@ -2,7 +2,7 @@
 
 import math
 
-from .topics import Facts, Words, count, share, topic
+from .topics import Facts, Words, count, number, share, topic
 
 
 def too_blunt(resolution: float | None, detect: float) -> str:
@@ -123,6 +123,15 @@ def unfaithful_tape(facts: Facts) -> Words:
 
 
 @topic
+def other_path(facts: Facts) -> Words:
+    return Words(
+        "The reference gives another result while it is recorded, as a fused fast path can.",
+        "Switch that path off (torch.backends.mha.set_fastpath_enabled(False)), or mask the"
+        " outputs that it leaves undefined.",
+    )
+
+
+@topic
 def opaque_reference(facts: Facts) -> Words:
     return Words(
         "Part of the reference runs outside PyTorch (NumPy, a raw kernel or fused dropout), so"
@@ -179,6 +188,27 @@ def operands_too(facts: Facts) -> Words:
 @topic
 def small_fault(facts: Facts) -> Words:
     return Words("The error is no larger than 16-bit steps may give, but it is not theirs.")
+
+
+@topic
+def far_above_reference(facts: Facts) -> Words:
+    return Words(
+        f"The error is {number(facts['times'])} times the reference's own. The contract allows"
+        " that for the worst kernel; if this one should do better, try a smaller input."
+    )
+
+
+@topic
+def little_room(facts: Facts) -> Words:
+    return Words(
+        "The error is at the top of what the contract allows, where a small fault could hide."
+        " If the kernel works in float32 inside, judge it with precision='strict'."
+    )
+
+
+@topic
+def nothing_finite(facts: Facts) -> Words:
+    return Words("Every element is NaN or infinite on both sides, so this input shows little.")
 
 
 @topic

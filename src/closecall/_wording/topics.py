@@ -34,7 +34,9 @@ def number(value: complex, digits: int = 2) -> str:
 def share(value: float) -> str:
     """A relative size: in percent where that reads well."""
     readable = math.isfinite(value) and 1e-3 <= abs(value) < 10
-    return f"{number(100 * value)}%" if readable else number(value)
+    if readable:
+        return f"{number(100 * value)}%"
+    return f"{number(value)} times" if 10 <= value < math.inf else number(value)
 
 
 def count(amount: int, noun: str) -> str:
