@@ -28,7 +28,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
-from scoring.op_samples import NoAnswer, all_ops, isolated, samples
+from scoring.op_choice import add_options, choose_ops, names
+from scoring.op_samples import NoAnswer, isolated, samples
 from scoring.planting import FAULTS, faults_for, plant
 
 MIN_ROUNDING = 0.99
@@ -185,45 +186,19 @@ def write_json(path, answers, left_out):
 # The command line
 
 
-def names(text):
-    return text.split(",")
-
-
-def shard(text):
-    index, count = map(int, text.split("/"))
-    if not 0 <= index < count:
-        raise argparse.ArgumentTypeError("I/N needs 0 <= I < N")
-    return slice(index, None, count)
-
-
 def parse_arguments():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    add_options(parser)
     add = parser.add_argument
-    add("--samples", type=int, default=3, metavar="N", help="per op and dtype (3); 0 for all")
-    add("--ops", type=names, metavar="A,B", help="a name covers its variants")
     add("--dtypes", type=names, default=DTYPES[:2], metavar="A,B", help=", ".join(DTYPES))
-    add("--shard", type=shard, default=slice(None), metavar="I/N", help="I counts from 0")
-    add("--seed", type=int, default=0, metavar="N")
     add("--no-faults", action="store_true")
     add("--json", type=Path, metavar="FILE")
-    add("--verbose", action="store_true", help="name each op as it starts")
     options = parser.parse_args()
     if unknown := set(options.dtypes) - set(DTYPES):
         parser.error(f"unknown dtype: {', '.join(sorted(unknown))}")
-    if options.samples < 0:
-        parser.error("--samples cannot be negative")
     return options
-
-
-def choose_ops(wanted, part):
-    ops = all_ops()
-    if wanted:
-        ops = [op for op in ops if op.name in wanted or op.full_name in wanted]
-        if unknown := set(wanted) - {name for op in ops for name in (op.name, op.full_name)}:
-            sys.exit(f"unknown op: {', '.join(sorted(unknown))}")
-    return ops[part]
 
 
 def main():

@@ -47,6 +47,7 @@ class Sample:
     seed: int
     args: tuple
     kwargs: dict
+    defined_part: Any  # of the output: what has a gradient, free of signs and undefined entries
 
     def fresh_arguments(self):
         """Also rewinds the generators, for the random ops that OpInfo does not seed."""
@@ -79,15 +80,16 @@ def all_ops():
     return list(op_db)
 
 
-def samples(op, dtype, count, seed):
+def samples(op, dtype, count, seed, requires_grad=False):
     """Give `count` samples, one from each equal stretch of the op's list; 0 gives all."""
     seed = zlib.crc32(f"{op.full_name}{dtype}{seed}".encode())
     seed_generators(seed)
-    found = list(op.sample_inputs("cpu", dtype, set_seed=False))
+    found = list(op.sample_inputs("cpu", dtype, requires_grad, set_seed=False))
     count = min(count or len(found), len(found))
     chooser = random.Random(seed)
     for part in range(count):
         index = chooser.randrange(len(found) * part // count, len(found) * (part + 1) // count)
         sample = found[index]
         args = (sample.input, *sample.args)
-        yield Sample(op, dtype, index, (seed + index) % 2**32, args, dict(sample.kwargs))
+        own_seed, kwargs = (seed + index) % 2**32, dict(sample.kwargs)
+        yield Sample(op, dtype, index, own_seed, args, kwargs, sample.output_process_fn_grad)

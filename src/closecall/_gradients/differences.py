@@ -85,7 +85,7 @@ class _Best:
         is_steady = (gap * _STEADY > self._gap) & (gap > _KINK_NOISES * noise)
         is_jump = gap > _JUMP_NOISES * noise
         is_kink = (is_steady | is_jump) & (gap < _STEADY * self._gap) & self._is_open
-        self._gap = gap * (gap > noise)
+        self._gap = gap * (gap > _KINK_NOISES * noise)
         change = long.slope - short.slope
         before = self.error
         self._consider(short.slope, short.noise + change.abs() / ratio + excess / 2)

@@ -34,8 +34,8 @@ def caveats(examination: Examination, tape: Tape) -> Iterator[Note]:
 
 def _about_size(examination: Examination) -> Iterator[Note | None]:
     contract = examination.terms.contract
-    is_declared = contract.matmul_operands or contract.conv_operands or contract.accumulator
-    is_declared = is_declared or contract.intermediates not in ("narrow", "wide")
+    formats = contract.matmul_operands, contract.conv_operands, contract.accumulator
+    is_declared = any(formats) or contract.intermediates not in ("narrow", "wide")
     outputs = examination.tallies, examination.own_tallies, examination.terms.formats
     for tally, own, format in zip(*outputs, strict=True):
         if format and not is_declared and contract.math_library == "standard":

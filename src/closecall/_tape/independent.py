@@ -5,11 +5,12 @@ under test.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 from torch import Tensor
 
 from .program import Node
@@ -24,6 +25,17 @@ _ELEMENTWISE = {
 def _through_numpy(function: Callable[..., Any], *tensors: Tensor, **options: Any) -> Tensor:
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.asarray(function(*(t.numpy() for t in tensors), **options)))
+
+
+@cache
+def _thread_pools() -> Any:
+    return ThreadpoolController()
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """On one thread: NumPy's idle ones would spin, and slow PyTorch's down severalfold."""
+    with _thread_pools().select(internal_api="openblas").limit(limits=1):
+        return _through_numpy(np.matmul, a, b)
 
 
 def _sum(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
@@ -43,8 +55,8 @@ def _power(x: Tensor | float, exponent: Tensor | float) -> Tensor:
 
 
 _KERNELS: dict[str, Callable[..., Tensor]] = {
-    "mm": partial(_through_numpy, np.matmul),
-    "bmm": partial(_through_numpy, np.matmul),
+    "mm": _product,
+    "bmm": _product,
     "pow": _power,
     "rsqrt": partial(_through_numpy, lambda x: 1 / np.sqrt(x)),
     "reciprocal": partial(_through_numpy, np.reciprocal),
