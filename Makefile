@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed.stamp
-DEMOS := rmsnorm batchnorm addmm tf32
+DEMOS := rmsnorm batchnorm addmm tf32 gradients
 
 .PHONY: test demo lint install
 
