@@ -1,0 +1,44 @@
+"""What needs a process of its own: the example, and a second device."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def output_of(script):
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+def test_the_example_gives_its_verdicts():
+    output = output_of(HERE.parents[1] / "examples" / "gradients.py")
+    assert re.findall(r"^closecall(?:: |\.)([\w, -]*\w)", output, re.MULTILINE) == [
+        "bug, zero-gradient",
+        "ill-posed, random",
+        "bug, non-finite",
+        "bug, non-finite",
+        "rounding, nondeterministic",
+        "bug, race",
+        "precision-loss, float32",
+        "InputError",
+        "rounding",
+        "InputError",
+    ]
+    assert "gradcheck: passes" not in output
+
+
+def test_a_failure_on_a_device_says_whether_the_cpu_shares_it():
+    verdicts = json.loads(output_of(HERE / "second_device.py"))
+    found = {name: (v["kind"], v["evidence"].get("cpu_shares")) for name, v in verdicts.items()}
+    assert found == {
+        "right": ("rounding", None),
+        "device": ("bug", False),
+        "shared": ("bug", True),
+        "device only": ("bug", None),
+    }
+    assert "does not run on the CPU" in verdicts["device only"]["report"]
