@@ -97,7 +97,7 @@ def ask_all(ops, options):
     asks_torch = dtype == torch.float64 and modes == ["reverse"]
     for op in (op for op in ops if op.supports_autograd):
         if options.verbose:
-            print(op.full_name, file=sys.stderr, flush=True)
+            print(f"{time.process_time():.0f} s", op.full_name, file=sys.stderr, flush=True)
         if dtype not in op.supported_backward_dtypes("cpu"):
             continue
         for sample in samples(op, dtype, options.samples, options.seed, requires_grad=True):

@@ -1,15 +1,17 @@
 """The user's callable as a function from its variables to its differentiable outputs."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._arrays.nesting import Path, flatten, label
 from .._errors import InputError
-from .._tape.isolation import Call, Copier, seed_generators
+from .._tape.isolation import Call, Copier, held_by, seed_generators
 from .space import ShapeChanged, Slot
 
 
@@ -18,10 +20,11 @@ class Bound:
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self._module = call.function if isinstance(call.function, torch.nn.Module) else None
+        owner = getattr(call.function, "__self__", call.function)  # as in `model.forward`
+        self._module = owner if isinstance(owner, torch.nn.Module) else None
         leaves = flatten(dict(enumerate(call.args)) | call.kwargs)
         named: list[tuple[Any, Any]] = [(label(path), leaf) for path, leaf in leaves.items()]
-        named += self._module.named_parameters() if self._module else []
+        named += self._module.named_parameters() if self._module is not None else []
         # A tensor that is passed twice is one variable, under its first name.
         self._variables: dict[int, tuple[Any, Tensor]] = {}
         for name, leaf in named:
@@ -36,6 +39,7 @@ class Bound:
         names = (name for name, _ in self._variables.values())
         self.inputs = list(map(Slot.of, names, self.start))
         self._paths: list[Path] = []
+        self.unchecked_outputs: list[int | str | None] = []
 
     def find_outputs(self) -> list[Slot]:
         """Float outputs that are marked as not differentiable are left out, unless all are."""
@@ -45,7 +49,15 @@ class Bound:
             raise InputError("the function returned no floating-point tensor to differentiate")
         chosen = {path: y for path, y in floats.items() if y.requires_grad} or floats
         self._paths = list(chosen)
+        self.unchecked_outputs = [label(path) for path in floats if path not in chosen]
         return [Slot.of(label(path) or 0, y) for path, y in chosen.items()]
+
+    @property
+    def unchecked_parameters(self) -> int:
+        """Those of modules that the function only closes over."""
+        modules = (m for m in held_by([self.call.function]) if isinstance(m, torch.nn.Module))
+        found = {id(p) for module in modules for p in module.parameters() if p.requires_grad}
+        return len(found - set(self._variables))
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         results = self._run(tensors)
@@ -56,25 +68,30 @@ class Bound:
     def _run(self, tensors: Sequence[Tensor]) -> dict[Path, Tensor]:
         pairs = zip(self._variables.items(), tensors, strict=True)
         given = {key: _laid_out_like(original, tensor) for (key, (_, original)), tensor in pairs}
-        copier, function, module = Copier(given), self.call.function, self._module
+        copier, function = Copier(given), self.call.function
+        module: Any = self._module
         with _disable_current_modes(), torch._C._DisableFuncTorch():
             args, kwargs = copier.copy((self.call.args, self.call.kwargs))
-            state = copier.copy(dict(module.named_buffers())) if module else {}
+            state = copier.copy(dict(module.named_buffers())) if module is not None else {}
             seed_generators(self.call.seed)
-        if module:
+        if module is not None:
             state |= {name: given[id(p)] for name, p in module.named_parameters() if id(p) in given}
-        if module and state:
-            returned = torch.func.functional_call(module, state, args, kwargs)
-        else:
+        with _reparametrize_module(module, state, True) if state else nullcontext():
             returned = function(*args, **kwargs)
         return {path: y for path, y in flatten(returned).items() if isinstance(y, Tensor)}
 
 
 def dense(tensor: Tensor) -> Tensor:
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+    if tensor.layout == torch.strided:
+        return tensor
+    # The pattern that to_sparse() gives moves with the values, so it must not mask the gradient.
+    is_converted = tensor.grad_fn is not None and "ToSparse" in tensor.grad_fn.name()
+    return tensor.to_dense(masked_grad=not is_converted)
 
 
 def _usable(name: Any, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, torch.nn.UninitializedParameter):
+        raise InputError("a lazy module has no weights yet; run it once first")
     if tensor.is_meta or tensor.is_nested or tensor.itemsize == 1:
         kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else "float8"
         raise InputError(f"input {name!r} is a {kind} tensor, whose gradient cannot be checked")

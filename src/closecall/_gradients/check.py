@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from .._formats import FLOAT64
 from .._patterns.measures import bounds
 from .._precision import Precision
 from .._verdict import Finding, Where
@@ -11,6 +12,7 @@ from .culprit import Culprit, bisect, index_in
 from .draws import Draws
 from .inquiry import Inquiry
 from .levels import Level
+from .manners import bad_manners
 from .probes import Probe, only
 from .repeats import Repeats
 from .space import Space, part_of
@@ -21,7 +23,9 @@ BLUNT_RESOLUTION = 0.5
 # A derivative whose rounding is this share of it is a zero, left over from cancellation.
 _PURE_NOISE = 0.05
 # Far enough from a kink for sharp differences, and for the coarsest formats to tell.
-_NUDGE, _NUDGE_EPS = 2.0**-10, 16
+_NUDGE, _NUDGE_EPS = 2.0**-10, 8
+# Kinks in one output can cancel in part, so a claim must lie this far outside their gap.
+_WILD_EXCESS = 8.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class Check:
         level = self.level
         repeats = Repeats(level, self.x, self.draws)
         if not (level.inputs.size and level.outputs.size):
+            if repeats.derivative.any():
+                where = _place(level.derivatives, repeats.derivative != 0)
+                facts = {"input": where.output} if level.is_reverse else {}
+                return Outcome(Finding("bug", None, "gradient_of_nothing", facts, True, where))
             return Outcome(Finding("rounding", None, "nothing_to_differentiate", firm=True))
         if found := repeats.random_values() or repeats.race():
             return Outcome(found)
@@ -51,7 +59,7 @@ class Check:
         if repeats.values.isnan().any() or (repeats.values.isinf().any() and is_stray.any()):
             where = _place(level.outputs, ~repeats.values.isfinite())
             return Outcome(Finding("ill-posed", "non-finite", "not_finite_here", {}, True, where))
-        if found := repeats.ignored_strides():
+        if not self.is_nudged and (found := bad_manners(repeats)):
             return Outcome(found)
         outcome = self._conclude(Inquiry(level, self.x, self.contract, self.draws), is_stray)
         return replace(outcome, nondet_tol=repeats.nondet_tol)
@@ -60,18 +68,23 @@ class Check:
         survey, fault = inquiry.survey, inquiry.fault
         if fault and fault.kind == "bug":
             return Outcome(fault)
+        if is_stray.any() and (stray := self._stray(survey, is_stray)).kind == "bug":
+            return Outcome(stray)
         is_singular = survey.kinked or survey.is_at_edge
         if is_singular and not self.is_nudged and (found := self._at_singularity(inquiry)):
             return Outcome(found)
         if is_stray.any():
-            return Outcome(self._stray(survey, is_stray))
+            return Outcome(stray)
         if survey.mismatch:
             return Outcome(Culprit(survey.prober, survey.mismatch).finding())
         resolution = self._resolution(inquiry)
-        if fault is None and resolution is not None and resolution > BLUNT_RESOLUTION:
+        format = survey.prober.value_format
+        is_blunt = format.is_half if resolution is None else resolution > BLUNT_RESOLUTION
+        if fault is None and is_blunt:
             return Outcome(Finding("undecided", None, "blunt_differences"), resolution)
+        is_firm = format is FLOAT64 or not (resolution is None or format.is_half)
         facts = {"replayed": survey.prober.value_format != inquiry.own, "zero": resolution is None}
-        passed = Finding("rounding", None, "right_gradient", facts, firm=True)
+        passed = Finding("rounding", None, "right_gradient", facts, is_firm)
         return Outcome(fault or passed, resolution, has_kink=bool(survey.kinked))
 
     def _resolution(self, inquiry: Inquiry) -> float | None:
@@ -85,13 +98,19 @@ class Check:
     def _stray(self, survey: Survey, is_stray: Tensor) -> Finding:
         space = self.level.derivatives
         where = _place(space, is_stray)
-        facts = {"amount": int(is_stray.sum()), "format": space.format.name}
-        facts |= {"input": where.output} if self.level.is_reverse else {}
+        facts: dict[str, object] = {"format": space.format.name}
+        if self.level.is_reverse:  # only this input's own slope can excuse it
+            at = int(is_stray.nonzero()[0])
+            span, facts["input"] = range(at, at + 1), where.output
+            probes = [survey.prober.probe(span, survey.prober.direction(span, True))]
+        else:
+            probes = survey.probes
         steepest = max(
-            float(probe.slope.value.abs().max() / probe.direction.abs().max())
-            for probe in survey.probes
+            float((p.slope.value.abs() + p.slope.error).sum() / p.direction.abs().max())
+            for p in probes
         )
-        if survey.is_at_edge or survey.kinked or steepest > space.format.largest / 2:
+        is_rough = any((p.slope.is_kinked | p.slope.is_steep).any() for p in probes)
+        if is_rough or not steepest < space.format.largest / 2:
             return Finding("ill-posed", "non-finite", "too_steep", facts, True, where)
         return Finding("bug", "non-finite", "stray_gradient", facts, True, where)
 
@@ -109,6 +128,10 @@ class Check:
             return Finding("ill-posed", "non-finite", "edge_of_function", firm=True)
         if there.has_kink:
             return None
+        probe = survey.kinked
+        weights = self.draws.signed(self.level.outputs.size) * probe.slope.is_kinked
+        if prober.read(probe.direction, probe.slope, weights).excess > _WILD_EXCESS:
+            return Finding("bug", "tie", "beyond_both_sides")
         # Tied values stay tied when all move together, so that direction has no kink.
         together = prober.probe(whole, self.level.inputs.rounded(_alike(prober.scale(False))))
         if together.worst.excess > 1 and not together.slope.is_kinked.any():

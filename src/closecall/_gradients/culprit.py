@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from .probes import Probe, Prober, Reading, only
 from .space import Slot, norm, part_of
 
 # Each number costs some thirty runs of the function. Beyond this many, a sample stands in.
-_MAX_WHOLE, _SAMPLED = 144, 24
+_MAX_WHOLE, _SAMPLED = 72, 16
 # A reading's bar is about this many times its RMS error.
 _SIGMAS_PER_BAR = 4.0
 # A guess fits if it leaves under this share of the error.
@@ -36,8 +37,16 @@ class Culprit:
     def __init__(self, prober: Prober, probe: Probe) -> None:
         self.prober, self.probe, self.weights = prober, probe, probe.worst.weights
         self._claims: dict[int, Tensor] = {}
-        worst = bisect(probe.span, lambda *halves: max(halves, key=self._excess))
-        self.slot, self.span = prober.level.inputs.owner(worst)
+        inputs = prober.level.inputs
+        moved = [
+            s for s in inputs.spans if s and s.start < probe.span.stop and s.stop > probe.span.start
+        ]
+
+        def excess(some: range) -> float:
+            return self._excess(range(moved[some[0]].start, moved[some[-1]].stop))
+
+        worst = bisect(range(len(moved)), lambda *halves: max(halves, key=excess))
+        self.slot, self.span = inputs.owner(moved[worst].start)
 
     def _read(self, direction: Tensor, *weightings: Tensor) -> list[Reading]:
         prober = self.prober
@@ -74,10 +83,16 @@ class Culprit:
 
     def _sample(self) -> list[int]:
         """The first and the last wrong element, and some between."""
+        total = len(self.span) // self.slot.parts
+        if self._is_spot_check:
+            ends = [(self.probe.span[i] - self.span.start) // self.slot.parts for i in (0, -1)]
+            return _spaced(*ends)
+        if self._fails_all_over:
+            return _spaced(0, total - 1)
         first = bisect(self.span, lambda left, right: left if self._excess(left) > 1 else right)
         last = bisect(self.span, lambda left, right: right if self._excess(right) > 1 else left)
         ends = [(each - self.span.start) // self.slot.parts for each in (first, last)]
-        return sorted(set(np.linspace(ends[0], ends[1], _SAMPLED).round().astype(int).tolist()))
+        return _spaced(*ends)
 
     def _differences(self, elements: list[int], is_whole: bool) -> list[Difference]:
         """Under real weights too, since only they show a missing conjugate for what it is."""
@@ -106,19 +121,29 @@ class Culprit:
 
     def _pattern(self, differences: list[Difference], is_whole: bool) -> Finding | None:
         difference = differences[-1]
+        if self._is_spot_check and not is_whole:
+            is_one = len(self.probe.span) == self.slot.parts
+            return Finding("bug", "element" if is_one else "row", "wrong_spot")
         if not difference.actual.any() and (is_whole or self._claims_nothing()):
             return Finding("bug", "zero-gradient", "zero_gradient")
-        is_partial = not is_whole and not self._fails_all_over()
+        is_partial = not is_whole and not self._fails_all_over
         relations = (values.relation(each) for each in differences if not is_partial)
         found = next(filter(None, relations), None) or self._transposed()
         return found or (location.locate(difference) if is_whole else None)
 
+    @property
+    def _is_spot_check(self) -> bool:
+        """Whether the probe moved only a suspect element or row, and so knows of no others."""
+        return len(self.probe.span) < len(self.span)
+
     def _claims_nothing(self) -> bool:
         return not self._read(only(self.probe.direction, self.span), self.weights)[0].analytic
 
+    @cached_property
     def _fails_all_over(self) -> bool:
-        quarter = len(self.span) // 4
-        return min(map(self._excess, (self.span[:quarter], self.span[-quarter:]))) > 1
+        size = len(self.span) // _SAMPLED
+        parts = (self.span[start:][:size] for start in (0, len(self.span) // 2, -size))
+        return all(self._excess(part) > 1 for part in parts)
 
     def _transposed(self) -> Finding | None:
         """Whether the claim is the Jacobian's transpose, which has the same shape if square."""
@@ -146,6 +171,10 @@ class Culprit:
         if last - first >= total / 2 or difference.wrong.mean() < 1 / 2:
             return None
         return Finding("bug", "tail" if last == total - 1 else "block", "wrong_stretch", facts)
+
+
+def _spaced(first: int, last: int) -> list[int]:
+    return sorted(set(np.linspace(first, last, _SAMPLED).round().astype(int).tolist()))
 
 
 def _ranges(slot: Slot, first: int, last: int) -> Ranges:

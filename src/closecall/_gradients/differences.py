@@ -15,6 +15,7 @@ from torch import Tensor
 from .._formats import FLOAT64, Format
 from .._rounding.noise import finite
 from .noise import Path
+from .space import rms
 
 # A difference of two noisy values over 2h has an RMS of 0.7 sigma / h. This is over four of those.
 _NOISE_BOUND = 3.0
@@ -24,6 +25,8 @@ _FLOOR_EPS = 0.5
 _SHORTEST_POWER = 0.66
 # A kink's gap stays as the step grows, where curvature would grow by the step's ratio cubed.
 _STEADY = 1.5
+# Beside a pole, a step of a third of the distance changes the value by half.
+_STEEP_CHANGE = 0.5
 # A jump's gap falls as the step grows, as noise does, so it must stand far clearer of that.
 _KINK_NOISES, _JUMP_NOISES = 2.0, 30.0
 
@@ -34,6 +37,7 @@ class Slope:
     error: Tensor  # infinite where no step gave finite values
     is_kinked: Tensor  # the two sides differ; `error` then spans both
     is_still: Tensor  # no step moved it at all
+    is_steep: Tensor  # no step was short enough, so that `error` means nothing
 
 
 @dataclass(frozen=True)
@@ -62,10 +66,20 @@ def slope(path: Path, centre: Tensor, sigma: Tensor, format: Format) -> Slope:
         floor = right.abs().maximum(left.abs()).clamp_min_(format.tiny) * (_FLOOR_EPS * format.eps)
         noise = sigma.maximum(floor) * (_NOISE_BOUND / step)
         bend = ((right - centre) + (left - centre)) / step
+        if not rungs and format.is_half:
+            best.is_steep = _is_steep(left, centre, right)
         rungs = [*rungs[-2:], _Rung((right - left) / (2 * step), bend, noise)]
         if len(rungs) > 1 and not best.climb(rungs, ratio):
             break
-    return Slope(best.value, best.error, best.is_kinked, best.is_still)
+    return Slope(
+        best.value, best.error, best.is_kinked & ~best.is_steep, best.is_still, best.is_steep
+    )
+
+
+def _is_steep(left: Tensor, centre: Tensor, right: Tensor) -> Tensor:
+    """Even the shortest step that 16 bits allow may reach across a pole."""
+    size = centre.abs().clamp_min(rms(finite(centre.abs().clamp_max(centre.abs().median() * 4))))
+    return (right - centre).abs().maximum((left - centre).abs()) > _STEEP_CHANGE * size
 
 
 class _Best:
@@ -73,6 +87,7 @@ class _Best:
         self.value, self.error = torch.zeros_like(centre), torch.full_like(centre, math.inf)
         self.is_kinked = torch.zeros_like(centre, dtype=torch.bool)
         self.is_still, self._is_open = ~self.is_kinked, ~self.is_kinked
+        self.is_steep = self.is_kinked.clone()
         self._gap = torch.zeros_like(centre)  # at the last rung, where it was more than noise
 
     def climb(self, rungs: list[_Rung], ratio: float) -> bool:

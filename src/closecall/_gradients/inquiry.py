@@ -34,6 +34,8 @@ class Inquiry:
     def __init__(self, level: Level, x: Tensor, contract: Precision, draws: Draws) -> None:
         self.level, self.x, self.contract, self.draws = level, x, contract, draws
         self.own = _allowed_format(level, contract)
+        stored = FORMATS.get(contract.intermediates)
+        self._declared = coarsest(level.inputs.format, level.outputs.format, stored)
         self.fault: Finding | None = None
         self.is_judged = {"values": False, "claims": False}
         native = Prober(
@@ -58,7 +60,7 @@ class Inquiry:
 
     def _replayed(self, native: Prober) -> Prober:
         """Float64 needs no replay to be sharp, unless it is not float64 inside."""
-        values = self._judged("values", recorded.of_values(self.level, self.x))
+        values = self._judged("values", recorded.of_values(self.level, self.x, self._declared))
         if values is None or (self.own is FLOAT64 and not self.fault):
             return native
         if not _follows(values, native):
@@ -66,15 +68,15 @@ class Inquiry:
             return native
         prober = replace(native, values=values, value_format=FLOAT64)
         if self._recorded_claims is not None:
-            error = _REPLAYED_EPS * self._noisiest.eps
+            error = _REPLAYED_EPS * coarsest(self._declared, self._lost).eps
             return replace(prober, claims=self._recorded_claims, claim_error=error)
         return replace(prober, claim_error=_NATIVE_EPS * self._noisiest.eps)
 
     @cached_property
     def _recorded_claims(self) -> Recording | None:
-        return self._judged(
-            "claims", recorded.of_derivative(self.level, self.x, self._ragged_seed())
-        )
+        seed = self._ragged_seed()
+        recording = recorded.of_derivative(self.level, self.x, seed, self._declared)
+        return self._judged("claims", recording)
 
     def _judged(self, side: str, recording: Recording | None) -> Recording | None:
         if recording is None:
@@ -93,7 +95,11 @@ class Inquiry:
 
     @property
     def _noisiest(self) -> Format:
-        return coarsest(self.own, FORMATS.get(self.fault.cause or "") if self.fault else None)
+        return coarsest(self.own, self._lost)
+
+    @property
+    def _lost(self) -> Format | None:
+        return FORMATS.get(self.fault.cause or "") if self.fault else None
 
     def _look_for_steps_in_values(self) -> None:
         first = self.survey

@@ -24,6 +24,10 @@ def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Ver
     bound = Bound(call)
     devices = {slot.device for slot in bound.inputs}
     contract = request.settle(observed_precision(devices))
+    for kind in {device.type for device in devices}:
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            narrow = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
+            contract = replace(contract, intermediates=narrow)  # the caller has declared it
     try:
         # The autograd engine must not be left without a graph by the caller's inference mode.
         with torch.inference_mode(False), isolated(call, keep_weights=True):
@@ -42,6 +46,10 @@ def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Ver
         evidence["notes"].append({"finding": "found_nearby"})
     elif finding.kind == "precision-loss" and resolution and resolution < BLUNT_RESOLUTION:
         evidence["notes"].append({"finding": "formula_holds", "resolution": resolution})
+    if finding.kind == "rounding" and bound.unchecked_outputs:
+        evidence["notes"].append({"finding": "outputs_left_out", "names": bound.unchecked_outputs})
+    if finding.kind == "rounding" and (amount := bound.unchecked_parameters):
+        evidence["notes"].append({"finding": "parameters_left_out", "amount": amount})
     verdict = finding.verdict(str(contract), evidence, resolution)
     if not verdict and any(device.type != "cpu" for device in devices):
         note = _on_the_cpu(call, modes, request, verdict)
@@ -79,4 +87,6 @@ def _on_the_cpu(
         there = judge_gradients(twin, modes, request)
     except Exception as error:  # noqa: BLE001 - a device's own kernel may refuse in any way
         return {"finding": "not_on_cpu", "reason": describe(error.__cause__ or error)}
-    return {"finding": "on_cpu", "kind": there.kind, "shares": there.kind == verdict.kind}
+    shares = (there.kind, there.cause) == (verdict.kind, verdict.cause)
+    kind = ", ".join(filter(None, (there.kind, there.cause)))
+    return {"finding": "on_cpu", "kind": kind, "shares": shares}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,6 +61,19 @@ class Level:
             _, derivative = self.differentiate(self.variables(x), seeds)
         return self.derivatives.pack(derivative)
 
+    def pull_back(self, x: Tensor) -> Callable[[Tensors], Tensor]:
+        """Backward passes through one graph, for seeds of its first few outputs."""
+        inputs = self.variables(x)
+        with _blamed(self.modes[:-1]):
+            outputs = self.function(*inputs)
+
+        def run(seeds: Tensors) -> Tensor:
+            with _blamed(self.modes):
+                grads = _gradients(outputs[: len(seeds)], inputs, seeds, retain_graph=True)
+            return self.inputs.pack(grads)
+
+        return run
+
     def differentiate(self, inputs: Tensors, seeds: Tensors, keep_graph: bool = False) -> Pair:
         if self.uses_transforms:
             return _transformed(self.function, inputs, seeds, self.is_reverse)
@@ -95,6 +109,8 @@ def levels(bound: Bound, modes: tuple[str, ...], draws: Draws) -> Iterator[Level
         level = first(uses_transforms=modes[:order].count("forward") > 1)
         for mode in modes[1:order]:
             level = level.above(mode, draws)
+        if order > 1 and not level.uses_transforms:
+            _refuse_error_nodes(level)
         yield level
 
 
@@ -127,14 +143,33 @@ def _or_zeros(found: Sequence[Tensor | None], likes: Tensors) -> list[Tensor]:
 
 def _backward(function: Function, inputs: Tensors, seeds: Tensors, keep_graph: bool) -> Pair:
     outputs = function(*inputs)
+    return outputs, _gradients(outputs, inputs, seeds, create_graph=keep_graph)
+
+
+def _gradients(outputs: Tensors, inputs: Tensors, seeds: Tensors, **keep: bool) -> list[Tensor]:
     connected = [(y, seed) for y, seed in zip(outputs, seeds, strict=True) if y.requires_grad]
     if not connected:
-        return outputs, _or_zeros([None] * len(inputs), inputs)
+        return _or_zeros([None] * len(inputs), inputs)
     ends, cotangents = zip(*connected, strict=True)
-    grads = torch.autograd.grad(
-        ends, inputs, cotangents, create_graph=keep_graph, allow_unused=True
-    )
-    return outputs, _or_zeros(grads, inputs)
+    options: dict[str, Any] = {"allow_unused": True, **keep}
+    return _or_zeros(torch.autograd.grad(ends, inputs, cotangents, **options), inputs)
+
+
+def _refuse_error_nodes(level: Level) -> None:
+    """`once_differentiable` leaves a node that would raise, but `autograd.grad` skips it."""
+    with _blamed(level.modes[:-1]):
+        pending = [y.grad_fn for y in level.function(*level.variables(level.point))]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        if node.name() == "torch::autograd::Error":
+            raise InputError(
+                f"the function has no derivative in {' over '.join(reversed(level.modes))} mode"
+                " (its backward is marked once_differentiable)"
+            )
+        seen.add(node)
+        pending += [each for each, _ in node.next_functions]
 
 
 def _forward(function: Function, inputs: Tensors, seeds: Tensors) -> Pair:

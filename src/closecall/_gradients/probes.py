@@ -117,7 +117,9 @@ class Prober:
         moving = found.error[~found.is_still & found.error.isfinite()]
         usual = _CLAIM_SIGMAS * float(moving.median()) if len(moving) else math.inf
         trust = (usual / found.error).nan_to_num(0.0, 1.0).clamp_max(1)
-        weights = self.draws.signed(len(trust)) * trust * self._values_here.isfinite()
+        weights = (
+            self.draws.signed(len(trust)) * trust * (self._values_here.isfinite() & ~found.is_steep)
+        )
         return self.level.outputs.rounded(weights)
 
     def read(

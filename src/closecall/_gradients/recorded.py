@@ -40,7 +40,7 @@ class Recording:
     tape: Tape
     arguments: Space
     results: Space
-    own: Format  # the narrowest format among the function's inputs and outputs
+    own: Format  # the narrowest format of the function's inputs and outputs, or of its contract
 
     def __post_init__(self) -> None:
         self.casts: list[Node] = []
@@ -103,11 +103,11 @@ class Recording:
         return Finding("precision-loss", format.name, "narrowing_cast", facts, True, where)
 
 
-def of_values(level: Level, x: Tensor) -> Recording | None:
-    return _record(level, level.function, level.variables(x), level.inputs, level.outputs)
+def of_values(level: Level, x: Tensor, own: Format) -> Recording | None:
+    return _record(level, level.function, level.variables(x), level.inputs, level.outputs, own)
 
 
-def of_derivative(level: Level, x: Tensor, seed: Tensor) -> Recording | None:
+def of_derivative(level: Level, x: Tensor, seed: Tensor, own: Format) -> Recording | None:
     count = len(level.inputs.slots)
 
     def derivative(*tensors: Tensor) -> list[Tensor]:
@@ -115,7 +115,7 @@ def of_derivative(level: Level, x: Tensor, seed: Tensor) -> Recording | None:
 
     tensors = [*level.variables(x), *level.seeds.native(seed)]
     arguments = Space([*level.inputs.slots, *level.seeds.slots])
-    return _record(level, derivative, tensors, arguments, level.derivatives)
+    return _record(level, derivative, tensors, arguments, level.derivatives, own)
 
 
 def _record(
@@ -124,6 +124,7 @@ def _record(
     tensors: list[Tensor],
     arguments: Space,
     results: Space,
+    own: Format,
 ) -> Recording | None:
     if level.uses_transforms:
         return None
@@ -132,7 +133,6 @@ def _record(
             tape = record(Call(function, tuple(tensors), {}, 0), set())
         if tape.reads_floats or tape.program.has("opaque"):
             return None
-        own = coarsest(level.inputs.format, level.outputs.format)
         return Recording(tape, arguments, results, own)
     except (InputError, CannotFollow):
         return None

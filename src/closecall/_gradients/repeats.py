@@ -44,7 +44,7 @@ class Repeats:
     def __init__(self, level: Level, x: Tensor, draws: Draws) -> None:
         self.level, self.x = level, x
         self.values = level.value(x)
-        self.seed = draws.signed(level.seeds.size)
+        self.seed = draws.ragged(level.seeds.size)
         if level.is_reverse:
             self.seed *= self.values.isfinite()
         self.derivative = level.derivative(x, self.seed)
@@ -64,40 +64,9 @@ class Repeats:
         others = [self.level.derivative(self.x, self.seed) for _ in range(_RUNS - 1)]
         found = spread([self.derivative, *others], self.level.derivatives)
         if found.culprit is not None:
-            facts = {"runs": _RUNS, "spread": found.largest} | self._about(found.culprit)
+            facts: dict[str, object] = {"runs": _RUNS, "spread": found.largest}
+            facts |= {"input": found.culprit} if self.level.is_reverse else {}
             return Finding("bug", "race", "racy_derivative", facts, firm=True)
         if found.largest:
             self.nondet_tol = round_up(_TOLERANCE_MARGIN * found.largest)
         return None
-
-    def ignored_strides(self) -> Finding | None:
-        """Autograd hands on a gradient as it comes: a slice after cat, expanded after sum."""
-        seeds, space = self.level.seeds, self.level.derivatives
-        ones = seeds.native(torch.ones(seeds.size, dtype=torch.float64, device="cpu"))
-        for layout, plain, lay_out in (
-            ("strided", seeds.native(self.seed), _strided),
-            ("expanded", ones, _expanded),
-        )[: 1 + self.level.is_reverse]:
-            usual, odd = (
-                self.level.derivative_for(self.x, each) for each in (plain, [*map(lay_out, plain)])
-            )
-            # A constant seed may cancel to nothing, so its error is set against a random one's.
-            found = spread([self.derivative, self.derivative + finite(odd - usual)], space)
-            if found.culprit is not None:
-                facts = {"layout": layout} | self._about(found.culprit)
-                return Finding("bug", "layout", "ignored_strides", facts, firm=True)
-        return None
-
-    def _about(self, name: int | str) -> dict[str, int | str]:
-        return {"input": name} if self.level.is_reverse else {}
-
-
-def _strided(tensor: Tensor) -> Tensor:
-    return torch.stack([tensor, -2 * tensor], -1)[..., 0]
-
-
-def _expanded(ones: Tensor) -> Tensor:
-    """It keeps a whole storage, so that a kernel which ignores strides reads no stray memory."""
-    storage = torch.zeros_like(ones).flatten()
-    storage[:1] = ones.flatten()[:1]
-    return storage.as_strided(ones.shape, [0] * ones.ndim)

@@ -1,13 +1,17 @@
 """A fixed number of random directions, however many inputs there are."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
+from .._formats import FLOAT64
 from .._rounding.noise import finite
 from .probes import Probe, Prober
-from .space import Space
+from .space import Space, part_of
 
 # Tensors are moved apart, so that a large gradient cannot drown a small one; but no more than
 # this many groups of them, so that a deep model costs no more runs than a shallow one.
@@ -24,20 +28,22 @@ class Survey:
 
     @classmethod
     def of(cls, prober: Prober) -> "Survey":
-        probes = []
+        probes: list[Probe] = []
         for span in _groups(prober.level.inputs):
-            for is_relative in (False, True):
-                probes.append(_probe(prober, span, is_relative))
-                if probes[-1].worst.excess <= 1:
-                    continue
-                retries = (_probe(prober, span, is_relative) for _ in range(_RETRIES))
-                if any(retry.worst.excess > 1 for retry in retries):
-                    return cls(prober, probes, probes[-1])
+            for make in _probes(prober, span, probes):
+                probes.append(probe := make())
+                if probe.worst.excess > 1 and any(make().worst.excess > 1 for _ in range(_RETRIES)):
+                    return cls(prober, probes, probe)
         return cls(prober, probes, None)
 
-    @property
+    @cached_property
     def kinked(self) -> Probe | None:
-        return next((probe for probe in self.probes if probe.slope.is_kinked.any()), None)
+        """Noise can mimic a kink once, but not twice in the same output."""
+        for probe in (each for each in self.probes if each.slope.is_kinked.any()):
+            again = (_probe(self.prober, probe.span, False) for _ in range(_RETRIES))
+            if any((each.slope.is_kinked & probe.slope.is_kinked).any() for each in again):
+                return probe
+        return None
 
     @property
     def is_at_edge(self) -> bool:
@@ -47,7 +53,8 @@ class Survey:
     def resolutions(self) -> dict[range, float]:
         """For each group of inputs whose derivative is not zero, the least share that shows."""
         found: dict[range, list[float]] = {}
-        for probe in self.probes:
+        groups = _groups(self.prober.level.inputs)
+        for probe in (each for each in self.probes if each.span in groups):
             shares = [r.bar / abs(r.analytic) for r in probe.readings if r.analytic]
             found.setdefault(probe.span, []).extend(shares)
         return {span: min(shares) for span, shares in found.items() if shares}
@@ -60,8 +67,40 @@ def _groups(inputs: Space) -> list[range]:
     return [range(*pair) for pair in pairwise([*starts, inputs.size])]
 
 
-def _probe(prober: Prober, span: range, is_relative: bool) -> Probe:
-    signs = _uphill(prober) if is_relative and prober.level.is_reverse else None
+def _probes(prober: Prober, span: range, done: list[Probe]) -> Iterator[Callable[[], Probe]]:
+    """Each is made only once the one before it is in `done`."""
+    yield partial(_probe, prober, span, False)
+    first = done[-1]
+    yield partial(_probe, prober, span, True)
+    if prober.value_format is FLOAT64:
+        return
+    if not first.worst.analytic:  # with no claim to go uphill by, try a shift and a stretch
+        for signs in (torch.ones_like(prober.x), finite(prober.x).sign()):
+            yield partial(_probe, prober, span, True, signs)
+    for suspect in _suspects(prober, first):
+        yield partial(_probe, prober, suspect, False)
+
+
+def _suspects(prober: Prober, probe: Probe) -> Iterator[range]:
+    """If each element or row of the output depends on the same of an input, faults show there."""
+    level, weights, found = prober.level, probe.readings[0].weights, probe.slope
+    if not level.is_reverse:
+        return
+    claimed = finite(prober.claims(prober.x, weights)) * probe.direction
+    for slot, span in zip(level.inputs.slots, level.inputs.spans, strict=True):
+        if slot.size == level.outputs.size > 1 and span.start in probe.span:
+            gaps = part_of(claimed, span) - weights * found.value
+            errors = finite(weights * found.error).abs()
+            for width in {slot.parts, slot.shape[-1] * slot.parts} - {slot.size}:
+                z = gaps.view(-1, width).sum(1).abs() / errors.view(-1, width).norm(dim=1)
+                row = int(finite(z).argmax())
+                if z.nan_to_num(0.0).median() < 1 < z[row]:
+                    yield span[row * width : (row + 1) * width]
+
+
+def _probe(prober: Prober, span: range, is_relative: bool, signs: Tensor | None = None) -> Probe:
+    if signs is None and is_relative and prober.level.is_reverse:
+        signs = _uphill(prober)
     return prober.probe(span, prober.direction(span, is_relative, signs))
 
 

@@ -51,7 +51,7 @@ def isolated(call: Call, keep_weights: bool = False) -> Iterator[tuple[Any, Any]
     with ExitStack() as stack:
         stack.enter_context(settings_kept())
         stack.enter_context(_seeded(call.seed))
-        held = _held_by([call.function, *flatten((call.args, call.kwargs)).values()])
+        held = held_by([call.function, *flatten((call.args, call.kwargs)).values()])
         tensors = [each for each in held if isinstance(each, Tensor)]
         for each in held:
             if isinstance(each, torch.Generator):
@@ -98,7 +98,7 @@ def _device_module() -> Any:
     )
 
 
-def _held_by(roots: list[Any]) -> list[Any]:
+def held_by(roots: list[Any]) -> list[Any]:
     """The modules, tensors, generators and optimizers that these callables hold or name."""
     seen: dict[int, Any] = {}
     pending = [root for root in roots if not isinstance(root, Tensor | torch.Generator)]

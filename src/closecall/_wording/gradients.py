@@ -59,6 +59,8 @@ def wrong_gradient(facts: Facts) -> Words:
         return Words(summary, "Look for a missing term, a stray detach(), or an overwritten sum.")
     pattern = TOPICS[facts["pattern"]["finding"]]({**facts["pattern"], "where": facts["where"]})
     detail = pattern.summary.replace("The output", "It").replace("expected result", "true one")
+    if facts["pattern"]["finding"] == "conjugated":  # only so under a real incoming gradient
+        detail = "The derivative in it lacks a conjugate, or has one too many."
     return Words(f"{summary} {detail}", pattern.advice)
 
 
@@ -85,6 +87,22 @@ def wrong_stretch(facts: Facts) -> Words:
 
 
 @topic
+def wrong_spot(facts: Facts) -> Words:
+    return Words(
+        "It is worst at the place below; others may be wrong too.",
+        "Check the mask and the index arithmetic there.",
+    )
+
+
+@topic
+def beyond_both_sides(facts: Facts) -> Words:
+    return Words(
+        f"At a kink, the {_derivative(facts)} is far outside the slopes on either side.",
+        "Check the branch for equality.",
+    )
+
+
+@topic
 def no_subgradient(facts: Facts) -> Words:
     return Words(
         f"At a tie, the {_derivative(facts)} does not add up: moving all inputs together gives"
@@ -96,8 +114,7 @@ def no_subgradient(facts: Facts) -> Words:
 @topic
 def stray_gradient(facts: Facts) -> Words:
     return Words(
-        f"{_subject(facts)} has {count(facts['amount'], 'value')} that should be finite:"
-        " the function is smooth here.",
+        f"{_subject(facts)} is NaN or infinite, although the function is smooth here.",
         "Look for 0 * inf, 0 / 0 or an overflow, also in the branch that where() does not take.",
     )
 
@@ -111,11 +128,74 @@ def racy_derivative(facts: Facts) -> Words:
     )
 
 
+def _changes(facts: Facts) -> str:
+    return f"raises ({facts['raised']})" if "raised" in facts else "changes"
+
+
+@topic
+def rare_fault(facts: Facts) -> Words:
+    return Words(
+        f"{_subject(facts)} was wrong in one run out of many, and right when that was repeated.",
+        "Look for a missing atomic or barrier, or memory that is read before it is written.",
+    )
+
+
+@topic
+def overwrites_seed(facts: Facts) -> Words:
+    return Words(
+        "The backward pass writes into its incoming gradient, which other branches may share.",
+        "Write the result to a new tensor.",
+    )
+
+
+@topic
+def not_linear(facts: Facts) -> Words:
+    return Words(
+        f"{_subject(facts)} does not grow in step with the incoming gradient.",
+        "Look for a clamp on the incoming gradient, or a term that ignores it.",
+    )
+
+
+@topic
+def not_reentrant(facts: Facts) -> Words:
+    return Words(
+        f"{_subject(facts)} changes in a second backward pass through the same graph.",
+        "Do not write to what the forward pass saved.",
+    )
+
+
+@topic
+def unused_output(facts: Facts) -> Words:
+    return Words(
+        f"{_subject(facts)} {_changes(facts)} when only the first output is used.",
+        "Take an incoming gradient of None as zeros.",
+    )
+
+
+@topic
+def gradient_of_nothing(facts: Facts) -> Words:
+    return Words(
+        f"{_subject(facts)} is not zero, although the function's inputs or outputs are empty.",
+        "Look for a division by the size, or a buffer that only a non-empty launch fills.",
+    )
+
+
+@topic
+def outputs_left_out(facts: Facts) -> Words:
+    return Words(f"Not checked, since they do not require grad: outputs {facts['names']}.")
+
+
+@topic
+def parameters_left_out(facts: Facts) -> Words:
+    amount = count(facts["amount"], "parameter")
+    return Words(f"Not checked: {amount} that the function closes over. Pass the Module itself.")
+
+
 @topic
 def ignored_strides(facts: Facts) -> Words:
     seed = "incoming gradient" if facts["modes"][-1] == "reverse" else "tangent"
     return Words(
-        f"{_subject(facts)} changes when the {seed} is {facts['layout']} and not contiguous.",
+        f"{_subject(facts)} {_changes(facts)} when the {seed} is {facts['layout']}.",
         f"Call .contiguous() on the {seed}, or pass its strides to the kernel.",
     )
 
@@ -203,7 +283,7 @@ def blunt_differences(facts: Facts) -> Words:
 
 @topic
 def formula_holds(facts: Facts) -> Words:
-    return Words(f"The derivative's formula is right, to within {share(facts['resolution'])}.")
+    return Words(f"The derivative as a whole is right, to within {share(facts['resolution'])}.")
 
 
 @topic
