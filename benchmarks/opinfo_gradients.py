@@ -6,7 +6,8 @@
 A sample counts if torch's gradcheck, in the fast mode of PyTorch's own suite, passes it in
 float64. It is judged as it is, and again with its gradients scaled by 1.01. Samples that
 gradcheck fails are judged too, and listed apart. With another --dtype or --modes, gradcheck is
-not asked, and samples with no derivative in those modes are left out.
+not asked, and samples with no derivative in those modes are left out. So are the few with over
+100,000 inputs (grid_sampler_3d), which take minutes each.
 
 The exit status is 0 when closecall never raises, calls at least 98% of the samples rounding,
 and calls at least 98% of the scaled, non-zero gradients a bug.
@@ -28,6 +29,7 @@ import closecall
 
 MIN_RIGHT = 0.98
 FACTOR = 1.01
+MAX_INPUTS = 100_000
 
 
 class ScaleDerivative(torch.autograd.Function):
@@ -102,6 +104,8 @@ def ask_all(ops, options):
             continue
         for sample in samples(op, dtype, options.samples, options.seed, requires_grad=True):
             function, args = as_function(sample)
+            if sum(arg.numel() for arg in args) > MAX_INPUTS:
+                continue
             verdict = ask(function, args, modes)
             counts = torch_passes(function, args) if asks_torch else verdict.kind != "refused"
             (counted if counts else others).append((sample, verdict))

@@ -14,6 +14,9 @@ from .._errors import InputError
 from .._tape.isolation import Call, Copier, held_by, seed_generators
 from .space import ShapeChanged, Slot
 
+# A view keeps its offset and what lies around it, unless that is many times its own size.
+_MAX_SURROUNDINGS = 8
+
 
 class Bound:
     """Each call starts from the same generators, buffers and other arguments."""
@@ -109,16 +112,23 @@ def _laid_out_like(original: Tensor, values: Tensor) -> Tensor:
     """A copy, which in-place ops may write to, with the strides or the pattern of `original`."""
     if original.is_sparse:
         indices = original.detach().coalesce().indices()
-        return torch.sparse_coo_tensor(indices, values, original.shape, is_coalesced=True)
+        return torch.sparse_coo_tensor(
+            indices, values, original.shape, is_coalesced=True, check_invariants=False
+        )
     if original.layout != torch.strided:
         by_rows = original.layout in (torch.sparse_csr, torch.sparse_bsr)
         names = ("crow_indices", "col_indices") if by_rows else ("ccol_indices", "row_indices")
         starts, others = (getattr(original.detach(), name)() for name in names)
         return torch.sparse_compressed_tensor(
-            starts, others, values, original.shape, layout=original.layout
+            starts, others, values, original.shape, layout=original.layout, check_invariants=False
         )
     if original.is_conj():
         return _laid_out_like(original.conj(), values.conj()).conj()
+    if (offset := original.storage_offset()) and not _may_overlap(original):
+        count = original.untyped_storage().nbytes() // original.itemsize
+        if count <= _MAX_SURROUNDINGS * original.numel():
+            memory = values.new_empty(count).copy_(original.detach().as_strided([count], [1], 0))
+            return memory.as_strided(original.shape, original.stride(), offset).copy_(values)
     if original.is_contiguous() or _may_overlap(original):
         return values.clone(memory_format=torch.contiguous_format)
     return values.new_empty_strided(original.shape, original.stride()).copy_(values)

@@ -6,21 +6,20 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._patterns import location, values
 from .._patterns.difference import Difference
 from .._verdict import Finding, Ranges, Where
 from .probes import Probe, Prober, Reading, only
-from .space import Slot, norm, part_of
+from .space import Slot, norm, part_of, rms
 
 # Each number costs some thirty runs of the function. Beyond this many, a sample stands in.
 _MAX_WHOLE, _SAMPLED = 72, 16
 # A reading's bar is about this many times its RMS error.
 _SIGMAS_PER_BAR = 4.0
-# A guess fits if it leaves under this share of the error.
-_REMAINING = 0.1
+# A fit means something only if the bars are under this share of the slopes.
+_SHARP = 0.1
 
 
 def bisect(span: range, pick: Callable[[range, range], range]) -> int:
@@ -89,10 +88,14 @@ class Culprit:
             return _spaced(*ends)
         if self._fails_all_over:
             return _spaced(0, total - 1)
-        first = bisect(self.span, lambda left, right: left if self._excess(left) > 1 else right)
-        last = bisect(self.span, lambda left, right: right if self._excess(right) > 1 else left)
+        first = bisect(self.span, self._if_wrong)
+        last = bisect(self.span, lambda left, right: self._if_wrong(right, left))
         ends = [(each - self.span.start) // self.slot.parts for each in (first, last)]
         return _spaced(*ends)
+
+    def _if_wrong(self, preferred: range, other: range) -> range:
+        excess = self._excess(preferred)
+        return preferred if excess > 1 or excess > self._excess(other) else other
 
     def _differences(self, elements: list[int], is_whole: bool) -> list[Difference]:
         """Under real weights too, since only they show a missing conjugate for what it is."""
@@ -122,7 +125,7 @@ class Culprit:
     def _pattern(self, differences: list[Difference], is_whole: bool) -> Finding | None:
         difference = differences[-1]
         if self._is_spot_check and not is_whole:
-            is_one = len(self.probe.span) == self.slot.parts
+            is_one = len(self.probe.span) <= self.slot.parts
             return Finding("bug", "element" if is_one else "row", "wrong_spot")
         if not difference.actual.any() and (is_whole or self._claims_nothing()):
             return Finding("bug", "zero-gradient", "zero_gradient")
@@ -153,12 +156,9 @@ class Culprit:
         direction = only(self.probe.direction, self.span)
         found = prober.slope(direction, self.probe.noise)
         claim = part_of(prober.claims(prober.x, part_of(direction, self.span)), self.span)
-        left = torch.relu((claim - found.value).abs() - found.error)
-        is_transposed = norm(left) + norm(found.error) < _REMAINING**2 * norm(found.value)
-        is_symmetric = self.probe.worst.excess * self.probe.worst.bar < _REMAINING * abs(
-            self.probe.worst.numerical
-        )
-        if not is_transposed or is_symmetric:
+        allowed = _SIGMAS_PER_BAR * (found.error + prober.claim_error * rms(claim))
+        is_sharp = norm(allowed) < _SHARP * norm(found.value)
+        if not is_sharp or ((claim - found.value).abs() > allowed).any():
             return None
         return Finding("bug", "layout", "transposed_jacobian")
 

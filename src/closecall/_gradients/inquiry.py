@@ -34,8 +34,7 @@ class Inquiry:
     def __init__(self, level: Level, x: Tensor, contract: Precision, draws: Draws) -> None:
         self.level, self.x, self.contract, self.draws = level, x, contract, draws
         self.own = _allowed_format(level, contract)
-        stored = FORMATS.get(contract.intermediates)
-        self._declared = coarsest(level.inputs.format, level.outputs.format, stored)
+        self._declared = FORMATS.get(contract.intermediates, FLOAT64)
         self.fault: Finding | None = None
         self.is_judged = {"values": False, "claims": False}
         native = Prober(
@@ -68,8 +67,11 @@ class Inquiry:
             return native
         prober = replace(native, values=values, value_format=FLOAT64)
         if self._recorded_claims is not None:
-            error = _REPLAYED_EPS * coarsest(self._declared, self._lost).eps
-            return replace(prober, claims=self._recorded_claims, claim_error=error)
+            stored = self.level.inputs.format, self.level.outputs.format
+            error = _REPLAYED_EPS * coarsest(self._declared, self._lost, *stored).eps
+            return replace(
+                prober, claims=self._recorded_claims, claim_error=error, are_claims_replayed=True
+            )
         return replace(prober, claim_error=_NATIVE_EPS * self._noisiest.eps)
 
     @cached_property
@@ -136,7 +138,7 @@ class Inquiry:
         if steps := staircase(path, self._noisiest):
             self._suspect_claims(_noise_of(*steps))
         if self.survey.mismatch:
-            format = FLOAT64 if isinstance(prober.claims, Recording) else self._noisiest
+            format = FLOAT64 if prober.are_claims_replayed else self._noisiest
             sigma = finite(measure(path, span_for(format)).sigma)
             self.survey = Survey.of(replace(self.survey.prober, claim_sigma=sigma))
         if self.survey.mismatch and self._noisiest is FLOAT64:  # a float32 constant has no noise

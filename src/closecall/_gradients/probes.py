@@ -64,6 +64,7 @@ class Prober:
     claims: Callable[[Tensor, Tensor], Tensor]  # its derivative at a point, for a seed
     claim_error: float  # the share by which each element of a right claim may be off
     claim_sigma: Tensor | None = None  # and its measured noise, if that proved to be more
+    are_claims_replayed: bool = False
 
     @cached_property
     def _values_here(self) -> Tensor:

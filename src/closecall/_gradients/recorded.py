@@ -20,7 +20,7 @@ from .._rounding.stages import Terms
 from .._tape.execute import evaluate, widen
 from .._tape.isolation import Call
 from .._tape.lower import lower, rewrite
-from .._tape.program import Node, Value
+from .._tape.program import Node, Program, Value
 from .._tape.record import Tape, record
 from .._tape.settings import replaying
 from .._verdict import Finding
@@ -40,24 +40,29 @@ class Recording:
     tape: Tape
     arguments: Space
     results: Space
-    own: Format  # the narrowest format of the function's inputs and outputs, or of its contract
+    declared: Format  # in which the contract lets any step be stored
 
     def __post_init__(self) -> None:
         self.casts: list[Node] = []
-        self._varying = set(self.tape.inputs)
+        self._allowed = {value: format_of(value.dtype) or FLOAT64 for value in self.tape.inputs}
+        ends = _narrowest_outputs(self.tape.program)
+        originals = iter(self.tape.program.nodes)
+        widened = rewrite(self.tape.program, lambda node: self._widen(node, ends[next(originals)]))
         with replaying():
-            self.program = lower(rewrite(self.tape.program, self._undo_narrowing), is_primitive)
+            self.program = lower(widened, is_primitive)
 
-    def _undo_narrowing(self, node: Node) -> None:
-        """A cast inside the code under test is a loss, and no part of its mathematics."""
-        if self._varying.isdisjoint(node.inputs):
+    def _widen(self, node: Node, end: Format) -> None:
+        """A step that is narrower than both its variables and its outputs is a loss."""
+        sources = [self._allowed[value] for value in node.inputs if value in self._allowed]
+        if not sources:
             return
-        self._varying.update(node.results)
+        self._allowed.update(dict.fromkeys(node.results, coarsest(*sources)))
+        allowed = coarsest(self.declared, end, *sources)
         for value in node.results:
-            if (format := format_of(value.dtype)) and format.eps > self.own.eps:
+            if (format := format_of(value.dtype)) and format.eps > allowed.eps:
                 if node.name in ("_to_copy", "copy"):
                     self.casts.append(replace(node, outputs=[replace(value)]))
-                dtype: torch.dtype = getattr(torch, self.own.name)
+                dtype: torch.dtype = getattr(torch, allowed.name)
                 value.dtype = dtype.to_complex() if value.dtype.is_complex else dtype
 
     @cached_property
@@ -77,8 +82,8 @@ class Recording:
             terms = Terms.of(self.program, contract, formats, seed)
             examination = Examination.of(self.program, outputs, None, terms)
         index = examination.worst_output
-        error = examination.tallies[index].relative_error
-        if examination.passes or error < _HARMLESS_EPS.get(self.own, 0) * self.own.eps:
+        error, own = examination.tallies[index].relative_error, self.results.slots[index].format
+        if examination.passes or error < _HARMLESS_EPS.get(own, 0) * own.eps:
             return None
         if not doubts.is_faithful(self.tape, self.program, index):
             raise CannotFollow("the recorded ops do not reproduce it")
@@ -88,14 +93,14 @@ class Recording:
         is_vague = finding.kind == "bug" and not finding.firm
         if finding.kind not in ("bug", "precision-loss") or finding.cause == "non-finite":
             return None
-        if is_vague and error < _UNEXPLAINED_EPS * self.own.eps:
+        if is_vague and error < _UNEXPLAINED_EPS * own.eps:
             return None
         where = replace(finding.where, output=self.results.slots[index].name)
         return replace(finding, facts=finding.facts | location.figures(difference), where=where)
 
     def _cast(self, error: float) -> Finding | None:
         formats = {node: format_of(node.results[0].dtype) or FLOAT64 for node in self.casts}
-        format = coarsest(self.own, *formats.values())
+        format = coarsest(FLOAT64, *formats.values())
         if not formats or error > _CAST_EPS * format.eps:
             return None
         where = place([next(node for node in self.casts if formats[node] == format)])
@@ -103,11 +108,21 @@ class Recording:
         return Finding("precision-loss", format.name, "narrowing_cast", facts, True, where)
 
 
-def of_values(level: Level, x: Tensor, own: Format) -> Recording | None:
-    return _record(level, level.function, level.variables(x), level.inputs, level.outputs, own)
+def _narrowest_outputs(program: Program) -> dict[Node, Format]:
+    """For each node, the coarsest format among the outputs that depend on it."""
+    ends = {value: format_of(value.dtype) or FLOAT64 for value in program.outputs}
+    found = {}
+    for node in reversed(program.nodes):
+        found[node] = coarsest(FLOAT64, *map(ends.get, node.results))
+        ends.update({value: coarsest(found[node], ends.get(value)) for value in node.inputs})
+    return found
 
 
-def of_derivative(level: Level, x: Tensor, seed: Tensor, own: Format) -> Recording | None:
+def of_values(level: Level, x: Tensor, declared: Format) -> Recording | None:
+    return _record(level, level.function, level.variables(x), level.inputs, level.outputs, declared)
+
+
+def of_derivative(level: Level, x: Tensor, seed: Tensor, declared: Format) -> Recording | None:
     count = len(level.inputs.slots)
 
     def derivative(*tensors: Tensor) -> list[Tensor]:
@@ -115,7 +130,7 @@ def of_derivative(level: Level, x: Tensor, seed: Tensor, own: Format) -> Recordi
 
     tensors = [*level.variables(x), *level.seeds.native(seed)]
     arguments = Space([*level.inputs.slots, *level.seeds.slots])
-    return _record(level, derivative, tensors, arguments, level.derivatives, own)
+    return _record(level, derivative, tensors, arguments, level.derivatives, declared)
 
 
 def _record(
@@ -124,7 +139,7 @@ def _record(
     tensors: list[Tensor],
     arguments: Space,
     results: Space,
-    own: Format,
+    declared: Format,
 ) -> Recording | None:
     if level.uses_transforms:
         return None
@@ -133,6 +148,6 @@ def _record(
             tape = record(Call(function, tuple(tensors), {}, 0), set())
         if tape.reads_floats or tape.program.has("opaque"):
             return None
-        return Recording(tape, arguments, results, own)
+        return Recording(tape, arguments, results, declared)
     except (InputError, CannotFollow):
         return None

@@ -8,9 +8,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .._formats import FLOAT64
+from .._formats import FLOAT32
 from .._rounding.noise import finite
-from .probes import Probe, Prober
+from .culprit import bisect
+from .probes import Probe, Prober, only
 from .space import Space, part_of
 
 # Tensors are moved apart, so that a large gradient cannot drown a small one; but no more than
@@ -18,6 +19,9 @@ from .space import Space, part_of
 _MAX_GROUPS = 4
 # A mismatch is believed once one of so many fresh directions repeats it.
 _RETRIES = 3
+# Two exact replays agree to about 1e-10, which is under this share of a float32 bar. More than
+# that is either a rounded constant, or one wrong entry that thousands of right ones dilute.
+_REPLAYED_EXCESS = 1e-2
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,25 @@ def _probes(prober: Prober, span: range, done: list[Probe]) -> Iterator[Callable
     yield partial(_probe, prober, span, False)
     first = done[-1]
     yield partial(_probe, prober, span, True)
-    if prober.value_format is FLOAT64:
+    if prober.are_claims_replayed and first.worst.excess > _REPLAYED_EXCESS:
+        yield partial(_probe, prober, _worst_element(prober, first), False)
+    if prober.are_claims_replayed or prober.claim_error < FLOAT32.eps:  # sharp enough as it is
         return
     if not first.worst.analytic:  # with no claim to go uphill by, try a shift and a stretch
         for signs in (torch.ones_like(prober.x), finite(prober.x).sign()):
             yield partial(_probe, prober, span, True, signs)
     for suspect in _suspects(prober, first):
         yield partial(_probe, prober, suspect, False)
+
+
+def _worst_element(prober: Prober, probe: Probe) -> range:
+    def excess(span: range) -> float:
+        direction = only(probe.direction, span)
+        found = prober.slope(direction, probe.noise)
+        return prober.read(direction, found, probe.worst.weights).excess
+
+    at = bisect(probe.span, lambda *halves: max(halves, key=excess))
+    return range(at, at + 1)
 
 
 def _suspects(prober: Prober, probe: Probe) -> Iterator[range]:
