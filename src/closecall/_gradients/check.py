@@ -16,10 +16,8 @@ from .manners import bad_manners
 from .probes import Probe, only
 from .repeats import Repeats
 from .space import Space, part_of
-from .survey import Survey
+from .survey import BLUNT_RESOLUTION, Survey
 
-# A check that would not see a gradient off by half means nothing.
-BLUNT_RESOLUTION = 0.5
 # A derivative whose rounding is this share of it is a zero, left over from cancellation.
 _PURE_NOISE = 0.05
 # Far enough from a kink for sharp differences, and for the coarsest formats to tell.

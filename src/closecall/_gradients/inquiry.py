@@ -26,6 +26,9 @@ from .survey import Survey
 _NATIVE_EPS, _REPLAYED_EPS = 2.0, 0.5
 # A replay stands for the function if it follows a step of 3% to within a third of the change.
 _TEST_STEP, _FOLLOWED = 2.0**-5, 0.3
+# Saturated steps keep one rounding error over any short span, which no table sees. This is a
+# hundredth of what a typical float32 constant is off by.
+_LOCKED_IN = 2e-10
 
 
 class Inquiry:
@@ -44,7 +47,7 @@ class Inquiry:
         if not self.is_judged["values"]:
             self._look_for_steps_in_values()
         self._look_at_rounding_of_claims()
-        if self.survey.mismatch and not self.survey.kinked:
+        if self.survey.mismatch:
             self._look_for_noise_in_claims()
 
     @cached_property
@@ -135,7 +138,9 @@ class Inquiry:
                 return prober.claims(self.x + step * direction, seed)
             return seed.new_full((self.level.derivatives.size,), math.nan)
 
-        if steps := staircase(path, self._noisiest):
+        if prober.claim_error < _LOCKED_IN:
+            self.survey = Survey.of(replace(prober, claim_error=_LOCKED_IN))
+        if self.survey.mismatch and (steps := staircase(path, self._noisiest)):
             self._suspect_claims(_noise_of(*steps))
         if self.survey.mismatch:
             format = FLOAT64 if prober.are_claims_replayed else self._noisiest

@@ -15,9 +15,10 @@ from .._tape.program import substitute
 from .._tape.settings import observed_precision
 from .._verdict import Finding, Verdict
 from .binding import Bound
-from .check import BLUNT_RESOLUTION, Check, Outcome
+from .check import Check, Outcome
 from .draws import Draws
 from .levels import levels
+from .survey import BLUNT_RESOLUTION
 
 
 def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Verdict:

@@ -8,11 +8,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .._formats import FLOAT32
+from .._formats import FLOAT32, FLOAT64
 from .._rounding.noise import finite
 from .culprit import bisect
-from .probes import Probe, Prober, only
-from .space import Space, part_of
+from .probes import Probe, Prober, Reading, only
+from .space import Space, norm, part_of
 
 # Tensors are moved apart, so that a large gradient cannot drown a small one; but no more than
 # this many groups of them, so that a deep model costs no more runs than a shallow one.
@@ -22,6 +22,10 @@ _RETRIES = 3
 # Two exact replays agree to about 1e-10, which is under this share of a float32 bar. More than
 # that is either a rounded constant, or one wrong entry that thousands of right ones dilute.
 _REPLAYED_EXCESS = 1e-2
+# A check that would not see a gradient off by half means nothing.
+BLUNT_RESOLUTION = 0.5
+# Unless that gradient is a zero: doubling the inputs would move the result by less than this.
+_NEGLIGIBLE = 1e-10
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,14 @@ class Survey:
         found: dict[range, list[float]] = {}
         groups = _groups(self.prober.level.inputs)
         for probe in (each for each in self.probes if each.span in groups):
-            shares = [r.bar / abs(r.analytic) for r in probe.readings if r.analytic]
+            shares = [r.bar / abs(r.analytic) for r in probe.readings if not self._is_zero(r)]
             found.setdefault(probe.span, []).extend(shares)
         return {span: min(shares) for span, shares in found.items() if shares}
+
+    def _is_zero(self, reading: Reading) -> bool:
+        is_sharp = self.prober.value_format is FLOAT64
+        negligible = _NEGLIGIBLE * norm(self.prober.centre) if is_sharp else 0.0
+        return abs(reading.analytic) <= min(negligible, reading.bar / BLUNT_RESOLUTION)
 
 
 def _groups(inputs: Space) -> list[range]:

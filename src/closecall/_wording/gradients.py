@@ -222,7 +222,7 @@ def narrow_noise(facts: Facts) -> Words:
 def few_digits(facts: Facts) -> Words:
     return Words(
         f"The result is right only to the digits of {facts['format']}.",
-        f"Look for a {facts['format']} literal or scalar argument in that kernel.",
+        f"Look for a {facts['format']} constant, an added epsilon or a short series there.",
     )
 
 

@@ -57,7 +57,8 @@ def _error(evidence: Facts) -> str:
     if evidence.get("mismatched"):
         parts.append(f"{evidence['mismatched']:,} of {count(evidence['total'], 'element')} wrong")
     if 0 < (evidence.get("relative_error") or 0) < _BEYOND_MEASURE:
-        parts.append(f"{share(evidence['relative_error'])} of the result's norm")
+        size = share(evidence["relative_error"])
+        parts.append(f"{size}{'' if size.endswith('times') else ' of'} the result's norm")
     if 0 < (evidence.get("rms_z") or 0) < _BEYOND_MEASURE:
         parts.append(f"{number(evidence['rms_z'])} times what rounding may give (RMS)")
     return "; ".join(parts)
