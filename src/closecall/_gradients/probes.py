@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CannotFollow, InputError
-from .._formats import Format
+from .._formats import FLOAT64, Format
 from .._rounding.noise import binade, finite
 from .differences import Slope, slope
 from .draws import Draws
@@ -137,6 +137,8 @@ class Prober:
         analytic = float(claim @ other)
         sizes = claim.abs() + self.level.derivatives.typical(claim)
         bar = self.claim_error * (norm(sizes * other) + abs(analytic))
+        # Far under the rounding of the result, saturated steps leave neither side any digits.
+        bar += FLOAT64.eps * norm(self.centre)
         if self.claim_sigma is not None:
             bar += _CLAIM_SIGMAS * norm(self.claim_sigma * other)
         errors = finite(weights * found.error).abs()
