@@ -144,14 +144,14 @@ def rrelu_noise(x):
 
 @case("bug", "zero-gradient")
 def rrelu_noise_zeroed():
-    """From the five reports: a fallback never copies the noise back to the saved tensor."""
+    """From a public bug report: a fallback never copies the noise back to the saved tensor."""
     op = custom(lambda x, noise: x * rrelu_noise(x), lambda g, x, n: (g * n, None))
     return lambda x: op(x, torch.zeros_like(x)), (normal(20),)
 
 
 @case("bug", "zero-gradient")
 def rrelu_noise_zeroed_in_place():
-    """From the five reports."""
+    """From a public bug report."""
 
     class InPlace(torch.autograd.Function):
         @staticmethod
@@ -169,7 +169,7 @@ def rrelu_noise_zeroed_in_place():
 
 @case("bug", "zero-gradient", order=2)
 def rrelu_noise_zeroed_second_order():
-    """From the five reports: only the double backward sees the zeroed noise."""
+    """From a public bug report: only the double backward sees the zeroed noise."""
     scale = custom(torch.mul, lambda h, g, noise: (h * torch.zeros_like(noise), None))
     op = custom(torch.mul, lambda g, x, noise: (scale(g, noise), None))
     return lambda x: op(x, rrelu_noise(x.detach())), (normal(20),)
@@ -188,7 +188,7 @@ def softplus_backward_overflows():
 
 @case("bug", "non-finite", order=2)
 def complex_inf_norm_second_order():
-    """From the five reports: the double backward takes 0/0 at the elements that lost."""
+    """From a public bug report: the double backward takes 0/0 at the elements that lost."""
 
     def backward(g, z):
         winner = z.abs() == z.abs().max()

@@ -11,7 +11,7 @@ def epilogue(c, product):
 
 
 def addmm():
-    """From the five reports: the product and the derivatives are float64, the rest is not."""
+    """From a public bug report: the product and the derivatives are float64, the rest is not."""
     return custom(
         kernel(lambda c, a, b: epilogue(c, a @ b)),
         lambda g, c, a, b: (0.6 * g, 0.2 * g @ b.mT, 0.2 * a.mT @ g),
@@ -40,7 +40,7 @@ def baddbmm_epilogue_in_place():
 
 @case("precision-loss", "float32")
 def mv_of_an_expanded_vector():
-    """From the five reports: mv with a vector of stride 0."""
+    """From a public bug report: mv with a vector of stride 0."""
     op = opaque(
         lambda a, v: (a @ v).astype(np.float32),
         lambda g, a, v: (np.outer(g, v), a.T @ g),
@@ -50,7 +50,7 @@ def mv_of_an_expanded_vector():
 
 @case("precision-loss", "float32", order=2)
 def addr_second_order():
-    """From the five reports: the backward of addr calls the faulty matrix-vector product."""
+    """From a public bug report: the backward of addr calls the faulty matrix-vector product."""
     mv = custom(
         kernel(lambda a, v: (a @ v).astype(np.float32)),
         lambda g, a, v: (torch.outer(g, v), a.T @ g),
@@ -67,7 +67,7 @@ def matmul_forward_over_reverse():
 
 @case("precision-loss", "float32")
 def attention_with_a_narrow_projection():
-    """From the five reports: later float64 work hides the float32 grid from the output."""
+    """From a public bug report: later float64 work hides the float32 grid from the output."""
     project = addmm()
 
     def fn(x, w, bias):
@@ -90,7 +90,7 @@ def softmax_cast_to_float():
 
 @case("precision-loss", "float32")
 def complex_norm_in_complex64():
-    """From the five reports: a complex128 norm, here on a library with no double type."""
+    """From a public bug report: a complex128 norm, here on a library with no double type."""
 
     def fn(z):
         return torch.linalg.vector_norm(z.to(torch.complex64), dim=1).double()

@@ -69,20 +69,20 @@ def floor_has_zero_gradient():
 
 @case("rounding")
 def complex_addbmm():
-    """From the five reports: addbmm in complex128."""
+    """From a public bug report: addbmm in complex128."""
     shapes = (2, 2), (2, 2, 3), (2, 3, 2)
     return torch.addbmm, tuple(normal(*s, dtype=torch.complex128) for s in shapes)
 
 
 @case("rounding")
 def complex_conjugate_in_place():
-    """From the five reports: conj_physical_, on a back end that has it."""
+    """From a public bug report: conj_physical_, on a back end that has it."""
     return lambda z: (z * z).conj_physical_(), (normal(5, dtype=torch.complex128),)
 
 
 @case("rounding", order=2)
 def complex_inf_norm_second_order():
-    """From the five reports: the infinity norm, on a back end that has it right."""
+    """From a public bug report: the infinity norm, on a back end that has it right."""
     args = (normal(2, 4, dtype=torch.complex128),)
     return lambda z: torch.linalg.vector_norm(z, torch.inf, dim=1), args
 
@@ -176,7 +176,7 @@ def close_to_a_kink():
 
 @case("rounding")
 def empty_group_norm():
-    """From the five reports: an input of size (1, 0, 1)."""
+    """From a public bug report: an input of size (1, 0, 1)."""
     return lambda x: F.group_norm(x, 1), (normal(1, 0, 1),)
 
 
@@ -187,7 +187,7 @@ def empty_inner_dimension():
 
 @case("rounding")
 def sparse_output():
-    """From the five reports: to_sparse."""
+    """From a public bug report: to_sparse."""
     return lambda x: x.to_sparse(), (uniform(0.5, 2, 3, 3),)
 
 
@@ -205,7 +205,7 @@ def unordered_index_add(size, index, values, rng):
 
 @case("rounding", "nondeterministic")
 def unordered_max_pool():
-    """From the five reports: overlapping max_pool2d windows, here under a linear head."""
+    """From a public bug report: overlapping max_pool2d windows, here under a linear head."""
     rng, head = np.random.default_rng(0), torch.randn(3, 36, dtype=torch.float64)
 
     def pool(x):
@@ -221,7 +221,7 @@ def unordered_max_pool():
 
 @case("rounding", "nondeterministic", order=2)
 def unordered_index_mean_second_order():
-    """From the five reports: a mean over indexed groups, in second order."""
+    """From a public bug report: a mean over indexed groups, in second order."""
     rng, index = np.random.default_rng(1), torch.randint(4, (3, 48))
     weight = torch.randn(3, 48, dtype=torch.float64)
     gather = custom(lambda x: x[index], lambda g, x: unordered_index_add(4, index, g, rng))
@@ -246,11 +246,11 @@ def dropout():
 
 @case("rounding")
 def rrelu():
-    """From the five reports: rrelu in training mode, on a back end that has it right."""
+    """From a public bug report: rrelu in training mode, on a back end that has it right."""
     return lambda x: F.rrelu(x, 0.0, 1.0, training=True), (normal(20),)
 
 
 @case("rounding")
 def bernoulli():
-    """From the five reports: bernoulli, on a back end that obeys the seed."""
+    """From a public bug report: bernoulli, on a back end that obeys the seed."""
     return torch.bernoulli, (uniform(0.2, 0.8, 6),)

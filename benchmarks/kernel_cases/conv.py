@@ -2,7 +2,8 @@
 
 import torch.nn.functional as F
 
-from .common import BF16, F16, F32, F64, Inputs, channels_last, problem
+from .common import Inputs, channels_last, problem
+from .machine import BF16, F16, F32, F64
 
 
 def conv(x, weight, bias):

@@ -2,17 +2,8 @@
 
 import torch.nn.functional as F
 
-from .common import (
-    BF16,
-    F16,
-    F32,
-    F64,
-    HALVES,
-    Inputs,
-    gradients,
-    problem,
-    with_threads,
-)
+from .common import Inputs, gradients, problem, with_threads
+from .machine import BF16, F16, F32, F64, HALVES
 
 EPS = 1e-5
 

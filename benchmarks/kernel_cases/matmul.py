@@ -2,7 +2,8 @@
 
 import torch
 
-from .common import BF16, F16, F32, F64, Inputs, problem, with_numpy, with_threads
+from .common import Inputs, problem, with_numpy, with_threads
+from .machine import BF16, F16, F32, F64
 
 ALPHA, BETA = 0.6, 0.2
 

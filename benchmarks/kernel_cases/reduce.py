@@ -1,6 +1,7 @@
 """sum, mean and var over the last dimension."""
 
-from .common import BF16, F16, F32, F64, Inputs, problem, with_numpy, with_threads
+from .common import Inputs, problem, with_numpy, with_threads
+from .machine import BF16, F16, F32, F64
 
 
 def sum_kernel(m, x):

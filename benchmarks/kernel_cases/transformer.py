@@ -7,8 +7,9 @@ import torch.nn.functional as F
 
 from . import attention
 from .activation import gelu_kernel
-from .common import BF16, F16, F32, Inputs, problem
+from .common import Inputs, problem
 from .layer_norm import normalise
+from .machine import BF16, F16, F32
 
 HEADS = 4
 

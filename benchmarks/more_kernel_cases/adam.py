@@ -3,7 +3,8 @@
 from functools import partial
 
 import torch
-from kernel_cases.common import BF16, F32, F64, Inputs, problem
+from kernel_cases.common import Inputs, problem
+from kernel_cases.machine import BF16, F32, F64
 
 RATE, BETAS, EPS, DECAY, STEP = 1e-2, (0.9, 0.999), 1e-8, 0.1, 20
 

@@ -4,7 +4,8 @@ import math
 
 import torch
 import torch.nn.functional as F
-from kernel_cases.common import BF16, F16, F32, F64, Inputs, gradients, problem
+from kernel_cases.common import Inputs, gradients, problem
+from kernel_cases.machine import BF16, F16, F32, F64
 
 from .parts import dot, log
 

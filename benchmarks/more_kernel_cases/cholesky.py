@@ -4,7 +4,8 @@ import math
 from functools import partial
 
 import torch
-from kernel_cases.common import F32, F64, Inputs, problem, with_numpy
+from kernel_cases.common import Inputs, problem, with_numpy
+from kernel_cases.machine import F32, F64
 from scipy import linalg
 
 

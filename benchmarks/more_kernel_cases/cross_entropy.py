@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from kernel_cases.common import BF16, F16, F32, F64, HALVES, Inputs, gradients, problem, with_numpy
+from kernel_cases.common import Inputs, gradients, problem, with_numpy
+from kernel_cases.machine import BF16, F16, F32, F64, HALVES
 from scipy import special
 
 from .parts import log

@@ -2,7 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from kernel_cases.common import BF16, F16, F32, F64, HALVES, Inputs, gradients, problem
+from kernel_cases.common import Inputs, gradients, problem
+from kernel_cases.machine import BF16, F16, F32, F64, HALVES
 
 PADDING = 3
 BAGS = 24

@@ -4,7 +4,8 @@ import math
 
 import torch
 import torch.nn.functional as F
-from kernel_cases.common import F32, F64, Inputs, problem, with_numpy
+from kernel_cases.common import Inputs, problem, with_numpy
+from kernel_cases.machine import F32, F64
 from scipy import fft, signal
 
 

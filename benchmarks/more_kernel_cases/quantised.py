@@ -4,7 +4,8 @@ The float8 scales are powers of two, so every correct kernel picks the same code
 """
 
 import torch
-from kernel_cases.common import BF16, F16, F32, Inputs, problem
+from kernel_cases.common import Inputs, problem
+from kernel_cases.machine import BF16, F16, F32
 
 GROUP = 32
 E4M3, E4M3_MAX = torch.float8_e4m3fn, 448.0

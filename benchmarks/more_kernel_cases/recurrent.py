@@ -1,7 +1,8 @@
 """An LSTM over a short sequence, and one step of a GRU."""
 
 import torch
-from kernel_cases.common import BF16, F16, F32, F64, Inputs, problem
+from kernel_cases.common import Inputs, problem
+from kernel_cases.machine import BF16, F16, F32, F64
 
 from .parts import sigmoid, tanh
 

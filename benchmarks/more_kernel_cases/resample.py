@@ -2,7 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from kernel_cases.common import BF16, F16, F32, F64, Inputs, channels_last, problem
+from kernel_cases.common import Inputs, channels_last, problem
+from kernel_cases.machine import BF16, F16, F32, F64
 
 WINDOW, STRIDE, PADDING = 7, 2, 3
 SIZE = (40, 50)

@@ -1,7 +1,8 @@
 """Rotary position embedding, from tables of cosines and sines or from the frequencies."""
 
 import torch
-from kernel_cases.common import BF16, F16, F32, F64, Inputs, problem
+from kernel_cases.common import Inputs, problem
+from kernel_cases.machine import BF16, F16, F32, F64
 
 
 def from_tables(x, cos, sin):

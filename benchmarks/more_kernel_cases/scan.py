@@ -2,17 +2,8 @@
 
 import numpy as np
 import torch
-from kernel_cases.common import (
-    BF16,
-    F16,
-    F32,
-    F64,
-    Inputs,
-    problem,
-    rounded,
-    running_sum,
-    with_numpy,
-)
+from kernel_cases.common import Inputs, problem, with_numpy
+from kernel_cases.machine import BF16, F16, F32, F64, rounded, running_sum
 
 from .parts import doubling_scan, log
 

@@ -2,7 +2,8 @@
 
 import torch
 import torch.nn.functional as F
-from kernel_cases.common import BF16, F16, F32, F64, Inputs, problem
+from kernel_cases.common import Inputs, problem
+from kernel_cases.machine import BF16, F16, F32, F64
 
 from .parts import doubling_scan
 

@@ -74,6 +74,8 @@ verdicts = {
     "right": closecall.judge_gradients(torch.sin, x),
     "device": closecall.judge_gradients(torch.sigmoid, x),
     "shared": closecall.judge_gradients(lambda x: x * x.detach(), x),
+    "judged": closecall.judge(torch.sin, torch.sin, x.detach()),
+    "misjudged": closecall.judge(lambda x: x.sin() * 1.001, torch.sin, x.detach()),
     "device only": closecall.judge_gradients(device_only, x),
 }
 print(json.dumps({name: each.to_dict() | {"report": str(each)} for name, each in verdicts.items()}))

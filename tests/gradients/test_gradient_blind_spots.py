@@ -62,3 +62,10 @@ def test_a_pole_nearby_is_no_bug(seed):
 def test_a_lazy_module_is_refused():
     with pytest.raises(InputError, match="lazy"):
         judge_gradients(torch.nn.LazyLinear(3), torch.ones(2, 4))
+
+
+def test_outputs_that_are_nearly_zero_do_not_hide_the_large_ones():
+    sizes = torch.tensor([1.0] + [1e-40] * 20, dtype=torch.float64)
+    factors = torch.tensor([1.01] + [1.0] * 20, dtype=torch.float64)
+    verdict = judge_gradients(lambda x: tampered(x, factors.mul).sin() * sizes, variable(21))
+    assert verdict.kind == "bug"

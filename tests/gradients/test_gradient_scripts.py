@@ -39,6 +39,8 @@ def test_a_failure_on_a_device_says_whether_the_cpu_shares_it():
         "right": ("rounding", None),
         "device": ("bug", False),
         "shared": ("bug", True),
+        "judged": ("rounding", None),
+        "misjudged": ("bug", None),
         "device only": ("bug", None),
     }
     assert "does not run on the CPU" in verdicts["device only"]["report"]

@@ -1,17 +1,14 @@
 """Check each order in turn, and ask whether the CPU shares a failure."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._errors import InputError, describe
 from .._judging.judge import obstacle
 from .._precision import Request
 from .._tape.isolation import Call, isolated
-from .._tape.program import substitute
 from .._tape.settings import observed_precision
 from .._verdict import Finding, Verdict
 from .binding import Bound
@@ -73,19 +70,8 @@ def _together(outcomes: list[Outcome]) -> tuple[Finding, float | None]:
 def _on_the_cpu(
     call: Call, modes: tuple[str, ...], request: Request, verdict: Verdict
 ) -> dict[str, Any]:
-    moved: dict[int, Tensor] = {}
-
-    def to_cpu(tensor: Tensor) -> Tensor:
-        twin = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
-        return moved.setdefault(id(tensor), twin)
-
     try:
-        args, kwargs = substitute((call.args, call.kwargs), Tensor, to_cpu)
-        function = call.function
-        if isinstance(function, torch.nn.Module):
-            function = copy.deepcopy(function).cpu()
-        twin = replace(call, function=function, args=args, kwargs=kwargs)
-        there = judge_gradients(twin, modes, request)
+        there = judge_gradients(call.on_cpu(), modes, request)
     except Exception as error:  # noqa: BLE001 - a device's own kernel may refuse in any way
         return {"finding": "not_on_cpu", "reason": describe(error.__cause__ or error)}
     shares = (there.kind, there.cause) == (verdict.kind, verdict.cause)

@@ -15,7 +15,7 @@ from .differences import Slope, slope
 from .draws import Draws
 from .levels import Level
 from .noise import Noise, Path, measure, span_for
-from .space import ShapeChanged, norm, part_of
+from .space import ShapeChanged, norm, part_of, rms
 
 # Each output's bar is a bound of about four sigma, or an estimate of its truncation. Added in
 # squares under random signs, twice that holds either.
@@ -24,6 +24,11 @@ _RANDOM_MARGIN, _ALIGNED_MARGIN = 2.0, 1.5
 _CLAIM_SIGMAS = 6.0
 # A slope this many bars from zero has a known sign.
 _KNOWN_SIGN = 2.0
+# Plain central differences keep two thirds of the digits.
+_SHARP_POWER = 2 / 3
+# Outputs that are this much sharper than the rest get a reading of their own. But those under
+# the rounding of the largest are often saturated, and right to no digit.
+_FAR_SMALLER, _SMALLEST_SEEN = 1e6, FLOAT64.eps
 
 
 @dataclass(frozen=True)
@@ -106,22 +111,30 @@ class Prober:
     def probe(self, span: range, direction: Tensor) -> Probe:
         noise = measure(self.path(direction), span_for(self.value_format))
         found = self.slope(direction, noise)
-        readings = [self.read(direction, found, self.weights(found))]
+        readings = [self.read(direction, found, self._weights(found, self._usual_error(found)))]
         known = found.value.abs() > _KNOWN_SIGN * found.error
         if known.any() and len(known) > 1:  # added with one sign, a wrong factor cannot hide
-            aligned = self.weights(found).abs() * found.value.sign() * known
+            aligned = readings[0].weights.abs() * found.value.sign() * known
             readings.append(self.read(direction, found, aligned, is_aligned=True))
+        moving = found.error[found.value != 0]
+        least = max(float(moving.min()) if len(moving) else math.inf, FLOAT64.tiny)
+        if least * _FAR_SMALLER < (usual := self._usual_error(found)) < math.inf:
+            small = self._weights(found, max(least * _CLAIM_SIGMAS, usual * _SMALLEST_SEEN))
+            readings.append(self.read(direction, found, small))
         return Probe(span, direction, noise, found, readings)
 
-    def weights(self, found: Slope) -> Tensor:
-        """Random, and smaller for the outputs that would blunt the rest."""
+    def _usual_error(self, found: Slope) -> float:
+        """An output is not blunt for being large, although most others may be nearly zero."""
         moving = found.error[~found.is_still & found.error.isfinite()]
-        usual = _CLAIM_SIGMAS * float(moving.median()) if len(moving) else math.inf
-        trust = (usual / found.error).nan_to_num(0.0, 1.0).clamp_max(1)
-        weights = (
-            self.draws.signed(len(trust)) * trust * (self._values_here.isfinite() & ~found.is_steep)
-        )
-        return self.level.outputs.rounded(weights)
+        typical = _CLAIM_SIGMAS * float(moving.median()) if len(moving) else math.inf
+        size = max(rms(found.value), rms(self.centre))
+        return max(typical, float(self.value_format.eps**_SHARP_POWER) * size)
+
+    def _weights(self, found: Slope, error: float) -> Tensor:
+        """Random, and smaller for outputs with more than this error, which would blunt the rest."""
+        trust = (error / found.error).nan_to_num(0.0, 1.0).clamp_max(1)
+        is_usable = self._values_here.isfinite() & ~found.is_steep
+        return self.level.outputs.rounded(self.draws.signed(len(trust)) * trust * is_usable)
 
     def read(
         self,
@@ -138,7 +151,7 @@ class Prober:
         sizes = claim.abs() + self.level.derivatives.typical(claim)
         bar = self.claim_error * (norm(sizes * other) + abs(analytic))
         # Far under the rounding of the result, saturated steps leave neither side any digits.
-        bar += FLOAT64.eps * norm(self.centre)
+        bar += FLOAT64.eps * norm(weights * self.centre)
         if self.claim_sigma is not None:
             bar += _CLAIM_SIGMAS * norm(self.claim_sigma * other)
         errors = finite(weights * found.error).abs()

@@ -1,6 +1,7 @@
 """Record the reference, run what is under test, and try each distinct result."""
 
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._arrays.nesting import Path, flatten
 from .._errors import CannotFollow, InputError, describe
 from .._precision import Request
 from .._tape.isolation import Call
-from .._tape.record import record
+from .._tape.record import Tape, record
 from .._tape.tensors import to_tensor
 from .._verdict import Finding, Verdict, Where
 from .trial import Trial
@@ -25,13 +26,25 @@ _RUNS = 3
 def judge(actual: Any, reference: Call, request: Request) -> Verdict:
     results, devices = _results(actual, reference)
     try:
-        tape = record(reference, devices)
+        reference, tape = _recorded(reference, devices)
         verdicts = [Trial(reference, tape, request).verdict(result) for result in results]
     except InputError:
         raise
     except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault
         return obstacle(error).verdict(str(request.declared))
     return verdicts[0] if len(verdicts) == 1 else _varying(verdicts)
+
+
+def _recorded(reference: Call, devices: set[torch.device]) -> tuple[Call, Tape]:
+    """Some devices give no access to their storage. The same ops on the CPU then serve."""
+    try:
+        return reference, record(reference, devices)
+    except CannotFollow:
+        if any(device.type != "cpu" for device in reference.devices):
+            with suppress(InputError, CannotFollow):
+                twin = reference.on_cpu()
+                return twin, record(twin, devices | reference.devices)
+        raise
 
 
 def obstacle(error: Exception) -> Finding:

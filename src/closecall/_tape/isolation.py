@@ -18,6 +18,7 @@ from .._arrays.convert import is_array_like
 from .._arrays.nesting import Path, flatten
 from .._errors import InputError, describe
 from .memory import Layout
+from .program import substitute
 from .settings import settings_kept
 from .tensors import to_tensor
 
@@ -28,6 +29,25 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     seed: int
+
+    @property
+    def devices(self) -> set[torch.device]:
+        leaves = flatten((self.args, self.kwargs)).values()
+        return {leaf.device for leaf in leaves if isinstance(leaf, Tensor)}
+
+    def on_cpu(self) -> "Call":
+        """With copies of the arguments, and of the function if it is a Module."""
+        moved: dict[int, Tensor] = {}
+
+        def to_cpu(tensor: Tensor) -> Tensor:
+            twin = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+            return moved.setdefault(id(tensor), twin)
+
+        args, kwargs = substitute((self.args, self.kwargs), Tensor, to_cpu)
+        function = self.function
+        if isinstance(function, torch.nn.Module):
+            function = copy.deepcopy(function).cpu()
+        return Call(function, args, kwargs, self.seed)
 
     def run(self, name: str) -> tuple[dict[Path, Tensor], set[torch.device]]:
         """Copies of the outputs of one plain run, and the devices that they were on."""
