@@ -27,11 +27,15 @@ _MAX_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
 _FEW_KINDS = 6
 # A running sum of fewer steps rounds much as stored terms and a stored total do.
 _MIN_TELLING_STEPS = 4
+# One of twenty guesses can match the errors of fewer sums than this by chance.
+_MIN_TELLING_SUMS = 8
 
 
 def long_guesses(case: Case) -> Iterator[Guess]:
     """Those that a total which is merely stored in 16 bits does not rival."""
     for guess in guesses(case, _MIN_TELLING_STEPS):
+        if sum(node.results[0].size for node in guess.changes) < _MIN_TELLING_SUMS:
+            continue
         store = partial(narrow_result, FORMATS[guess.finding.facts["format"]])
         rival = case.predict(dict.fromkeys(guess.changes, store))
         if rival is None or (case.z - case.in_sigma(case.stored(rival))).norm() > case.size / 2:

@@ -17,6 +17,9 @@ from .examination import Examination
 _MARGINAL = 1.25
 # Lost precision that is seen at all spoils more than one element in twenty.
 _CONFINED_SHARE = 0.05
+# A search for relations takes over 100 bytes an element. Misplaced values that are unrelated to
+# the right ones are off by 140%.
+_MAX_RELATED, _SCRAMBLED = 2**20, 0.3
 
 
 def diagnose(examination: Examination, index: int, difference: Difference) -> Finding:
@@ -51,8 +54,10 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
     plain = plain or cutoff(difference) or faint.truncated_store(case)
     if plain or (place and place.firm):
         return plain or place
+    # In 16 bits, narrow accumulators and small bugs also come to a few ulp, and are likelier.
+    is_half = difference.format is not None and difference.format.is_half
     trials = Trials(case)
-    match, relation = trials.match(), values.relation(difference)
+    match, relation = trials.match(), _relation(difference, case)
     if match and (match.kind == "precision-loss" or match.topic != "wrong_constant"):
         return match
     return (
@@ -60,12 +65,24 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
         or contracts.hardware_habit(case)
         or _plainer(match, relation)
         or trials.partial_match()
-        or faint.other_algebra(case)
+        or (None if is_half else faint.other_algebra(case))
         or (place if difference.wrong.mean() < _CONFINED_SHARE else None)
         or trials.lookalike()
         or place
         or contracts.lower_precision(case)
+        or faint.other_algebra(case)
     )
+
+
+def _relation(difference: Difference, case: Case) -> Finding | None:
+    """Of a large output, evenly spaced elements will do, unless it could be a wrong layout."""
+    step = difference.actual.size // _MAX_RELATED | 1
+    if step == 1 or case.relative_error > _SCRAMBLED:
+        return values.relation(difference)
+    actual, expected, sigma = (
+        each.ravel()[::step] for each in (difference.actual, difference.expected, difference.sigma)
+    )
+    return values.relation(replace(difference, actual=actual, expected=expected, sigma=sigma))
 
 
 def _plainer(constant: Finding | None, relation: Finding | None) -> Finding | None:

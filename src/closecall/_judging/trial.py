@@ -151,7 +151,7 @@ class Trial:
         if finding.topic == "step_overflows" and examination.own_tallies[index].excess <= 1:
             cause, topic = finding.facts["format"], "kernel_overflows"
             finding = replace(finding, kind="precision-loss", cause=cause, topic=topic)
-        if finding.topic in ("unexplained", "marginal"):
+        if finding.topic in ("unexplained", "marginal", "other_algebra"):
             finding = doubts.shared_loss(self.tape.outputs[index], difference) or finding
         self.evidence |= location.figures(difference) | {"rms_z": tally.rms_z}
         if self.tape.program.has("opaque") or self.tape.reads_floats:

@@ -19,6 +19,8 @@ _HUGE_WORK = 2**31
 _BEYOND_DOUBT = 4.0
 # A small program has many such chances and costs little, so it gets a wider margin.
 _BEYOND_DOUBT_IF_SMALL = 32.0
+# In a float64 lane, half of all draws of noise round away. In 8 lanes all may, but not in 32.
+_FEW_FLOAT64_ULPS = 1e-14
 # One lane is enough only if the pooled sigma fits it as it would fit Gaussian noise (0.8).
 _MIN_SPREAD = 0.6
 
@@ -79,7 +81,12 @@ def read(program: Program, actual: list[Tensor], terms: Terms, has_failed: bool 
 def _is_beyond_doubt(reading: Reading, terms: Terms) -> bool:
     margin = _BEYOND_DOUBT if terms.is_large else _BEYOND_DOUBT_IF_SMALL
     pairs = zip(reading.gauges, reading.scores, strict=True)
-    return any(score.excess > margin and not g.envelope.can_jump for g, score in pairs)
+    return any(
+        score.excess > margin
+        and not gauge.envelope.can_jump
+        and score.squared_error > _FEW_FLOAT64_ULPS**2 * gauge.squared_norm
+        for gauge, score in pairs
+    )
 
 
 def _fits_its_lane(gauge: Gauge) -> bool:

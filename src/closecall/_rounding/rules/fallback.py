@@ -48,6 +48,8 @@ def backward_stable(step: Step) -> Error:
     is_linear_algebra = any(word in step.node.name for word in _LINEAR_ALGEBRA)
     steps = max((_steps(x, y) for x in floats.values()), default=1)
     steps *= _SWEEPS if any(word in step.node.name for word in _ITERATIVE) else 1
+    if "upsample" in step.node.name:  # a coordinate is off in proportion to its size, not its root
+        steps = steps**2
     growth = (1 + _PER_ROOT_STEP * math.sqrt(steps)) * unit(step.accumulator)
     if is_linear_algebra:
         cut = operand_format(step.node, step.contract, step.arithmetic)
