@@ -69,3 +69,8 @@ def test_outputs_that_are_nearly_zero_do_not_hide_the_large_ones():
     factors = torch.tensor([1.01] + [1.0] * 20, dtype=torch.float64)
     verdict = judge_gradients(lambda x: tampered(x, factors.mul).sin() * sizes, variable(21))
     assert verdict.kind == "bug"
+
+
+def test_a_tail_that_cancels_is_no_wrong_gradient():
+    x = torch.tensor(-7.27, dtype=torch.float64, requires_grad=True)
+    assert judge_gradients(lambda x: 1 + (x / 2**0.5).erf(), x).kind == "rounding"

@@ -13,6 +13,7 @@ from .._precision import Precision
 from .._rounding.noise import finite
 from .._verdict import Finding
 from . import recorded
+from .differences import Slope
 from .draws import Draws
 from .levels import Level
 from .noise import Noise, measure, narrower_format, span_for, staircase
@@ -29,6 +30,8 @@ _TEST_STEP, _FOLLOWED = 2.0**-5, 0.3
 # Saturated steps keep one rounding error over any short span, which no table sees. This is a
 # hundredth of what a typical float32 constant is off by.
 _LOCKED_IN = 2e-10
+# Across this span a cubic still follows a smooth function to float64's last digits.
+_LONG_SPAN = 2.0**-12
 
 
 class Inquiry:
@@ -49,6 +52,8 @@ class Inquiry:
         self._look_at_rounding_of_claims()
         if self.survey.mismatch:
             self._look_for_noise_in_claims()
+        if self.survey.mismatch:
+            self._look_for_flat_stairs(self.survey.mismatch.slope)
 
     @cached_property
     def seed_noise(self) -> Noise:
@@ -151,6 +156,12 @@ class Inquiry:
             if not looser.mismatch:
                 self.survey, facts = looser, {"format": FLOAT32.name}
                 self._found("claims", Finding("precision-loss", "float32", "few_digits", facts))
+
+    def _look_for_flat_stairs(self, slope: Slope) -> None:
+        """After cancellation, as in 1 + erf(x), an output keeps still until the step is long."""
+        if ((slope.value == 0) & ~slope.is_still).any():
+            wider = Survey.of(replace(self.survey.prober, noise_span=_LONG_SPAN))
+            self.survey = self.survey if wider.mismatch else wider
 
     def _suspect_claims(self, suspicion: Finding) -> None:
         """Cancellation makes noise too. Where the judge can see the ops, it has the last word."""

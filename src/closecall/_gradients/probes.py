@@ -70,6 +70,7 @@ class Prober:
     claim_error: float  # the share by which each element of a right claim may be off
     claim_sigma: Tensor | None = None  # and its measured noise, if that proved to be more
     are_claims_replayed: bool = False
+    noise_span: float = 0.0  # over which to measure the values' noise, if more than usual
 
     @cached_property
     def _values_here(self) -> Tensor:
@@ -109,7 +110,7 @@ class Prober:
         return slope(self.path(direction), self.centre, noise.sigma, self.value_format)
 
     def probe(self, span: range, direction: Tensor) -> Probe:
-        noise = measure(self.path(direction), span_for(self.value_format))
+        noise = measure(self.path(direction), max(span_for(self.value_format), self.noise_span))
         found = self.slope(direction, noise)
         readings = [self.read(direction, found, self._weights(found, self._usual_error(found)))]
         known = found.value.abs() > _KNOWN_SIGN * found.error
