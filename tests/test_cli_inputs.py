@@ -151,7 +151,7 @@ def test_a_module_instance_takes_the_names_of_its_forward(run):
     ("file", "source", "beside"),
     [
         ("my refs/ref-v2.py", "from beside import GAIN", []),
-        ("kernels/ref.py", "from .beside import GAIN", ["__init__.py"]),
+        ("my_ops/ref.py", "from .beside import GAIN", ["__init__.py"]),
         ("project/ref.py", "from project.beside import GAIN", []),
         ("refs/random.py", "import random; GAIN = random.randint(3, 3)", []),
         (
