@@ -79,6 +79,13 @@ def format_of(dtype: Hashable) -> Format | None:
     return FORMATS.get(name) or _COMPLEX_PARTS.get(name)
 
 
+def operand_cut(name: str | None, data: Format) -> Format | None:
+    """The format that a contract names for operands. Ways to multiply float32 spare float64."""
+    if name is None or (data == FLOAT64 and name in (TF32.name, BFLOAT16X3.name)):
+        return None
+    return FORMATS[name]
+
+
 def coarsest(first: Format, *others: Format | None) -> Format:
     return min((first, *filter(None, others)), key=lambda each: each.fraction_bits)
 

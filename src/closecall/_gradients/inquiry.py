@@ -8,7 +8,7 @@ from functools import cached_property
 from torch import Tensor
 
 from .._errors import CannotFollow, InputError
-from .._formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest
+from .._formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operand_cut
 from .._precision import Precision
 from .._rounding.noise import finite
 from .._verdict import Finding
@@ -42,12 +42,12 @@ class Inquiry:
         self.own = _allowed_format(level, contract)
         self._declared = FORMATS.get(contract.intermediates, FLOAT64)
         self.fault: Finding | None = None
-        self.is_judged = {"values": False, "claims": False}
+        self._are_values_judged = False
         native = Prober(
             level, x, draws, level.value, self.own, level.derivative, _NATIVE_EPS * self.own.eps
         )
         self.survey = Survey.of(self._replayed(native))
-        if not self.is_judged["values"]:
+        if not self._are_values_judged:
             self._look_for_steps_in_values()
         self._look_at_rounding_of_claims()
         if self.survey.mismatch:
@@ -63,15 +63,20 @@ class Inquiry:
 
     def _ragged_seed(self) -> Tensor:
         seed = self.draws.ragged(self.level.seeds.size)
-        return seed * self.level.value(self.x).isfinite() if self.level.is_reverse else seed
+        return seed * self._is_finite if self.level.is_reverse else seed
+
+    @cached_property
+    def _is_finite(self) -> Tensor:
+        return self.level.value(self.x).isfinite()
 
     def _replayed(self, native: Prober) -> Prober:
         """Float64 needs no replay to be sharp, unless it is not float64 inside."""
         values = self._judged("values", recorded.of_values(self.level, self.x, self._declared))
+        self._are_values_judged = values is not None
         if values is None or (self.own is FLOAT64 and not self.fault):
             return native
         if not _follows(values, native):
-            self.is_judged["values"] = self.fault is not None
+            self._are_values_judged = self.fault is not None
             return native
         prober = replace(native, values=values, value_format=FLOAT64)
         if self._recorded_claims is not None:
@@ -95,7 +100,6 @@ class Inquiry:
             fault = recording.fault(self.contract, 0)
         except CannotFollow:
             return None
-        self.is_judged[side] = True
         self._found(side, fault)
         return recording
 
@@ -174,11 +178,9 @@ class Inquiry:
 
 def _allowed_format(level: Level, contract: Precision) -> Format:
     own = coarsest(level.inputs.format, level.outputs.format)
-    operands = [contract.matmul_operands, contract.conv_operands]
-    if own is FLOAT64:
-        operands = [name for name in operands if name not in ("tf32", "bfloat16x3")]
-    names = (*operands, contract.accumulator, contract.intermediates)
-    return coarsest(own, *(FORMATS.get(name or "") for name in names))
+    cuts = (operand_cut(name, own) for name in (contract.matmul_operands, contract.conv_operands))
+    names = (contract.accumulator, contract.intermediates)
+    return coarsest(own, *cuts, *(FORMATS.get(name or "") for name in names))
 
 
 def _follows(replay: Recording, native: Prober) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import CannotFollow, InputError
 from .._formats import FLOAT64, Format, coarsest, format_of
-from .._hypotheses.case import place
+from .._hypotheses.case import place, torch_dtype
 from .._judging import doubts
 from .._judging.diagnosis import diagnose
 from .._judging.examination import Examination
@@ -62,7 +62,7 @@ class Recording:
             if (format := format_of(value.dtype)) and format.eps > allowed.eps:
                 if node.name in ("_to_copy", "copy"):
                     self.casts.append(replace(node, outputs=[replace(value)]))
-                dtype: torch.dtype = getattr(torch, allowed.name)
+                dtype = torch_dtype(allowed)
                 value.dtype = dtype.to_complex() if value.dtype.is_complex else dtype
 
     @cached_property

@@ -57,13 +57,13 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
     # In 16 bits, narrow accumulators and small bugs also come to a few ulp, and are likelier.
     is_half = difference.format is not None and difference.format.is_half
     trials = Trials(case)
-    match, relation = trials.match(), _relation(difference, case)
+    match = trials.match()
     if match and (match.kind == "precision-loss" or match.topic != "wrong_constant"):
         return match
     return (
         values.narrow_grid(difference)
         or contracts.hardware_habit(case)
-        or _plainer(match, relation)
+        or _plainer(match, _relation(difference, case))
         or trials.partial_match()
         or (None if is_half else faint.other_algebra(case))
         or (place if difference.wrong.mean() < _CONFINED_SHARE else None)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from .._arrays.convert import Array, ulp, widen
-from .._formats import FLOAT32, FLOAT64, FORMATS, TF32, Format, coarsest, finest
+from .._formats import FLOAT32, FORMATS, TF32, Format, coarsest, finest, operand_cut
 from .._precision import Precision
 from .difference import Difference
 from .measures import rms
@@ -40,11 +40,9 @@ class Limits:
 
 def limits_for(stored: Format, contract: Precision) -> Limits:
     # Convolution operands are left out: nothing here says that there was a convolution.
-    operands = contract.matmul_operands
-    if stored == FLOAT64 and operands in ("tf32", "bfloat16x3"):
-        operands = None
-    named = (operands, contract.accumulator, contract.intermediates)
-    format = coarsest(stored, *(FORMATS.get(name or "") for name in named))
+    operands = operand_cut(contract.matmul_operands, stored)
+    named = (contract.accumulator, contract.intermediates)
+    format = coarsest(stored, operands, *(FORMATS.get(name or "") for name in named))
     if format.fraction_bits >= FLOAT32.fraction_bits:
         # Sums are kept in the format itself. Two orders of n terms differ by about
         # 0.2 sqrt(n) ulp RMS: 32 is 6 sigma for 700 terms in a row, and 512 for 180,000.

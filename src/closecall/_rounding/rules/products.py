@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._formats import FLOAT32, FLOAT64, FORMATS, Format
+from ..._formats import FLOAT32, Format, operand_cut
 from ..._precision import Precision
 from ..._tape.parts.products import STEP_ERROR
 from ..._tape.program import Node
@@ -33,9 +33,7 @@ def is_convolution(node: Node) -> bool:
 def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Format | None:
     """The format to which the contract lets this product cut its operands."""
     name = contract.conv_operands if is_convolution(node) else contract.matmul_operands
-    if name is None or (arithmetic is FLOAT64 and name in ("tf32", "bfloat16x3")):
-        return None
-    return FORMATS[name]
+    return operand_cut(name, arithmetic)
 
 
 @model_of("mm bmm")
