@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from .outcome import Outcome
+from .._report.outcome import Outcome
 from .streams import reserve_stdout
 
 # No Rich markup, so that a user's text such as "x[bold]" is printed as it was typed.

@@ -6,8 +6,9 @@ from pathlib import Path
 from .._api import judge
 from .._errors import InputError, describe
 from .._precision import parse
+from .._report.entry import Entry
+from .._report.outcome import Outcome
 from . import references
-from .outcome import Entry, Outcome
 
 
 def run(

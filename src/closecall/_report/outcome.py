@@ -6,35 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from .._errors import InputError, describe
-from .._verdict import Verdict
+from .entry import Entry
 
 FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Entry:
-    test: str
-    verdict: Verdict
-    dtype: str | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        verdict = self.verdict.to_dict()
-        figures = ("mismatched", "total", "max_abs", "max_rel")
-        return {
-            "test": self.test,
-            **verdict,
-            "group": None,
-            "op": (verdict["where"] or {}).get("op"),
-            "dtype": self.dtype,
-            "device": None,
-            **{name: verdict["evidence"].get(name) for name in figures},
-            # The tolerance that a failed test used; the derived one is under "tolerance".
-            "atol": None,
-            "rtol": None,
-        }
 
 
 @dataclass(frozen=True)

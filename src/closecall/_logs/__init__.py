@@ -1,0 +1,1 @@
+"""Failures as logs print them, and what their numbers allow one to say."""

@@ -1,0 +1,1 @@
+"""Judge the two sides of a comparison that a test made."""

@@ -1,0 +1,1 @@
+"""Run a test again while recording it, and catch what it compares."""
