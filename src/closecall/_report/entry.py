@@ -20,6 +20,11 @@ class Entry:
     figures: dict[str, float] | None = None
     group: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)  # further JSON fields
+    failed: bool = False  # the test itself failed, so this is a failure even if it is rounding
+
+    @property
+    def is_failure(self) -> bool:
+        return self.failed or not self.verdict
 
     def to_dict(self) -> dict[str, Any]:
         verdict = self.verdict.to_dict()

@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .._errors import InputError, describe
+from .._verdict import plain
 from .entry import Entry
+from .grouping import Group
 
 FORMAT_VERSION = 1
 
@@ -24,6 +27,8 @@ class Outcome:
     entries: list[Entry] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     crashed: bool = False
+    groups: list[Group] = field(default_factory=list)
+    audit: list[dict[str, Any]] = field(default_factory=list)
 
     @contextmanager
     def using(self, given: object) -> Iterator[None]:
@@ -48,7 +53,7 @@ class Outcome:
     def status(self) -> int:
         if self.problems:
             return 3 if self.crashed else 2
-        return 0 if all(entry.verdict for entry in self.entries) else 1
+        return 1 if any(entry.is_failure for entry in self.entries) else 0
 
     def as_text(self) -> str:
         return "".join(f"{entry.verdict}\n" for entry in self.entries)
@@ -56,10 +61,10 @@ class Outcome:
     def as_json(self) -> str:
         report = {
             "format_version": FORMAT_VERSION,
-            "failures": [entry.to_dict() for entry in self.entries if not entry.verdict],
-            "passed": [entry.to_dict() for entry in self.entries if entry.verdict],
-            "groups": [],
-            "audit": [],
+            "failures": [entry.to_dict() for entry in self.entries if entry.is_failure],
+            "passed": [entry.to_dict() for entry in self.entries if not entry.is_failure],
+            "groups": [group.to_dict() for group in self.groups],
+            "audit": plain(self.audit),
             "problems": [asdict(problem) for problem in self.problems],
         }
         return json.dumps(report, indent=2, allow_nan=False) + "\n"

@@ -1,0 +1,124 @@
+"""Failures sorted into probable causes.
+
+A group's name says what its members share, and depends on nothing else. So results that were
+grouped apart can be merged, and a baseline's groups mean the same as today's.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+from .entry import Entry
+from .families import family_of
+
+WORST_FIRST = (
+    "bug",
+    "error",
+    "precision-loss",
+    "undecided",
+    "unsupported",
+    "ill-posed",
+    "rounding",
+)
+SHARED_WITH_CPU = "shared_with_cpu"  # the key in an entry's extras
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    kind: str
+    cause: str | None
+    summary: str  # that of its first test
+    tests: tuple[str, ...]  # the one with the worst verdict and the best evidence comes first
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "tests": list(self.tests)}
+
+
+def severity(kind: str) -> int:
+    """0 for the worst. A kind from a later release counts as the worst."""
+    return WORST_FIRST.index(kind) if kind in WORST_FIRST else 0
+
+
+def group(entries: list[Entry]) -> tuple[list[Entry], list[Group]]:
+    """The entries, in their order, with `group` set on each failure; and the groups, worst first.
+
+    An entry that has a group keeps it. One whose evidence names another test under "follows"
+    joins that test's group.
+    """
+    names = [(entry.group or _name(entry)) if entry.is_failure else None for entry in entries]
+    by_test = {entry.test: name for entry, name in zip(entries, names, strict=True)}
+    placed = [
+        replace(entry, group=entry.group or by_test.get(_leader(entry) or "") or name)
+        for entry, name in zip(entries, names, strict=True)
+    ]
+    members = members_of(placed)
+    return placed, [_summed_up(name, members[name]) for name in members]
+
+
+def members_of(entries: list[Entry]) -> dict[str, list[Entry]]:
+    """Grouped entries by their group's name, in the order of the groups and of their tests."""
+    members: dict[str, list[Entry]] = {}
+    for entry in sorted(entries, key=_weight):
+        if entry.group is not None and entry.is_failure:
+            members.setdefault(entry.group, []).append(entry)
+
+    def rank(name: str) -> tuple[bool, int, int, str]:
+        first = members[name][0]
+        return _is_shared(first), severity(first.verdict.kind), -len(members[name]), name
+
+    return {name: members[name] for name in sorted(members, key=rank)}
+
+
+def _weight(entry: Entry) -> tuple[bool, int, bool]:
+    verdict = entry.verdict
+    return _leader(entry) is not None, severity(verdict.kind), verdict.confidence != "firm"
+
+
+def _summed_up(name: str, members: list[Entry]) -> Group:
+    verdict = members[0].verdict
+    tests = tuple(dict.fromkeys(entry.test for entry in members))
+    return Group(name, verdict.kind, verdict.cause, verdict.summary, tests)
+
+
+def _leader(entry: Entry) -> str | None:
+    leader = entry.verdict.evidence.get("follows")
+    return leader if isinstance(leader, str) else None
+
+
+def _is_shared(entry: Entry) -> bool:
+    return bool(entry.extras.get(SHARED_WITH_CPU))
+
+
+def _name(entry: Entry) -> str:
+    verdict = entry.verdict
+    name = verdict.kind + (f", {verdict.cause}" if verdict.cause else "")
+    if subject := _subject(entry):
+        name += f": {subject}"
+    return f"{name} (the CPU fails too)" if _is_shared(entry) else name
+
+
+def _subject(entry: Entry) -> str | None:
+    """What failures of one kind and cause must also share to have one origin."""
+    verdict = entry.verdict
+    if verdict.kind == "rounding":
+        return entry.dtype
+    if symptom := verdict.evidence.get("symptom"):
+        return str(symptom)
+    where = verdict.where
+    if where and where.op:
+        return where.op
+    if where and where.file:
+        return f"{PurePath(where.file).name}:{where.line}"
+    subject = entry.op or _function(entry.test)
+    if verdict.kind == "precision-loss":
+        # One switch or one cast lowers the precision of ops that share nothing else.
+        return family_of(subject)
+    return (family_of(entry.op) if entry.op else None) or subject
+
+
+def _function(test: str) -> str:
+    """A test's name without its place and its parameters."""
+    name = test.partition("[")[0].rpartition("::")[2]
+    return re.sub(r"(_(b?float|complex|u?int)\d+)+$", "", name)
