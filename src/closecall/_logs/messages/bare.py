@@ -1,0 +1,75 @@
+"""Plain assertions on numbers: `assert error < limit`, `allclose`, `approx`, unittest's own."""
+
+import re
+
+from ..message import Form, Message
+from ..numbers import NUMBER, scalar, values_at
+
+OPENING = ""  # these are told only by their AssertionError or by pytest's "E   assert"
+_WRAPPED = rf"(?:(?:np\.float\d+|tensor|[aA]rray)\()?({NUMBER})(?:,[^()]{{0,80}})?\)?"
+_BOUND = re.compile(
+    rf"(?:assert |Error: ){_WRAPPED} (?:<=?|not less than(?: or equal to)?) (.{{1,80}})"
+)
+_LIMIT = re.compile(rf"{_WRAPPED}(?: |$)")
+_NEAR = (
+    re.compile(rf"assert {_WRAPPED} == ({NUMBER}) ± ({NUMBER})"),  # pytest.approx
+    re.compile(rf"{_WRAPPED} != {_WRAPPED} (?:within ({NUMBER}) delta|\+/- ({NUMBER}))"),
+    re.compile(rf"{_WRAPPED} != {_WRAPPED} within \d+ places"),
+)
+_ALLCLOSE = re.compile(
+    r"where (?:False|tensor\(False\)) = (?:<[^>]{0,120}?)?"
+    r"\b(?:allclose|equal|array_equal)\b[^(]{0,80}\("
+)
+_SECOND = re.compile(r"\), (?=tensor\(|array\()")
+_SHAPES = re.compile(
+    r"(?:assert |Error: )(torch\.Size\(\[[\d, ]*\]\)) [=!]= (torch\.Size\(\[[\d, ]*\]\))"
+)
+
+
+def read(text: str) -> Message | None:
+    if found := _SHAPES.search(text):
+        detail: dict[str, str | float] = {"actual": found[1], "expected": found[2]}
+        return Message(Form.ATTRIBUTE, detail={"attribute": "shape", **detail})
+    return _near(text) or _bound(text) or _allclose(text)
+
+
+def _near(text: str) -> Message | None:
+    if "!=" not in text and "±" not in text:
+        return None
+    found = next(filter(None, (pattern.search(text) for pattern in _NEAR)), None)
+    if not found:
+        return None
+    message = Message(Form.VALUES, actual=scalar(found[1]), expected=scalar(found[2]))
+    message.note(atol=next(filter(None, found.groups()[2:]), None))
+    if difference := re.search(rf"\(({NUMBER}) difference\)", text):
+        message.note(max_abs=difference[1])
+    return message
+
+
+def _bound(text: str) -> Message | None:
+    found = _BOUND.search(text)
+    if not found or found[1].lstrip("+-").isdigit():  # a count, not an error
+        return None
+    message = Message(Form.BOUND, detail={"measured": float(found[1])})
+    if limit := _LIMIT.match(found[2]):
+        message.detail["limit"] = float(limit[1])
+    return message
+
+
+def _allclose(text: str) -> Message | None:
+    found = _ALLCLOSE.search(text)
+    if not found:
+        return None
+    message = Message(Form.VALUES, actual=values_at(text, found.end()))
+    call = text[found.end() :].partition(" + ")[0]
+    if second := _SECOND.search(call):
+        message.expected = values_at(call, second.end())
+    for name in ("atol", "rtol"):
+        if given := re.search(rf"{name}=({NUMBER})", call):
+            message.note(**{name: given[1]})
+    if dtype := re.search(r"dtype=(?:torch\.)?(\w+)", call):
+        message.dtype = dtype[1]
+    # pytest cuts the middle out of long operands, in mid-number, so only their start is sure.
+    if "..." in call:
+        message.detail["shown"] = "start"
+    return message

@@ -1,0 +1,79 @@
+"""`numpy.testing`, old and new, through which JAX, TensorFlow and many others report."""
+
+import re
+
+from ..message import Form, Message
+from ..numbers import NUMBER, Values, index_in, scalar, values_at
+from . import jax_checks, tensorflow_checks
+
+OPENING = (
+    r"Not equal to tolerance rtol=|(?:Arrays|Items) are not (?:almost )?equal"
+    r"|Mismatched elements: \d|\(mismatch \d|Mismatch: \d[\d.e-]*%"
+    r"|Max absolute difference(?:: | among)"
+    r"|(?:X and Y|Arrays) are not equal to \d+ ULP|not close (?:where|lhs) ="
+    r"|(?:nan|[-+]?inf) location mismatch"
+)
+_OPENING = re.compile(OPENING)
+_TOLERANCES = re.compile(rf"tolerance rtol=({NUMBER}),? atol=({NUMBER})")
+_COUNTS = re.compile(r"Mismatched elements: (\d{1,18}) / (\d{1,18})")
+_PERCENT = re.compile(rf"(?:\(mismatch|Mismatch:) ({NUMBER})%")
+_ABSOLUTE = re.compile(rf"Max absolute difference(?: among violations)?: ({NUMBER})")
+_RELATIVE = re.compile(rf"Max relative difference(?: among violations)?: ({NUMBER})")
+_ULP = re.compile(rf"ULP \(max (?:difference )?is ({NUMBER})")
+_PAIR = re.compile(r"\]: (\S+) \(ACTUAL\), (\S+) \(DESIRED\)")
+_SIDES = re.compile(r"(?<!\S)(?:x|ACTUAL): "), re.compile(r"(?<!\S)(?:y|DESIRED): ")
+_ATTRIBUTE = re.compile(r"\((shape|dtype)s (\([\d, L]*\)|\w+),? (\([\d, L]*\)|\w+) mismatch\)")
+_SHAPE = re.compile(r"shape ?= ?(\([\d, ]*\))")
+
+
+def read(text: str) -> Message | None:
+    if not _OPENING.search(text):
+        return None
+    message = Message(Form.VALUES, non_finite="location mismatch" in text)
+    if found := _TOLERANCES.search(text):
+        message.note(rtol=found[1], atol=found[2])
+    if found := _ATTRIBUTE.search(text):
+        message.form = Form.ATTRIBUTE
+        message.detail = {"attribute": found[1], "actual": found[2], "expected": found[3]}
+    _read_figures(message, text)
+    _read_arrays(message, text)
+    jax_checks.add_to(message, text)
+    tensorflow_checks.add_to(message, text)
+    return message
+
+
+def _read_figures(message: Message, text: str) -> None:
+    if found := _COUNTS.search(text):
+        message.note(mismatched=found[1], total=found[2])
+    if found := _PERCENT.search(text):
+        message.failing_share = float(found[1]) / 100
+    if found := _ABSOLUTE.search(text):
+        message.note(max_abs=found[1])
+        message.default_dtype = "int64" if found[1].isdigit() else None
+    if found := _RELATIVE.search(text):
+        message.note(max_rel=found[1])
+    if found := _ULP.search(text):
+        message.ulp = float(found[1])
+    pairs = ((scalar(actual), scalar(expected)) for actual, expected in _PAIR.findall(text))
+    message.pairs = tuple((a.elements[0], b.elements[0]) for a, b in pairs if a and b)
+
+
+def _read_arrays(message: Message, text: str) -> None:
+    message.actual, message.expected = (_side(label, text) for label in _SIDES)
+    sides = [each for each in (message.actual, message.expected) if each]
+    message.dtype = next((each.dtype for each in sides if each.dtype), None)
+    is_default = len(sides) == 2 and all(each.closed for each in sides) and "array(" in text
+    if is_default and not message.dtype and not message.default_dtype:
+        has_point = re.search(r"array\([^)]*(?:\d\.|nan|inf)", text)
+        message.default_dtype = "float64" if has_point else "int64"
+    if found := _SHAPE.search(text):
+        message.shape = index_in(found[1])
+
+
+def _side(label: re.Pattern[str], text: str) -> Values | None:
+    found = label.search(text)
+    if not found:
+        return None
+    rest = text[found.end() :]
+    # assert_almost_equal and assert_equal print a scalar bare, and in full.
+    return scalar(rest.partition(" ")[0]) if re.match(NUMBER, rest) else values_at(rest)

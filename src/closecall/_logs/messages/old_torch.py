@@ -1,0 +1,65 @@
+"""PyTorch's `assertEqual` and `assert_allclose` up to 1.10."""
+
+import re
+
+from ..message import Form, Message
+from ..numbers import NUMBER, index_in, scalar
+from .torch_testing import dtype_by_tolerance
+
+OPENING = (
+    r"(?:Tensors|Scalars) failed to compare as equal|With rtol=\S+ and atol=\S+ found"
+    r"|Not within tolerance rtol=|Found \d+ different element"
+    r"|Attempted to compare equality of tensors with different"
+)
+_OPENING = re.compile(OPENING)
+_TOLERANCES = re.compile(rf"rtol=({NUMBER})(?: and)? atol=({NUMBER})")
+_COUNTS = re.compile(r"[fF]ound (\d{1,18}) (?:different )?element\(s\) \(out of (\d{1,18})\)")
+_NANS = re.compile(r"including [1-9]\d* nan comparisons")
+_WORST = re.compile(
+    rf"greatest difference (?:was|of) ({NUMBER}) \((\S+) vs\. (\S+?)\)"
+    r"(?:,? (?:which )?occur\w+ at index (\([\d, ]*\)|\d+))?"
+)
+_SCALARS = re.compile(
+    rf"Comparing (?:the \w+ part )?(\S+) and (\S+) gives a difference of ({NUMBER})"
+)
+_LOCATIONS = re.compile(
+    rf"at input(\[[\d, ]*\]) \((\S+) vs\. (\S+?)\) and (\d{{1,18}}) other locations \(({NUMBER})%"
+)
+_ATTRIBUTE = re.compile(
+    r"tensors with different (size|dtype)s(?:\. Got \w+ (.{1,80}?) and (.{1,80}?)\.(?: |$))?"
+)
+
+
+def read(text: str) -> Message | None:
+    if not _OPENING.search(text):
+        return None
+    if found := _ATTRIBUTE.search(text):
+        sides = {"actual": found[2], "expected": found[3]} if found[2] else {}
+        attribute = "shape" if found[1] == "size" else found[1]
+        return Message(Form.ATTRIBUTE, detail={"attribute": attribute, **sides})
+    message = Message(Form.VALUES, non_finite=bool(_NANS.search(text)))
+    if found := _TOLERANCES.search(text):
+        message.note(rtol=found[1], atol=found[2])
+    if found := _COUNTS.search(text):
+        message.note(mismatched=found[1], total=found[2])
+    if found := _WORST.search(text):
+        message.note(max_abs=found[1])
+        message.worst_abs_at = index_in(found[4])
+        _note_pair(message, found[2], found[3])
+    elif found := _SCALARS.search(text):
+        message.note(max_abs=found[3])
+        message.actual, message.expected = scalar(found[1]), scalar(found[2])
+    elif found := _LOCATIONS.search(text):
+        message.note(mismatched=str(int(found[4]) + 1))
+        message.worst_abs_at = index_in(found[1])
+        message.failing_share = float(found[5]) / 100
+        _note_pair(message, found[2], found[3])
+    is_integer = "different element(s)" in text
+    message.default_dtype = "int64" if is_integer else dtype_by_tolerance(message)
+    return message
+
+
+def _note_pair(message: Message, actual: str, expected: str) -> None:
+    first, second = scalar(actual), scalar(expected)
+    if first and second:
+        message.pairs = ((first.elements[0], second.elements[0]),)
