@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from closecall import InputError, compare
 from closecall._arrays.convert import widen
+from closecall._arrays.sides import Sides
 from closecall._formats import format_of
 from closecall._patterns.scan import all_close, within_ulp
 
@@ -161,7 +162,7 @@ def nearby_arrays(draw):
 @given(nearby_arrays())
 def test_the_fast_scan_agrees_with_the_plain_one(pair):
     format = format_of(pair[0].dtype)
-    assert all_close(*pair, format) == within_ulp(*map(widen, pair), format).all()
+    assert all_close(Sides(*pair), format) == within_ulp(*map(widen, pair), format).all()
 
 
 @repeatable

@@ -17,7 +17,7 @@ def is_array_like(value: object) -> bool:
     return isinstance(value, int | float | complex) or hasattr(value, "__array__")
 
 
-def to_numpy(value: Any, name: str) -> Array:
+def as_array(value: Any, name: str) -> Array:
     """`name` says what the value is, for the message if it is not an array of numbers."""
     if not is_array_like(value):
         raise InputError(f"{name} holds a {type(value).__name__}, which is not an array")
@@ -27,11 +27,15 @@ def to_numpy(value: Any, name: str) -> Array:
         array = _from_torch(torch, value) if is_tensor else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} cannot be read as an array ({describe(error)})") from error
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype.kind not in "biu" and format_of(array.dtype) is None:
+    if array.dtype.kind not in "biu" and format_of(array.dtype.newbyteorder("=")) is None:
         raise InputError(f"{name} has the dtype {array.dtype}, which closecall does not know")
     return array
+
+
+def to_numpy(value: Any, name: str) -> Array:
+    """As `as_array`, in this machine's byte order."""
+    array = as_array(value, name)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _from_torch(torch: Any, tensor: Any) -> Array:
@@ -53,8 +57,22 @@ def widen(array: Array) -> Array:
         return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
+def binade(size: Array, format: Format) -> Array:
+    """The power of two at or below each float32 or float64 `size`, within the normal range."""
+    size = np.asarray(np.clip(size, format.tiny, format.largest))
+    bits = size.view(f"u{size.itemsize}")
+    # Infinity's bits are the exponent field.
+    bits &= np.array(np.inf, size.dtype).view(bits.dtype)
+    return size
+
+
 def ulp(size: Array, format: Format) -> Array:
-    """The spacing of `format` at each non-negative float64 `size`."""
-    exponent = np.frexp(np.clip(size, format.tiny, format.largest))[1]
-    spacing: Array = np.ldexp(format.eps / 2, exponent)
-    return spacing
+    """The spacing of `format` at each non-negative `size`."""
+    return np.asarray(binade(size, format) * format.eps)
+
+
+def zero_where(values: Array, mask: Array) -> Array:
+    """By the bits: a product would keep NaN, and np.where is ten times slower on a ragged mask."""
+    if values.dtype.kind == "c":
+        return np.where(mask, 0, values)
+    return np.asarray(values.view(f"u{values.itemsize}") * ~mask).view(values.dtype)

@@ -6,21 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.convert import Array, to_numpy
+from .._arrays.convert import Array, as_array
 from .._arrays.nesting import Path, StructureMismatch, align, flatten, label
+from .._arrays.sides import Sides
 from .._errors import InputError
-from .._formats import FLOAT32, FORMATS, Format, coarsest, finest, format_of
+from .._formats import FLOAT32, FORMATS, Format, finest
 from .._precision import Precision, parse
 from .._verdict import Finding, Verdict, Where
-from .difference import Difference
-from .limits import Limits, Spread, limits_for
-from .location import locate
-from .measures import extent, figures
+from .census import Census
+from .limits import Limits, limits_for
+from .location import locate_in
+from .relations import relation_in
+from .ruler import FloatRuler, Ruler
 from .scan import CLOSE_ULP, all_close, all_equal, any_finite
 from .shapes import wrong_shape, wrong_structure
-from .values import flushed, gross, narrow_grid, relation
+from .survey import Survey
+from .values import gross
 
-_SEVERITY = ("rounding", "ill-posed", "undecided", "precision-loss", "bug")
+SEVERITY = ("rounding", "ill-posed", "undecided", "precision-loss", "bug")
 # Operands cut to a format move a product by about 0.3 eps of its norm, 0.7 if truncated. These
 # bounds take in a few such products among exact ones, and a deep model of them.
 _LEAD_EPS = (0.1, 3.0)
@@ -56,20 +59,22 @@ def compare(actual: Any, expected: Any, *, precision: Precision | str | None = N
         return wrong_structure(str(mismatch)).verdict(str(contract))
     findings = []
     for path, array in zip(due, paired, strict=True):
-        with np.errstate(all="ignore"):
-            finding = _compare_arrays(array, due[path], contract)
+        finding = compare_arrays(array, due[path], contract)
         findings.append(replace(finding, where=replace(finding.where, output=label(path))))
         if finding.kind == "bug":
             break
-    worst = max(findings, key=_rank)
-    if worst.kind != "rounding":
-        return worst.verdict(str(contract))
-    passed = replace(worst, where=Where())
-    return passed.verdict(str(contract), resolution=worst.facts.get("resolution"))
+    return verdict_of(max(findings, key=_rank), contract)
+
+
+def verdict_of(finding: Finding, contract: Precision) -> Verdict:
+    if finding.kind != "rounding":
+        return finding.verdict(str(contract))
+    passed = replace(finding, where=Where())
+    return passed.verdict(str(contract), resolution=finding.facts.get("resolution"))
 
 
 def _rank(finding: Finding) -> tuple[int, float]:
-    return _SEVERITY.index(finding.kind), finding.facts.get("resolution", 0.0)
+    return SEVERITY.index(finding.kind), finding.facts.get("resolution", 0.0)
 
 
 def _arrays(result: Any, name: str) -> dict[Path, Array]:
@@ -80,98 +85,79 @@ def _arrays(result: Any, name: str) -> dict[Path, Array]:
         with suppress(ValueError):
             if (array := np.array(result)).dtype != object:
                 leaves = {(): array}
-    return {path: to_numpy(leaf, name) for path, leaf in leaves.items()}
+    return {path: as_array(leaf, name) for path, leaf in leaves.items()}
 
 
-def _compare_arrays(actual: Array, expected: Array, contract: Precision) -> Finding:
+@np.errstate(all="ignore")
+def compare_arrays(actual: Array, expected: Array, contract: Precision) -> Finding:
     if actual.shape != expected.shape:
         return wrong_shape(actual.shape, expected.shape)
-    formats = [each for side in (actual, expected) if (each := format_of(side.dtype))]
-    if not formats:
-        return _compare_integers(actual, expected)
-    stored = coarsest(*formats)
-    limits = limits_for(stored, contract)
-    if not all_close(actual, expected, stored):
-        return _diagnose(Spread(actual, expected, stored, limits), contract)
-    if actual.size and not any_finite(actual, expected):
+    sides = Sides(actual, expected)
+    if (stored := sides.format) is None:
+        return _compare_integers(sides)
+    if not all_close(sides, stored):
+        return _diagnose(Survey(FloatRuler(sides, stored, contract)), contract)
+    if sides.size and not any_finite(sides):
         return Finding("ill-posed", "non-finite", "nothing_finite", firm=True)
-    return _rounding(limits, {"close_ulp": CLOSE_ULP, "stored": stored.name, "total": actual.size})
+    facts = {"close_ulp": CLOSE_ULP, "stored": stored.name, "total": sides.size}
+    return _rounding(limits_for(stored, contract), facts)
 
 
-def _compare_integers(actual: Array, expected: Array) -> Finding:
-    if all_equal(actual, expected):
-        return Finding("rounding", None, "equal_integers", {"limit_ulp": 0, "total": actual.size})
-    difference = Difference(actual, expected, np.zeros(actual.shape), 0.0, None)
-    finding = gross(difference) or relation(difference) or locate(difference)
+def _compare_integers(sides: Sides) -> Finding:
+    if all_equal(sides):
+        return Finding("rounding", None, "equal_integers", {"limit_ulp": 0, "total": sides.size})
+    census = Census.of(Ruler(sides))
+    finding = gross(census.scene.difference) or relation_in(census.scene) or locate_in(census.scene)
     # A near-tie in the floats behind them changes a few scattered integers, or swaps them.
     if finding is None or finding.topic in ("wrong_elements", "reordered") or not finding.firm:
-        if np.abs(difference.error).max() <= 1:
+        if census.figures["max_abs"] <= 1:
             finding = Finding("undecided", None, "integers_off_by_one")
         else:
             finding = finding or Finding("bug", None, "integers_differ")
             notes = {"notes": [{"finding": "integer_ties"}]}
             finding = replace(finding, firm=False, facts=finding.facts | notes)
-    return _with_figures(finding, difference)
+    return _with_figures(finding, census)
 
 
-def _diagnose(spread: Spread, contract: Precision) -> Finding:
-    if contract.flush_to_zero:
-        lost = (spread.actual == 0) | (spread.expected == 0)
-        lost &= spread.error < spread.stored.tiny
-        actual = np.where(lost, spread.expected, spread.actual)
-        spread = Spread(actual, spread.expected, spread.stored, spread.limits)
-    difference, limits = spread.difference, spread.limits
-    pattern = _pattern(spread)
-    if pattern and _is_conclusive(pattern, spread):
-        return _with_figures(pattern, difference)
-    within = not difference.wrong.any() and spread.mean_ulp <= limits.mean
-    doubt = _doubt(spread) if within and not pattern else None
+def _diagnose(survey: Survey, contract: Precision) -> Finding:
+    census, ruler, limits = survey.census, survey.ruler, survey.ruler.limits
+    pattern = survey.pattern()
+    if pattern and _is_conclusive(pattern, survey):
+        return _with_figures(pattern, census)
+    within = not census.wrong.amount and ruler.mean_ulp <= limits.mean
+    doubt = _doubt(survey) if within and not pattern else None
     if within and not pattern and not doubt:
-        seen = {"largest_ulp": float(spread.in_ulp.max()), "cancelling": spread.noise > 0}
-        return _with_figures(_rounding(limits, seen), difference)
-    measured = figures(difference)
-    lead = pattern or locate(spread.background)
+        seen = {"largest_ulp": survey.largest_ulp, "cancelling": ruler.noise > 0}
+        return _with_figures(_rounding(limits, seen), census)
+    lead = pattern or survey.place_above_background()
     facts = _limit_facts(limits) | {
-        "largest_ulp": float(spread.in_ulp.max()),
-        "mean_ulp": spread.mean_ulp,
+        "largest_ulp": survey.largest_ulp,
+        "mean_ulp": ruler.mean_ulp,
         "doubt": doubt or ("pattern" if within else "size"),
-        "notes": [_note(lead)] if lead else _size_leads(measured, spread.stored, contract),
+        "notes": [_note(lead)] if lead else _size_leads(census.figures, ruler.stored, contract),
     }
     where = lead.where if lead else Where()
-    return Finding("undecided", None, "unexplained_difference", measured | facts, where=where)
+    return Finding("undecided", None, "unexplained_difference", census.figures | facts, where=where)
 
 
-def _doubt(spread: Spread) -> str | None:
+def _doubt(survey: Survey) -> str | None:
     """What makes errors that are within the limits look unlike rounding."""
-    if spread.hides_small_elements() or spread.is_one_sided():
+    if survey.hides_small_elements() or survey.is_one_sided():
         return "small_elements"
-    return "outlier" if spread.has_outlier() else None
+    return "outlier" if survey.has_outlier() else None
 
 
-def _pattern(spread: Spread) -> Finding | None:
-    difference = spread.difference
-    found = gross(difference) or flushed(difference) or relation(difference)
-    if not found and not difference.wrong.any():
-        # A flushed subnormal is far below the noise of cancellation, so zeros are held to 2 ulp.
-        own = CLOSE_ULP * spread.stored.tiny * spread.stored.eps
-        found = flushed(spread.difference_within(np.where(spread.actual == 0, own, np.inf)))
-    grid = None if found else narrow_grid(difference)
-    if grid and grid.cause != spread.limits.format.name:
-        return grid
-    return found or locate(difference)
-
-
-def _is_conclusive(pattern: Finding, spread: Spread) -> bool:
+def _is_conclusive(pattern: Finding, survey: Survey) -> bool:
     """A small error can have a pattern and be rounding: one sum's error scales a whole row."""
     if pattern.kind == "precision-loss" or pattern.cause == "non-finite":
         return True
     if pattern.cause == "zeros":
         # What was expected may itself be the residue of terms near 1 that cancel exactly.
-        residue = spread.limits.each * finest(spread.stored, FLOAT32).eps
-        return bool(spread.size.max() > residue)
+        residue = survey.ruler.limits.each * finest(survey.ruler.stored, FLOAT32).eps
+        return survey.ruler.typical.largest > residue
     if pattern.topic in ("wrong_slices", "wrong_rows") and not pattern.firm:
         return False  # some rows of an ill-conditioned sum are lucky, and the others are not
-    return spread.is_beyond_rounding()
+    return survey.is_beyond_rounding
 
 
 def _limit_facts(limits: Limits) -> dict[str, Any]:
@@ -183,11 +169,11 @@ def _rounding(limits: Limits, facts: dict[str, Any]) -> Finding:
     return Finding("rounding", None, "within_ulp", facts | _limit_facts(limits) | resolution)
 
 
-def _with_figures(finding: Finding, difference: Difference) -> Finding:
+def _with_figures(finding: Finding, census: Census) -> Finding:
     where = finding.where
     if finding.cause is None and finding.kind == "bug":
-        where = Where(ranges=extent(difference))
-    return replace(finding, facts=figures(difference) | finding.facts, where=where)
+        where = Where(ranges=census.ranges)
+    return replace(finding, facts=census.figures | finding.facts, where=where)
 
 
 def _note(lead: Finding) -> dict[str, Any]:

@@ -9,9 +9,20 @@ from .._arrays.convert import Array, widen
 from .._verdict import Ranges
 from .difference import Difference
 
+# In a sum this large, a square that vanished in float32 counted for less than 1e-18 of it.
+_SAFE_SQUARES = (1e-20, math.inf)
+
 
 def norm(values: Array) -> float:
     """The Euclidean norm, scaled so that the squares neither overflow nor vanish."""
+    if values.dtype in (np.float32, np.float64):
+        with np.errstate(all="ignore"):
+            # BLAS would start threads for float64, which costs more than so short a sum.
+            flat = values.ravel()
+            squares = float(flat @ flat if flat.itemsize == 4 else np.einsum("i,i", flat, flat))
+        if _SAFE_SQUARES[0] < squares < _SAFE_SQUARES[1]:
+            return math.sqrt(squares)
+        values = widen(values)
     sizes = np.abs(values).ravel()
     largest = float(sizes.max(initial=0))
     if largest == 0 or not math.isfinite(largest):

@@ -1,14 +1,17 @@
 """The simple regions that could hold a set of wrong elements."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from .._arrays.convert import Array
-from .measures import along, bounds
+from .._verdict import Ranges
+from .marks import Marks, first_true
+from .scene import Scene
 
 Span = tuple[int, int]
 
@@ -27,7 +30,9 @@ _MAX_LISTED = 6
 
 @dataclass(frozen=True)
 class Region:
-    mask: Array
+    covers: Callable[[Scene], Array]  # which of a scene's elements; it may need broadcasting
+    volume: int
+    ranges: Ranges
     bits: float  # that it takes to name this region among those of its family
     cause: str
     topic: str
@@ -40,87 +45,123 @@ def log_choose(total: int, chosen: int) -> float:
     return nats / math.log(2)
 
 
-def regions(marked: Array) -> Iterator[Region]:
+def regions(marks: Marks) -> Iterator[Region]:
     """Regions that hold every marked element. The plainest description comes first."""
-    if sum(length > 1 for length in marked.shape) > 1:
-        yield _box(marked)
-        yield from (_slices(marked, axis) for axis in range(marked.ndim))
-        if marked.ndim > 2:
-            yield _rows(marked)
-    yield _run(marked)
-    positions = np.flatnonzero(marked)
-    stride = _stride(positions)
+    if sum(length > 1 for length in marks.shape) > 1:
+        yield _box(marks)
+        yield from (_slices(marks, axis, hit) for axis, hit in marks.slices.items())
+        if marks.rows is not None:
+            yield _rows(marks, marks.rows)
+    yield _run(marks)
+    stride = marks.stride if marks.amount >= _MIN_PROGRESSION else None
     # A stride that divides the row picks whole columns, which are the plainer account.
-    if stride and (marked.ndim == 1 or marked.shape[-1] % stride):
-        facts = {"first": int(positions[0]), "last": int(positions[-1]), "stride": stride}
-        bits = _span_bits(marked.size) + math.log2(marked.size)
-        yield Region(marked, bits, "element", "wrong_stride", facts | {"flat": marked.ndim > 1})
+    if stride and (len(marks.shape) == 1 or marks.shape[-1] % stride):
+        yield _progression(marks, stride)
 
 
-def _run(marked: Array) -> Region:
+def _progression(marks: Marks, stride: int) -> Region:
+    """Evenly spaced elements in row-major order."""
+    first, last, length = marks.earliest[0], marks.last, math.prod(marks.shape)
+
+    def covers(scene: Scene) -> Array:
+        on_step: Array = (scene.positions - first) % stride == 0
+        return _between(scene.positions, (first, last)) & on_step
+
+    facts = {"first": first, "last": last, "stride": stride, "flat": len(marks.shape) > 1}
+    bits = _span_bits(length) + math.log2(length)
+    return Region(covers, marks.amount, marks.ranges, bits, "element", "wrong_stride", facts)
+
+
+def _run(marks: Marks) -> Region:
     """Elements that are next to each other in row-major order."""
-    positions, length = np.flatnonzero(marked), marked.size
-    first, last = int(positions[0]), int(positions[-1])
+    first, last, length = marks.earliest[0], marks.last, math.prod(marks.shape)
     width = last - first + 1
-    spare = max(_spare(1 - len(positions) / width), int(width * _SLACK))
-    first, last = _stretch((first, last), length, spare)
-    mask = np.zeros(length, bool)
-    mask[first : last + 1] = True
-    facts = _span_facts((first, last), length) | {"flat": marked.ndim > 1}
-    cause = "tail" if last == length - 1 else "block"
-    return Region(mask.reshape(marked.shape), _span_bits(length), cause, "wrong_run", facts)
+    spare = max(_spare(1 - marks.amount / width), int(width * _SLACK))
+    span = _stretch((first, last), length, spare)
+    ranges: list[Span] = []
+    for axis, ends in enumerate(np.unravel_index(span, marks.shape)):
+        wraps = any(low != high for low, high in ranges)
+        ranges.append((0, marks.shape[axis] - 1) if wraps else (int(ends[0]), int(ends[1])))
+    return Region(
+        lambda scene: _between(scene.positions, span),
+        _volume([span]),
+        tuple(ranges),
+        _span_bits(length),
+        "tail" if span[1] == length - 1 else "block",
+        "wrong_run",
+        _span_facts(span, length) | {"flat": len(marks.shape) > 1},
+    )
 
 
-def _box(marked: Array) -> Region:
+def _box(marks: Marks) -> Region:
     """A span along each axis."""
-    tight = bounds(marked) or ()
-    volume = math.prod(last - first + 1 for first, last in tight)
-    miss = 1 - np.count_nonzero(marked) / volume
-    spans = [
-        _stretch(span, length, _spare(miss ** (volume // (span[1] - span[0] + 1))))
-        for span, length in zip(tight, marked.shape, strict=True)
-    ]
-    mask = np.zeros(marked.shape, bool)
-    mask[tuple(slice(first, last + 1) for first, last in spans)] = True
-    cut = [axis for axis, span in enumerate(spans) if span != (0, marked.shape[axis] - 1)]
-    bits = sum(_span_bits(marked.shape[axis]) for axis in cut)
+    shape, volume = marks.shape, _volume(marks.ranges)
+    miss = 1 - marks.amount / volume
+    spans = tuple(
+        _stretch(span, length, _spare(miss ** (volume // _volume([span]))))
+        for span, length in zip(marks.ranges, shape, strict=True)
+    )
+    cut = [axis for axis, span in enumerate(spans) if span != (0, shape[axis] - 1)]
+    bits = sum(_span_bits(shape[axis]) for axis in cut)
+
+    def covers(scene: Scene) -> Array:
+        return reduce(np.logical_and, map(_between, scene.index, spans))
+
     if len(cut) == 1:
         (axis,) = cut
-        (first, last), length = spans[axis], marked.shape[axis]
-        cause = "tail" if first < last == length - 1 else _line(axis, marked.ndim)
-        facts = _span_facts(spans[axis], length) | {"axis": axis, "ndim": marked.ndim}
-        return Region(mask, bits, cause, "wrong_band", facts)
+        (first, last), length = spans[axis], shape[axis]
+        cause = "tail" if first < last == length - 1 else _line(axis, len(shape))
+        facts = _span_facts(spans[axis], length) | {"axis": axis, "ndim": len(shape)}
+        return Region(covers, _volume(spans), spans, bits, cause, "wrong_band", facts)
     facts = {
         "spans": [list(span) if axis in cut else None for axis, span in enumerate(spans)],
         "aligned": all(_is_block(spans[axis]) or len(set(spans[axis])) == 1 for axis in cut),
     }
-    return Region(mask, bits, "block" if marked.ndim - 1 in cut else "row", "wrong_box", facts)
+    cause = "block" if len(shape) - 1 in cut else "row"
+    return Region(covers, _volume(spans), spans, bits, cause, "wrong_box", facts)
 
 
-def _slices(marked: Array, axis: int) -> Region:
+def _slices(marks: Marks, axis: int, hit: Array) -> Region:
     """Any choice of indices along one axis."""
-    hit, length = along(marked, axis), marked.shape[axis]
-    indices = np.flatnonzero(hit)
-    shape = [length if each == axis else 1 for each in range(marked.ndim)]
-    facts = {
-        "axis": axis,
-        "ndim": marked.ndim,
-        "amount": len(indices),
-        "indices": indices[:_MAX_LISTED].tolist(),
-        "stride": _stride(indices),
-    }
-    bits = _choice_bits(length, len(indices))
-    mask = np.broadcast_to(hit.reshape(shape), marked.shape)
-    return Region(mask, bits, _line(axis, marked.ndim), "wrong_slices", facts)
+    shape, amount = marks.shape, int(np.count_nonzero(hit))
+    indices = first_true(hit, _MAX_LISTED)
+    step = indices[1] - indices[0] if amount >= _MIN_PROGRESSION else 1
+    is_even = step > 1 and np.count_nonzero(hit[indices[0] :: step][:amount]) == amount
+    facts = {"axis": axis, "ndim": len(shape), "amount": amount, "indices": indices}
+    ranges = [(0, length - 1) for length in shape]
+    ranges[axis] = marks.ranges[axis]
+    return Region(
+        lambda scene: hit[scene.index[axis]],
+        amount * math.prod(shape) // shape[axis],
+        tuple(ranges),
+        _choice_bits(shape[axis], amount),
+        _line(axis, len(shape)),
+        "wrong_slices",
+        facts | {"stride": step if is_even else None},
+    )
 
 
-def _rows(marked: Array) -> Region:
+def _rows(marks: Marks, hit: Array) -> Region:
     """Any choice of whole rows, where a row takes several indices to name."""
-    hit = np.asarray(marked.any(axis=-1, keepdims=True))
-    indices = np.argwhere(hit[..., 0])
-    facts = {"amount": len(indices), "indices": indices[: _MAX_LISTED // 2].tolist()}
-    bits = _choice_bits(hit.size, len(indices))
-    return Region(np.broadcast_to(hit, marked.shape), bits, "row", "wrong_rows", facts)
+    amount = int(np.count_nonzero(hit))
+    indices = np.transpose(np.unravel_index(first_true(hit, _MAX_LISTED // 2), hit.shape))
+    return Region(
+        lambda scene: hit[scene.index[:-1]],
+        amount * marks.shape[-1],
+        (*marks.ranges[:-1], (0, marks.shape[-1] - 1)),
+        _choice_bits(hit.size, amount),
+        "row",
+        "wrong_rows",
+        {"amount": amount, "indices": indices.tolist()},
+    )
+
+
+def _between(indices: Array, span: Span) -> Array:
+    return (indices >= span[0]) & (indices <= span[1])
+
+
+def _volume(spans: Iterable[Span]) -> int:
+    return math.prod(last - first + 1 for first, last in spans)
 
 
 def _line(axis: int, ndim: int) -> str:
@@ -170,9 +211,3 @@ def _span_facts(span: Span, length: int) -> dict[str, Any]:
         common = math.gcd(first, last + 1, 1 << length.bit_length())
         block = common if common >= _MIN_BLOCKS_WIDTH else 0
     return {"first": first, "last": last, "length": length, "block": block or None}
-
-
-def _stride(indices: Array) -> int | None:
-    steps = np.diff(indices)
-    even = len(indices) >= _MIN_PROGRESSION and steps[0] > 1 and (steps == steps[0]).all()
-    return int(steps[0]) if even else None

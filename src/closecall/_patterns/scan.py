@@ -1,55 +1,44 @@
-"""One pass in small chunks, which settles most comparisons without a large temporary."""
-
-from collections.abc import Iterator
+"""One quick pass, which settles most comparisons."""
 
 import numpy as np
 
 from .._arrays.convert import Array, ulp, widen
-from .._formats import FLOAT32, Format, format_of
+from .._arrays.sides import Sides
+from .._formats import Format
 
 # Two results that are each within one ulp of the truth.
 CLOSE_ULP = 2
-# Two float32 chunks and their three temporaries take 640 KB, which stays in a second-level cache.
-_CHUNK = 1 << 15
 
 
-def _chunks(actual: Array, expected: Array) -> Iterator[tuple[Array, Array]]:
-    """Matching pieces in memory order, whatever the strides."""
-    flags = ["external_loop", "buffered", "zerosize_ok"]
-    yield from np.nditer([actual, expected], flags, buffersize=_CHUNK)  # type: ignore[arg-type]
+def all_equal(sides: Sides) -> bool:
+    return all(np.array_equal(*sides.read(window)) for window in sides.windows())
 
 
-def all_equal(actual: Array, expected: Array) -> bool:
-    return all(np.array_equal(*pair) for pair in _chunks(actual, expected))
+def any_finite(sides: Sides) -> bool:
+    return any(np.isfinite(side).any() for window in sides.windows() for side in sides.read(window))
 
 
-def any_finite(actual: Array, expected: Array) -> bool:
-    return any(np.isfinite(piece).any() for pair in _chunks(actual, expected) for piece in pair)
-
-
-def all_close(actual: Array, expected: Array, format: Format) -> bool:
+def all_close(sides: Sides, format: Format) -> bool:
     """Whether every element is within CLOSE_ULP, or is the same NaN or infinity."""
-    formats = [format_of(side.dtype) for side in (actual, expected)]
-    fits = all(each and each.fraction_bits <= FLOAT32.fraction_bits for each in formats)
-    real, bits = (np.float32, np.uint32) if fits else (np.float64, np.uint64)
-    is_complex = "c" in (actual.dtype.kind, expected.dtype.kind)
-    working = np.result_type(real, np.complex64) if is_complex else np.dtype(real)
-    # Infinity's bits are the exponent field, so masking with them gives the power of two below.
-    exponent: Array = np.array(np.inf, real).view(bits)
+    if sides.actual.flags.f_contiguous and sides.expected.flags.f_contiguous:
+        sides = Sides(sides.actual.T, sides.expected.T)  # the order is of no account here
     with np.errstate(all="ignore"):
-        for pair in _chunks(actual, expected):
-            got, due = (piece.astype(working, copy=False) for piece in pair)
-            size: Array = np.abs(due) if is_complex else due
-            binade: Array = np.bitwise_and(size.view(bits), exponent).view(real)
-            excess = np.abs(got - due)
-            binade *= real(CLOSE_ULP * format.eps)
-            excess -= binade
-            # Infinities give NaN here. They, subnormals and the top of a binade get a second look.
-            if not (excess.max() <= 0 and binade.max() < np.inf):
-                doubtful = ~(excess <= 0) | ~(binade < np.inf)
-                if not within_ulp(widen(got[doubtful]), widen(due[doubtful]), format).all():
-                    return False
-    return True
+        return all(_is_close(*sides.read(window), format) for window in sides.windows())
+
+
+def _is_close(actual: Array, expected: Array, format: Format) -> bool:
+    size: Array = np.abs(expected) if expected.dtype.kind == "c" else expected
+    # Infinity's bits are the exponent field, so masking with them gives the power of two below.
+    exponent: Array = np.array(np.inf, size.dtype).view(f"u{size.itemsize}")
+    allowed: Array = np.bitwise_and(size.view(exponent.dtype), exponent).view(size.dtype)
+    allowed *= CLOSE_ULP * format.eps
+    excess = np.abs(actual - expected)
+    excess -= allowed
+    if excess.max() <= 0 and allowed.max() < np.inf:
+        return True
+    # Infinities give NaN above. They, subnormals and the top of a binade get a second look.
+    doubtful = (~(excess <= 0) | ~(allowed < np.inf)) & (actual != expected)
+    return bool(within_ulp(widen(actual[doubtful]), widen(expected[doubtful]), format).all())
 
 
 def within_ulp(actual: Array, expected: Array, format: Format) -> Array:

@@ -1,15 +1,20 @@
 """What the values themselves give away, wherever they are."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 
 from .._arrays.convert import Array, ulp
+from .._arrays.sides import Window
 from .._formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
 from .._verdict import Finding, Where
 from .difference import Difference
-from .measures import bounds, extent, rms
+from .marks import Marks, whole
+from .measures import bounds, rms
 from .relations import relation
 
-__all__ = ["flushed", "gross", "narrow_grid", "relation"]
+__all__ = ["flushed", "flushed_in", "gross", "is_on", "narrow_grid", "relation", "strays"]
 
 # Coarsest first, since a coarse grid lies on the finer ones. TF32 has float16's grid and a
 # wider range, so it is named only for values that float16 cannot hold.
@@ -25,41 +30,60 @@ _MAX_RMS_ULP, _MAX_ULP = 4.0, 20.0
 
 def gross(difference: Difference) -> Finding | None:
     """NaN or infinity on one side only, or an output that is all zeros."""
-    actual, expected, wrong = difference.actual, difference.expected, difference.wrong
+    actual, wrong = difference.actual, difference.wrong
     if not wrong.any():
         return None
     if difference.format is not None:
-        finite, due = np.isfinite(actual), np.isfinite(expected)
-        if (odd := np.asarray(wrong & ~(finite & due))).any():
-            facts = {
-                "nans": int((odd & np.isnan(actual)).sum()),
-                "infinities": int((odd & ~finite & ~np.isnan(actual)).sum()),
-                "finite": int((odd & finite).sum()),
-                "format": difference.format.name,
-            }
-            return Finding("bug", "non-finite", "stray_non_finite", facts, True, _place(odd))
+        odd, counts = strays(actual, difference.expected, wrong)
+        if odd.any():
+            facts = counts | {"format": difference.format.name}
+            where = Where(ranges=bounds(odd))
+            return Finding("bug", "non-finite", "stray_non_finite", facts, True, where)
     if actual.any() or flushed(difference):
         return None
     return Finding("bug", "zeros", "all_zeros", firm=int(wrong.sum()) > 1)
 
 
+def strays(actual: Array, expected: Array, wrong: Array) -> tuple[Array, dict[str, Any]]:
+    """The wrong elements that are not finite on both sides, and how many hold what."""
+    finite, nan = np.isfinite(actual), np.isnan(actual)
+    odd = np.asarray(wrong & ~(finite & np.isfinite(expected)))
+    holding = {"nans": nan, "infinities": ~finite & ~nan, "finite": finite}
+    return odd, {name: int(np.count_nonzero(odd & mask)) for name, mask in holding.items()}
+
+
 def flushed(difference: Difference) -> Finding | None:
     """Subnormal numbers became zero, and nothing else is wrong."""
-    format, wrong = difference.format, difference.wrong
-    if format is None or not wrong.any():
+    if difference.format is None or not difference.wrong.any():
         return None
-    actual, expected = _parts(difference.actual[wrong]), _parts(difference.expected[wrong])
-    lost = (actual == 0) & (np.abs(expected) < format.tiny)
-    # The other part of a complex number need only be right.
-    allowed = difference.limit * np.broadcast_to(difference.sigma, wrong.shape)[wrong]
-    with np.errstate(invalid="ignore", over="ignore"):
-        right = np.abs(actual - expected) <= allowed
-    sizes = np.abs(_parts(difference.actual))
-    survivors = (sizes > 0) & (sizes < format.tiny)
-    if not (lost | right).all() or not lost.any() or survivors.any():
+    shape = difference.wrong.shape
+    return flushed_in([(whole(shape), difference)], shape, difference.format)
+
+
+def flushed_in(
+    pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...], format: Format
+) -> Finding | None:
+    """As `flushed`, of an array that comes in pieces."""
+    marks, any_lost = Marks(shape), False
+    for window, difference in pieces:
+        sizes = np.abs(_parts(difference.actual))
+        if ((sizes > 0) & (sizes < format.tiny)).any():
+            return None  # a subnormal has survived
+        wrong = difference.wrong
+        actual, expected = _parts(difference.actual[wrong]), _parts(difference.expected[wrong])
+        lost = (actual == 0) & (np.abs(expected) < format.tiny)
+        # The other part of a complex number need only be right.
+        allowed = difference.limit * np.broadcast_to(difference.sigma, wrong.shape)[wrong]
+        with np.errstate(invalid="ignore", over="ignore"):
+            right = np.abs(actual - expected) <= allowed
+        if not (lost | right).all():
+            return None
+        any_lost |= bool(lost.any())
+        marks.add(window, wrong)
+    if not any_lost:
         return None
-    facts = {"amount": int(wrong.sum()), "format": format.name, "tiny": format.tiny}
-    where = Where(ranges=extent(difference))
+    facts = {"amount": marks.amount, "format": format.name, "tiny": format.tiny}
+    where = Where(ranges=marks.ranges or None)
     return Finding("precision-loss", "flush-to-zero", "subnormals_flushed", facts, True, where)
 
 
@@ -74,7 +98,7 @@ def narrow_grid(difference: Difference) -> Finding | None:
     for grid in _GRIDS:
         # A few values rule out nearly every output, so they go first.
         narrower = grid.fraction_bits < stored.fraction_bits
-        on_grid = narrower and all(_on(grid, part).all() for part in (actual[:64], actual))
+        on_grid = narrower and all(is_on(grid, part) for part in (actual[:64], actual))
         if on_grid and (finding := _rounded_to(grid, stored, actual, expected)):
             return finding
     return None
@@ -102,16 +126,12 @@ def _rounded_to(grid: Format, stored: Format, actual: Array, expected: Array) ->
     return Finding("precision-loss", grid.name, "on_narrow_grid", facts, firm)
 
 
-def _on(grid: Format, values: Array) -> Array:
-    sizes = np.abs(values)
+def is_on(grid: Format, values: Array) -> bool:
+    sizes = np.abs(_parts(values))
     steps = np.minimum(sizes, grid.largest) / ulp(sizes, grid)
-    return np.asarray((steps == np.rint(steps)) & (sizes <= grid.largest))
+    return bool(((steps == np.rint(steps)) & (sizes <= grid.largest)).all())
 
 
 def _parts(values: Array) -> Array:
     """Real numbers, with a first axis for the parts of a complex one."""
     return np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values[None]
-
-
-def _place(mask: Array) -> Where:
-    return Where(ranges=bounds(mask))

@@ -1,0 +1,115 @@
+"""Two arrays of one shape, read a window at a time."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from itertools import cycle, product
+from typing import Any
+
+import numpy as np
+
+from .._formats import FLOAT32, Format, coarsest, format_of
+from .convert import Array
+from .mapping import release, take
+
+Window = tuple[slice, ...]
+
+# Elements. At half this size Python's overhead costs a sixth more; at twice, nothing is gained.
+WINDOW = 1 << 17
+# Bytes: twice this holds all the temporaries of a window, and glibc's threshold stops at 32 MB.
+_HEAP = 1 << 24
+
+
+class Sides:
+    """`actual` and `expected` in any layout and byte order. A scalar is read as one element."""
+
+    def __init__(self, actual: Array, expected: Array) -> None:
+        self.shape, self.size = actual.shape, actual.size
+        self.actual, self.expected = np.atleast_1d(actual, expected)
+        formats = [format_of(side.dtype.newbyteorder("=")) for side in (actual, expected)]
+        floats = [each for each in formats if each]
+        self.format: Format | None = coarsest(*floats) if floats else None
+        # What both are read as. Integers keep their own dtypes, since no float holds them all.
+        self.dtype: np.dtype[Any] | None = None
+        if "c" in (actual.dtype.kind, expected.dtype.kind):
+            self.dtype = np.dtype(np.complex128)
+        elif floats:
+            self.dtype = np.dtype(np.float32 if all(map(_fits_float32, formats)) else np.float64)
+
+    def windows(self) -> Iterator[Window]:
+        """Each is given back when the next is asked for."""
+        # Once glibc has freed a block this large it keeps smaller ones for reuse. Otherwise each
+        # temporary is mapped and zeroed afresh, which makes a pass up to six times slower.
+        np.empty(_HEAP, np.uint8)
+        for window in windows(self.actual.shape, _box(self.actual, self.expected)):
+            yield window
+            release(self.actual[window])
+            release(self.expected[window])
+
+    def read(self, window: Window) -> tuple[Array, Array]:
+        return self.cast(self.actual[window]), self.cast(self.expected[window])
+
+    def index(self, positions: Array) -> tuple[Array, ...]:
+        """The coordinates of positions in row-major order."""
+        return np.unravel_index(positions, self.actual.shape)
+
+    def gather(self, positions: Array) -> tuple[Array, Array]:
+        index = self.index(positions)
+        return self.cast(take(self.actual, index)), self.cast(take(self.expected, index))
+
+    def cast(self, piece: Array) -> Array:
+        """In row-major order and the working dtype; the piece itself if it is so already."""
+        piece = np.require(piece, piece.dtype.newbyteorder("="), ["C", "A"])
+        if self.dtype is None:
+            return piece
+        if piece.itemsize <= 2:
+            return _values(piece.dtype, self.dtype).take(piece.view(f"u{piece.itemsize}"))
+        return piece.astype(self.dtype, copy=False)
+
+
+def _fits_float32(format: Format | None) -> bool:
+    return bool(format and format.eps >= FLOAT32.eps and format.tiny >= FLOAT32.tiny)
+
+
+@cache
+def _values(narrow: np.dtype[Any], wide: np.dtype[Any]) -> Array:
+    """Of every bit pattern. Looking up is 2 to 6 times faster than casting float16 or float8."""
+    bits = np.arange(256**narrow.itemsize, dtype=f"u{narrow.itemsize}")
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        return bits.view(narrow).astype(np.float64).astype(wide)
+
+
+def windows(shape: tuple[int, ...], box: list[int]) -> Iterator[Window]:
+    spans = (
+        [slice(start, min(start + step, length)) for start in range(0, length, step)]
+        for length, step in zip(shape, box, strict=True)
+    )
+    return product(*spans)
+
+
+def _box(*arrays: Array) -> list[int]:
+    """The shape of a window: doubled in turn along the axis where each array lies closest."""
+    shape = arrays[0].shape
+    if math.prod(shape) <= WINDOW:
+        return [max(length, 1) for length in shape]
+    box = [1] * len(shape)
+    for array in cycle(arrays):
+        unfilled = (axis for axis, length in enumerate(shape) if box[axis] < length)
+        axis = min(unfilled, key=[abs(step) or math.inf for step in array.strides].__getitem__)
+        room = WINDOW // (math.prod(box) // box[axis])
+        wanted = min(2 * box[axis], shape[axis])
+        box[axis] = min(wanted, room)
+        if wanted > room:
+            break
+    return box
+
+
+def positions_in(window: Window, local: Array, shape: tuple[int, ...]) -> Array:
+    """Row-major positions within a window, as positions in the whole array."""
+    lengths = [span.stop - span.start for span in window]
+    cut = next((axis for axis, length in enumerate(lengths) if length > 1), len(shape))
+    if tuple(lengths[cut + 1 :]) == shape[cut + 1 :]:  # the window is one run
+        return local + sum(span.start * math.prod(shape[n + 1 :]) for n, span in enumerate(window))
+    index = np.unravel_index(local, lengths)
+    moved = [each + span.start for each, span in zip(index, window, strict=True)]
+    return np.asarray(np.ravel_multi_index(moved, shape))
