@@ -29,6 +29,7 @@ class Outcome:
     crashed: bool = False
     groups: list[Group] = field(default_factory=list)
     audit: list[dict[str, Any]] = field(default_factory=list)
+    fixed: list[str] | None = None  # against a baseline: its failing tests that no longer are
 
     @contextmanager
     def using(self, given: object) -> Iterator[None]:
@@ -66,5 +67,6 @@ class Outcome:
             "groups": [group.to_dict() for group in self.groups],
             "audit": plain(self.audit),
             "problems": [asdict(problem) for problem in self.problems],
+            **({} if self.fixed is None else {"fixed": self.fixed}),
         }
         return json.dumps(report, indent=2, allow_nan=False) + "\n"

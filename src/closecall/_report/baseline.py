@@ -1,0 +1,46 @@
+"""What is new, changed or fixed since an earlier result."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from .entry import Entry
+from .grouping import severity
+from .identity import Identity
+
+CHANGE = "change"  # the key in an entry's extras: new, worse, changed or same
+
+
+def against_baseline(entries: list[Entry], earlier: list[Entry]) -> tuple[list[Entry], list[str]]:
+    """The entries with each failure's change, and the tests whose failure is gone."""
+    known: defaultdict[str, list[tuple[Identity, Entry]]] = defaultdict(list)
+    for entry in earlier:
+        if entry.is_failure:
+            identity = Identity.parse(entry.test)
+            known[identity.name].append((identity, entry))
+    seen: set[int] = set()
+    compared = []
+    for entry in entries:
+        if not entry.is_failure:
+            compared.append(entry)
+            continue
+        identity = Identity.parse(entry.test)
+        before = [each for other, each in known.get(identity.name, ()) if other.matches(identity)]
+        before = [each for each in before if each.test == entry.test] or before
+        seen.update(map(id, before))
+        compared.append(replace(entry, extras=entry.extras | {CHANGE: _change(entry, before)}))
+    gone = (each for named in known.values() for _, each in named if id(each) not in seen)
+    return compared, list(dict.fromkeys(each.test for each in gone))
+
+
+def is_news(entry: Entry) -> bool:
+    return entry.extras.get(CHANGE) != "same"
+
+
+def _change(entry: Entry, before: list[Entry]) -> str:
+    if not before:
+        return "new"
+    kind, cause = entry.verdict.kind, entry.verdict.cause
+    if any((each.verdict.kind, each.verdict.cause) == (kind, cause) for each in before):
+        return "same"
+    is_worse = severity(kind) < min(severity(each.verdict.kind) for each in before)
+    return "worse" if is_worse else "changed"

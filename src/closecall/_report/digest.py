@@ -1,0 +1,97 @@
+"""What the terminal table and the Markdown page both say, as plain text."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from .._verdict import Verdict
+from .._wording.topics import count
+from .baseline import CHANGE, is_news
+from .entry import Entry
+from .grouping import members_of, severity
+from .outcome import Outcome
+
+# Rows of a verdict's report that add nothing to a group's.
+_LEFT_OUT = ("contract",)
+
+
+@dataclass(frozen=True)
+class Section:
+    """One group, told through its first test."""
+
+    name: str
+    confidence: str
+    summary: str
+    rows: list[tuple[str, str]]  # label and text
+    tests: list[str]
+
+
+@dataclass(frozen=True)
+class Digest:
+    headline: str
+    sections: list[Section]
+    fixed: list[str]
+
+
+def digest(outcome: Outcome) -> Digest:
+    """Against a baseline, only the news."""
+    failures = [entry for entry in outcome.entries if entry.is_failure]
+    groups = members_of(failures)
+    sections = [
+        _section(name, members) for name, members in groups.items() if any(map(is_news, members))
+    ]
+    fixed = [printable(test) for test in outcome.fixed or ()]
+    return Digest(_headline(failures, len(groups), outcome), sections, fixed)
+
+
+def printable(text: str) -> str:
+    """With nothing that a terminal would obey: no escape, line break or change of direction."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _headline(failures: list[Entry], groups: int, outcome: Outcome) -> str:
+    if not failures:
+        text = "No failures in what could be read" if outcome.problems else "No failures"
+    else:
+        kinds = Counter(entry.verdict.kind for entry in failures)
+        shares = ", ".join(f"{kinds[kind]:,} {kind}" for kind in sorted(kinds, key=severity))
+        text = f"{count(len(failures), 'failure')} in {count(groups, 'group')}: {shares}"
+    if outcome.fixed is not None:
+        changes = Counter(entry.extras.get(CHANGE) for entry in failures)
+        told = ", ".join(f"{changes[each]:,} {each}" for each in ("new", "worse", "changed"))
+        text += f". Since the baseline: {told}, {len(outcome.fixed):,} fixed"
+    return printable(f"{text}.")
+
+
+def _section(name: str, members: list[Entry]) -> Section:
+    verdict = members[0].verdict
+    rows = _rows(verdict)
+    if log := verdict.evidence.get("log"):
+        rows.append(("log", printable(str(log))))
+    tests = [_label(entry) for entry in members if is_news(entry)]
+    return Section(
+        printable(name),
+        printable(verdict.confidence or ""),
+        printable(verdict.summary),
+        rows,
+        tests,
+    )
+
+
+def _rows(verdict: Verdict) -> list[tuple[str, str]]:
+    try:
+        lines = str(verdict).split("\n  ")[2:]
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+        return []  # evidence read from JSON may be another release's; its summary still stands
+    rows = (line.partition(":") for line in lines)
+    return [
+        (printable(label), printable(text.strip()))
+        for label, _, text in rows
+        if label not in _LEFT_OUT
+    ]
+
+
+def _label(entry: Entry) -> str:
+    change = entry.extras.get(CHANGE)
+    return printable(f"{entry.test} ({change})" if change else entry.test)

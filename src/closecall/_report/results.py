@@ -1,0 +1,83 @@
+"""closecall's own JSON, read back."""
+
+import json
+from dataclasses import fields
+from typing import Any
+
+from .._errors import InputError, describe
+from .._verdict import Tolerance, Verdict, Where
+from .entry import FIGURES, Entry
+from .outcome import FORMAT_VERSION, Outcome, Problem
+
+_TEXTS = ("cause", "confidence", "precision", "summary", "group", "op", "dtype", "device")
+_KNOWN = {"test", *_TEXTS, *FIGURES, *(each.name for each in fields(Verdict))}
+
+
+class NotAResult(InputError):
+    """The text is sound JSON, but some other program's."""
+
+
+def parse_result(text: str) -> Outcome:
+    """Raises InputError with a message that continues a file's name."""
+    try:
+        report = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"is not valid JSON ({describe(error)})") from error
+    if not isinstance(report, dict) or "format_version" not in report:
+        raise NotAResult("is not a result of closecall --json: it has no format_version")
+    if report["format_version"] != FORMAT_VERSION:
+        raise InputError(
+            f"has format_version {report['format_version']!r:.20}, and this release reads"
+            f" {FORMAT_VERSION}; upgrade closecall"
+        )
+    try:
+        entries = [_entry(each, failed=True) for each in report["failures"]]
+        entries += [_entry(each, failed=False) for each in report.get("passed", [])]
+        problems = [Problem(each["input"], each["message"]) for each in report.get("problems", [])]
+        return Outcome(entries, problems, audit=[dict(each) for each in report.get("audit", [])])
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise InputError(f"is a damaged result of closecall ({describe(error)})") from error
+
+
+def _entry(data: dict[str, Any], failed: bool) -> Entry:
+    for key in ("test", "kind", *(key for key in _TEXTS if data.get(key) is not None)):
+        if not isinstance(data[key], str):
+            raise TypeError(f"{key} is not a string")
+    verdict = Verdict(
+        kind=data["kind"],
+        cause=data.get("cause"),
+        confidence=data.get("confidence"),
+        where=_where(data["where"]) if data.get("where") else None,
+        resolution=_number(data.get("resolution")),
+        tolerance=_tolerance(data["tolerance"]) if data.get("tolerance") else None,
+        precision=data.get("precision"),
+        summary=data.get("summary") or "",
+        evidence=dict(data.get("evidence") or {}),
+    )
+    figures = {name: value for name in FIGURES if (value := _number(data.get(name))) is not None}
+    return Entry(
+        data["test"],
+        verdict,
+        dtype=data.get("dtype"),
+        op=data.get("op"),
+        device=data.get("device"),
+        figures=figures,
+        group=data.get("group"),
+        extras={key: value for key, value in data.items() if key not in _KNOWN},
+        failed=failed,
+    )
+
+
+def _number(value: Any) -> float | None:
+    return value if value is None or type(value) is int else float(value)
+
+
+def _where(data: dict[str, Any]) -> Where:
+    texts = {key: str(data[key]) for key in ("module", "op", "file") if data.get(key) is not None}
+    ranges = tuple((int(first), int(last)) for first, last in data.get("ranges") or ())
+    return Where(output=data.get("output"), ranges=ranges or None, line=data.get("line"), **texts)
+
+
+def _tolerance(data: dict[str, Any]) -> Tolerance:
+    detects = _number(data.get("detects"))
+    return Tolerance(rtol=float(data["rtol"]), atol=float(data["atol"]), detects=detects)

@@ -1,0 +1,27 @@
+"""A file is written whole or not at all."""
+
+import os
+import shutil
+from pathlib import Path
+
+from .._errors import InputError
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Raises InputError, and then leaves what the file held before."""
+    data = text.encode("utf-8", "backslashreplace")
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+            path.write_bytes(data)
+            return
+        target = path.resolve()  # so that a link stays a link
+        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(data)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror})") from error
