@@ -1,7 +1,7 @@
 """What one assertion or exception printed, whichever library printed it."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 from .numbers import Printed, Values
 
@@ -15,12 +15,25 @@ class Form(Enum):
     ASSERTION = auto()  # an assertion that shows nothing we can use
     EXCEPTION = auto()
     CRASH = auto()
+    UNREAD = auto()  # the log shows that something failed, in a form that no reader knows
+
+
+class Stage(IntEnum):
+    """The parts of a message, in the order of printing. An earlier part starts a new message."""
+
+    EXCEPTION = auto()
+    TITLE = auto()
+    PLACES = auto()
+    COUNTS = auto()
+    ABSOLUTE = auto()
+    RELATIVE = auto()
 
 
 @dataclass
 class Message:
     form: Form
     headline: str = ""  # its first line
+    from_torch: bool = False
     figures: dict[str, float] = field(default_factory=dict)  # the public ones, as printed
     dtype: str | None = None  # as printed
     default_dtype: str | None = None  # what the library's habits imply, if none is printed
@@ -47,7 +60,7 @@ class Message:
 
     @property
     def is_numerical(self) -> bool:
-        return self.form not in (Form.ASSERTION, Form.EXCEPTION, Form.CRASH)
+        return self.form not in (Form.ASSERTION, Form.EXCEPTION, Form.CRASH, Form.UNREAD)
 
     @property
     def richness(self) -> int:

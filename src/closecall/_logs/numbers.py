@@ -1,19 +1,27 @@
 """Numbers and arrays as they were printed, with the digits that printing kept."""
 
-import math
 import re
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # The bounds on digits keep every search linear; a float64 in full has 17, and 309 as an integer.
 _UNSIGNED = r"(?:(?:\d{1,310}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,3})?|nan|inf)"
 NUMBER = rf"[-+]?{_UNSIGNED}"
-_VALUE = rf"(?P<real>{NUMBER})(?:\ *(?P<imaginary>[-+]{_UNSIGNED})\ *j|(?P<pure>j))?"
-_ELEMENT = re.compile(rf"[\s,\[\]]*+(?:(?P<gap>\.\.\.)|{_VALUE}(?![a-zA-Z_\d:/]))")
+# Both torch and NumPy abridge an array of more than 1,000 elements unless they are told not to.
+MAX_ELEMENTS = 1000
+_VALUE = rf"(?>{NUMBER})(?:\ ?[-+]{_UNSIGNED}\ *j|j)?"
+_OPENING = re.compile(r"\s*(?:[\w.]{0,30}(?:tensor|[aA]rray|float\d\d|complex\d+)\()?\(?")
+# A value that runs into "..." was cut there, and one that runs into a letter is no value.
+_ELEMENTS = re.compile(
+    rf"(?:[\s,\[\]]*+(?:\.\.\.(?![\d.])|{_VALUE}(?![\w:/]|\.\.))){{1,{MAX_ELEMENTS}}}+"
+)
+_VALUES = re.compile(_VALUE)
 _CLOSING = re.compile(r"[\s,\]]*+(?:[a-z_]+=(?:\([^()]*\)|[^\s,()]+)[\s,]*+){0,5}\)")
 _DTYPE = re.compile(r"dtype=(?:torch\.|np\.|jnp\.)?['\"]?(\w+)")
 _LAST_PLACE = re.compile(r"\.(\d*)(?:[eE]([-+]?\d+))?|[eE]([-+]?\d+)")
-# Both torch and NumPy abridge an array of more than 1,000 elements unless they are told not to.
-MAX_ELEMENTS = 1000
+# No printer in use keeps fewer than four decimals, though "1." shows none.
+_COARSEST_SLACK = 5e-5
 
 
 class Printed(float):
@@ -27,8 +35,8 @@ class Printed(float):
         number.slack = _half_last_place(text)
         return number
 
-    def __getnewargs__(self) -> tuple[str]:  # type: ignore[override]
-        return (repr(float(self)),)
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        return float, (float(self),)  # a copy in a verdict's evidence is a plain number
 
 
 def _half_last_place(text: str) -> float:
@@ -43,8 +51,8 @@ def _half_last_place(text: str) -> float:
 class Values:
     """The elements of an array that a message shows, in order."""
 
-    elements: tuple[complex, ...]
-    slack: tuple[float, ...]  # how far printing may have moved each
+    elements: Sequence[complex]
+    slack: Sequence[float]  # how far printing may have moved each
     dtype: str | None = None  # if printed
     closed: bool = False  # its end was printed, so a missing dtype is the library's default
     gaps: tuple[int, ...] = ()  # the number of elements before each "..."
@@ -56,46 +64,34 @@ class Values:
 
 def values_at(text: str, start: int = 0) -> Values | None:
     """The array or scalar that starts here, as torch, NumPy, JAX or IREE print it."""
-    opening = re.compile(r"\s*(?:[\w.]{0,30}(?:tensor|[aA]rray|float\d\d|complex\d+)\()?\(?")
-    position = opening.match(text, start).end()  # type: ignore[union-attr]
-    is_call = text[start:position].endswith("(")
-    elements: list[complex] = []
-    texts: list[str] = []
-    gaps: list[int] = []
-    depth = 0
-    while len(elements) < MAX_ELEMENTS and (found := _ELEMENT.match(text, position)):
-        between = text[position : found.start("gap" if found["gap"] else "real")]
-        depth += between.count("[") - between.count("]")
-        if elements and depth <= 0 and (is_call or "[" in text[start:position]):
-            break
-        position = found.end()
-        if found["gap"]:
-            gaps.append(len(elements))
-        else:
-            elements.append(_element(found))
-            texts.append(found["real"])
-    if not elements:
+    opening = _OPENING.match(text, start)
+    body = _ELEMENTS.match(text, opening.end() if opening else start)
+    if not opening or not body:
         return None
-    closing = _CLOSING.match(text, position) if is_call else None
+    texts: list[str] = []
+    gaps = []
+    for run in body[0].split("..."):
+        texts += _VALUES.findall(run)
+        gaps.append(len(texts))
+    if body.end() == len(text) and "[" in body[0] and not body[0].endswith("..."):
+        texts.pop()  # the text may stop in the middle of a number
+    if not texts:
+        return None
+    closing = _CLOSING.match(text, body.end()) if opening[0].endswith("(") else None
     dtype = _DTYPE.search(closing[0]) if closing else None
-    return Values(tuple(elements), _slacks(texts), dtype and dtype[1], bool(closing), tuple(gaps))
+    elements: Sequence[complex]
+    if "j" in body[0]:
+        elements = tuple(complex(each.replace(" ", "")) for each in texts)
+    else:
+        elements = array("d", map(float, texts))  # a quarter of a tuple's memory
+    return Values(elements, _slacks(texts), dtype and dtype[1], bool(closing), tuple(gaps[:-1]))
 
 
-def _element(found: re.Match[str]) -> complex:
-    if found["pure"]:
-        return complex(0, float(found["real"]))
-    if found["imaginary"]:
-        return complex(float(found["real"]), float(found["imaginary"]))
-    return float(found["real"])
-
-
-def _slacks(texts: list[str]) -> tuple[float, ...]:
+def _slacks(texts: list[str]) -> Sequence[float]:
     """Trailing zeros are dropped in print, so "1.5" is as exact as its longest neighbour."""
-    own = {text: _half_last_place(text) for text in set(texts)}
-    fixed = min((own[text] for text in own if "e" not in text.lower()), default=math.inf)
-    # No printer in use keeps fewer than four decimals, though "1." shows none.
-    fixed = min(fixed, 5e-5)
-    return tuple(own[text] if "e" in text.lower() else fixed for text in texts)
+    decimals = re.findall(r"\.(\d*+)(?![eE])", " ".join(texts))
+    fixed = min(0.5 * 10.0 ** -max(map(len, decimals), default=0), _COARSEST_SLACK)
+    return array("d", (_half_last_place(each) if "e" in each else fixed for each in texts))
 
 
 def scalar(text: str) -> Values | None:

@@ -1,6 +1,16 @@
 """The one place that turns findings into words."""
 
-from . import comparing, faults, gradients, judging, patterns
+from . import comparing, faults, gradients, judging, logs, logs_gradients, patterns
 from .report import report, summary
 
-__all__ = ["comparing", "faults", "gradients", "judging", "patterns", "report", "summary"]
+__all__ = [
+    "comparing",
+    "faults",
+    "gradients",
+    "judging",
+    "logs",
+    "logs_gradients",
+    "patterns",
+    "report",
+    "summary",
+]

@@ -8,7 +8,7 @@ _TF32_SWITCHES = {
     "matmul": "torch.backends.cuda.matmul.allow_tf32 = False",
     "convolution": "torch.backends.cudnn.allow_tf32 = False",
 }
-_OTHER_STACKS = "Triton: input_precision='ieee'; JAX: precision='highest'; ONNX Runtime: use_tf32=0"
+OTHER_STACKS = "Triton: input_precision='ieee'; JAX: precision='highest'; ONNX Runtime: use_tf32=0"
 _STEPS = {
     **{"mm": "matrix product", "bmm": "matrix product", "mul": "product", "div": "quotient"},
     **{"add": "addition", "sub": "subtraction", "rsub": "subtraction", "pow": "power"},
@@ -34,7 +34,7 @@ def narrow_operands(facts: Facts) -> Words:
     name = "TF32" if format == "tf32" else format
     if format == "tf32":
         switches = " and ".join(_TF32_SWITCHES[each] for each in products)
-        advice = f"Set {switches} ({_OTHER_STACKS}); or keep it and pass precision='tf32'."
+        advice = f"Set {switches} ({OTHER_STACKS}); or keep it and pass precision='tf32'."
     elif format.startswith("bfloat16"):
         advice = (
             "Check autocast, torch.set_float32_matmul_precision, ONEDNN_DEFAULT_FPMATH_MODE and"

@@ -2,21 +2,29 @@
 
 import re
 
-from ..message import Message
+from ..message import Message, Stage
 from . import bare, exceptions, gradcheck, iree, numpy_testing, old_torch, torch_testing
 
 # gradcheck may quote an assert_close, and any of them may stand inside an exception.
 _READERS = (gradcheck, torch_testing, old_torch, iree, numpy_testing, bare)
-# The words with which a numerical message starts, or with which what is left of one does.
-OPENING = "|".join(reader.OPENING for reader in _READERS if reader.OPENING)
+_OF_TORCH = (gradcheck, torch_testing, old_torch)
+# The words with which each part of a numerical message starts.
+STAGES = {
+    stage: "|".join(reader.STAGES[stage] for reader in _READERS if stage in reader.STAGES)
+    for stage in Stage
+    if stage is not Stage.EXCEPTION
+}
 # pytest's margin, also where lines were joined. No message has a lone E of its own.
-_MARGIN = re.compile(r"(?<!\S)E(?!\S)")
+_MARGIN = re.compile(r"E(?<!\SE)(?!\S)")
 
 
 def read_message(text: str) -> Message:
-    headline = next((line.strip() for line in text.splitlines() if line.strip()), "")
+    headline = " ".join(text.lstrip().partition("\n")[0].split())
     flat = " ".join(_MARGIN.sub(" ", text).split())
-    found = next(filter(None, (reader.read(flat) for reader in _READERS)), None)
-    message = found or exceptions.read(headline, flat)
-    message.headline = message.headline or exceptions.shortened(headline)
-    return message
+    for reader in _READERS:
+        message: Message | None = reader.read(flat)
+        if message:
+            message.headline = exceptions.shortened(headline)
+            message.from_torch = reader in _OF_TORCH or "tensor(" in flat
+            return message
+    return exceptions.read(headline, flat)

@@ -2,10 +2,10 @@
 
 import re
 
-from ..message import Form, Message
+from ..message import Form, Message, Stage
 from ..numbers import NUMBER, scalar, values_at
 
-OPENING = ""  # these are told only by their AssertionError or by pytest's "E   assert"
+STAGES: dict[Stage, str] = {}  # these are told by their AssertionError, or pytest's "E   assert"
 _WRAPPED = rf"(?:(?:np\.float\d+|tensor|[aA]rray)\()?({NUMBER})(?:,[^()]{{0,80}})?\)?"
 _BOUND = re.compile(
     rf"(?:assert |Error: ){_WRAPPED} (?:<=?|not less than(?: or equal to)?) (.{{1,80}})"

@@ -5,7 +5,7 @@ import re
 from ..message import Form, Message
 
 # An exception's class, as Python prints it before the colon.
-CLASS = r"(?:[A-Za-z_]\w{0,60}\.){0,8}(?:[A-Z_]\w{0,60}(?:Error|Exception)|Exception|Failed)"
+CLASS = r"(?:[A-Za-z_]\w{0,60}\.){0,8}(?:[A-Z_]\w{0,60})?(?:Error|Exception|Failed|Unsupported)"
 CRASH = (
     r"Fatal Python error: |Windows fatal exception: |Segmentation fault|\(core dumped\)"
     r"|worker '?gw\d+'? crashed|\+ Timeout \+|Failed: Timeout|CRASHED with signal"
@@ -29,13 +29,17 @@ _MAX_SYMPTOM = 90  # one line, beside a group's kind
 def read(headline: str, text: str) -> Message:
     if crash := _CRASH.search(headline):
         symptom = "timeout" if "Timeout" in crash[0] else "crash"
-        return Message(Form.CRASH, detail={"symptom": symptom})
+        return Message(Form.CRASH, shortened(headline), detail={"symptom": symptom})
     named = _CLASS.match(headline)
     name = named[1].rpartition(".")[2] if named else "AssertionError"
     if named and not headline[named.end() :].strip():  # the reason is on the next line
         headline = text
     is_missing = bool(_MISSING.search(headline)) and not _MISUSE.search(headline)
-    if name in ("AssertionError", "Failed") and not is_missing:
+    # PyTorch wraps any failure in a plain Exception, so a cut or empty one may hide numbers.
+    may_hide = name in ("Exception", "GradcheckError") and (
+        headline.endswith("...") or "Exception: Caused by " in headline
+    )
+    if (name in ("AssertionError", "Failed") or may_hide) and not is_missing:
         return Message(Form.ASSERTION, shortened(headline))
     reason = headline[named.end() :] if named else headline
     detail: dict[str, str | float] = {"symptom": _symptom(name, reason, is_missing)}

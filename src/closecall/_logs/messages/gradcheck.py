@@ -2,14 +2,15 @@
 
 import re
 
-from ..message import Form, Message
+from ..message import Form, Message, Stage
 from ..numbers import NUMBER, Values, values_at
 
 _MISMATCH = r"Jacobian (?:computed with forward mode )?mismatch for output"
-OPENING = (
-    rf"(?:While considering the \w+ part of complex \w+ only, )?{_MISMATCH}"
-    r"|Backward is not reentrant|Gradients failed to compare equal for grad output"
-)
+STAGES = {
+    Stage.TITLE: (
+        rf"{_MISMATCH}|Backward is not reentrant|Gradients failed to compare equal for grad output"
+    )
+}
 _JACOBIANS = re.compile(rf"{_MISMATCH}|Gradients failed to compare equal")
 _PLACE = re.compile(r"for output (\d{1,9}) with respect to input (\d{1,9})")
 _LARGEST = re.compile(rf"max per-element difference \(slow mode\) is: ({NUMBER})")

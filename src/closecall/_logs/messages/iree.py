@@ -3,14 +3,17 @@
 import re
 from dataclasses import replace
 
-from ..message import Form, Message
+from ..message import Form, Message, Stage
 from ..numbers import NUMBER, Values, scalar, values_at
 
-OPENING = (
-    r"Expected (?:near )?equality of these values\. |\[FAILED\] result\[\d"
-    r"|element at index \d+ \(\S+ does not match|the actual and expected result matrices disagree"
-)
-_OPENING = re.compile(OPENING)
+STAGES = {
+    Stage.TITLE: (
+        r"Expected (?:near )?equality of these values\. |\[FAILED\] result\[\d"
+        r"|the actual and expected result matrices disagree"
+    ),
+    Stage.COUNTS: r"element at index \d{1,18} \(\S{1,40} does not match",
+}
+_OPENING = re.compile("|".join(STAGES.values()))
 _TYPE = r"((?:\d{1,18}x){0,12})(bf16|[su]?i\d+|f\d+)"
 _SIDES = tuple(re.compile(rf"(?:{side}): {_TYPE}=") for side in ("lhs|actual", "rhs|expected"))
 _VIEW = re.compile(rf"a view of {_TYPE}")

@@ -2,18 +2,23 @@
 
 import re
 
-from ..message import Form, Message
+from ..message import Form, Message, Stage
 from ..numbers import NUMBER, Values, index_in, scalar, values_at
 from . import jax_checks, tensorflow_checks
 
-OPENING = (
-    r"Not equal to tolerance rtol=|(?:Arrays|Items) are not (?:almost )?equal"
-    r"|Mismatched elements: \d|\(mismatch \d|Mismatch: \d[\d.e-]*%"
-    r"|Max absolute difference(?:: | among)"
-    r"|(?:X and Y|Arrays) are not equal to \d+ ULP|not close (?:where|lhs) ="
-    r"|(?:nan|[-+]?inf) location mismatch"
-)
-_OPENING = re.compile(OPENING)
+STAGES = {
+    Stage.TITLE: (
+        r"Not equal to tolerance rtol=|Arrays are not (?:almost )?equal"
+        r"|Items are not equal|X and Y are not equal to \d+ ULP"
+    ),
+    Stage.PLACES: r"not (?:close|equal) where =",
+    Stage.COUNTS: (
+        r"Mismatched elements: \d|\(mismatch \d|Mismatch: \d[\d.e-]{0,30}%|location mismatch:"
+    ),
+    Stage.ABSOLUTE: r"Max absolute difference(?::| among)",
+    Stage.RELATIVE: r"Max relative difference(?::| among)",
+}
+_OPENING = re.compile("|".join(STAGES.values()))
 _TOLERANCES = re.compile(rf"tolerance rtol=({NUMBER}),? atol=({NUMBER})")
 _COUNTS = re.compile(r"Mismatched elements: (\d{1,18}) / (\d{1,18})")
 _PERCENT = re.compile(rf"(?:\(mismatch|Mismatch:) ({NUMBER})%")

@@ -2,16 +2,18 @@
 
 import re
 
-from ..message import Form, Message
+from ..message import Form, Message, Stage
 from ..numbers import NUMBER, index_in, scalar
 from .torch_testing import dtype_by_tolerance
 
-OPENING = (
-    r"(?:Tensors|Scalars) failed to compare as equal|With rtol=\S+ and atol=\S+ found"
-    r"|Not within tolerance rtol=|Found \d+ different element"
-    r"|Attempted to compare equality of tensors with different"
-)
-_OPENING = re.compile(OPENING)
+STAGES = {
+    Stage.TITLE: (
+        r"Tensors failed to compare as equal|Scalars failed to compare as equal"
+        r"|Not within tolerance rtol=|Attempted to compare equality of tensors with different"
+    ),
+    Stage.COUNTS: r"With rtol=\S{1,30} and atol=\S{1,30} found|Found \d{1,18} different element",
+}
+_OPENING = re.compile("|".join(STAGES.values()))
 _TOLERANCES = re.compile(rf"rtol=({NUMBER})(?: and)? atol=({NUMBER})")
 _COUNTS = re.compile(r"[fF]ound (\d{1,18}) (?:different )?element\(s\) \(out of (\d{1,18})\)")
 _NANS = re.compile(r"including [1-9]\d* nan comparisons")

@@ -2,14 +2,15 @@
 
 import re
 
-from ..message import Form, Message
+from ..message import Form, Message, Stage
 from ..numbers import NUMBER, index_in, scalar
 
-_TITLE = r"(?:Tensor-likes|Tensors|Scalars|Sparse [\w ]{1,30}|Quantized tensor-likes) are not "
-OPENING = (
-    rf"{_TITLE}(?:close|equal)|Greatest (?:absolute|relative) difference:"
-    r"|The values for attribute '\w+' do not match"
-)
+_TITLE = "(?:Tensor-likes|Tensors|Scalars) are not "
+STAGES = {
+    Stage.TITLE: rf"{_TITLE}(?:close|equal)|The values for attribute '\w+' do not match",
+    Stage.ABSOLUTE: "Greatest absolute difference:",
+    Stage.RELATIVE: "Greatest relative difference:",
+}
 _INDEX = r"(?: at(?: index)? (\([\d, ]*\)|\d+))?"
 _ALLOWED = rf"(?: \(up to ({NUMBER}) allowed)?"
 _COUNTS = re.compile(r"Mismatched elements: (\d{1,18}) / (\d{1,18})")

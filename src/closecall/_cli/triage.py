@@ -1,0 +1,49 @@
+"""`closecall triage`: its options. The work is imported only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+
+def triage(
+    logs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[LOG]...",
+            help="Logs, JUnit XML, pasted text, closecall's JSON results, or folders and archives"
+            " of them. With none, or with -, standard input.",
+        ),
+    ] = None,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="An earlier --json result. Show only what is new, changed or fixed.",
+        ),
+    ] = None,
+    markdown: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write Markdown, for an issue or a CI summary."),
+    ] = None,
+    cases: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write a skip list of category,class,test lines."),
+    ] = None,
+    deselect: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write a skip list for pytest @FILE."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Sort the failures in logs into probable causes.
+
+    A FILE of - to write to is standard output, in place of the table.
+
+    Exit status: 0 no failure; 1 any failure (with --baseline, a new or worse one); 2 an unusable
+    input; 3 an internal error.
+    """
+    from .triage_run import Request, run
+
+    files = {"markdown": markdown, "cases": cases, "deselect": deselect}
+    wanted = {option: file for option, file in files.items() if file is not None}
+    raise typer.Exit(run(Request(logs or [], baseline, wanted, as_json)))

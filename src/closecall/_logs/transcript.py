@@ -1,0 +1,211 @@
+"""Follow a log line by line, and note each printing of a failure."""
+
+import re
+
+from .._report.identity import Identity
+from .cleaning import cleaned
+from .context import Context
+from .drafts import Draft, parts_of
+from .message import Message, Stage
+from .runners import Landmark, Role, landmark
+from .runs import Runs
+from .sightings import Sighting, agree, worth
+
+_MARGIN = re.compile(r"\s{0,8}E(?:\s+|$)")
+_LOCATION = re.compile(r"\S{1,500}\.py:\d+:(?: |$)")
+# What these sections show has not failed, or is shown elsewhere too.
+_QUIET = re.compile(r"PASSES|XPASSES|XFAILURES|warnings summary|closecall|slowest|tests coverage")
+_MAX_TRACEBACK = 20_000  # lines; pytest's long style prints each function of a deep stack whole
+_MAX_TO_MESSAGE = 5  # lines from a failed test's name to a message that is still its own
+
+
+class Transcript:
+    def __init__(self, log: str, runs: Runs) -> None:
+        self._log, self._runs = log, runs
+        self._number = 0
+        self._context = Context()  # since the last message began
+        self._draft: Draft | None = None
+        self._draft_context = Context()
+        self._open: Sighting | None = None  # the failure that further messages may belong to
+        self._open_is_marked = False
+        self._is_chained = False
+        self._is_captured = False
+        self._section = ""
+        self._awake_until = 0
+
+    def is_attentive(self) -> bool:
+        """Whether the next line matters even if it holds no cue."""
+        return self._draft is not None or self._number < self._awake_until
+
+    def read(self, number: int, raw: str) -> None:
+        if number > self._number + 1:
+            self._context = Context()
+        self._number = number
+        for line in cleaned(raw):
+            self._read_line(line)
+
+    def start_test(self, test: Identity) -> None:
+        """For JUnit, which says for certain whose text follows."""
+        self._pass(Landmark(Role.SECTION, text="FAILURES"))
+        self._pass(Landmark(Role.HEADER, test))
+
+    def end(self) -> None:
+        self._end_draft()
+        if self._open and self._open.test and not self._open.is_listed:
+            self._open.context.add(self._context)
+            self._context = Context()
+        self._open, self._is_chained, self._is_captured = None, False, False
+        self._awake_until = 0
+
+    @property
+    def _in_report(self) -> bool:
+        """Whether the open failure goes on until the runner's next landmark."""
+        is_headed = bool(self._open and self._open.test and not self._open.is_listed)
+        return is_headed and self._section in ("FAILURES", "ERRORS", "RERUNS")
+
+    def _read_line(self, line: str) -> None:
+        margin = _MARGIN.match(line)
+        found = None if margin else landmark(line)
+        if found:
+            self._pass(found)
+        elif not _QUIET.match(self._section):
+            self._read_text(line[margin.end() :] if margin else line, bool(margin))
+
+    def _pass(self, mark: Landmark) -> None:
+        role = mark.role
+        self._end_draft()
+        if role in (Role.CHAIN, Role.TRACEBACK):
+            self._is_chained |= role is Role.CHAIN
+            self._awake_until = max(self._awake_until, self._number + _MAX_TO_MESSAGE * 40)
+            self._runs.note_sign("a traceback", self._number, is_sure=False)
+        elif role is Role.CAPTURED:
+            self._is_captured, self._awake_until = True, self._number + _MAX_TO_MESSAGE
+        elif role is Role.FENCE:
+            self._section = ""
+            if self._open and (self._open.message or not self._open.test):
+                self.end()
+        elif role is not Role.RULE and not (role is Role.CASE and self._in_report):
+            previous = self._open
+            self.end()
+            self._begin(mark, previous)
+
+    def _begin(self, mark: Landmark, previous: Sighting | None) -> None:
+        role = mark.role
+        self._context = Context()
+        if role in (Role.START, Role.TALLY):
+            self._section = ""
+            self._runs.start() if role is Role.START else self._runs.finish(mark.count)
+        elif role is Role.SECTION:
+            self._section = mark.text
+        elif role is Role.RUNNING and mark.test:
+            self._context.read_line(str(mark.test))
+            self._runs.running = mark.test
+        elif role is Role.NOT_FAILED:
+            self._runs.running = None
+        elif mark.test and (role is Role.FAILED or not _QUIET.match(self._section)):
+            self._begin_failure(mark)
+
+    def _begin_failure(self, mark: Landmark) -> None:
+        is_listed = mark.role is not Role.HEADER
+        sighting = Sighting(self._log, self._number, mark.test, is_listed=is_listed)
+        sighting.is_stray = self._section == "RERUNS"
+        if mark.role is Role.CASE:
+            sighting.case = mark.text
+        else:
+            self._open, self._open_is_marked = sighting, False
+            self._awake_until = self._number + (0 if is_listed else _MAX_TRACEBACK)
+        self._runs.add(sighting)
+        if mark.role is Role.FAILED and mark.text.strip():
+            self._read_text(mark.text, is_marked=False, is_message=True)
+
+    def _read_text(self, line: str, is_marked: bool, is_message: bool = False) -> None:
+        is_location = not is_marked and bool(_LOCATION.match(line))
+        if self._draft and (is_location or line.startswith("self = <") or self._draft.is_full):
+            self._end_draft()
+        if is_location and (self._in_report or self._open_is_marked):
+            self._context.read_line(line)
+            return
+        for stage, text in parts_of(line, is_marked or is_message):
+            is_bare = is_marked and self._draft is None and text.startswith("assert ")
+            if stage is None and (is_bare or (is_message and text.strip() == line.strip())):
+                stage = Stage.EXCEPTION
+            if stage is not None:
+                self._reach(stage, is_marked, starts_line=line.lstrip().startswith(text))
+            if self._draft:
+                self._draft.add(text)
+            if stage is None or "closecall: " in text:
+                self._context.read_line(text)
+        if self._draft:
+            self._draft.end_line()
+        else:
+            self._runs.look_for_signs(line, self._number)
+
+    def _reach(self, stage: Stage, is_marked: bool, starts_line: bool) -> None:
+        draft = self._draft
+        if draft and draft.goes_on_with(stage, self._number) and draft.is_marked >= is_marked:
+            draft.stage = stage
+            draft.is_stray &= stage < Stage.COUNTS or draft.stage > Stage.COUNTS
+            return
+        # Within pytest's margin, a second exception is one that the first quotes.
+        is_quoted = bool(draft and draft.is_marked and is_marked and self._in_report)
+        self._end_draft()
+        self._is_chained |= is_quoted
+        is_stray = stage > Stage.COUNTS or (stage is Stage.EXCEPTION and not starts_line)
+        self._draft = Draft(self._number, stage, is_marked, is_stray and not is_marked)
+        self._draft_context, self._context = self._context, Context()
+
+    def _end_draft(self) -> None:
+        draft, self._draft = self._draft, None
+        if draft is None:
+            return
+        context, message = self._draft_context, draft.message()
+        context.read_message(draft.text)
+        if self._context.judged:
+            context.add(Context(judged=self._context.judged))
+            context.judged_summary, self._context = self._context.judged_summary, Context()
+        if not (self._open and self._takes(self._open, message, draft)):
+            self._open = Sighting(
+                self._log, draft.line, self._runs.running, is_stray=draft.is_stray
+            )
+            self._open.message, self._open_is_marked = message, draft.is_marked
+            self._is_captured = False
+            self._runs.add(self._open)
+        self._open.context.add(context)
+        self._is_chained = False
+        if not self._in_report:
+            self._awake_until = 0
+
+    def _takes(self, failure: Sighting, message: Message, draft: Draft) -> bool:
+        """Give the message to the open failure, unless it is another's."""
+        held = failure.message
+        if held is None:
+            if failure.is_listed and draft.line > (failure.line or 0) + _MAX_TO_MESSAGE:
+                return False
+            wins = True
+        elif self._in_report and (self._is_captured or self._open_is_marked > draft.is_marked):
+            # What the test printed counts only if its exception says nothing, as a worker's does.
+            wins = self._is_captured and message.richness > 2 and not held.is_numerical
+        elif self._is_chained or self._in_report or (draft.is_marked > self._open_is_marked):
+            is_source = draft.is_marked > self._open_is_marked
+            if is_source and not (self._in_report or failure.test or agree(held, message)):
+                return False
+            wins = is_source or _outranks(message, held)
+        elif failure.test and not draft.is_stray and agree(held, message):
+            wins = worth(message) > worth(held)
+        else:
+            return False
+        if wins:
+            failure.message = message
+        self._open_is_marked |= draft.is_marked
+        return True
+
+
+def _outranks(later: Message, earlier: Message) -> bool:
+    """In a chain the last exception is the failure, unless it only passes on an earlier one."""
+    if "Exception: Caused by " in later.headline:
+        return False
+    if earlier.is_numerical:
+        return later.is_numerical and not (
+            agree(earlier, later) and later.richness < earlier.richness
+        )
+    return later.is_numerical or not agree(earlier, later)
