@@ -24,7 +24,9 @@ _NAMES = {
     Clue.NODE: re.compile(rf"(?<![\w./\\-])(?=[\w./\\:-]{{1,300}}\.py::)({NODE})"),
     Clue.FRAME: re.compile(r"(?:\bin|\bdef) (test(?!_wrapper\b|PartExecutor)\w*)(?:\(|$)"),
     Clue.CLASS: re.compile(r"self = <([\w.-]{1,300}) object"),
-    Clue.PROSE: re.compile(r"(?<![\w/\\.-])(test_(?!wrapper\b)\w++)(?![./\\]\w|\()"),
+    Clue.PROSE: re.compile(
+        r"(?<![\w/\\.-])((?:[A-Z]\w*+\.)?test_(?!wrapper\b)\w++(?:\[\S{1,500}\])?)(?![./\\]\w|\()"
+    ),
 }
 _COMMAND = re.compile(
     r"base repo dir:\s+((?:\w+=\S+\s+){0,10})python3? (\S+\.py) (?:-k )?((?:\w+\.)?test\w*)"

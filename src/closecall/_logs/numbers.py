@@ -16,6 +16,8 @@ _OPENING = re.compile(r"\s*(?:[\w.]{0,30}(?:tensor|[aA]rray|float\d\d|complex\d+
 _ELEMENTS = re.compile(
     rf"(?:[\s,\[\]]*+(?:\.\.\.(?![\d.])|{_VALUE}(?![\w:/]|\.\.))){{1,{MAX_ELEMENTS}}}+"
 )
+# PyTorch 0.4 printed a common factor first, which must not pass for an element.
+_FACTOR = re.compile(rf"{NUMBER} \* ")
 _VALUES = re.compile(_VALUE)
 _CLOSING = re.compile(r"[\s,\]]*+(?:[a-z_]+=(?:\([^()]*\)|[^\s,()]+)[\s,]*+){0,5}\)")
 _DTYPE = re.compile(r"dtype=(?:torch\.|np\.|jnp\.)?['\"]?(\w+)")
@@ -65,6 +67,8 @@ class Values:
 def values_at(text: str, start: int = 0) -> Values | None:
     """The array or scalar that starts here, as torch, NumPy, JAX or IREE print it."""
     opening = _OPENING.match(text, start)
+    if opening and _FACTOR.match(text, opening.end()):
+        return None
     body = _ELEMENTS.match(text, opening.end() if opening else start)
     if not opening or not body:
         return None

@@ -56,11 +56,15 @@ _PYTEST_TALLY = re.compile(r"(?:(?:\d+ [a-z ]{4,20}|no tests ran),? ?){1,12} in 
 _GOOGLETEST = re.compile(r"\[ +(RUN|FAILED) +\] ([\w/]{1,300})\.([\w/.]{1,300})")
 _CASE = re.compile(r"[\w-]{1,40},([\w./-]{0,500}),(test[^\s,\[]{0,500}(?:\[.*\])?)$")
 _QUOTED_CASE = re.compile(r"(?:[•*-] )?\"(test_\w{1,300})\"(?:,(?!\s*\S+\s*[,)])| :|$)")
+_FENCE = re.compile(r"(?:`{3,}+|~{3}) ?[\w+-]{0,20}")
+_NOSE_HEADER = re.compile(r"(?:FAIL|ERROR): ([\w.]{1,500}\.test\w*)(?:\(|$)")
 _CHAINS = ("The above exception was the direct cause", "During handling of the above exception")
 
 
 def landmark(line: str) -> Landmark | None:
     line = line.lstrip()
+    if line.startswith("`") and not _FENCE.fullmatch(line):  # code that starts on the same line
+        line = line.strip("` ")
     if not line:
         return None
     first = line[0]
@@ -78,7 +82,7 @@ def landmark(line: str) -> Landmark | None:
 
 
 def _ruled(line: str) -> Landmark | None:
-    if line.startswith(("```", "~~~")) and not re.search("[ :]", line.strip("`~ ")):
+    if _FENCE.fullmatch(line):
         return Landmark(Role.FENCE)
     if len(line) > 3 and not line.strip("_=- "):
         return Landmark(Role.RULE)
@@ -91,7 +95,7 @@ def _ruled(line: str) -> Landmark | None:
         title = found[1].strip("= ")
         role = Role.START if title == "test session starts" else Role.SECTION
         return _tally(title) or Landmark(role, text=title)
-    if re.match(r"-{3,} (?:Captured|closecall)", line):
+    if re.match(r"-{3,} (?:Captured|closecall|>> begin captured)", line):
         return Landmark(Role.CAPTURED)
     return None
 
@@ -100,6 +104,8 @@ def _failed(line: str) -> Landmark | None:
     if found := _UNITTEST_HEADER.match(line):
         test = _unittest(found[1], found[2]) if found[1] else Identity(found[3])
         return Landmark(Role.HEADER, test)
+    if found := _NOSE_HEADER.match(line):
+        return Landmark(Role.HEADER, Identity.parse(found[1]))
     if found := _GOOGLETEST.match(line):
         role = Role.RUNNING if found[1] == "RUN" else Role.FAILED
         return Landmark(role, Identity(found[3], (found[2],)))

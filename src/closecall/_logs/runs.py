@@ -56,7 +56,7 @@ class Runs:
             printed = _without_noise(printed, tally, is_whole)
         found = match_up(printed)
         for sighting in found:
-            sighting.in_whole_run = is_whole
+            sighting.in_whole_run |= is_whole
         self.sightings += found
         if was_cut:
             self.warnings.append(f"{self.log} holds a run with no end; it may have more failures")

@@ -17,6 +17,7 @@ _LOCATION = re.compile(r"\S{1,500}\.py:\d+:(?: |$)")
 _QUIET = re.compile(r"PASSES|XPASSES|XFAILURES|warnings summary|closecall|slowest|tests coverage")
 _MAX_TRACEBACK = 20_000  # lines; pytest's long style prints each function of a deep stack whole
 _MAX_TO_MESSAGE = 5  # lines from a failed test's name to a message that is still its own
+_PASTE = 300  # lines that are read whatever they hold: a paste may have lost all that is a cue
 
 
 class Transcript:
@@ -28,6 +29,7 @@ class Transcript:
         self._draft_context = Context()
         self._open: Sighting | None = None  # the failure that further messages may belong to
         self._open_is_marked = False
+        self._last: Sighting | None = None
         self._is_chained = False
         self._is_captured = False
         self._section = ""
@@ -35,7 +37,7 @@ class Transcript:
 
     def is_attentive(self) -> bool:
         """Whether the next line matters even if it holds no cue."""
-        return self._draft is not None or self._number < self._awake_until
+        return self._draft is not None or self._number < max(self._awake_until, _PASTE)
 
     def read(self, number: int, raw: str) -> None:
         if number > self._number + 1:
@@ -50,6 +52,12 @@ class Transcript:
         self._pass(Landmark(Role.HEADER, test))
 
     def end(self) -> None:
+        """The log has ended. People also name the test after they paste its message."""
+        self._end_failure()
+        if self._last and not (self._last.test or self._last.context.names):
+            self._last.context.names = self._context.names
+
+    def _end_failure(self) -> None:
         self._end_draft()
         if self._open and self._open.test and not self._open.is_listed:
             self._open.context.add(self._context)
@@ -76,32 +84,32 @@ class Transcript:
         self._end_draft()
         if role in (Role.CHAIN, Role.TRACEBACK):
             self._is_chained |= role is Role.CHAIN
-            self._awake_until = max(self._awake_until, self._number + _MAX_TO_MESSAGE * 40)
+            self._awake_until = max(self._awake_until, self._number + _PASTE)
             self._runs.note_sign("a traceback", self._number, is_sure=False)
         elif role is Role.CAPTURED:
             self._is_captured, self._awake_until = True, self._number + _MAX_TO_MESSAGE
         elif role is Role.FENCE:
             self._section = ""
             if self._open and (self._open.message or not self._open.test):
-                self.end()
+                self._end_failure()
         elif role is not Role.RULE and not (role is Role.CASE and self._in_report):
-            previous = self._open
-            self.end()
-            self._begin(mark, previous)
+            self._end_failure()
+            self._begin(mark)
 
-    def _begin(self, mark: Landmark, previous: Sighting | None) -> None:
+    def _begin(self, mark: Landmark) -> None:
         role = mark.role
         self._context = Context()
-        if role in (Role.START, Role.TALLY):
+        self._runs.running = mark.test if role is Role.RUNNING else None
+        if role is Role.START:
             self._section = ""
-            self._runs.start() if role is Role.START else self._runs.finish(mark.count)
+            self._runs.start()
+        elif role is Role.TALLY:
+            self._section = ""
+            self._runs.finish(mark.count)
         elif role is Role.SECTION:
             self._section = mark.text
-        elif role is Role.RUNNING and mark.test:
-            self._context.read_line(str(mark.test))
-            self._runs.running = mark.test
-        elif role is Role.NOT_FAILED:
-            self._runs.running = None
+        elif role is Role.RUNNING:
+            self._last = None
         elif mark.test and (role is Role.FAILED or not _QUIET.match(self._section)):
             self._begin_failure(mark)
 
@@ -168,7 +176,8 @@ class Transcript:
                 self._log, draft.line, self._runs.running, is_stray=draft.is_stray
             )
             self._open.message, self._open_is_marked = message, draft.is_marked
-            self._is_captured = False
+            self._open.in_whole_run = self._runs.running is not None
+            self._is_captured, self._last = False, self._open
             self._runs.add(self._open)
         self._open.context.add(context)
         self._is_chained = False

@@ -30,8 +30,9 @@ class Identity:
             return cls(name + bracket + parameters, tuple(scope), file or None, bool(file))
         if head.endswith(".py") or "/" in head or " " in head:
             return cls(text)
-        dotted, _, name = head.rpartition(".")
-        return cls.within(dotted, name + bracket + parameters)
+        # A generated name may hold dots too, as in test_add_torch.float16.
+        start = head.rfind(".test") + 1 or (0 if head.startswith("test") else head.rfind(".") + 1)
+        return cls.within(head[:start], head[start:] + bracket + parameters)
 
     @classmethod
     def within(cls, dotted: str, name: str) -> "Identity":

@@ -12,7 +12,7 @@ from ..._formats import Format
 
 # A number printed short matches some count of steps by chance: about 2 * count * its slack.
 # These keep that chance near 1%, or else the count is unknown.
-_MAX_RELATIVE_SLACK = 2e-5
+_MAX_RELATIVE_SLACK = 5e-4
 _CHANCE = 0.01
 
 

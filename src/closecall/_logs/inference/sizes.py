@@ -71,16 +71,20 @@ def _is_off_on_average(measures: Measures, format: Format) -> bool:
     return is_most and (measures.rtol or 0) >= mean
 
 
+def _format_or_float32(measures: Measures) -> Format | None:
+    """Few steps put both sides on one grid, as they would not be if one had lost digits."""
+    steps = measures.steps
+    is_on_grid = steps is not None and steps.amount <= _MAX_SUM_STEPS
+    is_float32 = is_on_grid and (measures.max_rel or 1) >= FLOAT32.unit
+    return measures.format or (FLOAT32 if is_float32 else None)
+
+
 def _each_is_near(measures: Measures) -> Finding | None:
-    format, relative = measures.format, measures.max_rel
+    format, relative = _format_or_float32(measures), measures.max_rel
     if relative is None:
         return None
-    if format in (None, FLOAT64) and relative <= _FLOAT64_NOISE:
+    if measures.format in (None, FLOAT64) and relative <= _FLOAT64_NOISE:
         return _rounding("own", FLOAT64, relative / FLOAT64.eps, _FLOAT64_NOISE / FLOAT64.eps)
-    steps = measures.steps
-    if format is None and steps and steps.amount <= _MAX_SUM_STEPS:
-        # Both sides lie on one grid, as they would not if one had lost float64's digits.
-        format = FLOAT32 if relative >= FLOAT32.unit else None
     if format is None or format.is_float8:
         return None
     limit = _EACH[_is_wide(format)]
@@ -92,7 +96,7 @@ def _each_is_near(measures: Measures) -> Finding | None:
 
 
 def _near_for_its_scale(measures: Measures) -> Finding | None:
-    format, scale, largest = measures.format, measures.scale, measures.max_abs
+    format, scale, largest = _format_or_float32(measures), measures.scale, measures.max_abs
     if not (format and scale and largest) or format.is_float8:
         return None
     is_few = (measures.share or 1) <= _FEW
@@ -113,6 +117,7 @@ def _few_steps(measures: Measures) -> Finding | None:
         return None
     low, high = _ORDINARY_SIZES
     is_ordinary = low <= steps.size / format.eps <= high
+    is_ordinary |= (measures.max_rel or 1) < FLOAT16.unit / 4  # finer than any 16-bit grid
     # A grid of 16 bits has steps as fine among small values, but then many elements fail.
     is_rare = measures.share <= (_FEW if steps.amount <= FEW_STEPS else 0.25)
     is_harmless = (measures.max_rel or 0) <= (

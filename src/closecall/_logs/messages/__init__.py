@@ -3,10 +3,10 @@
 import re
 
 from ..message import Message, Stage
-from . import bare, exceptions, gradcheck, iree, numpy_testing, old_torch, torch_testing
+from . import bare, exceptions, googletest, gradcheck, iree, numpy_testing, old_torch, torch_testing
 
 # gradcheck may quote an assert_close, and any of them may stand inside an exception.
-_READERS = (gradcheck, torch_testing, old_torch, iree, numpy_testing, bare)
+_READERS = (gradcheck, torch_testing, old_torch, iree, googletest, numpy_testing, bare)
 _OF_TORCH = (gradcheck, torch_testing, old_torch)
 # The words with which each part of a numerical message starts.
 STAGES = {

@@ -31,8 +31,19 @@ _ATTRIBUTE = re.compile(
     r"tensors with different (size|dtype)s(?:\. Got \w+ (.{1,80}?) and (.{1,80}?)\.(?: |$))?"
 )
 
+# Up to 1.5, assertEqual passed the largest error to unittest; 0.4 printed a factor before it.
+_OLDEST = re.compile(
+    rf"tensor\((?:({NUMBER}) \* )?({NUMBER})(?:[^()]{{0,60}}?dtype=torch\.(\w+))?[^()]{{0,60}}\)"
+    rf" not less than or equal to ({NUMBER})"
+)
+
 
 def read(text: str) -> Message | None:
+    if " not less than or equal to " in text and (found := _OLDEST.search(text)):
+        message = Message(Form.VALUES, dtype=found[3])
+        message.note(max_abs=repr(float(found[1] or 1) * float(found[2])) if found[1] else found[2])
+        message.note(atol=found[4])
+        return message
     if not _OPENING.search(text):
         return None
     if found := _ATTRIBUTE.search(text):

@@ -12,7 +12,7 @@ STAGES = {
     Stage.RELATIVE: "Greatest relative difference:",
 }
 _INDEX = r"(?: at(?: index)? (\([\d, ]*\)|\d+))?"
-_ALLOWED = rf"(?: \(up to ({NUMBER}) allowed)?"
+_ALLOWED = rf"(?: \(up to ({NUMBER}) a)?"
 _COUNTS = re.compile(r"Mismatched elements: (\d{1,18}) / (\d{1,18})")
 _ABSOLUTE = re.compile(rf"(?:Greatest a|A)bsolute difference: ({NUMBER}){_INDEX}{_ALLOWED}")
 _RELATIVE = re.compile(rf"(?:Greatest r|R)elative difference: ({NUMBER}){_INDEX}{_ALLOWED}")
