@@ -1,9 +1,9 @@
 """Anything array-like as a NumPy array, without a copy where that is possible."""
 
 import sys
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,6 +11,17 @@ from .._errors import InputError, describe
 from .._formats import Format, format_of
 
 Array = NDArray[Any]
+
+
+def dtype_named(name: str) -> np.dtype[Any] | None:
+    """ml_dtypes can take a second to import, so it waits until one of its types is met."""
+    kind = getattr(np, name, None) or getattr(import_module("ml_dtypes"), name, None)
+    return None if kind is None else np.dtype(kind)
+
+
+def is_foreign(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of ml_dtypes, which NumPy's files and DLPack do not know."""
+    return dtype.isbuiltin == 2
 
 
 def is_array_like(value: object) -> bool:
@@ -44,11 +55,11 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
         tensor = tensor.to_dense()
     if tensor.dtype == torch.complex32:
         tensor = tensor.to(torch.complex64)
-    name = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
     # DLPack, since Tensor.numpy() would leave the caller's tensor unable to be resized.
-    if hasattr(ml_dtypes, name):
+    if dtype is not None and is_foreign(dtype):
         bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
-        return np.asarray(np.from_dlpack(bits).view(getattr(ml_dtypes, name)))
+        return np.asarray(np.from_dlpack(bits).view(dtype))
     return np.from_dlpack(tensor)
 
 

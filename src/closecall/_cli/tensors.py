@@ -16,10 +16,10 @@ from .._tape.tensors import to_tensor
 
 
 def load(path: Path) -> files.Saved:
-    return files.load(path, _read_pt)
+    return files.load(path, read_pt)
 
 
-def _read_pt(path: Path) -> Any:
+def read_pt(path: Path, device: str = "cpu") -> Any:
     """Strides, aliasing and requires_grad come back as they were saved."""
     try:
         with (
@@ -28,7 +28,7 @@ def _read_pt(path: Path) -> Any:
             # What topk, sort, svd and the like return: tuples with names, and no code.
             torch.serialization.safe_globals(list(torch.return_types.all_return_types)),
         ):
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location=device, weights_only=True)
     except pickle.UnpicklingError as error:
         # torch's own message advises weights_only=False, which is not on offer here.
         named = re.search(r"GLOBAL (\S+)", str(error))
