@@ -8,7 +8,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from .._report.outcome import Outcome
-from .streams import reserve_stdout
+from .streams import reserve_stdout, warn
+from .triage import triage
 
 # No Rich markup, so that a user's text such as "x[bold]" is printed as it was typed.
 app = typer.Typer(
@@ -18,6 +19,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+PrecisionOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="What a correct kernel may do: default, strict, tf32, cuda, tpu or auto."
+        " Names combine, as in cuda+tf32.",
+    ),
+]
+HtmlOption = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Also write one page that maps the errors."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -63,15 +78,9 @@ def judge(
             " arr_1, ...), or several under the names of its parameters.",
         ),
     ] = None,
-    precision: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="What a correct kernel may do: default, strict, tf32, cuda, tpu or auto."
-            " Names combine, as in cuda+tf32.",
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    precision: PrecisionOption = None,
+    html: HtmlOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Judge a saved output against its reference.
 
@@ -81,23 +90,78 @@ def judge(
     def work(outcome: Outcome) -> None:
         from .judge import run
 
-        given = None if inputs is None else Path(inputs)
-        run(outcome, Path(actual), reference, given, precision)
+        run(outcome, Path(actual), reference, _path(inputs), precision, _path(html))
 
     _run(work, as_json)
 
 
-def _run(work: Callable[[Outcome], None], as_json: bool) -> NoReturn:
+@app.command()
+def compare(
+    actual: Annotated[
+        str,
+        typer.Argument(
+            metavar="ACTUAL",
+            help="The output under test: .npy, .npz, .safetensors, .pt, raw bytes, or a folder"
+            " of them.",
+        ),
+    ],
+    expected: Annotated[str, typer.Argument(metavar="EXPECTED", help="What it should be.")],
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Of raw bytes, such as float32, bfloat16 or float8_e4m3fn; and of bfloat16 or"
+            " float8 that was saved as integers.",
+        ),
+    ] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,N,...",
+            help="Of raw bytes, in row-major order; one length may be -1. If left out, that of"
+            " the other side, or flat.",
+        ),
+    ] = None,
+    precision: PrecisionOption = None,
+    html: HtmlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare saved arrays, with no program to go by.
+
+    Exit status: 0 all are rounding; 1 any other verdict; 2 an unusable input; 3 an internal error.
+    """
+    from .comparison_text import as_text
+
+    def work(outcome: Outcome) -> None:
+        from .compare import Options, run
+
+        run(outcome, Path(actual), Path(expected), Options(dtype, shape, precision, _path(html)))
+
+    _run(work, as_json, as_text)
+
+
+app.command()(triage)
+
+
+def _run(
+    work: Callable[[Outcome], None],
+    as_json: bool,
+    as_text: Callable[[Outcome], str] = Outcome.as_text,
+) -> NoReturn:
     outcome = Outcome()
     with reserve_stdout() as stdout:
         try:
             work(outcome)
         except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
             outcome.add_crash(error)
-        stdout.write(outcome.as_json() if as_json else outcome.as_text())
+        stdout.write(outcome.as_json() if as_json else as_text(outcome))
     for problem in outcome.problems:
-        typer.echo(f"closecall: {problem.message}", err=True)
+        warn(problem.message)
     raise typer.Exit(outcome.status)
+
+
+def _path(text: str | None) -> Path | None:
+    return None if text is None else Path(text)
 
 
 def main() -> None:

@@ -1,48 +1,61 @@
 """`closecall judge`: a saved output, a reference in a file, and its saved inputs."""
 
-from importlib import import_module
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .._api import judge
-from .._errors import InputError, describe
+from .._errors import InputError
 from .._precision import parse
 from .._report.entry import Entry
 from .._report.outcome import Outcome
+from .._verdict import Verdict
 from . import references
+from .optional import require_torch
+from .pages import open_page, save_page
+
+if TYPE_CHECKING:
+    from .._judging.trial import Trial
+    from .._pages.fields import Field
 
 
 def run(
-    outcome: Outcome, actual: Path, reference: str, inputs: Path | None, precision: str | None
+    outcome: Outcome,
+    actual: Path,
+    reference: str,
+    inputs: Path | None,
+    precision: str | None,
+    html: Path | None = None,
 ) -> None:
     # What is quick to check comes before torch, which takes seconds to import.
     with outcome.using(precision):
         parse(precision)
     with outcome.using(reference):
         references.split(reference)
-    if not outcome.problems:
-        with outcome.using(None):
-            _require_torch()
-            _judge_files(outcome, actual, reference, inputs, precision)
-
-
-def _require_torch() -> None:
-    try:
-        import_module("torch")
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
-            reason = "is not installed: pip install torch"
-        else:
-            reason = f"cannot be imported ({describe(error)})"
-        raise InputError(f"judging needs PyTorch, which {reason}") from error
+    if outcome.problems:
+        return
+    read = filter(None, [actual, inputs, references.split(reference)[0]])
+    page = open_page(outcome, html, read, f"{actual} against {reference}", has_program=True)
+    trial = None
+    with outcome.using(None):
+        require_torch("judging")
+        trial = _judge_files(outcome, actual, reference, inputs, precision)
+    if page and outcome.entries:
+        (entry,) = outcome.entries
+        is_drawable = trial and trial.examination
+        page.offer(
+            0, entry, partial(_field, trial, entry.verdict) if trial and is_drawable else None
+        )
+    save_page(outcome, html, page)
 
 
 def _judge_files(
     outcome: Outcome, actual: Path, reference: str, inputs: Path | None, precision: str | None
-) -> None:
+) -> "Trial | None":
+    from .._judging.judge import judge
     from .._tape.isolation import Call
     from . import arguments, outputs, tensors
 
-    given = arguments.Arguments()
+    given, reported = arguments.Arguments(), len(outcome.problems)
     with outcome.using(actual):
         output = outputs.unpack(tensors.load(actual), actual)
     if inputs is not None:
@@ -50,21 +63,38 @@ def _judge_files(
             given = arguments.unpack(tensors.load(inputs), inputs)
     with outcome.using(reference):
         function = references.load(reference)
-    if outcome.problems:
-        return
+    if len(outcome.problems) > reported:
+        return None
     at_fault: object = inputs
+    trials: list[Trial] = []
     try:
         args, kwargs = arguments.match(given, function, inputs)
+        call = Call(function, args, dict(kwargs), seed=0)
         if output.is_in_doubt:
             at_fault = reference
-            expected, _ = Call(function, args, dict(kwargs), seed=0).run("the reference")
+            expected, _ = call.run("the reference")
             at_fault = actual
             output = output.matched(expected)
         at_fault = reference
-        verdict = judge(output.content, function, args, kwargs, precision=precision)
+        verdict = judge(output.content, call, parse(precision), trials.append)
     except InputError as error:
         outcome.add_problem(at_fault, str(error))
     except SystemExit as error:  # its status would pass for a verdict
         outcome.add_problem(reference, f"the reference called sys.exit({error.code!r})")
     else:
         outcome.entries.append(Entry(str(actual), verdict, output.dtype))
+    return trials[0] if trials else None
+
+
+def _field(trial: "Trial", verdict: Verdict) -> "Field":
+    """Of the output that the verdict names, or else of the one nearest to failing."""
+    from .._arrays.nesting import label
+    from .._pages.fields import of_difference
+    from .._tape.settings import replaying
+
+    assert trial.examination is not None
+    labels = [label(path) for path in trial.tape.paths]
+    named = verdict.where.output if verdict.where else None
+    index = labels.index(named) if named in labels else trial.examination.worst_output
+    with replaying():
+        return of_difference(trial.examination.difference(index))

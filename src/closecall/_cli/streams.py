@@ -2,9 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import StringIO
+from typing import TypeVar
+
+import typer
+
+from .._report.digest import printable
+
+Item = TypeVar("Item")
 
 _STDOUT, _STDERR = 1, 2
 
@@ -28,3 +35,16 @@ def reserve_stdout() -> Iterator[StringIO]:
         os.fdopen(reserved, "w", encoding=encoding, errors="backslashreplace") as stdout,
     ):
         stdout.write(report.getvalue())
+
+
+def warn(message: str) -> None:
+    typer.echo(f"closecall: {printable(message)}", err=True)
+
+
+def progress(items: Sequence[Item]) -> Iterator[Item]:
+    """With a bar, if there are several and someone is watching."""
+    if len(items) < 2 or not sys.stderr.isatty():
+        yield from items
+        return
+    with typer.progressbar(items, file=sys.stderr, show_pos=True) as bar:
+        yield from bar

@@ -1,1 +1,1 @@
-"""Self-contained HTML pages."""
+"""Verdicts as one self-contained HTML page, with pictures of the errors. No torch."""

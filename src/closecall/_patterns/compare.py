@@ -13,6 +13,7 @@ from .._errors import InputError
 from .._formats import FLOAT32, FORMATS, Format, finest
 from .._precision import Precision, parse
 from .._verdict import Finding, Verdict, Where
+from .._wording.agreement import SEVERITY
 from .census import Census
 from .limits import Limits, limits_for
 from .location import locate_in
@@ -23,7 +24,6 @@ from .shapes import wrong_shape, wrong_structure
 from .survey import Survey
 from .values import gross
 
-SEVERITY = ("rounding", "ill-posed", "undecided", "precision-loss", "bug")
 # Operands cut to a format move a product by about 0.3 eps of its norm, 0.7 if truncated. These
 # bounds take in a few such products among exact ones, and a deep model of them.
 _LEAD_EPS = (0.1, 3.0)

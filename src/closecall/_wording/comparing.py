@@ -2,7 +2,11 @@
 
 from .topics import TOPICS, Facts, Words, number, topic
 
-_JUDGE = "closecall.judge(actual, reference, args)"
+
+def _judge(facts: Facts) -> str:
+    if facts.get("saved"):
+        return "run closecall judge ACTUAL --reference file.py:name --inputs FILE"
+    return "call closecall.judge(actual, reference, args)"
 
 
 @topic
@@ -16,12 +20,22 @@ def within_ulp(facts: Facts) -> Words:
     else:
         of = " of a typical element" if facts["cancelling"] else ""
         found = f"The errors show no pattern and reach {number(facts['largest_ulp'])} ulp{of}"
-    return Words(f"{found}; {limit}.", f"For a firm answer and a tolerance, call {_JUDGE}.")
+    return Words(f"{found}; {limit}.", f"For a firm answer and a tolerance, {_judge(facts)}.")
 
 
 @topic
 def equal_integers(facts: Facts) -> Words:
     return Words("The arrays are equal; for integers and booleans the limit is 0 ulp.")
+
+
+@topic
+def unpaired_arrays(facts: Facts) -> Words:
+    lacks = facts["missing"] and f"lacks {facts['missing']}"
+    adds = facts["extra"] and f"holds {facts['extra']}, which the expected one lacks"
+    return Words(
+        f"The file {', and '.join(filter(None, [lacks, adds]))}.",
+        "Save the same arrays from both sides, under the same names.",
+    )
 
 
 @topic
@@ -35,7 +49,7 @@ def nothing_finite(facts: Facts) -> Words:
 @topic
 def unexplained_difference(facts: Facts) -> Words:
     limit = f"{facts['limit_ulp']} ulp of {facts['unit']}"
-    advice = f"Call {_JUDGE}: it derives the rounding that this program and input allow."
+    advice = f"For the rounding that this program and input allow, {_judge(facts)}."
     if facts["relative_error"] is None:
         found = f"The values reach {number(facts['max_abs'])} where zeros were expected"
     elif facts["largest_ulp"] > facts["limit_ulp"]:
@@ -73,7 +87,7 @@ def size_lead(facts: Facts) -> Words:
 def integers_off_by_one(facts: Facts) -> Words:
     return Words(
         "The values that differ do so by 1, as when a float lies near a threshold or a tie.",
-        f"If they come from floats, call {_JUDGE}; otherwise this is a bug.",
+        f"If they come from floats, {_judge(facts)}; otherwise this is a bug.",
     )
 
 

@@ -1,0 +1,66 @@
+"""The tensors of a .pt file as arrays that lie in the file, so that none is loaded whole."""
+
+import sys
+import zipfile
+from collections.abc import Mapping as Dict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._arrays.convert import Array, dtype_named
+from .._arrays.mapping import Mapping
+from .._arrays.numpy_files import data_offset
+from .tensors import read_pt
+
+
+class _NotPlain(Exception):
+    """It takes torch to make values of these bytes."""
+
+
+def read_mapped(path: Path) -> Any:
+    """torch.load(mmap=True) would keep every page that was read; a mapping of our own need not.
+
+    Sparse, quantised and lazily conjugated tensors, and torch's old format, are loaded whole.
+    """
+    with suppress(_NotPlain, zipfile.BadZipFile, NotImplementedError, RuntimeError):
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            stored = [
+                each for each in archive.infolist() if each.compress_type == zipfile.ZIP_STORED
+            ]
+            orders = {
+                archive.read(name) for name in archive.namelist() if name.endswith("/byteorder")
+            }
+            sizes = {data_offset(file, member): member.file_size for member in stored}
+            mapping = Mapping.of(file)
+        if orders <= {sys.byteorder.encode()}:
+            return _mapped(read_pt(path, device="meta"), mapping, sizes)
+    return read_pt(path)
+
+
+def _mapped(content: Any, mapping: Mapping, sizes: dict[int, int]) -> Any:
+    if isinstance(content, Dict):
+        return {key: _mapped(item, mapping, sizes) for key, item in content.items()}
+    if isinstance(content, list | tuple):
+        return [_mapped(item, mapping, sizes) for item in content]
+    return _array(content, mapping, sizes) if isinstance(content, torch.Tensor) else content
+
+
+def _array(tensor: torch.Tensor, mapping: Mapping, sizes: dict[int, int]) -> Array:
+    is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    name = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_named(name)
+    if not is_plain or tensor.is_conj() or tensor.is_neg() or dtype is None or name == "complex32":
+        raise _NotPlain
+    storage = tensor.untyped_storage()
+    # Described in torch's notes on serialization. It is wrong if the file was zipped again.
+    offset = getattr(storage, "_checkpoint_offset", -1)
+    if sizes.get(offset) != storage.nbytes():
+        raise _NotPlain
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), dtype)
+    start = offset + int(tensor.storage_offset()) * tensor.itemsize
+    strides = [step * tensor.itemsize for step in tensor.stride()]
+    return mapping.array(start, dtype, tuple(tensor.shape), strides=strides)
