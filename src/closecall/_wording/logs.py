@@ -78,7 +78,8 @@ def log_rounding(facts: Facts) -> Words:
         "counted": f"The arrays are at most {size} apart",
         "own": f"No failing element is off by more than about {size}",
         "scale": f"The largest error is {size} at the size of the printed values",
-        "steps": f"Few elements fail, and the largest error is exactly {size} in a sum",
+        "steps": f"The largest error is exactly {size}, as a sum in another order leaves",
+        "absolute": f"The largest error is {size} at 1, and leaves nine digits of every element",
     }[facts["basis"]]
     limit = f"the limit was {number(round(facts['limit_ulp']))} ulp"
     return Words(f"{found}; {limit}.", to_decide(facts, "For a firm answer and a tolerance"))

@@ -2,7 +2,7 @@
 
 from ..._verdict import Finding
 from ..message import Form, Message
-from . import jacobians, leads, places, relations, sizes
+from . import gross, jacobians, leads, places, relations, sizes
 from .measures import Measures
 
 # The first that speaks decides. Patterns come before sizes, since size alone misleads.
@@ -17,7 +17,7 @@ _RULES = (
     places.tile,
     places.zeros,
     sizes.lost_precision,
-    sizes.gross,
+    gross.gross,
 )
 
 

@@ -15,10 +15,13 @@ _ATOL, _RTOL = 1e-5, 1e-3  # gradcheck's defaults
 # A function that jumps by d gives d / (2 step). From 1e-2 / step on, and a thousand times any
 # analytical entry, that is no slope.
 _JUMP, _JUMP_OVER_SLOPE = 1e-2, 1e3
-_FINGERPRINT_CHANCE = 1e-4  # that values lie on a grid by accident
+_FINGERPRINT_CHANCE = 1e-3  # that values lie on a grid by accident
 # Each of two results is up to a few roundings off, and a sum's terms may be coarser than it.
 _GRID_ERRORS = 4
-_WRONG = 0.01  # of the largest entry: truncation in a float64 difference is far less
+# Of the largest entry. A float32 step somewhere inside adds noise of eps / (2 step) = 6%, and with
+# float32 inputs the step is itself inexact by more.
+_WRONG, _WRONG_IN_FLOAT32 = 0.1, 0.5
+_FEW_SLOPES = 3  # with zero: those of abs or a leaky ReLU
 _NOISE_MARGIN = 30  # times eps / step, for JAX's differences of results near 1
 
 
@@ -99,21 +102,34 @@ def _entries(pairs: list[Pair], wrong: list[Pair], stored: Format, step: float) 
         exponent = round(math.log2(grid * 2 * step))
         facts: dict[str, object] = {"grid": grid, "step": step, "exponent": exponent}
         if stored == FLOAT64:
-            return Finding("precision-loss", "float32", "log_jacobian_grid", facts, firm=True)
+            firm = len({size(each.expected) for each in pairs}) > _FEW_SLOPES
+            return Finding("precision-loss", "float32", "log_jacobian_grid", facts, firm=firm)
         facts |= {"unit": stored.name, "symptom": f"gradcheck in {stored.name}"}
         return Finding("ill-posed", "ill-conditioned", "log_coarse_differences", facts, firm=True)
     if not any(each.expected for each in pairs):  # too coarse a forward, or one that ignores x
         return None
     if not any(each.actual for each in pairs):
         return Finding("bug", "zero-gradient", "log_zero_gradient", {"jumps": False}, firm=True)
-    if stored == FLOAT64 and not grid and (found := relation_in(wrong, _WRONG / 10, True)):
-        return found
+    return _wrong_gradient(pairs, wrong, stored, grid, step)
+
+
+def _wrong_gradient(
+    pairs: list[Pair], wrong: list[Pair], stored: Format, grid: float | None, step: float
+) -> Finding | None:
     largest = max(size(each.expected) for each in pairs)
-    # In float32 the step is itself inexact by a tenth, and the difference by more.
-    least = (_WRONG if stored == FLOAT64 and not grid else 0.5) * largest
-    clear = [each for each in wrong if each.error > max(least, _GRID_ERRORS * (grid or 0))]
-    nonzero = sum(bool(each.actual or each.expected) for each in pairs)
-    if len(clear) < max(2, nonzero / 10) or stored.is_half:  # one entry may be near a kink
+    if stored.is_half or largest * step > _JUMP:  # too steep for the step to resolve
+        return None
+    is_exact = stored == FLOAT64 and not grid
+    if is_exact and (found := relation_in(wrong, _RTOL, is_whole=True)):
+        return found
+    least = max((_WRONG if is_exact else _WRONG_IN_FLOAT32) * largest, _GRID_ERRORS * (grid or 0))
+    clear = [each for each in wrong if each.error > least]
+    slopes = {each.actual for each in pairs}
+    # Near a kink the difference lies between an op's two slopes. A smooth one has many.
+    is_between = all(each.expected not in slopes for each in wrong)
+    is_some_right = len(wrong) < sum(bool(each.expected) for each in pairs)
+    is_near_kink = len(slopes) <= _FEW_SLOPES and is_between and is_some_right
+    if not clear or is_near_kink or (len(clear) == 1 and len(slopes) <= _FEW_SLOPES):
         return None
     worst = max(clear, key=lambda each: each.error)
     facts = {"count": len(wrong), "analytical": worst.actual, "numerical": worst.expected}

@@ -11,8 +11,13 @@ from .pairs import Pair, paired, size
 
 # Results within this many steps of each other are neighbours on their grid.
 FEW_STEPS = 4
+MANY_ELEMENTS = 16  # enough for a share of them to mean something
 # The largest of a few dozen Gaussian values is under four times their median size.
 _LARGEST_PER_MEDIAN = 4
+
+
+def is_wide(format: Format | None) -> bool:
+    return format in (FLOAT32, FLOAT64)
 
 
 class Measures:
@@ -115,7 +120,12 @@ class Measures:
         if bits > FLOAT16.fraction_bits + 1:
             if bits <= FLOAT32.fraction_bits + 1 and self.stored in (None, FLOAT64):
                 return FLOAT32
-        elif is_telling and self.stored is None and bits >= BFLOAT16.fraction_bits + 1:
+        elif (
+            is_telling
+            and self.stored is None
+            and self._is_few_steps
+            and bits > BFLOAT16.fraction_bits
+        ):
             return BFLOAT16 if bits == BFLOAT16.fraction_bits + 1 else FLOAT16
         return self.stored
 

@@ -4,10 +4,10 @@ import cmath
 import math
 from collections.abc import Callable, Sequence
 
-from ..._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from ..._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, finest
 from ..._verdict import Finding
 from .bits import fits, significant_bits
-from .measures import Measures
+from .measures import Measures, is_wide
 from .pairs import Pair, size
 
 # A relation holds if it leaves a fiftieth of each error. Three elements do so by chance about
@@ -24,8 +24,7 @@ _NARROW_ULP = 64
 def beyond_rounding(format: Format | None) -> float:
     """A relative error that rounding does not reach. An unknown format may be bfloat16."""
     format = format or BFLOAT16
-    is_wide = format.fraction_bits >= FLOAT32.fraction_bits
-    return (_BEYOND_WIDE if is_wide else _BEYOND_NARROW) * format.eps
+    return (_BEYOND_WIDE if is_wide(format) else _BEYOND_NARROW) * format.eps
 
 
 def non_finite(measures: Measures) -> Finding | None:
@@ -73,6 +72,9 @@ def simple_relation(measures: Measures) -> Finding | None:
         return None
     if all(0 < size(each.actual) < FLOAT64.tiny < size(each.expected) for each in pairs):
         return Finding("bug", None, "log_garbage", {"example": size(pairs[0].actual)})
+    # What cancellation leaves of terms near 1 is a few steps of their grid, in any ratio.
+    if max(each.error for each in pairs) < beyond_rounding(finest(FLOAT32, measures.format)):
+        return None
     return relation_in(pairs, beyond_rounding(measures.format), measures.is_whole)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
 from ..._verdict import Finding
-from .measures import FEW_STEPS, Measures
+from .measures import FEW_STEPS, MANY_ELEMENTS, Measures, is_wide
 
 # In eps, which is 1 or 2 ulp. The wide limits are `compare`'s: 6 sigma for a sum of 700 terms,
 # and a mean of 8. Narrow formats sum in float32, so only a store or two on each side count.
@@ -13,18 +13,14 @@ _EACH = {True: 32, False: 2}  # by whether the format is float32 or wider
 _MEAN = {True: 8, False: 1}
 # No format lies between float64 and float32, and a wrong formula is off by more than 1e-11.
 _FLOAT64_NOISE = 2.0**-36
-_FEW = 0.05  # of the elements: the tail of a distribution, and not its body
-_MANY_ELEMENTS = 16  # enough for a share of them to mean something
+_FLOAT64_CANCELLED = FLOAT32.unit / 64  # far under what one step in float32 would leave
+_FEW, _TAIL = 0.05, 0.25  # of the elements: not the body of a distribution
 # A cancelled element keeps its neighbours' absolute error. It has two digits left at least, or
 # the failure may as well be a fault in the small elements.
 _CANCELLED, _CANCELLED_IN_FEW = 1e-3, 1e-2
 # Sums of terms near 1 have partial sums up to here; beyond it, short steps mean a 16-bit grid.
-_ORDINARY_SIZES = (0.5, 64.0)
+_ORDINARY_SIZES = (0.25, 64.0)
 _MAX_SUM_STEPS = 64  # the limit of 32 eps
-# TF32 or bfloat16 moves results of ordinary size by less than this, unless sums are very long.
-_GROSS_ABSOLUTE, _GROSS_RELATIVE, _GROSS_SHARE = 0.25, 0.25, 0.1
-_GROSS_OVER_ATOL = 20
-_NEARLY_ALL = 0.9
 
 
 def nothing_differs(measures: Measures) -> Finding | None:
@@ -47,15 +43,11 @@ def integers(measures: Measures) -> Finding | None:
 def rounding(measures: Measures) -> Finding | None:
     format = measures.format
     if (ulp := measures.message.ulp) is not None:
-        limit = _EACH[_is_wide(format)] if format else _EACH[False]
+        limit = _EACH[is_wide(format)] if format else _EACH[False]
         return _rounding("counted", format, ulp, limit) if ulp <= limit else None
     if format and _is_off_on_average(measures, format):
         return None
     return _each_is_near(measures) or _near_for_its_scale(measures) or _few_steps(measures)
-
-
-def _is_wide(format: Format | None) -> bool:
-    return format in (FLOAT32, FLOAT64)
 
 
 def _rounding(basis: str, format: Format | None, ulp: float, limit: float) -> Finding:
@@ -66,8 +58,8 @@ def _rounding(basis: str, format: Format | None, ulp: float, limit: float) -> Fi
 
 def _is_off_on_average(measures: Measures, format: Format) -> bool:
     """Most elements over a loose rtol are a small fault, such as a wrong epsilon."""
-    is_most = (measures.share or 0) > 0.5 and (measures.total or 0) >= _MANY_ELEMENTS
-    mean = _FLOAT64_NOISE / 4 if format == FLOAT64 else _MEAN[_is_wide(format)] * format.eps
+    is_most = (measures.share or 0) > 0.5 and (measures.total or 0) >= MANY_ELEMENTS
+    mean = _FLOAT64_NOISE / 4 if format == FLOAT64 else _MEAN[is_wide(format)] * format.eps
     return is_most and (measures.rtol or 0) >= mean
 
 
@@ -87,8 +79,8 @@ def _each_is_near(measures: Measures) -> Finding | None:
         return _rounding("own", FLOAT64, relative / FLOAT64.eps, _FLOAT64_NOISE / FLOAT64.eps)
     if format is None or format.is_float8:
         return None
-    limit = _EACH[_is_wide(format)]
-    if not _is_wide(format) and (measures.share or 1) <= _FEW:
+    limit = _EACH[is_wide(format)]
+    if not is_wide(format) and (measures.share or 1) <= _FEW:
         limit *= 2  # the tail of two stores on each side, as in `compare`
     # The quotient was itself rounded.
     is_near = relative <= limit * format.eps * (1 + format.eps)
@@ -105,44 +97,49 @@ def _near_for_its_scale(measures: Measures) -> Finding | None:
         is_harmless = is_few or largest <= FEW_STEPS * format.eps * scale
     else:
         is_harmless = (relative or math.inf) <= (_CANCELLED_IN_FEW if is_few else _CANCELLED)
-    ulp, limit = largest / (format.eps * scale), _EACH[_is_wide(format)]
-    is_harmless &= _is_wide(format) or is_few
+    ulp, limit = largest / (format.eps * scale), _EACH[is_wide(format)]
+    is_harmless &= is_wide(format) or is_few
     return _rounding("scale", format, ulp, limit) if ulp <= limit and is_harmless else None
 
 
 def _few_steps(measures: Measures) -> Finding | None:
     """With no values printed, the error's own last bit tells the size of the terms."""
     steps, format = measures.steps, measures.format or FLOAT32
-    if steps is None or measures.scale or not _is_wide(format) or measures.share is None:
+    relative, largest = measures.max_rel or 0.0, measures.max_abs or math.inf
+    if format == FLOAT64 and largest <= _FLOAT64_NOISE and 0 < relative <= _FLOAT64_CANCELLED:
+        return _rounding("absolute", format, largest / format.eps, _FLOAT64_NOISE / format.eps)
+    if steps is None or steps.amount > _MAX_SUM_STEPS or not is_wide(format):
+        return None
+    if measures.scale or measures.share is None or relative > _CANCELLED_IN_FEW:
         return None
     low, high = _ORDINARY_SIZES
-    is_ordinary = low <= steps.size / format.eps <= high
-    is_ordinary |= (measures.max_rel or 1) < FLOAT16.unit / 4  # finer than any 16-bit grid
-    # A grid of 16 bits has steps as fine among small values, but then many elements fail.
-    is_rare = measures.share <= (_FEW if steps.amount <= FEW_STEPS else 0.25)
-    is_harmless = (measures.max_rel or 0) <= (
-        _CANCELLED if steps.amount <= 8 else _CANCELLED_IN_FEW
-    )
-    is_16_bit = steps.amount <= FEW_STEPS and (measures.max_rel or 1) >= FLOAT16.unit
-    if steps.amount <= _MAX_SUM_STEPS and is_ordinary and is_rare and is_harmless and not is_16_bit:
+    terms = steps.size / format.eps
+    # A few steps of a 16-bit grid look the same, but no relative error on it is this small.
+    is_fine = 0 < relative < FLOAT16.unit / 4
+    if steps.amount <= FEW_STEPS and not is_fine and measures.format is None:
+        return None
+    is_tiny = terms >= low and largest <= _MAX_SUM_STEPS * format.eps
+    is_tail = measures.share <= _TAIL and (low <= terms <= high or is_fine)
+    if is_tiny or (is_tail and (steps.amount > FEW_STEPS or is_fine)):
         return _rounding("steps", format, steps.amount, _MAX_SUM_STEPS)
     return None
 
 
 def lost_precision(measures: Measures) -> Finding | None:
     stored, relative, steps = measures.format, measures.max_rel, measures.steps
-    if relative is None or not _is_wide(stored) or stored is None:
+    if relative is None or not is_wide(stored) or stored is None:
         return None
     is_most = (measures.share or 0) >= 0.5
     narrow = None
-    if stored == FLOAT64 and FLOAT32.unit / 8 <= relative <= 8 * FLOAT32.eps:
+    if stored == FLOAT64 and FLOAT32.unit / 4 <= relative <= 8 * FLOAT32.eps:
         # With float32's errors most elements fail, unless the test allows nearly that much.
         is_loose = max(measures.rtol or 0, measures.atol or 0) >= FLOAT32.unit / 8
         narrow = FLOAT32 if is_most or is_loose else None
     for format in (TF32, BFLOAT16):
         # The worst of many roundings comes just under the unit roundoff, and never over it.
-        is_many = is_most and (measures.total or 0) >= _MANY_ELEMENTS
-        if is_many and 0.8 * format.unit <= relative <= format.unit:
+        is_many = is_most and (measures.total or 0) >= MANY_ELEMENTS
+        is_throughout = not steps or steps.amount * stored.eps >= format.unit / 64
+        if is_many and is_throughout and 0.9 * format.unit <= relative <= format.unit:
             narrow = FLOAT16 if format == TF32 else format
         elif steps and steps.amount == 1 and math.isclose(relative, format.unit, rel_tol=1e-3):
             narrow = format  # a round value is off by exactly one rounding
@@ -150,51 +147,3 @@ def lost_precision(measures: Measures) -> Finding | None:
         return None
     facts = {"format": narrow.name, "stored": stored.name, "relative": relative}
     return Finding("precision-loss", narrow.name, "log_narrow_size", facts)
-
-
-def gross(measures: Measures) -> Finding | None:
-    """Errors as large as the results, in too many elements for a tie or a threshold."""
-    largest, relative = measures.max_abs, measures.max_rel
-    if (measures.dtype or "").startswith("float8") or (relative or 1) < _GROSS_RELATIVE / 8:
-        return None
-    if measures.scale and len(measures.finite) > 2:
-        is_gross = _is_gross_as_printed(measures)
-    else:
-        is_gross = largest is not None and _is_gross_by_figures(measures, largest)
-    facts = {"largest": largest, "typical": measures.typical_error, "share": measures.share}
-    return Finding("bug", None, "log_gross", facts) if is_gross else None
-
-
-def _is_gross_as_printed(measures: Measures) -> bool:
-    share = measures.share or len(measures.failing) / len(measures.finite)
-    # A deep model in bfloat16 drifts by a few percent; in a wide format nothing does.
-    least = _GROSS_RELATIVE / (2.5 if _is_wide(measures.format) else 1)
-    is_large = (measures.typical_error or 0) >= least
-    is_large |= share >= 2 * _GROSS_SHARE and (measures.max_abs or 0) >= (measures.scale or 0)
-    return is_large and share >= _GROSS_SHARE and _is_over_atol(measures, measures.scale or 0)
-
-
-def _is_over_atol(measures: Measures, size: float) -> bool:
-    """Results that are all near zero may be nothing but the residue of cancellation."""
-    return size >= max(_GROSS_OVER_ATOL * (measures.atol or 0), 1e-3)
-
-
-def _is_gross_by_figures(measures: Measures, largest: float) -> bool:
-    share, steps, format = measures.share or 0.0, measures.steps, measures.format
-    relative = measures.max_rel or (largest / measures.scale if measures.scale else 0.0)
-    if share < _GROSS_SHARE or relative < _GROSS_RELATIVE or not _is_over_atol(measures, largest):
-        return False
-    is_many = share >= _NEARLY_ALL and (measures.total or 0) >= _MANY_ELEMENTS
-    if is_many and (measures.rtol or 0) >= 1e-2 and largest >= _GROSS_ABSOLUTE / 4:
-        return True  # nine in ten are off by over 1%: the typical one, by ten times that
-    if largest < _GROSS_ABSOLUTE:
-        return False
-    if steps is None or (measures.scale and largest >= _GROSS_RELATIVE * measures.scale):
-        return True
-    # A count of steps bounds the error's share of its own element from below, if the grid is
-    # the format's. A short count in a wide format is some other grid: integers, or 16 bits.
-    if steps.amount < 2**FLOAT16.fraction_bits * 2:
-        eps = format.eps if format and format.is_half else BFLOAT16.eps
-        is_round = _is_wide(format) and is_many and measures.message.default_dtype == "float32"
-        return is_round or steps.amount * eps >= _GROSS_RELATIVE / 2
-    return format == FLOAT64 or steps.amount * FLOAT32.eps >= _GROSS_RELATIVE / 8
