@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from . import _precision
 from ._errors import InputError
 from ._precision import Precision
-from ._verdict import Verdict
+from ._verdict import Tolerance, Verdict
 from ._wording.judging import too_blunt
 
 if TYPE_CHECKING:
@@ -66,6 +66,33 @@ def assert_matches(
     __tracebackhide__ = True
     _check_detect(detect)
     _require(judge(actual, reference, args, kwargs, precision=precision, seed=seed), detect)
+
+
+def tolerance(
+    reference: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    precision: Precision | str | None = None,
+    seed: int = 0,
+) -> Tolerance:
+    """The `rtol` and `atol` within which any two kernels that keep a contract will agree.
+
+    It holds for inputs like `args`, and needs no kernel. The arguments are those of `judge`,
+    whose `Verdict.tolerance` is tighter, since that has seen how noisy the kernel really is.
+
+    Raises:
+        InputError: An argument cannot be used, or the reference raised or cannot be replayed.
+    """
+    request = _precision.parse(precision)
+    if not callable(reference):
+        raise InputError(
+            f"reference must be a function or a Module, not {type(reference).__name__}"
+        )
+    call = _call(reference, args, kwargs, seed)
+    from ._judging.judge import tolerance as run
+
+    return run(call, request)
 
 
 def judge_gradients(

@@ -92,3 +92,11 @@ def coarsest(first: Format, *others: Format | None) -> Format:
 
 def finest(first: Format, *others: Format | None) -> Format:
     return max((first, *filter(None, others)), key=lambda each: each.fraction_bits)
+
+
+def round_up(number: float) -> float:
+    """To two digits, as a person would write it."""
+    nearest = float(f"{number:.1e}")
+    if nearest >= number or not math.isfinite(number):
+        return nearest
+    return float(f"{nearest + 10.0 ** (math.floor(math.log10(number)) - 1):.1e}")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._formats import round_up
 from .._rounding.noise import finite
-from .._rounding.tolerance import round_up
 from .._verdict import Finding
 from .draws import Draws
 from .levels import Level

@@ -1,19 +1,22 @@
 """Measure one result against a program, chunk by chunk, and keep only what a verdict needs."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from .._formats import format_of
 from .._patterns.difference import Difference
-from .._rounding import stages, tolerance
+from .._rounding import stages
+from .._rounding.bottlenecks import without_bottlenecks
 from .._rounding.gauge import Gauge, Score, element_limit
 from .._rounding.stages import Reading, Terms
 from .._tape.execute import widen
 from .._tape.program import Program
 from .._tape.split import Chunk, chunks
-from .._verdict import Tolerance
+from .._tolerances.profile import Sampler
 
 # A fault of three times the RMS noise fails the RMS test in any output of some size.
 _SEEN_SIGMAS = 3.0
@@ -30,6 +33,7 @@ class Tally:
     squared_norm: float = 0.0
     signal: float = 0.0
     excused: int = 0
+    freedom: float = 0.0  # how many of the errors are independent
 
     def add(self, gauge: Gauge, score: Score) -> None:
         self.excess = max(self.excess, score.excess)
@@ -44,6 +48,7 @@ class Tally:
         elif gauge.squared_norm:  # a copy: any fault shows that moves it to the next number
             self.signal += gauge.exact.numel() * (_SEEN_SIGMAS / gauge.format.unit) ** 2
         self.excused += score.excused
+        self.freedom += gauge.freedom
 
     @property
     def rms_z(self) -> float:
@@ -68,12 +73,13 @@ class Tally:
 class Examination:
     program: Program
     actual: list[Tensor]
+    own: list[Tensor] | None  # what the reference itself gave
     terms: Terms
+    samplers: list[Sampler]
     tallies: list[Tally]
-    own_tallies: list[Tally]  # of the reference's own run
+    own_tallies: list[Tally]
     lanes: int = 0
-    rtol: float = 0.0
-    atol: float = 0.0
+    can_jump: bool = False
     # For each output, the chunk in which it is worst, once that has failed.
     worst: dict[int, tuple[Chunk, Gauge]] = field(default_factory=dict)
     _failed: dict[int, Reading] = field(default_factory=dict)
@@ -82,13 +88,19 @@ class Examination:
     def of(
         cls, program: Program, actual: list[Tensor], own: list[Tensor] | None, terms: Terms
     ) -> "Examination":
-        self = cls(program, actual, terms, [Tally() for _ in actual], [Tally() for _ in actual])
-        for number, chunk in enumerate(chunks(program)):
+        samplers = [Sampler(value.size) for value in program.outputs]
+        tallies, own_tallies = [Tally() for _ in actual], [Tally() for _ in actual]
+        self = cls(program, actual, own, terms, samplers, tallies, own_tallies)
+        for number, chunk in enumerate(chunks(self._to_cut)):
             reading = stages.read(chunk.program, chunk.take(actual), terms, bool(self._failed))
             if reading.excess > 1:
                 self._failed[number] = reading
             self._add(chunk, reading, chunk.take(own) if own else None)
         return self
+
+    @cached_property
+    def _to_cut(self) -> Program:
+        return without_bottlenecks(self.program, self.terms)
 
     def _add(self, chunk: Chunk, reading: Reading, own: list[Tensor] | None) -> None:
         self.lanes = max(self.lanes, reading.lanes)
@@ -96,10 +108,10 @@ class Examination:
             if score.excess > max(1, self.tallies[index].excess):
                 self.worst[index] = chunk, gauge
             self.tallies[index].add(gauge, score)
+            self.can_jump |= gauge.envelope.can_jump
             if own:
                 self.own_tallies[index].add(gauge, gauge.score(own[index]))
-            rtol, atol = tolerance.bounds(gauge)
-            self.rtol, self.atol = max(self.rtol, rtol), max(self.atol, atol)
+            self.samplers[index].add(gauge)
 
     @property
     def passes(self) -> bool:
@@ -115,10 +127,17 @@ class Examination:
         return max((t.resolution for t in self.tallies if t.resolution is not None), default=None)
 
     @property
-    def tolerance(self) -> Tolerance:
-        rtol, atol = tolerance.round_up(self.rtol), tolerance.round_up(self.atol)
-        sizes = [math.sqrt(t.squared_norm / t.count) for t in self.tallies if t.squared_norm]
-        return Tolerance(rtol=rtol, atol=atol, detects=rtol + atol / min(sizes) if sizes else None)
+    def has_room_for_narrow_steps(self) -> bool:
+        formats = (format_of(value.dtype) for value in self.program.leaves)
+        is_allowed = self.terms.contract.intermediates == "narrow"
+        return is_allowed and any(each and each.is_half for each in formats)
+
+    @cached_property
+    def strict(self) -> "Examination":
+        """The same, with every step held in float32 at least."""
+        contract = replace(self.terms.contract, intermediates="wide")
+        terms = replace(self.terms, contract=contract)
+        return Examination.of(self.program, self.actual, self.own, terms)
 
     def difference(self, index: int) -> Difference:
         """One whole output beside its envelope. Chunks that passed are worked out again."""
@@ -128,7 +147,7 @@ class Examination:
         elif actual.is_floating_point():
             actual = actual.double()
         exact, sigma = torch.empty_like(actual), torch.empty(actual.shape, dtype=torch.float64)
-        for number, chunk in enumerate(chunks(self.program)):
+        for number, chunk in enumerate(chunks(self._to_cut)):
             reading = self._failed.get(number) or stages.read(
                 chunk.program, chunk.take(self.actual), self.terms, has_failed=True
             )

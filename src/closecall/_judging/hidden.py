@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from .._formats import format_of
 from .._patterns import location
 from .._rounding.stages import Terms
 from .._tape.split import sample
@@ -23,19 +22,12 @@ def fault(passed: Examination) -> tuple[int, Finding] | None:
 
 def _in_unused_room(passed: Examination) -> tuple[int, Finding] | None:
     """Room for 16-bit steps is wide enough for a fault, if the kernel does not take it."""
-    program, actual, terms = passed.program, passed.actual, passed.terms
-    formats = [format_of(value.dtype) for value in program.leaves]
-    if terms.contract.intermediates != "narrow" or not any(f and f.is_half for f in formats):
+    terms = passed.terms
+    if not passed.has_room_for_narrow_steps:
         return None
-    if terms.is_large:
-        part = sample(program)
-        program, actual = part.program, part.take(actual)
-    strict = Terms.of(
-        program, replace(terms.contract, intermediates="wide"), terms.formats, terms.seed
-    )
-    if strict.is_large:
+    sharper = _strict_sample(passed) if terms.is_large else passed.strict
+    if sharper is None:
         return None
-    sharper = Examination.of(program, actual, None, strict)
     index = sharper.worst_output
     if sharper.passes or terms.formats[index] is None:
         return None
@@ -46,3 +38,12 @@ def _in_unused_room(passed: Examination) -> tuple[int, Finding] | None:
     return index, replace(
         finding, facts=finding.facts | shown | {"notes": [{"finding": "small_fault"}]}
     )
+
+
+def _strict_sample(passed: Examination) -> Examination | None:
+    part, terms = sample(passed.program), passed.terms
+    contract = replace(terms.contract, intermediates="wide")
+    strict = Terms.of(part.program, contract, terms.formats, terms.seed)
+    if strict.is_large:
+        return None
+    return Examination.of(part.program, part.take(passed.actual), None, strict)

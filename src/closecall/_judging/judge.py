@@ -1,6 +1,7 @@
 """Record the reference, run what is under test, and try each distinct result."""
 
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,8 +14,10 @@ from .._errors import CannotFollow, InputError, describe
 from .._precision import Request
 from .._tape.isolation import Call
 from .._tape.record import Tape, record
+from .._tape.settings import replaying
 from .._tape.tensors import to_tensor
-from .._verdict import Finding, Verdict, Where
+from .._verdict import Finding, Tolerance, Verdict, Where
+from .tolerance import Outlook, Side, against_the_reference
 from .trial import Trial
 
 Result = dict[Path, Tensor]
@@ -23,16 +26,43 @@ Result = dict[Path, Tensor]
 _RUNS = 3
 
 
-def judge(actual: Any, reference: Call, request: Request) -> Verdict:
+def judge(
+    actual: Any, reference: Call, request: Request, watch: Callable[[Trial], None] | None = None
+) -> Verdict:
+    """`watch` is given each trial, for a caller that will draw its errors."""
     results, devices = _results(actual, reference)
     try:
         reference, tape = _recorded(reference, devices)
-        verdicts = [Trial(reference, tape, request).verdict(result) for result in results]
+        verdicts = []
+        for result in results:
+            trial = Trial(tape, request, reference.seed, reference)
+            verdicts.append(_tried(trial, result))
+            if watch:
+                watch(trial)
     except InputError:
         raise
     except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault
         return obstacle(error).verdict(str(request.declared))
     return verdicts[0] if len(verdicts) == 1 else _varying(verdicts)
+
+
+def _tried(trial: Trial, result: Result) -> Verdict:
+    verdict = trial.verdict(result)
+    return replace(verdict, tolerance=against_the_reference(trial.fit)) if trial.fit else verdict
+
+
+def tolerance(reference: Call, request: Request) -> Tolerance:
+    """For any two kernels that keep the contract."""
+    try:
+        _, tape = _recorded(reference, set())
+        if tape.program.has("opaque"):
+            raise CannotFollow("part of it runs outside PyTorch")
+        examination = Trial(tape, request, reference.seed).examine(tape.outputs)
+        with replaying():
+            return Outlook((Side(examination), Side(examination))).tolerance
+    except CannotFollow as error:
+        place = f" at {error.op}" if error.op else ""
+        raise InputError(f"the reference cannot be replayed{place}: {error}") from error
 
 
 def _recorded(reference: Call, devices: set[torch.device]) -> tuple[Call, Tape]:

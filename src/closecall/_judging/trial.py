@@ -16,7 +16,7 @@ from .._tape.isolation import Call
 from .._tape.lower import lower
 from .._tape.record import Tape
 from .._tape.settings import replaying
-from .._verdict import Finding, Tolerance, Verdict, Where
+from .._verdict import Finding, Verdict, Where
 from . import doubts, hidden
 from .caveats import caveats
 from .choices import wrong_choice
@@ -40,10 +40,15 @@ _SWITCHED_ERROR = 0.005
 
 @dataclass
 class Trial:
-    reference: Call
     tape: Tape
     request: Request
+    seed: int
+    # None for a program cut from a test, which cannot be run again and has been checked.
+    reference: Call | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
+    examination: Examination | None = None
+    # Under a contract that the result fits, if there is one that it may keep.
+    fit: Examination | None = None
 
     @property
     def contract(self) -> Precision:
@@ -53,23 +58,22 @@ class Trial:
         paired = self._pair(result)
         if isinstance(paired, Finding):
             return self._unless_ill_posed(paired).verdict(str(self.contract))
-        examination = self._examine(paired, self.contract)
+        examination = self.examination = self.examination or self.examine(paired)
         self.evidence = {
             "notes": [],
             "lanes": examination.lanes,
             "fallback_ops": doubts.fallback_ops(examination.program),
         }
-        tolerance = None
-        if (finding := self._check_reference(examination)) is not None:
+        if self.reference and (finding := self._check_reference(examination)):
             return finding.verdict(str(self.contract), self.evidence)
         if examination.passes:
             finding = self._hidden_fault(examination) or self._passed(examination)
-            tolerance = examination.tolerance if finding.kind == "rounding" else None
+            self.fit = examination if finding.kind == "rounding" else None
         else:
             finding = self._failed(examination)
             if finding.topic == "narrow_operands":
-                finding, tolerance = self._with_operands_allowed(finding, paired)
-        return finding.verdict(str(self.contract), self.evidence, examination.resolution, tolerance)
+                finding, self.fit = self._with_operands_allowed(finding, paired)
+        return finding.verdict(str(self.contract), self.evidence, examination.resolution)
 
     def _pair(self, result: dict[Path, Tensor]) -> list[Tensor] | Finding:
         try:
@@ -85,11 +89,12 @@ class Trial:
             paired.append(same_kind)
         return paired
 
-    def _examine(self, actual: list[Tensor], contract: Precision) -> Examination:
+    def examine(self, actual: list[Tensor], contract: Precision | None = None) -> Examination:
+        contract = contract or self.contract
         with replaying():
             program = lower(with_output_dtypes(self.tape.program, actual), is_primitive)
             formats = [format_of(value.dtype) for value in program.outputs]
-            terms = Terms.of(program, contract, formats, self.reference.seed)
+            terms = Terms.of(program, contract, formats, self.seed)
             return Examination.of(program, actual, self.tape.outputs, terms)
 
     def _check_reference(self, examination: Examination) -> Finding | None:
@@ -132,7 +137,7 @@ class Trial:
     def _is_sure(self, examination: Examination) -> bool:
         if self.request.auto and (self.contract.matmul_operands or self.contract.conv_operands):
             exact_operands = replace(self.contract, matmul_operands=None, conv_operands=None)
-            if not self._examine(examination.actual, exact_operands).passes:
+            if not self.examine(examination.actual, exact_operands).passes:
                 self._note("needs_narrow_operands", contract=str(self.contract))
         found = list(caveats(examination, self.tape))
         self.evidence["notes"] += found
@@ -169,24 +174,24 @@ class Trial:
         is_settled = "explained" in finding.facts or finding.cause in ("zeros", "non-finite")
         if finding.kind != "bug" or is_settled:
             return finding
-        reach = doubts.reach_of_close_decisions(self.tape, self.contract, self.reference.seed)
+        reach = doubts.reach_of_close_decisions(self.tape, self.contract, self.seed)
         if reach > (self.evidence.get("relative_error") or 0):
             return Finding("ill-posed", "kink", "close_decision")
-        if finding.cause in ("scale", "sign"):
+        if finding.cause in ("scale", "sign") or self.reference is None:
             return finding
         wrong = self.evidence.get("mismatched", 0)
         return doubts.unrepeatable(self.reference, self.tape, finding, wrong) or finding
 
     def _with_operands_allowed(
         self, finding: Finding, actual: list[Tensor]
-    ) -> tuple[Finding, Tolerance | None]:
+    ) -> tuple[Finding, Examination | None]:
         """Narrow operands are often a choice, which needs a tolerance; and they can hide a bug."""
         fields = {"matmul": "matmul_operands", "convolution": "conv_operands"}
         changes: dict[str, Any] = {fields[k]: finding.cause for k in finding.facts["products"]}
-        examination = self._examine(actual, replace(self.contract, **changes))
+        examination = self.examine(actual, replace(self.contract, **changes))
         if examination.passes:
             is_confirmed = finding.facts.get("correlation", 0) > _FIRM_CORRELATION
-            return replace(finding, firm=finding.firm or is_confirmed), examination.tolerance
+            return replace(finding, firm=finding.firm or is_confirmed), examination
         evidence = copy.deepcopy(self.evidence)
         if (second := self._failed(examination)).kind == "bug":
             self._note("operands_too", format=finding.cause)

@@ -6,16 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._budget import checkpoint
 from .._errors import CannotFollow, describe
 from . import phases
 from .independent import independent_kernel
 from .program import Node, Program, Value, argument, leaves, substitute, wide
+
+aten = torch.ops.aten
 
 Results = list[Any]  # one entry for each of a node's outputs
 # Gets a node and its arguments, and gives its results, or None to leave it alone.
 Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
 
 _COPIES = ("detach", "alias", "closecall::allow")
+_VIEWS = (*_COPIES, "expand", "t", "transpose", "permute", "slice", "select", "unsqueeze")
 _DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
 
 
@@ -29,6 +33,7 @@ def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[s
 
 def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     """The node's results in float64, from arguments in float64."""
+    checkpoint(0 if node.name in _VIEWS else 8 * sum(value.size for value in node.results))
     if node.name == "clone":
         return [args[0].contiguous()]
     if node.name in _COPIES:  # nothing in a replay is ever written to
@@ -94,7 +99,13 @@ def evaluate(
 
 def evaluate_as_recorded(program: Program) -> list[Tensor]:
     """The outputs of a program that was never lowered, in its own dtypes, on its own devices."""
-    return _walk(program, lambda data: data, lambda node, *call: _call(node.op, node, *call), {})
+
+    def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+        checkpoint()
+        is_view = node.op in (aten.view.default, aten._unsafe_view.default)  # may have to copy
+        return _call(aten.reshape.default if is_view else node.op, node, args, kwargs)
+
+    return _walk(program, lambda data: data, step, {})
 
 
 def _walk(

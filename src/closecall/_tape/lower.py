@@ -1,7 +1,7 @@
 """Rewrite fused ops as primitives, by tracing their parts on meta tensors."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -40,14 +40,20 @@ def lower(program: Program, is_primitive: IsPrimitive) -> Program:
     return rewrite(program, expand)
 
 
-def rewrite(program: Program, rewriter: Rewriter) -> Program:
-    """Copy a program. `rewriter` gets each new node, and may give values to stand for it."""
-    moved: dict[Value, Value] = {}
+def rewrite(
+    program: Program, rewriter: Rewriter | None = None, moved: Mapping[Value, Value] | None = None
+) -> Program:
+    """Copy a program. `rewriter` gets each new node, and may give values to stand for it.
+
+    `moved` holds values to use in place of others from the start.
+    """
+    moved = dict(moved or {})
     for old in program.nodes:
         node = old.copy(lambda value: moved.get(value, value))
         node.outputs = [v and Value(v.shape, v.dtype, node) for v in old.outputs]
-        for before, after in zip(old.outputs, rewriter(node) or node.outputs, strict=False):
-            if before is not None:
+        results = (rewriter and rewriter(node)) or node.outputs
+        for before, after in zip(old.outputs, results, strict=False):
+            if before is not None and before not in moved:
                 moved[before] = after or Value.leaf(torch.zeros(before.shape), "opaque")
     return Program([moved.get(value, value) for value in program.outputs])
 

@@ -61,7 +61,8 @@ class _Contents:
 
 
 class Memory:
-    def __init__(self) -> None:
+    def __init__(self, restores: bool = True) -> None:
+        self._restores = restores
         self._storages: dict[StorageWeakRef, _Contents] = {}
         self._unstrided: dict[int, tuple[Tensor, Value]] = {}
         self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
@@ -80,6 +81,10 @@ class Memory:
     def forget(self, tensor: Tensor) -> None:
         if self.knows(tensor):
             del self._storages[_key(tensor)]
+
+    def prune(self) -> None:
+        """Let go of what only dead tensors held."""
+        self._storages = {key: each for key, each in self._storages.items() if not key.expired()}
 
     def read(self, tensor: Tensor) -> Value:
         if not (self.knows(tensor) or id(tensor) in self._unstrided):
@@ -120,7 +125,7 @@ class Memory:
         for layout, value in contents.windows.items():
             if value.node is None:
                 value.data = layout.on(contents.original)
-        if contents.is_callers:
+        if contents.is_callers and self._restores:
             self._originals.append((live, contents.original))
 
     def watch(self, tensor: Tensor) -> None:

@@ -27,6 +27,7 @@ class Value:
     node: "Node | None" = field(default=None, repr=False)
     data: torch.Tensor | None = field(default=None, repr=False)
     role: Role | None = None
+    source: "Source | None" = field(default=None, repr=False)  # of a draw
 
     @classmethod
     def leaf(cls, data: torch.Tensor, role: Role) -> "Value":
@@ -50,6 +51,7 @@ class Source:
     line: int | None = None
     module: str | None = None  # the dotted name within the outermost module
     part: int = 0  # which primitive of a fused op
+    is_declared: bool = False  # in a test: by its own code or by autocast, so a cast is meant
 
 
 @dataclass(eq=False)
@@ -148,6 +150,11 @@ def call(op: Op, args: tuple[Any, ...], like: Value, source: Source, **changes: 
     return Node(op, args, {}, source).add_output(
         changes.get("shape", like.shape), changes.get("dtype", like.dtype)
     )
+
+
+def now() -> int:
+    """A moment among the serial numbers of nodes."""
+    return next(_serial_numbers)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

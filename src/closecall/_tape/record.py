@@ -21,7 +21,8 @@ from .tensors import to_tensor
 
 aten = torch.ops.aten
 
-_EXPOSES_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+# By name, since the plugin stands in for these methods while a test runs again.
+_EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -48,9 +49,9 @@ class _Exits(TorchFunctionMode):
     ) -> Any:
         if function in _RECURRENT:
             return _unfused(function, args, kwargs or {})
-        if function in _EXPOSES_MEMORY or function is Tensor.tolist:
+        if (name := getattr(function, "__name__", None)) in _EXITS:
             with _disable_current_modes():
-                self._note_exit(args[0], is_copy=function is Tensor.tolist)
+                self._note_exit(args[0], is_copy=name == "tolist")
         return function(*args, **(kwargs or {}))
 
     def _note_exit(self, tensor: Tensor, is_copy: bool) -> None:

@@ -41,9 +41,9 @@ _NEEDS_SPARSE = {
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory | None = None, sources: Sources | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.memory = Memory()
+        self.memory = memory or Memory()
         self.devices: set[torch.device] = set()
         # Values that steered the control flow or set a shape, with what they were.
         self.decisions: list[tuple[Value, Tensor]] = []
@@ -52,7 +52,7 @@ class Recorder(TorchDispatchMode):
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._leaf_tensors: dict[int, tuple[Tensor, Tensor | None, int]] = {}
         self._custom_depth = 0
-        self._sources = Sources()
+        self._sources = sources or Sources()
 
     def __torch_dispatch__(
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):
                 return schemas.run_higher_order(op, args, kwargs)
         if types and any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # a tensor subclass: record the plain ops that it runs
-        tensors = _tensors((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         with torch._C.DisableTorchFunction():
             if schemas.is_composite(op):
                 with self:
@@ -115,7 +115,7 @@ class Recorder(TorchDispatchMode):
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> Any:
         names = schemas.written_arguments(op, args, kwargs)
-        written = _tensors([argument(op, args, kwargs, name) for name in names])
+        written = tensors_in([argument(op, args, kwargs, name) for name in names])
         for tensor in written:
             self.memory.protect(tensor)
         node = self._node(op, args, kwargs, names)
@@ -129,7 +129,7 @@ class Recorder(TorchDispatchMode):
         if op_name(op) in _UNINITIALISED:
             self._allocate(result, node.source)
         elif schemas.draws_random_numbers(op, args, kwargs):
-            self._freeze_draw(node, _tensors(returned), written)
+            self._freeze_draw(node, tensors_in(returned), written)
         elif names and not node.mutates:
             self._bind(node, written, written)
         else:
@@ -192,7 +192,9 @@ class Recorder(TorchDispatchMode):
     def _freeze_draw(self, node: Node, returned: list[Tensor], written: list[Tensor]) -> None:
         def frozen(tensor: Tensor) -> Value:
             is_fused = node.get("dropout_p") is not None  # the mask never leaves the kernel
-            return Value.leaf(tensor.detach().clone(), "opaque" if is_fused else "random")
+            value = Value.leaf(tensor.detach().clone(), "opaque" if is_fused else "random")
+            value.source = node.source
+            return value
 
         values = {id(tensor): frozen(tensor) for tensor in (*returned, *written)}
         if node.name in ("native_dropout", "rrelu_with_noise"):
@@ -221,7 +223,7 @@ class Recorder(TorchDispatchMode):
                 result = schemas.run_kernel(op, device, args, kwargs)
         finally:
             self._custom_depth -= 1
-        returned = _tensors(result)
+        returned = tensors_in(result)
         followed = all(map(self.memory.knows, returned)) and not Program(
             [self.memory.read(tensor) for tensor in (*returned, *written)]
         ).has("opaque")
@@ -231,7 +233,7 @@ class Recorder(TorchDispatchMode):
         return result, followed
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     return [item for item in leaves(tree) if isinstance(item, Tensor)]
 
 
@@ -239,7 +241,7 @@ def _shape_setters(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     name = _SETS_SHAPE.get(op_name(op))
     if name is None:
         return []
-    tensors = _tensors(argument(op, args, kwargs, name))
+    tensors = tensors_in(argument(op, args, kwargs, name))
     if name != "indices":
         return tensors
     source = argument(op, args, kwargs, "values")

@@ -1,12 +1,17 @@
 """Which line of the user's code, in which module, is running an op."""
 
 import sys
+import weakref
+from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
 
 from .program import Op, Source, op_name
+
+IsOwn = Callable[[CodeType], bool]  # whether this is a test's own code
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -15,28 +20,34 @@ _MODULE_CALL = torch.nn.Module._call_impl.__code__
 class Sources:
     """Reads the call stack. Hooks would change the path that some modules take."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_own: IsOwn | None = None) -> None:
+        self._is_own = is_own
         self._names: dict[int, dict[int, str]] = {}
-        self._roots: list[torch.nn.Module] = []  # kept alive, so that their ids stay theirs
 
     def of(self, op: Op) -> Source:
         frame: Any = sys._getframe(1)
-        file = line = None
-        calls = []
+        user, calls = None, []
         while frame is not None and frame.f_code.co_name != "run_reference":
-            code = frame.f_code
-            if code is _MODULE_CALL:
+            if frame.f_code is _MODULE_CALL:
                 calls.append(frame)
-            elif file is None and not code.co_filename.startswith(_LIBRARY_FOLDERS):
-                file, line = code.co_filename, frame.f_lineno
+            elif user is None and not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+                user = frame
             frame = frame.f_back
-        if frame is None or not calls:
-            return Source(op_name(op), file, line)
-        inner, outer = (calls[end].f_locals["self"] for end in (0, -1))
-        return Source(op_name(op), file, line, self._name(inner, outer))
+        module = self._name(*(calls[end].f_locals["self"] for end in (0, -1))) if calls else None
+        if user is None:
+            return Source(op_name(op), module=module)
+        is_declared = self._is_own is not None and (self._is_own(user.f_code) or in_autocast())
+        file, line = user.f_code.co_filename, user.f_lineno
+        return Source(op_name(op), file, line, module, is_declared=is_declared)
 
     def _name(self, module: torch.nn.Module, root: torch.nn.Module) -> str | None:
         if id(root) not in self._names:
-            self._roots.append(root)
             self._names[id(root)] = {id(each): name for name, each in root.named_modules()}
+            weakref.finalize(root, self._names.pop, id(root), None)  # its id may be reused
         return self._names[id(root)].get(id(module)) or None
+
+
+def in_autocast() -> bool:
+    """It reads as off inside a dispatch mode, but the depth of its blocks can still be had."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ _CHUNK_ELEMENTS = 2**18
 _MIN_RESULTS, _MAX_CHUNK_ELEMENTS = 256, 2**22
 # Enough for a fingerprint, and few enough that a hundred replays take a tenth of a second.
 _SAMPLE_ELEMENTS = 2**14
+# With fewer chunks than this behind it, a value is cheap enough to work out for each chunk.
+_MIN_BOTTLENECK_CHUNKS = 4
 _LIKE_POINTWISE = {
     *("_to_copy", "detach", "alias", "expand", "_conj", "zeros_like", "ones_like", "full_like"),
     *("closecall::allow", "closecall::quantise"),
@@ -56,6 +58,19 @@ def sample(program: Program) -> Chunk:
         return Chunk(program, [() for _ in program.outputs])
     wanted = -(-plan.grains * _SAMPLE_ELEMENTS // max(plan.cut_sizes))
     return plan.chunk(0, min(wanted, plan.grains))
+
+
+def bottlenecks(program: Program) -> list[Value]:
+    """Small results of much work, which every chunk needs whole and which can be cut themselves."""
+    plan = _Plan(program)
+    needed_whole = {
+        source: None
+        for (value, _), dims in plan.input_dims.items()
+        for source, dim in zip(value.node.inputs if value.node else (), dims, strict=True)
+        if dim is None and source.node and source.dtype.is_floating_point
+    }
+    own = ((value, Program([value])) for value in needed_whole if value.size < _CHUNK_ELEMENTS)
+    return [value for value, before in own if _Plan(before).count() >= _MIN_BOTTLENECK_CHUNKS]
 
 
 class _Plan:
@@ -119,7 +134,11 @@ class _Plan:
                 made[value, dim] = (
                     call(aten.slice.Tensor, args, value, Source("slice"), shape=shape(value, dim))
                     if value.data is None or value.role is None
-                    else Value.leaf(aten.slice.Tensor(value.data, *args[1:]), value.role)
+                    else replace(
+                        value,
+                        shape=shape(value, dim),
+                        data=aten.slice.Tensor(value.data, *args[1:]),
+                    )
                 )
             return made[value, dim]
 

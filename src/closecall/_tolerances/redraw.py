@@ -1,0 +1,75 @@
+"""The same program on other inputs like these, as another seed would give."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from .._errors import CannotFollow
+from .._rounding.envelope import Effort
+from .._rounding.noise import finite
+from .._rounding.stages import Terms, gauges
+from .._tape.lower import rewrite
+from .._tape.program import Program, Value
+from .profile import Profile, Sampler
+
+# Fewer independent errors do not show the sizes and the cancellation that other seeds bring. An
+# output may be large and have few: a running sum, or an inverse with its one condition number.
+_TELLING_FREEDOM = 256
+# Enough for a rough spread, at under twice the cost of the longest look at a small program.
+_DRAWS = 6
+# Inputs with a structure, such as orthogonal ones, give a noise that no draw comes this near.
+_UNLIKE = 2.0
+
+Draw = list[list[Profile]]  # for each program, for each output
+
+
+def other_draws(
+    programs: Sequence[tuple[Program, Terms]], first: Draw, freedom: float
+) -> list[Draw]:
+    """Empty if one input says enough, if more would be slow, or if no like inputs can be made.
+
+    `freedom` is the least number of independent errors that any output holds.
+    """
+    if freedom >= _TELLING_FREEDOM or any(terms.is_large for _, terms in programs):
+        return []
+    inputs = {v: None for program, _ in programs for v in program.leaves if _can_be_drawn(v)}
+    generator = torch.Generator().manual_seed(programs[0][1].seed)
+    draws = []
+    for _ in range(_DRAWS if inputs else 0):
+        drawn = {leaf: _like(leaf, generator) for leaf in inputs}
+        try:
+            draws.append([_profiles(rewrite(p, moved=drawn), terms) for p, terms in programs])
+        except CannotFollow:  # a matrix had to be definite, say
+            return []
+    levels = [_level(draw) for draw in draws]
+    is_alike = draws and min(levels) / _UNLIKE <= _level(first) <= max(levels) * _UNLIKE
+    return draws if is_alike else []
+
+
+def _can_be_drawn(leaf: Value) -> bool:
+    return leaf.role == "input" and leaf.dtype.is_floating_point and leaf.size > 1
+
+
+def _like(leaf: Value, generator: torch.Generator) -> Value:
+    assert leaf.data is not None
+    x = leaf.data.detach().cpu().double().flatten()
+    if not x.isfinite().all() or x.round().equal(x):  # a mask, or counts
+        drawn = x[torch.randperm(len(x), generator=generator)]
+    elif x.min() < 0 < x.max():
+        drawn = torch.randn(len(x), generator=generator) * x.square().mean().sqrt()
+    else:  # between two neighbours in rank, so that no value leaves the function's domain
+        ordered, place = x.sort().values, torch.rand(len(x), generator=generator) * (len(x) - 1)
+        drawn = ordered[place.long()].lerp(ordered[place.ceil().long()], place.frac())
+    return Value.leaf(drawn.to(leaf.dtype).reshape(leaf.shape), "input")
+
+
+def _profiles(program: Program, terms: Terms) -> list[Profile]:
+    samplers = [Sampler(value.size) for value in program.outputs]
+    for sampler, gauge in zip(samplers, gauges(program, terms, Effort(8)), strict=True):
+        sampler.add(gauge)
+    return [sampler.profile() for sampler in samplers]
+
+
+def _level(draw: Draw) -> float:
+    return math.hypot(*(float(finite(p.sigma).norm()) for profiles in draw for p in profiles))
