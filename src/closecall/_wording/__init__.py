@@ -1,6 +1,6 @@
 """The one place that turns findings into words."""
 
-from . import comparing, faults, gradients, judging, logs, logs_gradients, patterns
+from . import comparing, faults, gradients, judging, logs, logs_gradients, pairs, patterns, reruns
 from .report import report, summary
 
 __all__ = [
@@ -10,7 +10,9 @@ __all__ = [
     "judging",
     "logs",
     "logs_gradients",
+    "pairs",
     "patterns",
     "report",
+    "reruns",
     "summary",
 ]

@@ -1,10 +1,11 @@
-"""A verdict in at most ten lines: the answer, the evidence and what to do next."""
+"""A verdict in about ten lines: the answer, the evidence and what to do next."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from . import pairs
 from .gradients import on_its_side
-from .topics import TOPICS, Facts, Words, count, number, share
+from .topics import TOPICS, Facts, Words, count, number, share, short_path
 
 _MAX_NOTES = 2
 # Ratios this large come from a NaN, or from an element that allows no error at all.
@@ -22,23 +23,32 @@ def summary(evidence: Facts, where: Facts | None) -> str:
 
 
 def report(verdict: Facts) -> str:
+    lines = [f"  {label + ':':11}{text}" for label, text in rows(verdict) if text]
+    return "\n".join([f"closecall: {headline(verdict)}", f"  {verdict['summary']}", *lines])
+
+
+def headline(verdict: Facts) -> str:
     kind, cause, confidence = verdict["kind"], verdict["cause"], verdict["confidence"]
-    headline = f"closecall: {kind}" + (f", {cause}" if cause else "")
-    headline += f" ({confidence})" if confidence else ""
-    rows = [f"  {label + ':':11}{text}" for label, text in _rows(verdict) if text]
-    return "\n".join([headline, f"  {verdict['summary']}", *rows])
+    return f"{kind}{f', {cause}' if cause else ''}{f' ({confidence})' if confidence else ''}"
 
 
-def _rows(verdict: Facts) -> Iterator[tuple[str, str | None]]:
+def rows(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     evidence = verdict["evidence"]
     yield "where", _place(verdict["where"] or {}, "input" if "input" in evidence else "output")
+    if "sides" in evidence:
+        yield from pairs.side_rows(evidence)
     yield "error", _error(evidence)
     yield "worst", _worst(evidence.get("worst"))
     yield "contract", _contract(verdict)
     yield "tolerance", _tolerance(verdict["tolerance"])
+    if "override" in evidence:
+        yield "OpInfo", pairs.override_row(evidence["override"], verdict["tolerance"])
+    if "present" in evidence:
+        yield "now", pairs.present_row(evidence["present"])
     for note in evidence.get("notes", [])[:_MAX_NOTES]:
         yield "note", _words(note, None).summary
-    yield "next", _words(evidence, verdict["where"]).advice
+    advice = _words(evidence, verdict["where"]).advice
+    yield "next", pairs.for_a_test(advice) if advice and "sides" in evidence else advice
 
 
 def _place(where: Facts, noun: str) -> str:
@@ -48,7 +58,7 @@ def _place(where: Facts, noun: str) -> str:
         parts.append(f"[{', '.join(spans)}]")
     parts += [where[key] for key in ("module", "op") if where.get(key)]
     if where.get("file"):
-        parts.append(f"at {where['file']}:{where['line']}")
+        parts.append(f"at {short_path(where['file'])}:{where['line']}")
     return " ".join(parts)
 
 

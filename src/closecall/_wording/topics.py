@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 # A verdict's evidence, with its `Where` as a dict under "where".
@@ -41,3 +43,10 @@ def share(value: float) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def short_path(file: str) -> str:
+    """From the working folder, if it lies under that."""
+    with suppress(ValueError, OSError):
+        return str(Path(file).relative_to(Path.cwd()))
+    return file

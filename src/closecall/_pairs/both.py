@@ -1,0 +1,159 @@
+"""Both sides are PyTorch code. Each has an exact result of its own, and these come first."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from .._formats import FLOAT64, coarsest
+from .._rounding.noise import finite
+from .._rounding.rules import is_primitive
+from .._tape.lower import lower
+from .._tape.program import Program, Source
+from .._tape.settings import replaying
+from .._verdict import Finding, Verdict
+from .casts import Casts
+from .comparison import Comparison
+from .conclusion import conclude
+from .hearing import Court, Hearing, where_of
+from .inputs import from_shared_inputs
+from .mathematics import distance, exact_result, leeway, parting, typed_digits
+from .rulings import overruled, with_note
+from .sides import Side, Sight
+
+# A difference in the mathematics that is a smaller share than this of what the test saw is not
+# why it failed, and not worth a verdict: an epsilon of 1e-6 for 1e-5, in bfloat16.
+_NEGLIGIBLE = 1 / 64
+# The exact replay's own rounding is this many times smaller than the sides', at the very least.
+_REPLAY_MARGIN = 16
+# Sigma fits the noisiest correct kernel, so another formula for the same thing is rarely this
+# many times above it; and one that is this far above has lost five bits.
+_NOISIER, _UNSTABLE = 4.0, 32.0
+
+
+def judge_both(sides: tuple[Side, Side], comparison: Comparison, court: Court) -> Verdict | None:
+    """None if they differ, and one has tensors of unknown origin that may be why."""
+    first, second = both = from_shared_inputs(*sides)
+    with replaying():
+        lowered = [lower(side.program, is_primitive) for side in both]
+        exact = [exact_result(program) for program in lowered]
+        gap, seen = distance(*exact), distance(first.tensor, second.tensor)
+        differs = gap > 0 and gap > _leeway(sides, both, lowered, exact, court)
+        size = float(finite(exact[1] * 1.0).norm())
+    share = gap / size if size else math.inf
+    if differs and any(side.sight != Sight.CLEAR for side in sides):
+        return None
+    hearings = [
+        court.hear(first, second, first),
+        court.hear(second, first, second),
+    ]
+    if differs and _may_be_a_tie(hearings):
+        differs = False
+    if differs and gap >= _NEGLIGIBLE * min(seen, size or seen):
+        with replaying():
+            places = parting(lowered[0], lowered[1], share)
+        verdict = _other_mathematics(sides, court.hear(first, second, second), places, share)
+        return conclude(both, hearings, comparison, verdict)
+    for index in (0, 1):
+        if all(hearing.verdict for hearing in hearings):
+            hearings[index] = _unless_unstable(both, hearings, index, court)
+    verdict = conclude(both, hearings, comparison)
+    if differs:
+        return with_note(verdict, "slightly_other_mathematics", gap=share)
+    declared = [node for side in both for node in Casts.of(side.program).declared]
+    if verdict and (cast := next((node for node in declared if node.source.file), None)):
+        dtype = str(cast.results[0].dtype).removeprefix("torch.")
+        return with_note(verdict, "declared_cast", dtype=dtype, **_place(cast.source))
+    return verdict
+
+
+def _leeway(
+    whole: tuple[Side, Side],
+    sides: tuple[Side, Side],
+    lowered: list[Program],
+    exact: list[Any],
+    court: Court,
+) -> float:
+    """How far apart the exact results of the same mathematics may be."""
+    working = coarsest(*(Casts.of(side.program).working for side in sides))
+    # A number that was read out of a tensor has only that tensor's digits.
+    reads_floats = any(court.reads_floats(side.span) for side in sides)
+    constants = working if reads_floats else typed_digits(working)
+    total = 0.0
+    for index, (side, program) in enumerate(zip(sides, lowered, strict=True)):
+        shared = set(lowered[1 - index].leaves)
+        own = [
+            v
+            for v in program.leaves
+            if v not in shared and (v.role == "constant" or whole[index].sight == Sight.GIVEN)
+        ]
+        total += leeway(program, exact[index], own, constants)
+        if side.tensor.is_floating_point() or side.tensor.is_complex():
+            error = float(finite(side.tensor.to(exact[index].dtype) - exact[index]).norm())
+            error = max(
+                error * FLOAT64.eps / working.eps, FLOAT64.eps * float(finite(exact[index]).norm())
+            )
+            total += _REPLAY_MARGIN * error
+    return total
+
+
+def _may_be_a_tie(hearings: list[Hearing]) -> bool:
+    """Two ways to sort or to round may settle equal values differently, and both be right."""
+    return any(
+        each.examination
+        and each.examination.can_jump
+        and each.examination.own_tallies[0].excess <= 1
+        for each in hearings
+    )
+
+
+def _other_mathematics(
+    sides: tuple[Side, Side], crossed: Hearing, places: list[Source | None], share: float
+) -> Verdict:
+    verdict = crossed.verdict
+    draws = [leaf for side in sides for leaf in side.private if leaf.role == "random"]
+    if draws and all(any(leaf.role == "random" for leaf in side.private) for side in sides):
+        where = where_of(draws[-1].source)
+        return overruled(verdict, Finding("ill-posed", "random", "own_draws", {}, True, where))
+    if verdict.cause == "kink":
+        return verdict
+    # The test's own lines hold the reference more often than the fault.
+    place = min(filter(None, places), key=lambda each: each.is_declared, default=None)
+    facts = {
+        "gap": share,
+        "parting": {side.name: _place(at) for side, at in zip(sides, places, strict=True) if at},
+    }
+    is_named = verdict.kind == "bug" and verdict.cause
+    if is_named:
+        facts["looks_like"] = verdict.summary
+    ranges = verdict.where.ranges if verdict.where and verdict.kind == "bug" else None
+    where = replace(where_of(place, ranges=ranges), op=None)
+    cause = verdict.cause if is_named else "formula"
+    is_firm = not verdict and verdict.kind != "undecided"
+    return overruled(verdict, Finding("bug", cause, "other_mathematics", facts, is_firm, where))
+
+
+def _place(source: Source) -> dict[str, Any]:
+    return {"op": source.op, "file": source.file, "line": source.line}
+
+
+def _unless_unstable(
+    sides: tuple[Side, Side], hearings: list[Hearing], index: int, court: Court
+) -> Hearing:
+    """A formula that cancels is within its own rounding. The other side's shows what it loses."""
+    own, side, other = hearings[index], sides[index], sides[1 - index]
+    there, better = hearings[1 - index].other_tally, hearings[1 - index].tally
+    is_narrower = Casts.of(side.program).working.eps > Casts.of(other.program).working.eps
+    if there is None or better is None or is_narrower or not other.computes:
+        return own
+    # In the norm too: elements near zero may be far out in sigma, and matter to nobody.
+    allowed = max(better.relative_error / min(max(better.rms_z, 0.1), 1), side.format.unit)
+    times = min(there.rms_z, there.relative_error / allowed)
+    if times < _NOISIER:
+        return own
+    verdict = court.hear(side, other, other).verdict
+    if verdict.kind == "precision-loss" and verdict.confidence == "firm":
+        return replace(own, verdict=replace(verdict, where=None), fit=None)
+    if times < _UNSTABLE:
+        return replace(own, verdict=with_note(own.verdict, "noisier_formula", True, times=times))
+    finding = Finding("precision-loss", "unstable-algorithm", "unstable_formula", {"times": times})
+    return replace(own, verdict=overruled(own.verdict, finding), fit=None)

@@ -1,0 +1,111 @@
+"""One side's result, heard against a program that says what it should be."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from .._formats import FORMATS, Format, coarsest
+from .._judging.examination import Examination, Tally
+from .._judging.outputs import comparable
+from .._judging.trial import Trial
+from .._precision import Request
+from .._tape.program import Program, Source
+from .._tape.record import Tape
+from .._verdict import Finding, Verdict, Where
+from .casts import Casts, with_inputs_cast, without_losses
+from .comparison import History
+from .sides import Side
+
+SEED = 0
+
+
+@dataclass(frozen=True)
+class Hearing:
+    verdict: Verdict
+    examination: Examination | None
+    fit: Examination | None  # see `Trial.fit`
+
+    @property
+    def tally(self) -> Tally | None:
+        return self.examination.tallies[0] if self.examination else None
+
+    @property
+    def other_tally(self) -> Tally | None:
+        """The other side's result, measured against the same program."""
+        return self.examination.own_tallies[0] if self.examination else None
+
+
+@dataclass(frozen=True)
+class Court:
+    """What stays the same while both sides are heard."""
+
+    history: History
+    request: Request
+
+    def hear(self, side: Side, other: Side, home: Side) -> Hearing:
+        """`home` is the one of the two whose program says what the result should be."""
+        return self._hear(side.tensor, other.tensor, home.program, home.span, self.request)
+
+    def hear_narrowed(self, side: Side, home: Side, format: Format) -> Hearing:
+        """The test has run `side` in a narrower dtype than `home`."""
+        declared = self.request.declared
+        steps = coarsest(format, FORMATS.get(declared.intermediates))
+        request = replace(self.request, declared=replace(declared, intermediates=steps.name))
+        program = with_inputs_cast(home.program, format)
+        return self._hear(side.tensor, home.tensor, program, home.span, request)
+
+    def fits(self, side: Side, home: Side) -> bool:
+        trial = self._trial(home.program, home.tensor, home.span, self.request)
+        return self._passed(trial, side.tensor) is not None
+
+    def reads_floats(self, span: range) -> bool:
+        return any(moment in span for moment in self.history.float_reads)
+
+    def _hear(
+        self, tensor: Tensor, other: Tensor, program: Program, span: range, request: Request
+    ) -> Hearing:
+        trial, casts = self._trial(program, other, span, request), Casts.of(program)
+        if casts.lossy:
+            ideal = self._trial(without_losses(program, casts), other, span, request)
+            if self._passed(ideal, tensor):
+                trial = ideal
+            elif ideal.examination and self._passed(trial, tensor):
+                return Hearing(_lossy_cast(casts, ideal), ideal.examination, None)
+        return Hearing(trial.verdict({(): tensor}), trial.examination, trial.fit)
+
+    def _trial(self, program: Program, other: Tensor, span: range, request: Request) -> Trial:
+        decisions = [each for each in self.history.decisions if each[0].node.serial in span]  # type: ignore[union-attr]
+        own = comparable(other, program.outputs[0])
+        tape = Tape(
+            program,
+            paths=[()],
+            outputs=[other.real if own is None else own],
+            observed=self.history.observed,
+            decisions=decisions,
+            reads_floats=self.reads_floats(span),
+            inputs=[],
+        )
+        return Trial(tape, request, SEED)
+
+    def _passed(self, trial: Trial, tensor: Tensor) -> Examination | None:
+        if (actual := comparable(tensor, trial.tape.program.outputs[0])) is None:
+            return None
+        trial.examination = trial.examine([actual])
+        return trial.examination if trial.examination.passes else None
+
+
+def _lossy_cast(casts: Casts, ideal: Trial) -> Verdict:
+    assert ideal.examination is not None
+    node = max(casts.lossy, key=lambda each: -each.results[0].dtype.itemsize)
+    name = str(node.results[0].dtype.to_real()).removeprefix("torch.")
+    facts = {"place": "intermediate", "format": name, "working": casts.working.name}
+    finding = Finding("precision-loss", name, "lossy_cast", facts, True, where_of(node.source))
+    return finding.verdict(str(ideal.contract), {"notes": []}, ideal.examination.resolution)
+
+
+def where_of(source: Source | None, **known: Any) -> Where:
+    if source is None:
+        return Where(**known)
+    op = None if source.op in ("_to_copy", "copy") else source.op
+    return Where(module=source.module, op=op, file=source.file, line=source.line, **known)

@@ -1,0 +1,92 @@
+"""What is wrong with a comparison that passes: it hides a fault, sees too little, or is flaky."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._arrays.convert import to_numpy, widen
+from .._formats import FLOAT64, coarsest, format_of
+from .._pairs.comparison import Comparison
+from .._patterns.measures import rms
+from .._precision import Request
+from .._report.entry import Entry
+from .._rerun.listener import Check
+from .._verdict import Verdict
+from .._wording.reruns import audit_remark
+
+if TYPE_CHECKING:
+    from .first_run import Test
+
+# Too loose: it passes faults this many times larger than a derived tolerance would, and checks
+# under a third of the dtype's digits. Four digits are enough even for float64.
+_LOOSE_TIMES, _CHECKED_SHARE, _FINE_ENOUGH = 10, 1 / 3, 1e-4
+# The chance is an estimate, good to a factor of a few where it is small.
+_FLAKY_CHANCE = 0.05
+
+
+def in_turns(tests: list["Test"]) -> list["Test"]:
+    """Every function gets a turn before any gets a second, in case the budget runs out."""
+    turns: Counter[str] = Counter()
+
+    def turn(test: "Test") -> int:
+        function = test.item.nodeid.partition("[")[0]
+        turns[function] += 1
+        return turns[function]
+
+    return sorted(tests, key=turn)
+
+
+def is_of_floats(check: Check) -> bool:
+    if check.comparison is None:
+        return True
+    data = [each.data for each in check.comparison.operands]
+    return any(isinstance(each, float) or format_of(getattr(each, "dtype", None)) for each in data)
+
+
+def remark(test: str, check: Check, request: Request) -> Entry | None:
+    comparison = check.comparison
+    found = _looseness(comparison) if comparison else {}
+    if found.get("is_identical") and not _may_be_loose(found):
+        return None
+    verdict = check.judge(request)
+    if (finding := _finding(verdict, found)) is None:
+        return None
+    place = check.places[0]
+    used = {"rtol": comparison.rtol, "atol": comparison.atol} if comparison else {}
+    facts = {"finding": finding, **used, **found, "verdict": verdict.to_dict()}
+    extras = {"finding": finding, "remark": audit_remark(facts), **place._asdict()}
+    about: dict[str, Any] = check.about
+    return Entry(test, verdict, figures=used, extras=extras, **about)  # type: ignore[arg-type]
+
+
+def _finding(verdict: Verdict, found: dict[str, Any]) -> str | None:
+    if verdict.kind in ("bug", "precision-loss"):
+        return "hides-fault"
+    needed = verdict.tolerance.detects if verdict.tolerance else verdict.resolution
+    if found.get("zeros_pass") and (needed or 0) < 1 and verdict.kind != "ill-posed":
+        return "too-loose"
+    if verdict and needed and _may_be_loose(found) and found["detects"] > _LOOSE_TIMES * needed:
+        return "too-loose"
+    chance = verdict.evidence.get("present", {}).get("chance") or 0
+    return "flaky" if verdict and chance > _FLAKY_CHANCE else None
+
+
+def _may_be_loose(found: dict[str, Any]) -> bool:
+    return "detects" in found and found["detects"] > max(
+        found["eps"] ** _CHECKED_SHARE, _FINE_ENOUGH
+    )
+
+
+def _looseness(comparison: Comparison) -> dict[str, Any]:
+    actual, expected = (to_numpy(each.data, "a compared value") for each in comparison.operands)
+    found: dict[str, Any] = {"is_identical": bool(np.all(actual == expected))}
+    sizes = np.abs(widen(expected)).ravel()
+    sizes = sizes[np.isfinite(sizes)]
+    if comparison.rtol is None or comparison.atol is None or not (typical := rms(sizes)):
+        return found
+    return found | {
+        "eps": coarsest(FLOAT64, format_of(actual.dtype), format_of(expected.dtype)).eps,
+        "detects": comparison.rtol + comparison.atol / typical,
+        "zeros_pass": bool((sizes <= comparison.atol + comparison.rtol * sizes).all()),
+    }

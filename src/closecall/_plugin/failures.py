@@ -1,0 +1,103 @@
+"""From a failure that has come back, or has not, to its entry in the report."""
+
+import re
+import traceback
+from dataclasses import replace
+from typing import Any
+
+from .._errors import describe
+from .._logs.figures import figures_in
+from .._pairs.rulings import with_note
+from .._report.entry import Entry
+from .._report.grouping import severity
+from .._rerun.blame import is_behind
+from .._rerun.listener import Check, Listener
+from .._verdict import Finding, Verdict
+from .first_run import Failure
+
+# The largest rounding error differs less than this between two seeds, or two orders of a sum.
+_SAME_SIZE = 4.0
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+
+
+def undecided(topic: str, **facts: Any) -> Verdict:
+    facts["symptom"] = topic.replace("_", " ")  # what such failures are grouped by
+    return replace(Finding("undecided", None, topic, facts).verdict(""), precision=None)
+
+
+def gone(instead: str | None) -> Verdict:
+    return undecided("did_not_come_back", instead=instead)
+
+
+def behind(listener: Listener, failure: Failure) -> list[Check]:
+    """The checks that the failed assertion made, or else the differences that it looked at."""
+    for heard in (listener.failed, listener.guesses):
+        checks = [
+            check
+            for check in heard
+            if any(is_behind(check.places, place, check.is_guess) for place in failure.places)
+        ]
+        if checks:
+            return [each for each in checks if each.is_guess or each.call is checks[-1].call]
+    return []
+
+
+def judge(
+    checks: list[Check], listener: Listener, first: Failure, again: Failure
+) -> tuple[Verdict, Check | None]:
+    """The worst verdict, and the check that has it."""
+    if not checks:
+        if listener.trouble:
+            return undecided("plugin_crashed", reason=listener.trouble), None
+        return undecided("no_comparison"), None
+    try:
+        judged = [(check.judge(listener.request), check) for check in checks]
+    except Exception as error:  # noqa: BLE001 - the original failure must stand
+        details = "".join(traceback.format_exception(error))
+        return undecided("plugin_crashed", reason=describe(error), traceback=details), checks[0]
+    verdict, check = min(judged, key=lambda pair: (severity(pair[0].kind), -_atol(pair[0])))
+    if verdict and verdict.tolerance and len(judged) > 1:
+        verdict = _covering(verdict, [each for each, _ in judged])
+    if verdict.tolerance and "op" in check.about:
+        verdict = replace(verdict, evidence=verdict.evidence | {"override": check.about["dtype"]})
+    return _as_of_the_first_run(verdict, first, again), check
+
+
+def _atol(verdict: Verdict) -> float:
+    return verdict.tolerance.atol if verdict.tolerance else 0.0
+
+
+def _covering(verdict: Verdict, verdicts: list[Verdict]) -> Verdict:
+    """One assertion has one tolerance, for all the tensors that it compares."""
+    assert verdict.tolerance is not None
+    tolerances = [each.tolerance for each in verdicts if each.tolerance]
+    rtol = max(each.rtol for each in tolerances)
+    shares = [
+        rtol + (each.detects - each.rtol) * (verdict.tolerance.atol / each.atol if each.atol else 1)
+        for each in tolerances
+        if each.detects
+    ]
+    return replace(
+        verdict, tolerance=replace(verdict.tolerance, rtol=rtol, detects=max(shares, default=None))
+    )
+
+
+def _as_of_the_first_run(verdict: Verdict, first: Failure, again: Failure) -> Verdict:
+    """The verdict is on the second run. A race may have struck in the first alone."""
+    if _ADDRESS.sub("", first.message) == _ADDRESS.sub("", again.message):
+        return verdict
+    before, now = (figures_in(each.message).get("max_abs") for each in (first, again))
+    if verdict and before is not None and now is not None and not before <= _SAME_SIZE * now:
+        return undecided("came_back_smaller", first=before, second=now)
+    if before is not None and before == now:
+        return verdict
+    return with_note(verdict, "other_figures", is_doubt=bool(verdict))
+
+
+def entry(test: str, failure: Failure, verdict: Verdict, check: Check | None = None) -> Entry:
+    figures: dict[str, Any] = figures_in(failure.message)
+    if check and check.comparison:
+        used = {"rtol": check.comparison.rtol, "atol": check.comparison.atol}
+        figures = used | figures
+    about: dict[str, Any] = check.about if check else {}
+    return Entry(test, verdict, figures=figures, failed=True, **about)

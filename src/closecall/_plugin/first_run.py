@@ -1,0 +1,124 @@
+"""Watch the ordinary run, and start the second runs once it is over.
+
+By then every outcome is settled, so nothing that a second run does can change one.
+"""
+
+import itertools
+import pickle
+import sys
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .._errors import describe
+from .._rerun import blame
+from . import generators
+from .results import Results
+from .settings import Settings
+from .starts import Start, Starts
+
+if TYPE_CHECKING:
+    from .reporting import Reporting
+
+KEY = "closecall_key"  # an attribute of a report, which pytest-xdist carries over
+OUTPUT = "closecall"
+
+
+@dataclass(frozen=True)
+class Failure:
+    key: str
+    places: list[blame.Place]
+    message: str
+
+    @classmethod
+    def of(cls, key: str, error: BaseException) -> "Failure":
+        return cls(key, blame.failing_places(error), "\n".join(map(str, blame.chain_of(error))))
+
+
+@dataclass
+class Test:
+    item: pytest.Item
+    start: Start
+    seconds: float = 0.0
+    failures: list[Failure] = field(default_factory=list)  # several, if it has subtests
+
+
+class FirstRun:
+    def __init__(
+        self, config: pytest.Config, settings: Settings, reporting: "Reporting | None"
+    ) -> None:
+        self._config, self._settings, self._reporting = config, settings, reporting
+        self._starts = Starts()
+        self._failed: dict[pytest.Item, Test] = {}
+        self._passed: list[Test] = []
+        self._unconfirmed: dict[str, tuple[Test, Failure]] = {}
+        worker = getattr(config, "workerinput", {}).get("workerid", "")
+        self._keys = (f"{worker}:{number}" for number in itertools.count())
+        config.pluginmanager.register(self._starts, "closecall-starts")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> None:
+        self._starts.begin(item)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if call.when == "call" and (report.failed or self._settings.audits):
+            try:
+                self._note(item, call, report)
+            except Exception as error:  # noqa: BLE001 - as from an exception that cannot be printed
+                report.closecall_trouble = describe(error)  # type: ignore[attr-defined]
+        return report
+
+    def _note(
+        self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport
+    ) -> None:
+        if not ("torch" in sys.modules or "numpy" in sys.modules):
+            return
+        test = Test(item, self._starts.current, call.duration)
+        test.start.seed = generators.last_seed()
+        if report.passed and not (self._passed and self._passed[-1].item is item):
+            self._passed.append(test)
+        elif report.failed and call.excinfo and blame.may_be_numerical(call.excinfo.value):
+            setattr(report, KEY, key := next(self._keys))
+            self._unconfirmed[key] = test, Failure.of(key, call.excinfo.value)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Another plugin may have turned a failure into a retry, or into an expected one."""
+        if report.failed and (found := self._unconfirmed.pop(getattr(report, KEY, ""), None)):
+            test, failure = found
+            self._failed.setdefault(test.item, test).failures.append(failure)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        try:
+            result = yield
+        except session.Failed:  # as after -x
+            self._run_again()
+            raise
+        self._run_again()
+        return result
+
+    def _run_again(self) -> None:
+        failed = list(self._failed.values())
+        passed = [test for test in self._passed if test.item not in self._failed]
+        if not (failed or passed):
+            return
+        self._config.pluginmanager.unregister(self)
+        results = Results()
+        try:
+            from .second_run import SecondRun
+
+            SecondRun(self._config, self._settings, self._starts, results).run(failed, passed)
+        except (KeyboardInterrupt, pytest.exit.Exception):
+            results.stopped = "the analysis was interrupted"
+        except Exception as error:  # noqa: BLE001 - the run's outcome must stand
+            results.stopped = f"the analysis crashed ({describe(error)})"
+        if self._reporting:
+            self._reporting.add(results)
+        else:
+            self._config.workeroutput[OUTPUT] = pickle.dumps(results)  # type: ignore[attr-defined]

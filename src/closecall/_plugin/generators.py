@@ -1,0 +1,94 @@
+"""The state that a test starts from: random generators, and PyTorch's main switches.
+
+It is read before every test, so it must be quick; and it imports nothing that the tests have not.
+"""
+
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+# Generators that outlive a test, in a module's globals or a fixture, by a name that stays.
+Shared = Mapping[object, Any]
+
+
+class State(NamedTuple):
+    python: Any
+    numpy: Any
+    torch: Any
+    devices: Any
+    switches: Any
+    shared: dict[object, Any]
+
+
+def read(shared: Shared) -> State:
+    numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    device = torch and _device_module(torch)
+    return State(
+        random.getstate(),
+        numpy and numpy.get_state(legacy=False),
+        torch and torch.default_generator.get_state(),
+        device and [device.get_rng_state(index) for index in range(device.device_count())],
+        torch and (torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled()),
+        {name: _get(generator) for name, generator in shared.items()},
+    )
+
+
+def restore(state: State, shared: Shared, seed: int | None) -> None:
+    """`seed` stands in for a generator that had not been started when the state was read."""
+    random.setstate(state.python)
+    if state.numpy:
+        sys.modules["numpy.random"].set_state(state.numpy)
+    for name in state.shared.keys() & shared.keys():
+        _set(shared[name], state.shared[name])
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    if seed is not None:
+        torch.manual_seed(seed)
+    if state.torch is not None:
+        torch.default_generator.set_state(state.torch)
+        setters = torch.set_default_dtype, torch.set_num_threads, torch.set_grad_enabled
+        for setter, value in zip(setters, state.switches, strict=True):
+            setter(value)
+    for index, each in enumerate(state.devices or ()):
+        _device_module(torch).set_rng_state(each, index)
+
+
+def last_seed() -> int | None:
+    torch = sys.modules.get("torch")
+    return int(torch.initial_seed()) if torch else None
+
+
+def generators_in(names: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    kinds: list[type] = [random.Random]
+    if numpy := sys.modules.get("numpy.random"):
+        kinds += numpy.Generator, numpy.RandomState
+    if torch := sys.modules.get("torch"):
+        kinds.append(torch.Generator)
+    return ((name, item) for name, item in names.items() if type(item) in kinds)
+
+
+def _device_module(torch: Any) -> Any:
+    """The accelerator's module, if it is in use. It is not woken up for this."""
+    with suppress(AttributeError, RuntimeError):
+        module = (device := torch._C._accelerator_getAccelerator()) and torch.get_device_module(
+            device
+        )
+        return module if module and module.is_initialized() else None
+    return None
+
+
+def _get(generator: Any) -> Any:
+    if hasattr(generator, "bit_generator"):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set(generator: Any, state: Any) -> None:
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -1,0 +1,119 @@
+"""Put the verdicts under the failures, in a closing summary, in JSON and in JUnit's XML."""
+
+import pickle
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from xml.etree import ElementTree
+
+import pytest
+from _pytest.junitxml import bin_xml_escape, xml_key
+
+from .._report.digest import printable
+from .._report.entry import Entry
+from .._report.grouping import group
+from .._report.outcome import Outcome
+from .._report.writing import write_whole
+from .._wording.reruns import short_report
+from . import summary
+from .first_run import KEY, OUTPUT
+from .results import Results
+from .settings import Settings
+
+
+class Reporting:
+    """It lives in the process that has the terminal."""
+
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config, self._settings = config, settings
+        self._failed: list[tuple[pytest.TestReport, Any]] = []  # each with its JUnit test case
+        self._results = Results()
+        self._outcome = Outcome()
+
+    def add(self, results: Results) -> None:
+        self._results.verdicts |= results.verdicts
+        self._results.audit += results.audit
+        self._results.audited += results.audited
+        self._results.not_audited += results.not_audited
+        self._results.stopped = self._results.stopped or results.stopped
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if sent := getattr(node, "workeroutput", {}).pop(OUTPUT, None):
+            self.add(pickle.loads(sent))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not report.failed or report.when != "call":
+            return
+        # A test whose subtests failed is reported as failed too.
+        if (
+            self._failed
+            and self._failed[-1][0].nodeid == report.nodeid
+            and isinstance(report.longrepr, str)
+        ):
+            return
+        junit = self._config.stash.get(xml_key, None)
+        self._failed.append((report, junit and junit.node_reporter(report)))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        outcome = self._outcome
+        try:
+            outcome.entries, outcome.groups = group([self._entry(each) for each, _ in self._failed])
+            outcome.audit = [entry.to_dict() for entry in self._results.audit]
+            for (report, case), entry in zip(self._failed, outcome.entries, strict=True):
+                _add_section(report, entry)
+                if case:
+                    _add_properties(case.to_xml(), entry)
+        except Exception as error:  # noqa: BLE001 - the run's outcome must stand
+            outcome.add_crash(error)
+        if path := self._settings.json:
+            with outcome.using(path):
+                with suppress(OSError):  # the write will say what is wrong
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                write_whole(path, outcome.as_json())
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        audit = self._results if self._settings.audits else None
+        if lines := list(summary.lines(self._outcome, audit)):
+            terminalreporter.section("closecall summary")
+            for line in lines:
+                terminalreporter.write_line(printable(line))
+
+    def _entry(self, report: pytest.TestReport) -> Entry:
+        from . import failures
+
+        key, trouble = getattr(report, KEY, None), getattr(report, "closecall_trouble", None)
+        if found := self._results.verdicts.get(key or ""):
+            return replace(found, test=report.nodeid)
+        if trouble:
+            verdict = failures.undecided("plugin_crashed", reason=trouble)
+        elif key:
+            verdict = failures.undecided("not_reached", reason=self._results.stopped)
+        else:
+            verdict = failures.undecided("no_comparison")
+        return Entry(report.nodeid, verdict, figures={}, failed=True)
+
+
+def _add_section(report: pytest.TestReport, entry: Entry) -> None:
+    if entry.verdict.evidence["finding"] == "no_comparison":
+        return
+    text = short_report(entry.verdict.to_dict()) or str(entry.verdict)
+    text = "\n".join(map(printable, text.split("\n")))
+    if add := getattr(report.longrepr, "addsection", None):  # shown even with --show-capture=no
+        add("closecall", text)
+    else:
+        report.sections.append(("closecall", text))
+
+
+def _add_properties(case: ElementTree.Element, entry: Entry) -> None:
+    verdict = entry.verdict
+    values = {name: getattr(verdict, name) for name in ("kind", "cause", "confidence", "summary")}
+    if verdict.tolerance:
+        values |= {"rtol": verdict.tolerance.rtol, "atol": verdict.tolerance.atol}
+    if (properties := case.find("properties")) is None:
+        case.insert(0, properties := ElementTree.Element("properties"))
+    for name, value in values.items():
+        if value is not None:
+            attributes = {"name": f"closecall_{name}", "value": bin_xml_escape(value)}
+            ElementTree.SubElement(properties, "property", attributes)

@@ -1,0 +1,64 @@
+"""Where each test started from, so that its second run can start there too."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from . import generators
+from .generators import State
+
+
+@dataclass
+class Start:
+    wider: dict[object, State]  # before each fixture that outlives a test
+    fixtures: State | None = None  # before the first of the test's own fixtures
+    call: State | None = None
+    seed: int | None = None  # the last that torch was given, which may have been a fresh one
+
+
+@dataclass
+class Starts:
+    """Its hooks note the states in a first run, and put them back in a second."""
+
+    current: Start = field(default_factory=lambda: Start({}))
+    is_second_run: bool = False
+    _wider: dict[object, State] = field(default_factory=dict)
+    _in_fixtures: dict[object, Any] = field(default_factory=dict)
+    _in_module: dict[object, Any] = field(default_factory=dict)
+    _module: object = None
+    _has_begun: bool = False
+
+    def begin(self, item: pytest.Item, earlier: Start | None = None) -> None:
+        self.current, self.is_second_run = earlier or Start(self._wider), earlier is not None
+        self._has_begun = False
+        if (module := getattr(item, "module", None)) is not self._module:
+            self._module = module
+            self._in_module = dict(generators.generators_in(vars(module))) if module else {}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Any:
+        if fixturedef.scope == "function":
+            # A direct parameter is a fixture too, and draws nothing.
+            if not self._has_begun and fixturedef.func.__name__ != "get_direct_param_fixture_func":
+                self._has_begun = True
+                self.current.fixtures = self._pass(self.current.fixtures)
+            return (yield)
+        state = self._pass(self.current.wider.get(fixturedef))
+        if state and not self.is_second_run:  # a copy, since earlier tests keep theirs
+            self._wider = self.current.wider = self._wider | {fixturedef: state}
+        value = yield
+        self._in_fixtures.update(generators.generators_in({fixturedef: value}))
+        return value
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        self.current.call = self._pass(self.current.call)
+
+    def _pass(self, earlier: State | None) -> State | None:
+        shared = self._in_module | self._in_fixtures
+        if not self.is_second_run:
+            return generators.read(shared)
+        if earlier:
+            generators.restore(earlier, shared, self.current.seed)
+        return earlier

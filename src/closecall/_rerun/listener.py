@@ -1,0 +1,151 @@
+"""Hear the comparisons that a test makes, and keep those that may be why it fails."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from .._errors import describe
+from .._pairs.comparison import Comparison, History, Operand
+from .._pairs.judge import judge_comparison
+from .._precision import Request
+from .._verdict import Verdict
+from .blame import Place, stack_places
+
+if TYPE_CHECKING:
+    from .._tape.sources import IsOwn
+    from .recording import Recording
+
+# One assertion may fail on several tensors, after others that were meant to fail.
+_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison, or one gradient check."""
+
+    judge: Callable[[Request], Verdict]
+    places: list[Place]  # the call stack, innermost first, without library frames
+    call: object  # the same for checks that one assertion made together
+    comparison: Comparison | None = None
+    is_guess: bool = False  # an absolute difference, which a test may or may not assert on
+    about: dict[str, str] = field(default_factory=dict)  # any of op, dtype and device
+
+
+class Listener:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.recording: Recording | None = None
+        self.failed: deque[Check] = deque(maxlen=_KEPT)
+        self.guesses: deque[Check] = deque(maxlen=2)
+        self.on_pass: Callable[[Check], None] | None = None
+        self.trouble: str | None = None  # why a comparison could not be taken down
+        self._is_listening = False
+
+    @property
+    def is_listening(self) -> bool:
+        return self._is_listening
+
+    def current(self) -> "Recording | None":
+        is_on = self._is_listening and self.recording is not None and self.recording.is_on
+        return self.recording if is_on else None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Only libraries that the tests have loaded are listened to."""
+        with ExitStack() as stack:
+            if "numpy" in sys.modules:
+                from . import numpy_checks
+
+                numpy_checks.install(stack, self)
+            if "torch" in sys.modules:
+                from . import exits, gradchecks, torch_checks
+
+                exits.watch_exits(stack, self.current)
+                torch_checks.install(stack, self)
+                gradchecks.install(stack, self)
+            yield
+
+    @contextmanager
+    def listening(self, is_own: "IsOwn") -> Iterator[None]:
+        with ExitStack() as stack:
+            if "torch" in sys.modules:
+                from .._tape.settings import settings_kept
+                from .recording import Recording
+                from .torch_checks import Observer
+
+                stack.enter_context(settings_kept())
+                self.recording = Recording(is_own, Observer(self))
+                stack.enter_context(self.recording.running())
+            self._is_listening, self.trouble = True, None
+            try:
+                yield
+            finally:
+                self._is_listening, self.recording = False, None
+                self.forget()
+
+    def forget(self) -> None:
+        self.failed.clear()
+        self.guesses.clear()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_listening = self._is_listening, False
+        try:
+            with self.recording.paused() if self.recording else ExitStack():
+                yield
+        finally:
+            self._is_listening = before
+
+    @contextmanager
+    def taking_down(self) -> Iterator[None]:
+        """A fault of ours must not pass for one of the test's."""
+        try:
+            with self.paused():
+                yield
+        except Exception as error:  # noqa: BLE001 - reported, if the test fails with no verdict
+            self.trouble = describe(error)
+
+    def compared(
+        self, values: tuple[Any, Any], passed: bool, call: object = None, **how: Any
+    ) -> None:
+        """`how` holds the fields of a `Comparison`."""
+        with self.taking_down():
+            if self.on_pass or not passed:
+                self.heard(self.check_of(self.operands(values), call, **how), passed)
+            if self.recording and passed:
+                self.recording.close_round()
+
+    def operands(self, values: tuple[Any, Any]) -> tuple[Operand, Operand]:
+        take = self.recording.operand if self.recording else Operand
+        return take(values[0]), take(values[1])
+
+    def check_of(
+        self, operands: tuple[Operand, Operand], call: object, is_guess: bool = False, **how: Any
+    ) -> Check:
+        history = self.recording.history() if self.recording else History()
+        comparison = Comparison(operands, history=history, **how)
+        judge, about = partial(judge_comparison, comparison), about_of(operands[0].data)
+        return Check(judge, stack_places(), call or object(), comparison, is_guess, about)
+
+    def heard(self, check: Check, passed: bool) -> None:
+        if not passed:
+            self.failed.append(check)
+        elif self.on_pass:
+            self.on_pass(check)
+
+
+def about_of(data: Any) -> dict[str, str]:
+    """An OpInfo test is named for its op and its dtype, whatever it goes on to compare."""
+    about = {name: getattr(data, name, None) for name in ("dtype", "device")}
+    frame: Any = sys._getframe(1) if "torch.testing._internal.opinfo.core" in sys.modules else None
+    while frame is not None:
+        if frame.f_code.co_name == "instantiated_test":
+            given = frame.f_locals.get("param_kwargs", {})
+            if hasattr(given.get("op"), "sample_inputs"):
+                about |= {"op": given["op"].name, "dtype": given.get("dtype") or about["dtype"]}
+        frame = frame.f_back
+    return {k: str(item).removeprefix("torch.") for k, item in about.items() if item is not None}

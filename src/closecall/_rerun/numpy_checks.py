@@ -1,0 +1,84 @@
+"""NumPy's assert_allclose and its relatives."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from .listener import Listener
+from .patching import Function, rebind
+
+Given = dict[str, Any]  # a call's arguments by name
+
+
+def _as_given(given: Given) -> Given:
+    return {name: given[name] for name in ("rtol", "atol", "equal_nan")}
+
+
+def _decimals(given: Given) -> Given:
+    return {"rtol": 0.0, "atol": 1.5 * 10.0 ** -given["decimal"]}  # as NumPy documents it
+
+
+def _exactly(given: Given) -> Given:
+    return {"rtol": 0.0, "atol": 0.0, "equal_nan": given.get("equal_nan", True)}
+
+
+# What each function allows. Those that count digits or ulp have no rtol and atol.
+_ALLOWS: dict[Function, Callable[[Given], Given]] = {
+    **dict.fromkeys((np.testing.assert_allclose, np.allclose, np.isclose), _as_given),
+    **dict.fromkeys(
+        (np.testing.assert_array_almost_equal, np.testing.assert_almost_equal), _decimals
+    ),
+    **dict.fromkeys((np.testing.assert_array_equal, np.array_equal), _exactly),
+    **dict.fromkeys(
+        (
+            np.testing.assert_approx_equal,
+            np.testing.assert_array_almost_equal_nulp,
+            np.testing.assert_array_max_ulp,
+        ),
+        lambda given: {},
+    ),
+}
+
+
+def install(stack: ExitStack, listener: Listener) -> None:
+    rebind(stack, {function: _listened_to(listener, function) for function in _ALLOWS})
+
+
+def _listened_to(listener: Listener, function: Function) -> Function:
+    signature, raises = inspect.signature(function), function.__name__.startswith("assert")
+
+    def tell(args: Any, kwargs: Any, passed: Callable[[], bool]) -> None:
+        with listener.taking_down():
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            first, second = map(_as_array, list(bound.arguments.values())[:2])
+            if first is not None and second is not None:
+                listener.compared((first, second), passed(), **_ALLOWS[function](bound.arguments))
+
+    @wraps(function)
+    def heard(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not listener.is_listening:
+            return function(*args, **kwargs)
+        try:
+            with listener.paused():
+                result = function(*args, **kwargs)
+        except AssertionError:
+            tell(args, kwargs, lambda: False)
+            raise
+        tell(args, kwargs, lambda: raises or bool(np.all(result)))
+        return result
+
+    return heard
+
+
+def _as_array(given: Any) -> Any:
+    """A tensor stays one, so that the recording knows it. None if it holds no numbers."""
+    if hasattr(given, "detach"):
+        return given
+    array = np.asarray(given)
+    return None if array.dtype.kind in "OSUMm" else array

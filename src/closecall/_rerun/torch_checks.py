@@ -1,0 +1,116 @@
+"""assert_close, TestCase.assertEqual, allclose, isclose, equal, and `(a - b).abs()`."""
+
+import sys
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.testing import _comparison
+
+from .._arrays.nesting import label
+from .._pairs.comparison import Operand
+from .._patterns.shapes import wrong_shape
+from .._tape.program import Op, argument, op_name
+from .._verdict import Finding
+from .blame import stack_places
+from .listener import Check, Listener, about_of
+from .patching import Function, patch, rebind
+
+_SIZES = ("abs", "linalg_vector_norm")
+
+
+def install(stack: ExitStack, listener: Listener) -> None:
+    # Every one of torch's assertions ends in these, however it was imported.
+    for pair in (_comparison.TensorLikePair, _comparison.NumberPair):
+        patch(stack, pair, "compare", partial(_pair_compare, listener))
+    patch(stack, Tensor, "isclose", partial(_isclose, listener))
+    rebind(stack, {torch.isclose: _isclose(listener, torch.isclose)})
+
+
+def _pair_compare(listener: Listener, compare: Function) -> Function:
+    def heard(pair: Any) -> None:
+        __tracebackhide__ = True
+        if not listener.is_listening:
+            compare(pair)
+            return
+        values, call = (pair.actual, pair.expected), sys._getframe(1)
+        how = {"rtol": pair.rtol, "atol": pair.atol, "equal_nan": bool(pair.equal_nan)}
+        how["output"] = label(tuple(i if isinstance(i, int) else str(i) for i in pair.id))
+        try:
+            with listener.paused():
+                compare(pair)
+        except _comparison.ErrorMeta as failure:
+            if finding := _not_about_values(failure.msg, *values):
+                listener.heard(_settled(finding, call, values[0]), passed=False)
+            else:
+                listener.compared(values, False, call, **how)
+            raise
+        listener.compared(values, True, call, **how)
+
+    return heard
+
+
+def _not_about_values(message: str, actual: Any, expected: Any) -> Finding | None:
+    if message.startswith("The values for attribute 'shape'"):
+        return wrong_shape(tuple(actual.shape), tuple(expected.shape))
+    if message.startswith(("The values for attribute", "The number of specified", "Sparse")):
+        return Finding(
+            "undecided", None, "not_about_values", {"reason": message.partition("\n")[0]}
+        )
+    return None
+
+
+def _settled(finding: Finding, call: object, data: Any) -> Check:
+    return Check(
+        lambda request: finding.verdict(str(request.declared)),
+        stack_places(),
+        call,
+        about=about_of(data),
+    )
+
+
+def _isclose(listener: Listener, isclose: Function) -> Function:
+    def heard(
+        input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Any:
+        result = isclose(input, other, rtol, atol, equal_nan)
+        if not torch.compiler.is_compiling() and listener.current():
+            with listener.taking_down():
+                how = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}
+                listener.compared((input, other), bool(result.all()), **how)
+        return result
+
+    return heard
+
+
+class Observer:
+    """Hears the comparisons that are ATen ops."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._difference: tuple[Tensor, tuple[Operand, Operand]] | None = None
+
+    def __call__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        listener, name = self._listener, op_name(op)
+        if name == "allclose":
+            how = {key: argument(op, args, kwargs, key) for key in ("rtol", "atol", "equal_nan")}
+            listener.compared((args[0], args[1]), result, **how)
+        elif name == "equal" and args[0].shape == args[1].shape:
+            listener.compared((args[0], args[1]), result, rtol=0.0, atol=0.0, equal_nan=False)
+        elif name == "sub" and listener.on_pass is None and _are_two_results(args, kwargs):
+            self._difference = None
+            if (places := stack_places(1)) and places[0].is_in_a_test_file:
+                with listener.taking_down():
+                    self._difference = result, listener.operands((args[0], args[1]))
+        elif name in _SIZES and self._difference and self._difference[0].is_set_to(args[0]):
+            with listener.taking_down():
+                operands, self._difference = self._difference[1], None
+                check = listener.check_of(operands, None, is_guess=True, equal_nan=False)
+                listener.guesses.append(check)
+
+
+def _are_two_results(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    is_pair = not kwargs and all(isinstance(each, Tensor) for each in args)
+    return is_pair and args[0].shape == args[1].shape and args[0].is_floating_point()
