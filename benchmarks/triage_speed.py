@@ -59,7 +59,7 @@ def lines_of(size, failures):
         text = FAILURE.format(rule="_" * 9, name=name_of(number), frames=FRAME * 8, **figures)
         yield from text.splitlines(keepends=True)
         for step in range(each):
-            yield f"[{step}] Compiling kernel_{step} with BLOCK=128: 0 errors, max difference 1e-07.\n"
+            yield f"[{step}] Compiling kernel_{step}, BLOCK=128: 0 errors, max difference 1e-07\n"
     yield "=" * 28 + " short test summary info " + "=" * 28 + "\n"
     for number in range(failures):
         yield f"FAILED test/test_ops.py::TestOpsXPU::{name_of(number)} - AssertionError: Tens...\n"

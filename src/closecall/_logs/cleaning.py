@@ -8,10 +8,11 @@ _ESCAPES = re.compile(
     r"|\x1b[\]_][^\x07\x1b]{0,500}(?:\x07|\x1b\\)?"  # titles, links and Buildkite's timestamps
     r"|\[\d{1,2}(?:;\d{1,3}){0,4}m(?![\w\]]*\]\s*(?:$|[-_A-Z]))"  # a colour that lost its escape
 )
+_COLOUR = re.compile(r"\[[\d;]{0,30}[mK]")
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _DATE_TIME = rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{{2}} \d\d )?{_TIME}(?:Z|[-+]\d\d:?\d\d)?"
 _PREFIXES = (
-    rf"(?:[^\t]{{1,200}}\t[^\t]{{1,200}}\t\ufeff?)?{_DATE_TIME}(?: \d\d[OE]\+?)?:?",  # gh, GitLab
+    rf"(?:[^\t]{{1,200}}+\t[^\t]{{1,200}}+\t\ufeff?)?{_DATE_TIME}(?: \d\d[OE]\+?)?:?",  # gh, GitLab
     rf"\[{_DATE_TIME}\]",
     rf"[IWEF]\d{{4}} {_TIME} +\d+ [^\]]{{1,200}}\]",  # glog
     r"\[(?:rank|default)\d+\]:",
@@ -34,13 +35,17 @@ _JOINED = re.compile(
 _JOINED_LENGTH = 250  # a runner's own lines are shorter, or hold nothing of the above
 
 
-def cleaned(raw: str) -> list[str]:
-    """The lines that were printed, which are several if they were joined or quoted as a string."""
-    line = _ESCAPES.sub("", raw) if "\x1b" in raw or ("[" in raw and "m" in raw) else raw
+def without_prefix(raw: str) -> str:
+    """Without colours, and without what a CI system puts before each line."""
+    line = _ESCAPES.sub("", raw) if "\x1b" in raw or _COLOUR.search(raw) else raw
     if not line.isascii():
         line = line.replace("\xa0", " ")
-    if prefix := _PREFIX.match(line):
-        line = line[prefix.end() :]
+    prefix = _PREFIX.match(line)
+    return line[prefix.end() :] if prefix else line
+
+
+def cleaned(line: str) -> list[str]:
+    """The lines that were printed, which are several if they were joined or quoted as a string."""
     if "&" in line and re.search("&(?:#10|#xA|lt|gt|quot);", line):
         line = html.unescape(line)
     if "\\n" in line and _is_quoted_message(line):

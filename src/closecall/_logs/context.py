@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
+from functools import lru_cache
 
 from .._report.identity import Identity
 from .runners import NODE
@@ -57,22 +58,11 @@ class Context:
             if found := _DEVICE.search(line):
                 self.device = found[1]
         if "test" in line or "self = <" in line:
-            self._read_names(line)
+            self.names |= _name_in(line)
         if self.judged and not self.judged_summary:
             self.judged_summary = line.strip()
         elif "closecall: " in line and (found := _VERDICT.search(line)):
             self.judged, self.judged_summary = (found[1], found[2], found[3]), ""
-
-    def _read_names(self, line: str) -> None:
-        for clue, pattern in _NAMES.items():
-            if found := pattern.search(line):
-                if clue is Clue.METHOD:
-                    self.names[clue] = Identity.within(found[1], found[2])
-                elif clue is Clue.CLASS:
-                    self.names[clue] = Identity(found[1])
-                else:
-                    self.names[clue] = Identity.parse(found[1])
-                return
 
     def read_message(self, text: str) -> None:
         """PyTorch appends the sample that failed, and a command."""
@@ -97,3 +87,13 @@ class Context:
     @property
     def likeliest_test(self) -> Identity | None:
         return self.names[max(self.names)] if self.names else None
+
+
+@lru_cache(maxsize=1024)
+def _name_in(line: str) -> dict[Clue, Identity]:
+    for clue, pattern in _NAMES.items():
+        if found := pattern.search(line):
+            if clue is Clue.METHOD:
+                return {clue: Identity.within(found[1], found[2])}
+            return {clue: Identity(found[1]) if clue is Clue.CLASS else Identity.parse(found[1])}
+    return {}

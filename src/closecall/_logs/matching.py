@@ -84,7 +84,9 @@ def _join_pieces(told: list[Sighting]) -> None:
 
 def _find_leaders(printed: list[Sighting]) -> None:
     """A case goes with a report on its own op or family; or else with the one above it."""
-    reports = [each for each in printed if each.message and not each.final.leader]
+    if all(each.case is None for each in printed):
+        return
+    reports = [each for each in printed if each.message]
     by_subject: dict[str | None, Sighting] = {}
     for report in reversed(reports):
         op = op_of(report.final.test)

@@ -15,30 +15,29 @@ _LOOK_BACK = 100  # lines: what names a failure stands in the traceback before i
 _NEAR = 80 * _LOOK_BACK  # characters
 _LINGER = 2  # lines: a runner's tally follows its last failure, after a blank line at most
 
-# Each pattern starts with one fixed and fairly rare character, which makes its search quick.
-# A cue in the group "back" brings the lines before it along.
-_CUES = tuple(
-    re.compile(pattern, re.MULTILINE)
-    for pattern in (
-        r"E(?:RROR|(?P<back>rror(?::|$)|xception(?::|$)|xpected near eq| +assert ))",
-        r"F(?:AIL|ailure|(?<![^\s.sx]F)[.sxEF]*+ *+(?:\[ *\d+%|$)|(?P<back>atal Python|ailed:))",
-        r"f(?:ailed(?<=\d failed)|(?P<back>ault(?<=tion fault)|atal exception|ailed to compare))",
-        r"M(?P<back>ismatch(?:ed el|: \d)|ax \w+ difference)",
-        r"G(?P<back>reatest \w+ difference)",
-        r"J(?P<back>acobian )",
-        r"T(?:imeout \+|(?P<back>raceback \(|ensor(?:-like)?s are not ))",
-        r"N(?P<back>ot (?:equal to|within) tol)",
-        r"S(?P<back>calars are not )",
-        r"A(?P<back>rrays are not )",
-        r"\((?P<back>mismatch \d|core dumped)",
-        r"_ ",
-        r"```++",
-        r"===++",
-        r"#\[error",
-        r",test",
-        r'"test_',
-    )
-)
+# By their first character: a pattern that starts with one fixed, rare character is quick to find.
+# A cue in the group "back" brings the lines before it along, as far as one in the group "name".
+_CUES = {
+    first: re.compile(re.escape(first) + f"(?:{rest})", re.MULTILINE)
+    for first, rest in {
+        "E": r"RROR|(?P<back>rror(?::|$)|xception(?::|$)|xpected near eq| +assert )",
+        "F": (
+            r"(?P<name>AIL: |AILED \S+::)|AIL|(?<![^\s.sx]F)[.sxEF]*+ *+(?:\[ *\d+%|$)"
+            r"|(?P<back>atal Python|ailed:|ailure$)"
+        ),
+        "f": r"a(?:iled(?<=\d failed)|(?P<back>ult(?<=tion fault)|tal exception|iled to compare))",
+        "M": r"(?P<back>ismatch(?:ed el|: \d))",
+        "J": r"(?P<back>acobian )",
+        "T": r"imeout \+|(?P<back>raceback \()",
+        "(": r"(?P<back>mismatch \d|core dumped)",
+        "_": r" (?P<name>(?<=__ )\w)?",
+        "`": "``++",
+        "=": "==++",
+        "#": r"\[error",
+        ",": "test",
+        '"': "test_",
+    }.items()
+}
 
 
 def sift(pieces: Iterable[str], is_attentive: Callable[[], bool]) -> Iterator[tuple[int, str]]:
@@ -68,10 +67,12 @@ def sift(pieces: Iterable[str], is_attentive: Callable[[], bool]) -> Iterator[tu
 
 
 def _cues(text: str, start: int) -> list[tuple[int, bool]]:
-    found = (each for cue in _CUES for each in cue.finditer(text, start))
+    # To find that a character is absent takes a twentieth of the time of a search.
+    present = (cue for first, cue in _CUES.items() if first in text)
+    found = (each for cue in present for each in cue.finditer(text, start))
     cues, message = [], math.inf
     for each in sorted(found, key=re.Match.start, reverse=True):
-        message = each.start() if each.lastgroup == "back" else message
+        message = {"back": each.start(), "name": math.inf}.get(each.lastgroup or "", message)
         # Lines are handed on in order, so any cue just before a message must look back for it.
         cues.append((each.start(), message - each.start() < _NEAR))
     return cues[::-1]

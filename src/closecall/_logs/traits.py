@@ -28,11 +28,12 @@ _TEMPLATES = """
     cpu_gpu_parity non_contiguous_tensors aot_autograd(_symbolic)?_exhaustive
     make_fx(_fake|_symbolic)?_exhaustive
 """
-_TEMPLATE = [re.compile(rf"test_(?:{each})_") for each in _TEMPLATES.split()]
+_TEMPLATE = re.compile(f"test_(?:{'|'.join(_TEMPLATES.split())})")
 _ON_DEVICE = re.compile(rf"(.+)_(?:{DEVICES})(?:_(?:b?float|complex|u?int|bool|e\dm)\w*)?$")
 _NAMESPACES = re.compile(
     r"^(_refs_)?(nn_functional|nn|linalg|fft|special|masked|signal_windows|sparse)_"
 )
+_MAX_NAME = 300
 _NOT_IN_A_NAMESPACE = ("masked_fill", "masked_scatter", "masked_select")
 
 
@@ -48,8 +49,9 @@ def op_of(test: Identity | None) -> str | None:
     found = _ON_DEVICE.match(test.name) if test else None
     if not found:
         return None
-    ends = [match.end() for each in _TEMPLATE if (match := each.match(found[1]))]
-    op = found[1][max(ends) :] if ends else ""
+    stem = found[1][:_MAX_NAME]
+    cuts = (end for end in reversed(range(len(stem))) if stem[end] == "_")
+    op = next((stem[end + 1 :] for end in cuts if _TEMPLATE.fullmatch(stem, 0, end)), "")
     if op.startswith(_NOT_IN_A_NAMESPACE):
         return op
     dotted = _NAMESPACES.sub(lambda m: f"{m[1] or ''}{m[2].replace('_', '.')}.", op)

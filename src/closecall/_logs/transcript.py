@@ -1,20 +1,17 @@
 """Follow a log line by line, and note each printing of a failure."""
 
-import re
 
 from .._report.identity import Identity
-from .cleaning import cleaned
 from .context import Context
-from .drafts import Draft, parts_of
+from .drafts import Draft
+from .lines import Line, lines_in, message_line
 from .message import Message, Stage
-from .runners import Landmark, Role, landmark
+from .runners import Landmark, Role
 from .runs import Runs
 from .sightings import Sighting, agree, worth
 
-_MARGIN = re.compile(r"\s{0,8}E(?:\s+|$)")
-_LOCATION = re.compile(r"\S{1,500}\.py:\d+:(?: |$)")
 # What these sections show has not failed, or is shown elsewhere too.
-_QUIET = re.compile(r"PASSES|XPASSES|XFAILURES|warnings summary|closecall|slowest|tests coverage")
+_QUIET = ("PASSES", "XPASSES", "XFAILURES", "warnings summary", "closecall", "slowest")
 _MAX_TRACEBACK = 20_000  # lines; pytest's long style prints each function of a deep stack whole
 _MAX_TO_MESSAGE = 5  # lines from a failed test's name to a message that is still its own
 _PASTE = 300  # lines that are read whatever they hold: a paste may have lost all that is a cue
@@ -43,8 +40,11 @@ class Transcript:
         if number > self._number + 1:
             self._context = Context()
         self._number = number
-        for line in cleaned(raw):
-            self._read_line(line)
+        for line in lines_in(raw):
+            if line.landmark:
+                self._pass(line.landmark)
+            elif not self._section.startswith(_QUIET):
+                self._read_text(line)
 
     def start_test(self, test: Identity) -> None:
         """For JUnit, which says for certain whose text follows."""
@@ -70,14 +70,6 @@ class Transcript:
         """Whether the open failure goes on until the runner's next landmark."""
         is_headed = bool(self._open and self._open.test and not self._open.is_listed)
         return is_headed and self._section in ("FAILURES", "ERRORS", "RERUNS")
-
-    def _read_line(self, line: str) -> None:
-        margin = _MARGIN.match(line)
-        found = None if margin else landmark(line)
-        if found:
-            self._pass(found)
-        elif not _QUIET.match(self._section):
-            self._read_text(line[margin.end() :] if margin else line, bool(margin))
 
     def _pass(self, mark: Landmark) -> None:
         role = mark.role
@@ -110,7 +102,7 @@ class Transcript:
             self._section = mark.text
         elif role is Role.RUNNING:
             self._last = None
-        elif mark.test and (role is Role.FAILED or not _QUIET.match(self._section)):
+        elif mark.test and (role is Role.FAILED or not self._section.startswith(_QUIET)):
             self._begin_failure(mark)
 
     def _begin_failure(self, mark: Landmark) -> None:
@@ -124,21 +116,20 @@ class Transcript:
             self._awake_until = self._number + (0 if is_listed else _MAX_TRACEBACK)
         self._runs.add(sighting)
         if mark.role is Role.FAILED and mark.text.strip():
-            self._read_text(mark.text, is_marked=False, is_message=True)
+            self._read_text(message_line(mark.text))
 
-    def _read_text(self, line: str, is_marked: bool, is_message: bool = False) -> None:
-        is_location = not is_marked and bool(_LOCATION.match(line))
-        if self._draft and (is_location or line.startswith("self = <") or self._draft.is_full):
+    def _read_text(self, line: Line) -> None:
+        is_after = line.is_location or line.text.startswith("self = <")
+        if self._draft and (is_after or self._draft.is_full):
             self._end_draft()
-        if is_location and (self._in_report or self._open_is_marked):
-            self._context.read_line(line)
+        if line.is_location and (self._in_report or self._open_is_marked):
+            self._context.read_line(line.text)
             return
-        for stage, text in parts_of(line, is_marked or is_message):
-            is_bare = is_marked and self._draft is None and text.startswith("assert ")
-            if stage is None and (is_bare or (is_message and text.strip() == line.strip())):
+        for stage, text in line.parts:
+            if line.is_marked and self._draft is None and text.startswith("assert "):
                 stage = Stage.EXCEPTION
             if stage is not None:
-                self._reach(stage, is_marked, starts_line=line.lstrip().startswith(text))
+                self._reach(stage, line.is_marked, line.text.lstrip().startswith(text))
             if self._draft:
                 self._draft.add(text)
             if stage is None or "closecall: " in text:
@@ -146,13 +137,13 @@ class Transcript:
         if self._draft:
             self._draft.end_line()
         else:
-            self._runs.look_for_signs(line, self._number)
+            self._runs.look_for_signs(line.text, self._number)
 
     def _reach(self, stage: Stage, is_marked: bool, starts_line: bool) -> None:
         draft = self._draft
         if draft and draft.goes_on_with(stage, self._number) and draft.is_marked >= is_marked:
             draft.stage = stage
-            draft.is_stray &= stage < Stage.COUNTS or draft.stage > Stage.COUNTS
+            draft.is_stray &= stage is not Stage.COUNTS
             return
         # Within pytest's margin, a second exception is one that the first quotes.
         is_quoted = bool(draft and draft.is_marked and is_marked and self._in_report)
