@@ -111,6 +111,7 @@ def test_flushing_is_a_loss_unless_the_contract_allows_it():
         ([np.nan, -np.inf, 1.0], [np.nan, -np.inf, 1.0], "rounding"),
         ([np.nan, np.inf], [np.nan, np.inf], "ill-posed"),
         ([np.inf, 1.0], [-np.inf, 1.0], "bug"),
+        ([complex(np.inf, np.inf), 1], [complex(np.nan, 0), 1], "bug"),
         (1e-17, 0.0, "undecided"),
         (np.arange(9), np.arange(9, dtype=np.uint8), "rounding"),
         ([2**62 + 1], [2**62], "undecided"),

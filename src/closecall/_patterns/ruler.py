@@ -110,7 +110,8 @@ class FloatErrors(Errors):
 
     @cached_property
     def typical(self) -> Array:
-        return self._capped(self._ruler.typical.at(self._at, self.size.dtype))
+        typical = self._ruler.typical.at(self._at, self.size.dtype)
+        return np.minimum(typical, np.finfo(typical.dtype).max) if self._is_near_top else typical
 
     @cached_property
     def own(self) -> Array:
@@ -136,7 +137,9 @@ class FloatErrors(Errors):
             return self.pooled, ruler.background_ulp * eps
         share = ruler.limits.each * eps
         floor = SIGMAS * SIGMA_PER_MEAN * ruler.noise / share
-        return self._capped(self.own + floor * self.typical), share
+        if self._is_near_top:  # an allowance that overflowed would pass any error; floor is under 3
+            return self.own / 4 + floor / 4 * self.typical, 4 * share
+        return self.own + floor * self.typical, share
 
     @cached_property
     def ratio(self) -> Array:
@@ -162,10 +165,9 @@ class FloatErrors(Errors):
         in_ulp = np.rint(error / step) * step / (pooled * limits.format.eps)
         return np.asarray(np.minimum(in_ulp, limits.each))
 
-    def _capped(self, values: Array) -> Array:
-        """An allowance that overflowed would pass any error."""
-        top = float(np.finfo(values.dtype).max)
-        return np.minimum(values, top) if self._ruler.typical.largest > top / _HEADROOM else values
+    @property
+    def _is_near_top(self) -> bool:
+        return self._ruler.typical.largest > float(np.finfo(self.size.dtype).max) / _HEADROOM
 
 
 class FloatRuler(Ruler):

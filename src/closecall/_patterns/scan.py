@@ -46,4 +46,5 @@ def within_ulp(actual: Array, expected: Array, format: Format) -> Array:
     with np.errstate(all="ignore"):
         same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
         size = np.maximum(np.abs(actual), np.abs(expected))
-        return np.asarray(same | (np.abs(actual - expected) <= CLOSE_ULP * ulp(size, format)))
+        gap = np.abs(actual - expected)
+        return np.asarray(same | (np.isfinite(gap) & (gap <= CLOSE_ULP * ulp(size, format))))

@@ -12,6 +12,8 @@ from .._formats import Format
 
 # A row or a column needs this many elements for its RMS to be good to a fifth.
 _MIN_LINE = 16
+# A window's sum of squares of such sizes, and their ratios to each other, stay normal in float32.
+_MODERATE = (2.0**-40, 2.0**20)
 
 
 class _Lines:
@@ -53,6 +55,7 @@ class Typical:
         self.has_subnormals = False
         self.reaches_zero = False  # as opposed to keeping one sign
         self._has_zeros = False
+        self._working: type[np.floating] = np.float32 if sides.dtype == np.float32 else np.float64
         *leading, length = sides.expected.shape
         self._rows = _Lines(tuple(leading)) if leading and length >= _MIN_LINE else None
         self._columns: _Lines | None = None
@@ -81,10 +84,8 @@ class Typical:
             yield window, self._sides.cast(self._sides.expected[window])
 
     def _squares(self, size: Array) -> Array:
-        squares = size.reshape(-1, size.shape[-1]).astype(np.float64)
-        if self._scale != 1:
-            squares /= self._scale
-        return np.square(squares, out=squares)
+        table = size.reshape(-1, size.shape[-1])
+        return np.square(table if self._scale == 1 else table / self._scale, dtype=self._working)
 
     def _measure_rows(self) -> float:
         total, count = 0.0, 0
@@ -94,7 +95,7 @@ class Typical:
             size = sizes(expected)
             self._note_extremes(expected, size)
             squares, amounts = np.einsum("ij->i", self._squares(size)), self._nonzero(size, axis=1)
-            total += float(squares.sum())
+            total += float(squares.sum(dtype=np.float64))
             count += int(np.sum(amounts)) if np.ndim(amounts) else size.size
             if self._rows:
                 self._rows.add(window[:-1], squares, amounts)
@@ -107,9 +108,13 @@ class Typical:
     def _note_extremes(self, expected: Array, size: Array) -> None:
         self.largest = max(self.largest, float(size.max()))
         parts = np.abs(expected.view(np.float64)) if expected.dtype.kind == "c" else size
-        if not parts.min() >= self._stored.tiny:
-            self._has_zeros = True
-            self.has_subnormals |= bool(((parts < self._stored.tiny) & (parts > 0)).any())
+        is_extreme = self.largest > _MODERATE[1]
+        if not parts.min() >= max(self._stored.tiny, _MODERATE[0]):
+            self._has_zeros, nonzero = True, parts > 0
+            self.has_subnormals |= bool(((parts < self._stored.tiny) & nonzero).any())
+            is_extreme |= bool(((parts < _MODERATE[0]) & nonzero).any())
+        if is_extreme:
+            self._working = np.float64  # twice as slow
 
     def _measure_columns(self) -> _Lines:
         columns = _Lines(self._sides.expected.shape[-1:])
@@ -118,7 +123,7 @@ class Typical:
             size = sizes(expected) if self._has_zeros or expected.dtype.kind == "c" else expected
             squares = self._squares(size)
             weights = np.broadcast_to(self._row_rms(window).ravel() ** -2, len(squares))
-            scaled = np.einsum("ij,i->j", squares, weights)
+            scaled = np.einsum("ij,i->j", squares, weights.astype(squares.dtype))
             columns.add(window[-1:], scaled, self._nonzero(size, axis=0))
         columns.finish(1.0)
         return columns
