@@ -101,12 +101,18 @@ def test_raw_bits_are_neither_a_bug_nor_guessed_at(compared):
     np.save("x.npy", narrow)
     assert "give --dtype bfloat16" in complaint(compared("bits.npy", "x.npy"))
     assert compared("bits.npy", "x.npy", dtype="bf16").status == 0
+    np.save("next.npy", narrow.view(np.uint16) + 1)
+    assert compared("bits.npy", "next.npy", dtype="bf16").status == 0
+    assert compared("bits.npy", "next.npy").status == 1
 
 
 def test_a_dtype_leaves_real_integers_alone(compared):
     np.savez("a.npz", index=np.int32([7, 8]))
     np.savez("e.npz", index=np.int32([7, 9]))
     assert compared("a.npz", "e.npz", dtype="float32").status == 1
+    np.savez("a.npz", x=SMALL, mask=np.uint8([0, 1]))
+    np.savez("e.npz", x=SMALL, mask=np.uint8([1, 1]))
+    assert compared("a.npz", "e.npz", dtype="float8_e4m3fn").status == 1
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,7 @@ def test_a_folder_lists_every_array_and_draws_the_first_failure_and_the_worst(co
         ("link.html", "is an input"),
         ("other.npy", "is not a page"),
         (".", "is a folder"),
+        ("-", "standard output"),
         ("absent/page.html", "does not exist"),
     ],
 )
@@ -203,7 +204,7 @@ def test_the_judge_draws_the_output_at_fault_in_sigma(tmp_path, monkeypatch, is_
     judge.run(outcome := Outcome(), *files, None, Path("page.html"))
     page = Markup()
     assert outcome.status == is_faulty
-    assert page.maps[0].shape == (64, 64)
+    assert "Output 1, [64, 64]. A cell is one element." in page.texts
     assert np.array_equal(page.maps[0], np.abs(y - x @ w) > 0.5)
     assert any(text.endswith(" sigma") for text in page.texts)
     assert not any("cannot know" in text for text in page.texts)

@@ -152,10 +152,11 @@ def _named_dtypes(content: Any, raw: Raw | None, name: str) -> Any:
         }
     if isinstance(content, tuple):
         return tuple(_named_dtypes(item, raw, name) for item in content)
-    array = raw.restore(content) if raw else content
-    if array.dtype == np.dtype("V1"):
-        raise InputError(f"{name} {_NO_FLOAT8}")
-    return array
+    if content.dtype != np.dtype("V1"):
+        return content
+    if raw and raw.could_be(content):
+        return content.view(raw.dtype)
+    raise InputError(f"{name} {_NO_FLOAT8}")
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:

@@ -31,6 +31,8 @@ _MAX_DIMENSIONS = 32  # NumPy's limit for indexing by coordinates
 class Raw:
     dtype: np.dtype[Any]
     shape: tuple[int, ...] | None = None  # one length may be -1
+    # Whether the user can only have meant one pair of arrays, and not a mask or ids among many.
+    is_for_one_pair: bool = False
 
     def read(self, path: Path) -> Array:
         """Little-endian and row-major, as every accelerator writes them."""
@@ -49,10 +51,9 @@ class Raw:
                 f"{path} holds {count:,} {dtype} values, but the shape {shape} takes {due}"
             ) from None
 
-    def restore(self, array: Array) -> Array:
+    def could_be(self, array: Array) -> bool:
         """NumPy has no bfloat16 or float8, so they get saved as bare bytes or through a view."""
-        fits = is_foreign(self.dtype) and is_bits(array) and array.itemsize == self.dtype.itemsize
-        return array.view(self.dtype) if fits and array.dtype.isnative else array
+        return is_foreign(self.dtype) and is_bits(array) and array.itemsize == self.dtype.itemsize
 
 
 def is_bits(array: Array) -> bool:

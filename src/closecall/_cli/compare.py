@@ -34,7 +34,7 @@ class Options:
 def run(outcome: Outcome, actual: Path, expected: Path, options: Options) -> None:
     with outcome.using(options.precision):
         contract = parse(options.precision).declared
-    raw = _raw(outcome, options)
+    raw = _raw(outcome, options, is_for_one_pair=not actual.is_dir())
     if outcome.problems:
         return
     pairs = dumps.file_pairs(outcome, actual, expected)
@@ -51,14 +51,15 @@ def run(outcome: Outcome, actual: Path, expected: Path, options: Options) -> Non
     save_page(outcome, options.html, page)
 
 
-def _raw(outcome: Outcome, options: Options) -> Raw | None:
+def _raw(outcome: Outcome, options: Options, is_for_one_pair: bool) -> Raw | None:
     shape = None
     with outcome.using(options.shape):
         shape = None if options.shape is None else parse_shape(options.shape)
         if options.dtype is None and shape is not None:
             raise InputError("--shape is for raw bytes, which need --dtype too")
     with outcome.using(options.dtype):
-        return None if options.dtype is None else Raw(parse_dtype(options.dtype), shape)
+        if options.dtype is not None:
+            return Raw(parse_dtype(options.dtype), shape, is_for_one_pair)
     return None
 
 

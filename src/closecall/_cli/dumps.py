@@ -1,7 +1,7 @@
 """From the two paths given to `closecall compare`, to pairs of arrays."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,11 +81,26 @@ def array_pairs(
             with outcome.using(dump.path):
                 sides.append(_Side(dump, key, as_array(dump.leaves[key], dump.name(key))))
         if len(sides) == 2:
+            sides = _as_floats(sides, raw, is_alone) if raw else sides
             arrays = [side.fitted(outcome, other, raw) for side, other in (sides, sides[::-1])]
             if arrays[0] is not None and arrays[1] is not None:
                 key = None if is_alone else got if isinstance(got, str) else due
                 test = str(actual.path) if key is None else f"{actual.path}:{key}"
                 yield ArrayPair(test, key, arrays[0], arrays[1])
+
+
+def _as_floats(sides: list["_Side"], raw: Raw, is_alone: bool) -> list["_Side"]:
+    """Real integers that were read as floats would pass for rounding when they are off by one."""
+    is_meant = is_alone and raw.is_for_one_pair
+    if all(side.array.dtype.kind in "biu" for side in sides) and not is_meant:
+        if all(raw.could_be(side.array) for side in sides):
+            name = sides[0].dump.name(sides[0].key)
+            warn(f"{name} is compared as integers; if it is {raw.dtype}, compare it by itself")
+        return sides
+    return [
+        replace(side, array=side.array.view(raw.dtype)) if raw.could_be(side.array) else side
+        for side in sides
+    ]
 
 
 @dataclass(frozen=True)

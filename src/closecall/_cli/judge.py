@@ -1,5 +1,6 @@
 """`closecall judge`: a saved output, a reference in a file, and its saved inputs."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -97,4 +98,4 @@ def _field(trial: "Trial", verdict: Verdict) -> "Field":
     named = verdict.where.output if verdict.where else None
     index = labels.index(named) if named in labels else trial.examination.worst_output
     with replaying():
-        return of_difference(trial.examination.difference(index))
+        return replace(of_difference(trial.examination.difference(index)), output=labels[index])

@@ -32,6 +32,8 @@ def open_page(
 
 
 def _check(path: Path, inputs: Iterable[Path]) -> None:
+    if str(path) == "-":
+        raise InputError("a page cannot go to standard output; give --html the name of a file")
     if not path.exists():
         if not path.resolve().parent.is_dir():
             raise InputError(f"{path} cannot be written: the folder {path.parent} does not exist")

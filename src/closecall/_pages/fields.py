@@ -32,6 +32,7 @@ class Field:
     # For a window: each error over its limit, and in the yardstick's unit.
     read: Callable[[Window], tuple[Array, Array]]
     yardstick: Yardstick | None  # None for integers
+    output: int | str | None = None  # which one of several this is
 
 
 def of_arrays(sides: Sides, contract: Precision) -> Field:

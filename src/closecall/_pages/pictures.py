@@ -41,7 +41,9 @@ def draw(field: Field, verdict: Verdict) -> Pictures | None:
     colours = Colours(overview.worst)
     near = _close_up(field, verdict, worst) if highest > 1 else None
     drawn = [maps.draw(overview, colours, near.rows.window if near else None)]
-    drawn[0].caption = words.overview(field.shape, overview.rows.step, overview.columns.step)
+    drawn[0].caption = words.overview(
+        field.shape, field.output, overview.rows.step, overview.columns.step
+    )
     if near:
         drawn.append(maps.draw(near, colours))
         spans = [(span.start, span.stop - 1) for span in near.rows.window]

@@ -67,8 +67,9 @@ def row_starts(axis: int) -> str:
     return f"row's start in dimension {axis}"
 
 
-def overview(shape: Sequence[int], rows: int, columns: int) -> str:
-    return f"The whole array, {list(shape)}. {_cell(rows, columns)}"
+def overview(shape: Sequence[int], output: int | str | None, rows: int, columns: int) -> str:
+    whole = "The whole array" if output is None else f"Output {output!r}"
+    return f"{whole}, {list(shape)}. {_cell(rows, columns)}"
 
 
 def close_up(spans: Sequence[tuple[int, int]], rows: int, columns: int) -> str:
