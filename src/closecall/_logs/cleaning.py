@@ -21,7 +21,7 @@ _PREFIXES = (
     r"\d{1,5}:(?= |$)",  # ctest
     r"##\[\w+\]",
     r" {0,8}\|(?= |$)",  # an exception group
-    r">(?! {3})",  # a quotation, and not pytest's mark on the failing line
+    ">",  # a quotation, or pytest's mark on the failing line
     "\ufeff",
 )
 _PREFIX = re.compile(rf"(?:(?:{'|'.join(_PREFIXES)}) ?){{1,8}}")
@@ -29,7 +29,8 @@ _PREFIX = re.compile(rf"(?:(?:{'|'.join(_PREFIXES)}) ?){{1,8}}")
 _JOINED = re.compile(
     r"(?<=\S) +(?=(?<!_ )_{3,} \S{1,500}(?: \S{1,100}){0,4} _{3,}|={3,} [a-zA-Z\d][^=]{1,150} ={3,}"
     r"|-{3,} Captured |(?:FAILED|ERROR) (?:\[[\d.]+s\] )?\S{1,300}\.py::|(?:FAIL|ERROR): test"
-    r"|Traceback \(most|The above exception was|During handling of the)"
+    r"|Traceback \(most|The above exception was|During handling of the|E {3}|E [\w.]{0,80}Error"
+    r"|(?<![,=] )\d{1,9} failed[\w, ]{0,100} in [\d.]+s)"
     r"|(?<=[_=-]{3}) (?=(?:E  |\S{1,300}\.py:\d|Traceback|self = |dtype = |def test))"
 )
 _JOINED_LENGTH = 250  # a runner's own lines are shorter, or hold nothing of the above

@@ -17,7 +17,7 @@ class Clue(IntEnum):
     FRAME = auto()  # it lacks the parameters
     NODE = auto()
     METHOD = auto()
-    COMMAND = auto()  # PyTorch's "To execute this test"
+    COMMAND = auto()  # PyTorch's "To execute this test", or xdist's report of a crash
 
 
 _NAMES = {
@@ -32,6 +32,7 @@ _NAMES = {
 _COMMAND = re.compile(
     r"base repo dir:\s+((?:\w+=\S+\s+){0,10})python3? (\S+\.py) (?:-k )?((?:\w+\.)?test\w*)"
 )
+_CRASHED = re.compile(r"crashed while running '(.{1,2000}::.{1,2000})'")
 _SAMPLE = re.compile(
     r"Caused by \w+ input at index \d+: \w+\(input=(?:TensorList\[)?Tensor\[([^\]]*)\]"
 )
@@ -70,6 +71,8 @@ class Context:
             node = Identity.parse(f"{found[2]}::{found[3].replace('.', '::')}")
             self.names[Clue.COMMAND] = Identity(node.name, node.classes, node.file)
             self.environment = " ".join(re.findall(r"\bPYTORCH_\w+=\w+", found[1]))
+        if "crashed while" in text and (found := _CRASHED.search(text)):
+            self.names[Clue.COMMAND] = Identity.parse(found[1])
         if "Caused by" in text and (found := _SAMPLE.search(text)):
             if dtype := re.search(r"dtype=torch\.(\w+)", found[1]):
                 self.dtype = dtype[1]

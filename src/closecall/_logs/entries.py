@@ -8,6 +8,7 @@ from .._report.entry import Entry
 from .._report.grouping import severity
 from .._report.identity import Identity
 from .._verdict import Verdict
+from .._wording.logs import JUDGE_SAVED
 from .inference import infer
 from .message import Form
 from .sightings import Sighting
@@ -64,7 +65,8 @@ def _printed_dtype(sighting: Sighting, named: str | None) -> str | None:
     if message is None:
         return named
     if message.form is Form.JACOBIAN:  # a complex input has a real Jacobian if the result is real
-        return named or message.dtype or message.default_dtype
+        is_complex = named and named.startswith("complex")
+        return named if is_complex else message.dtype or message.default_dtype or named
     return message.dtype or named
 
 
@@ -83,16 +85,17 @@ def _evidence(sighting: Sighting) -> dict[str, Any]:
     return evidence
 
 
-def _command(sighting: Sighting) -> str | None:
-    """The command that runs this test alone under the plugin, if it is a test for that."""
+def _command(sighting: Sighting) -> str:
+    """What would decide it: the plugin for a PyTorch test, and saved arrays for any other."""
     test, message = _identity(sighting), sighting.message
-    is_foreign = message and message.is_numerical and not message.from_torch
-    if test is None or (is_foreign and message and message.form is Form.VALUES):
-        return None
-    if not (test.file or test.name.lower().startswith("test")):
-        return None
-    chosen = [str(test)] if test.file else ["-k", test.name.partition("[")[0]]
-    return f"{sighting.context.environment} pytest --closecall {shlex.join(chosen)}".lstrip()
+    if message and message.form is Form.VALUES and not message.from_torch:
+        return JUDGE_SAVED
+    chosen = []
+    if test and test.file:
+        chosen = [str(test)]
+    elif test and test.name.lower().startswith("test"):
+        chosen = ["-k", test.name.partition("[")[0]]
+    return f"{sighting.context.environment} pytest --closecall {shlex.join(chosen)}".strip()
 
 
 def _judged(sighting: Sighting, inferred: Verdict) -> Verdict:

@@ -87,7 +87,7 @@ class _Cases:
 
     def _add(self, test: Identity, message: str, text: str) -> None:
         sighting = self._read(test, text)
-        if not (sighting.message and sighting.message.is_numerical) and message:
+        if not sighting.has_numbers and message:
             sighting.absorb(self._read(test, f"E   {message}"))
         if kind := self._properties.get("closecall_kind"):
             cause = self._properties.get("closecall_cause")

@@ -10,7 +10,7 @@ from .message import Stage
 from .runners import Landmark, landmark
 
 _MARGIN = re.compile(r"\s{0,8}E(?:\s+|$)")
-_LOCATION = re.compile(r"\S{1,500}\.py:\d+:(?: |$)")
+_LOCATION = re.compile(r"\s*+\S{1,500}\.py:\d+:(?: (?!\w*Warning)|$)")
 # A thousand failures print the same few hundred lines of traceback.
 _REMEMBERED_LINES, _REMEMBERED_LENGTH = 4096, 400
 

@@ -15,6 +15,8 @@ def match_up(printed: list[Sighting]) -> list[Sighting]:
     reports = [each for each in printed if not each.is_listed]
     for report in reports:
         names = report.context.names
+        if report.test and report.test.name.endswith(".py") and Clue.COMMAND in names:
+            report.test = None  # xdist heads a crash with the file alone
         report.test = report.test or names.get(Clue.COMMAND) or names.get(Clue.METHOD)
     unreported = _match_by_name(reports, listed)
     nameless = [each for each in reports if not each.test and not each.merged_into]
@@ -47,7 +49,7 @@ def _match_by_name(reports: list[Sighting], listed: list[Sighting]) -> list[Sigh
         ]
         free = (each for each in twins if not each.merged_into)
         if twin := next(free, None):
-            if report.test or agree(report.message, twin.message):
+            if report.test or report.agrees_with(twin):
                 report.absorb(twin)
         elif twins and report.test:  # a subtest, or a teardown that failed too
             report.test = twins[-1].test
@@ -70,7 +72,7 @@ def _match_by_order(nameless: list[Sighting], unreported: list[Sighting]) -> Non
 def _fit(report: Sighting, listing: Sighting) -> bool:
     if report.message and report.message.form is Form.CRASH:
         return listing.message is None and listing.case is not None
-    return agree(report.message, listing.message)
+    return report.agrees_with(listing)
 
 
 def _join_pieces(told: list[Sighting]) -> None:

@@ -34,7 +34,7 @@ def distinct(sightings: list[Sighting]) -> list[Sighting]:
 def _merge_or_keep(sighting: Sighting, namesakes: list[Sighting]) -> None:
     for other in islice(reversed(namesakes), _MAX_COMPARED):
         is_one_test = other.test and sighting.test and other.test.matches(sighting.test)
-        if is_one_test and agree(other.message, sighting.message):
+        if is_one_test and other.agrees_with(sighting):
             other.absorb(sighting)
             return
     namesakes.append(sighting)

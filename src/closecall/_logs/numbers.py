@@ -22,8 +22,6 @@ _VALUES = re.compile(_VALUE)
 _CLOSING = re.compile(r"[\s,\]]*+(?:[a-z_]+=(?:\([^()]*\)|[^\s,()]+)[\s,]*+){0,5}\)")
 _DTYPE = re.compile(r"dtype=(?:torch\.|np\.|jnp\.)?['\"]?(\w+)")
 _LAST_PLACE = re.compile(r"\.(\d*)(?:[eE]([-+]?\d+))?|[eE]([-+]?\d+)")
-# No printer in use keeps fewer than four decimals, though "1." shows none.
-_COARSEST_SLACK = 5e-5
 
 
 class Printed(float):
@@ -64,8 +62,11 @@ class Values:
         return self.closed and not self.gaps
 
 
-def values_at(text: str, start: int = 0) -> Values | None:
-    """The array or scalar that starts here, as torch, NumPy, JAX or IREE print it."""
+def values_at(text: str, start: int = 0, decimals: int = 4) -> Values | None:
+    """The array or scalar that starts here, as torch, NumPy, JAX or IREE print it.
+
+    `decimals` is what the printer keeps at least, though "1." shows none; 4 is PyTorch's.
+    """
     opening = _OPENING.match(text, start)
     if opening and _FACTOR.match(text, opening.end()):
         return None
@@ -88,13 +89,15 @@ def values_at(text: str, start: int = 0) -> Values | None:
         elements = tuple(complex(each.replace(" ", "")) for each in texts)
     else:
         elements = array("d", map(float, texts))  # a quarter of a tuple's memory
-    return Values(elements, _slacks(texts), dtype and dtype[1], bool(closing), tuple(gaps[:-1]))
+    return Values(
+        elements, _slacks(texts, decimals), dtype and dtype[1], bool(closing), tuple(gaps[:-1])
+    )
 
 
-def _slacks(texts: list[str]) -> Sequence[float]:
+def _slacks(texts: list[str], decimals: int) -> Sequence[float]:
     """Trailing zeros are dropped in print, so "1.5" is as exact as its longest neighbour."""
-    decimals = re.findall(r"\.(\d*+)(?![eE])", " ".join(texts))
-    fixed = min(0.5 * 10.0 ** -max(map(len, decimals), default=0), _COARSEST_SLACK)
+    shown = re.findall(r"\.(\d*+)(?![eE])", " ".join(texts))
+    fixed = 0.5 * 10.0 ** -max([decimals, *map(len, shown)])
     return array("d", (_half_last_place(each) if "e" in each else fixed for each in texts))
 
 

@@ -11,12 +11,13 @@ from .sightings import Sighting
 # Failure, in words that name no test that we can read. A passing tally does not outweigh these.
 _SURE_SIGN = re.compile(
     r"Process completed with exit code [1-9]|\*\*\*(?:Failed|Exception|Timeout)|INTERNALERROR>"
-    r"|^\s*(?:FAIL: |--- FAIL|\[ *FAILED *\])|\bFAILED in \d"
+    r"|^\s*(?:FAIL: |not ok \d+ (?!.*# TODO)|--- FAIL|\[ *FAILED *\])|\bFAILED in \d"
     r"|(?<![\w.])[1-9]\d* (?:tests? )?failed\b"
 )
 _SIGN = re.compile(
     r"\bFAIL(?:ED|URE)?\b|: Failure$|^(?:\S+\.py )?[.sxE]*+F[.sxEF]*+(?: +\[ *\d+%\])?$"
 )
+_HINT = re.compile(r"F|failed|exit code|\*\*\*|not ok|INTERNAL")  # far quicker than both
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Runs:
         self._current.append(sighting)
 
     def look_for_signs(self, line: str, number: int) -> None:
-        if "F" in line or "fail" in line or "exit code" in line or "***" in line:
+        if _HINT.search(line):
             if _SURE_SIGN.search(line):
                 self.note_sign(line, number, is_sure=True)
             elif _SIGN.search(line):
@@ -56,7 +57,7 @@ class Runs:
             printed = _without_noise(printed, tally, is_whole)
         found = match_up(printed)
         for sighting in found:
-            sighting.in_whole_run |= is_whole
+            sighting.in_whole_run |= is_whole or (tally is not None and tally <= _reported(printed))
         self.sightings += found
         if was_cut:
             self.warnings.append(f"{self.log} holds a run with no end; it may have more failures")
@@ -99,7 +100,6 @@ def _without_noise(printed: list[Sighting], tally: int, is_whole: bool) -> list[
     def is_noise(each: Sighting) -> bool:
         if each.test:
             return each.is_stray
-        is_numerical = bool(each.message and each.message.is_numerical)
-        return told >= tally and (each.is_stray or (tally > 0 and not is_numerical))
+        return told >= tally and (each.is_stray or (tally > 0 and not each.has_numbers))
 
     return [each for each in printed if not is_noise(each)]

@@ -22,7 +22,8 @@ _CUES = {
     for first, rest in {
         "E": r"RROR|(?P<back>rror(?::|$)|xception(?::|$)|xpected near eq| +assert )",
         "F": (
-            r"(?P<name>AIL: |AILED \S+::)|AIL|(?<![^\s.sx]F)[.sxEF]*+ *+(?:\[ *\d+%|$)"
+            r"(?P<name>AIL: |AILED \S+::)|AIL|ailed(?<=\*Failed)"
+            r"|(?<![^\s.sx]F)[.sxEF]*+ *+(?:\[ *\d+%|$)"
             r"|(?P<back>atal Python|ailed:|ailure$)"
         ),
         "f": r"a(?:iled(?<=\d failed)|(?P<back>ult(?<=tion fault)|tal exception|iled to compare))",
@@ -33,7 +34,9 @@ _CUES = {
         "_": r" (?P<name>(?<=__ )\w)?",
         "`": "``++",
         "=": "==++",
+        "-": "-- closecall",
         "#": r"\[error",
+        "\n": "not ok ",
         ",": "test",
         '"': "test_",
     }.items()

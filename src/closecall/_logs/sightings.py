@@ -14,6 +14,7 @@ class Sighting:
     line: int | None
     test: Identity | None = None  # as a runner or a list gave it, never as guessed
     message: Message | None = None
+    raised: Message | None = None  # the last exception of a chain, which a summary repeats
     context: Context = field(default_factory=Context)
     is_listed: bool = False  # in a summary, a status line or a case list
     case: str | None = None  # its line in a case list; empty if only its name was quoted
@@ -29,6 +30,16 @@ class Sighting:
             sighting = sighting.merged_into
         return sighting
 
+    def agrees_with(self, other: "Sighting") -> bool:
+        ours, theirs = self.raised or self.message, other.raised or other.message
+        return agree(self.message, other.message) or (
+            agree(ours, theirs) and not all(each.has_numbers for each in (self, other))
+        )
+
+    @property
+    def has_numbers(self) -> bool:
+        return bool(self.message and self.message.is_numerical)
+
     def absorb(self, other: "Sighting") -> None:
         other.merged_into = self
         if self.test and other.test and self.test.matches(other.test):
@@ -36,6 +47,7 @@ class Sighting:
         self.test = self.test or other.test
         if worth(other.message) > worth(self.message):
             self.message, self.log, self.line = other.message, other.log, other.line
+        self.raised = self.raised or other.raised
         self.context.add(other.context)
         self.case = self.case or (self.case if other.case is None else other.case)
         self.leader = other.leader or self.leader

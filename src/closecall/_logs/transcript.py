@@ -1,6 +1,5 @@
 """Follow a log line by line, and note each printing of a failure."""
 
-
 from .._report.identity import Identity
 from .context import Context
 from .drafts import Draft
@@ -59,7 +58,7 @@ class Transcript:
 
     def _end_failure(self) -> None:
         self._end_draft()
-        if self._open and self._open.test and not self._open.is_listed:
+        if self._open and self._is_headed:
             self._open.context.add(self._context)
             self._context = Context()
         self._open, self._is_chained, self._is_captured = None, False, False
@@ -68,8 +67,12 @@ class Transcript:
     @property
     def _in_report(self) -> bool:
         """Whether the open failure goes on until the runner's next landmark."""
-        is_headed = bool(self._open and self._open.test and not self._open.is_listed)
-        return is_headed and self._section in ("FAILURES", "ERRORS", "RERUNS")
+        is_reported = self._is_headed or bool(self._open and self._open_is_marked)
+        return is_reported and self._section in ("FAILURES", "ERRORS", "RERUNS")
+
+    @property
+    def _is_headed(self) -> bool:
+        return bool(self._open and self._open.test and not self._open.is_listed)
 
     def _pass(self, mark: Landmark) -> None:
         role = mark.role
@@ -119,12 +122,26 @@ class Transcript:
             self._read_text(message_line(mark.text))
 
     def _read_text(self, line: Line) -> None:
-        is_after = line.is_location or line.text.startswith("self = <")
+        is_after = line.is_location or line.text.lstrip().startswith("self = <")
         if self._draft and (is_after or self._draft.is_full):
             self._end_draft()
-        if line.is_location and (self._in_report or self._open_is_marked):
+        if line.is_location and self._section == "FAILURES" and not self._is_headed:
+            self._read_one_line_failure(line.text.partition(": ")[2])
+        elif line.is_location and (self._in_report or self._open_is_marked):
             self._context.read_line(line.text)
-            return
+        else:
+            self._read_parts(line)
+
+    def _read_one_line_failure(self, message: str) -> None:
+        """--tb=line ends each failure so; from pytest 9 on, after its whole message."""
+        is_frame = message.startswith("in ")  # of a pasted traceback that lost its header
+        if message and not is_frame and not (self._open and self._open_is_marked):
+            self._read_parts(message_line(message))
+        self._end_failure()
+        if is_frame:
+            self._context.read_line(message)
+
+    def _read_parts(self, line: Line) -> None:
         for stage, text in line.parts:
             if line.is_marked and self._draft is None and text.startswith("assert "):
                 stage = Stage.EXCEPTION
@@ -146,7 +163,7 @@ class Transcript:
             draft.is_stray &= stage is not Stage.COUNTS
             return
         # Within pytest's margin, a second exception is one that the first quotes.
-        is_quoted = bool(draft and draft.is_marked and is_marked and self._in_report)
+        is_quoted = bool(draft and draft.is_marked and is_marked and self._section == "FAILURES")
         self._end_draft()
         self._is_chained |= is_quoted
         is_stray = stage > Stage.COUNTS or (stage is Stage.EXCEPTION and not starts_line)
@@ -182,6 +199,8 @@ class Transcript:
             if failure.is_listed and draft.line > (failure.line or 0) + _MAX_TO_MESSAGE:
                 return False
             wins = True
+        elif self._is_another(held, message, draft):
+            return False
         elif self._in_report and (self._is_captured or self._open_is_marked > draft.is_marked):
             # What the test printed counts only if its exception says nothing, as a worker's does.
             wins = self._is_captured and message.richness > 2 and not held.is_numerical
@@ -190,6 +209,7 @@ class Transcript:
             if is_source and not (self._in_report or failure.test or agree(held, message)):
                 return False
             wins = is_source or _outranks(message, held)
+            failure.raised = None if wins else message
         elif failure.test and not draft.is_stray and agree(held, message):
             wins = worth(message) > worth(held)
         else:
@@ -198,6 +218,11 @@ class Transcript:
             failure.message = message
         self._open_is_marked |= draft.is_marked
         return True
+
+    def _is_another(self, held: Message, message: Message, draft: Draft) -> bool:
+        """A paste may run on from one failure into the next, with no header between."""
+        are_raised = draft.is_marked and self._open_is_marked and not self._is_chained
+        return are_raised and message.is_numerical and not agree(held, message)
 
 
 def _outranks(later: Message, earlier: Message) -> bool:

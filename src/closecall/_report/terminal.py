@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from .._wording.topics import count
 from .digest import Digest, Section
 
-# About two screens. The JSON has everything.
-_MAX_ROWS, _MAX_SECTIONS, _MAX_TESTS = 40, 12, 4
+# A few screens. The JSON has everything.
+_MAX_ROWS, _MAX_SECTIONS, _MAX_TESTS = 50, 20, 4
 
 
 def as_table(digest: Digest) -> str:

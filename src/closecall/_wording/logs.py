@@ -3,13 +3,12 @@
 from .faults import OTHER_STACKS
 from .topics import Facts, Words, count, number, share, topic
 
-_JUDGE = "closecall judge actual.npy --reference reference.py:function --inputs inputs.npz"
+JUDGE_SAVED = "closecall judge actual.npy --reference reference.py:function --inputs inputs.npz"
 
 
 def to_decide(facts: Facts, goal: str = "To decide") -> str:
-    if facts.get("command"):
-        return f"{goal}, run: {facts['command']}"
-    return f"{goal}, save the output and its inputs, and run: {_JUDGE}"
+    first = "save the output and its inputs, and " if facts["command"] == JUDGE_SAVED else ""
+    return f"{goal}, {first}run: {facts['command']}"
 
 
 def _name(format: str) -> str:
@@ -139,7 +138,7 @@ def log_tile(facts: Facts) -> Words:
     spans = ", ".join(str(a) if a == b else f"{a}..{b}" for a, b in facts["where"]["ranges"])
     part = {
         "block": "one aligned block",
-        "tail": "what the last whole tile leaves",
+        "tail": "the tail after the last whole tile",
         "row": "one row",
     }
     return Words(
@@ -204,7 +203,10 @@ def log_undecided(facts: Facts) -> Words:
         found = f"The largest error is {number(facts['largest'])}, in {unit}"
     else:
         return log_no_numbers(facts)
-    return Words(f"{found}; that alone cannot tell rounding from a fault.", to_decide(facts))
+    doubt = "that alone cannot tell rounding from a fault"
+    if "lead" in facts:
+        doubt = f"{_name(facts['lead'])} is the lead, but a bug can have that size too"
+    return Words(f"{found}; {doubt}.", to_decide(facts))
 
 
 @topic
@@ -228,13 +230,10 @@ def log_integer_ties(facts: Facts) -> Words:
 def log_size_lead(facts: Facts) -> Words:
     text = f"An error near {share(facts['relative'])} is the size of {_name(facts['format'])}"
     if facts["format"] != "tf32":
-        return Words(f"{text}, and of many real bugs.")
+        return Words(f"{text}: look for a cast, autocast, or a setting of matmul precision.")
     switch = 'PyTorch: torch.backends.fp32_precision = "ieee"'
     tensorflow = "TensorFlow: enable_tensor_float_32_execution(False)"
-    return Words(
-        f"{text} or float16, and of many real bugs."
-        f" Try without TF32 ({switch}; {OTHER_STACKS}; {tensorflow})."
-    )
+    return Words(f"{text} or float16. Try without TF32 ({switch}; {OTHER_STACKS}; {tensorflow}).")
 
 
 @topic

@@ -27,7 +27,8 @@ def undecided(measures: Measures) -> Finding:
         "notes": notes,
     }
     if notes and notes[0]["finding"] == "log_size_lead":
-        facts["symptom"] = f"errors of the size of {notes[0]['format']}"
+        facts["lead"] = notes[0]["format"]
+        facts["symptom"] = f"errors of the size of {facts['lead']}"
     return Finding("undecided", None, "log_undecided", facts)
 
 

@@ -55,8 +55,9 @@ class Measures:
     def max_rel(self) -> float | None:
         if self.message.figures.get("max_rel"):  # zero is a figure that was cut or too short
             return self.message.figures["max_rel"]
-        if self.is_whole and self.failing:
-            return max(_ratio(p.error + p.slack, size(p.expected)) for p in self.failing)
+        # Printing may hide which elements fail; then any may.
+        if self.is_whole and (suspects := self.failing or [p for p in self.finite if p.expected]):
+            return max(_ratio(p.error + p.slack, size(p.expected)) for p in suspects)
         return None
 
     @cached_property
@@ -101,6 +102,13 @@ class Measures:
         named, default = format_of(self.dtype), format_of(self.message.default_dtype)
         if self.message.dtype:
             return named
+        # A name may tell of something else than the result, as test_sqrt_via_float32 does.
+        expects_float64 = 0 < (self.rtol or 1) < FLOAT32.unit / 1000
+        is_on_grid = self.steps is not None and fits(self.steps.amount, FLOAT32)
+        if default == FLOAT64 and not self.message.from_torch:
+            return FLOAT64
+        if expects_float64 and named == FLOAT32 and not is_on_grid:
+            return FLOAT64
         if named and named.is_float8:
             return None  # that of the inputs; the result is seldom as coarse
         if named and named.is_half and default == FLOAT32 and not self._is_few_steps:
@@ -108,8 +116,7 @@ class Measures:
         if named:
             return named
         # Tests choose tolerances equal to the other defaults too often to go by them.
-        is_telling = default == FLOAT32 or not self.message.from_torch
-        return (default if is_telling else None) or self._format_by_maxima
+        return FLOAT32 if default == FLOAT32 else self._format_by_maxima
 
     @cached_property
     def format(self) -> Format | None:

@@ -42,6 +42,8 @@ def integers(measures: Measures) -> Finding | None:
 
 def rounding(measures: Measures) -> Finding | None:
     format = measures.format
+    if "shown" in measures.message.detail:  # the elements that are not may be far worse
+        return None
     if (ulp := measures.message.ulp) is not None:
         limit = _EACH[is_wide(format)] if format else _EACH[False]
         return _rounding("counted", format, ulp, limit) if ulp <= limit else None

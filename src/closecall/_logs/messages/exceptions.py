@@ -53,7 +53,7 @@ def shortened(text: str, limit: int = _MAX_HEADLINE) -> str:
 def _symptom(name: str, reason: str, is_missing: bool) -> str:
     """The first sentence, without what varies between the tests that one fault breaks."""
     sentence = re.split(r"\. |, see also", reason[: 2 * _MAX_HEADLINE].strip(), maxsplit=1)[0]
-    sentence = _VARYING.sub("_", sentence.rstrip("."))
+    sentence = _VARYING.sub("*", sentence.rstrip("."))
     if is_missing:  # a port lacks hundreds of kernels, and they are one piece of work
-        sentence = _QUOTED.sub("_", sentence)
+        sentence = _QUOTED.sub("*", sentence)
     return shortened(f"{name}: {sentence}" if sentence else name, _MAX_SYMPTOM)

@@ -28,6 +28,7 @@ _ULP = re.compile(rf"ULP \(max (?:difference )?is ({NUMBER})")
 _PAIR = re.compile(r"\]: (\S+) \(ACTUAL\), (\S+) \(DESIRED\)")
 _SIDES = re.compile(r"(?<!\S)(?:x|ACTUAL): "), re.compile(r"(?<!\S)(?:y|DESIRED): ")
 _ATTRIBUTE = re.compile(r"\((shape|dtype)s (\([\d, L]*\)|\w+),? (\([\d, L]*\)|\w+) mismatch\)")
+_DECIMALS = re.compile(r"almost equal to (\d{1,2}) decimals")
 _SHAPE = re.compile(r"shape ?= ?(\([\d, ]*\))")
 
 
@@ -81,4 +82,7 @@ def _side(label: re.Pattern[str], text: str) -> Values | None:
         return None
     rest = text[found.end() :]
     # assert_almost_equal and assert_equal print a scalar bare, and in full.
-    return scalar(rest.partition(" ")[0]) if re.match(NUMBER, rest) else values_at(rest)
+    if re.match(NUMBER, rest):
+        return scalar(rest.partition(" ")[0])
+    asked = _DECIMALS.search(text)  # assert_almost_equal prints as many as it checked
+    return values_at(rest, decimals=int(asked[1]) if asked else 6)

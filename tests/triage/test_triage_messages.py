@@ -1,0 +1,225 @@
+"""The messages of libraries that are not installed, written from their templates."""
+
+import pytest
+from triage_tools import only, read_text
+
+OLD_TORCH = (
+    "AssertionError: False is not true : Tensors failed to compare as equal! With rtol=1.3e-06 and"
+    " atol=1e-05, found {} element(s) (out of 400) whose difference(s) exceeded the margin of error"
+    " (including {} nan comparisons). The greatest difference was {} ({} vs. {}), which occurred at"
+    " index (3, 1)."
+)
+NUMPY = (
+    "AssertionError: \nNot equal to tolerance rtol={}, atol={}\n{}\n x: array({})\n y: array({})"
+)
+TENSORFLOW = """AssertionError:
+Not equal to tolerance rtol=1e-06, atol=1e-06
+Mismatched value: a is different from b.
+not close where = (array([0, 2, 7]),)
+not close lhs = [-1.25  3.5  -0.75]
+not close rhs = [ 1.25 -3.5   0.75]
+not close dif = [2.5 7.  1.5]
+not close tol = [2.25e-06 4.50e-06 1.75e-06]
+dtype = float32, shape = (64,)
+Mismatched elements: 3 / 64 (4.69%)
+Max absolute difference: 7.
+Max relative difference: 2.
+ x: array([-1.25,  0.  ,  3.5 ,...
+ y: array([ 1.25,  0.  , -3.5 ,...
+"""
+IREE_CHECK = """[ RUN      ] module.scan
+runtime/src/iree/modules/check/module.cc:400: Failure
+Failed
+Expected near equality of these values. Contents does not match.
+  lhs:
+    2x3xf16=[1 4 2][5 3 6]
+  rhs:
+    2x3xf16=[1 2 3][4 5 6]
+[  FAILED  ] module.scan, where GetParam() = 0 (3 ms)
+[  FAILED  ] 1 test, listed below:
+[  FAILED  ] module.scan, where GetParam() = 0
+"""
+GOOGLETEST = """[ RUN      ] Gemm.Small
+gemm_test.cc:40: Failure
+The difference between got[i] and due[i] is 0.25, which exceeds limit, where
+got[i] evaluates to 1.25,
+due[i] evaluates to 1.5, and
+limit evaluates to 0.001.
+[  FAILED  ] Gemm.Small (1 ms)
+"""
+
+
+def jax(tangent, differences):
+    return NUMPY.format(
+        0.004, 0.004, "JVP tangent", f"{tangent}, dtype=float32", f"{differences}, dtype=float32"
+    )
+
+
+def jacobians(numerical, analytical, dtype=", dtype=torch.float64"):
+    return (
+        "RuntimeError: Jacobian mismatch for output 0 with respect to input 0,\n"
+        f"numerical:tensor({numerical}{dtype})\nanalytical:tensor({analytical}{dtype})\n"
+    )
+
+
+CASES = {
+    "old torch, two steps": (
+        OLD_TORCH.format(2, 0, 2.0**-15, 201.3000030517578 + 2.0**-15, 201.3000030517578),
+        ("rounding", None),
+        {"mismatched": 2, "total": 400, "max_abs": 2.0**-15, "atol": 1e-5, "rtol": 1.3e-6},
+    ),
+    "old torch, gross": (OLD_TORCH.format(390, 0, 2.7, -1.5, 1.2), ("bug", None), {"max_abs": 2.7}),
+    "old torch, NaN": (OLD_TORCH.format(9, 9, "nan", "nan", 1.2), ("bug", "non-finite"), {}),
+    "old assert_allclose": (
+        "AssertionError: Not within tolerance rtol=0.0001 atol=1e-05 at input[0, 2] (0.51 vs. 0.5)"
+        " and 6 other locations (7.00%)",
+        ("undecided", None),
+        {"mismatched": 7, "atol": 1e-5, "rtol": 1e-4},
+    ),
+    "oldest torch": (
+        "AssertionError: tensor(0.0021, device='cuda:0') not less than or equal to 1e-05 : ",
+        ("undecided", None),
+        {"max_abs": 0.0021, "atol": 1e-5},
+    ),
+    "old NumPy": (
+        NUMPY.format(
+            1e-7,
+            0,
+            "(mismatch 50.0%)",
+            "[4.000001, 2.5], dtype=float32",
+            "[4., 2.5], dtype=float32",
+        ),
+        ("rounding", None),
+        {"rtol": 1e-7, "atol": 0},
+    ),
+    "NumPy, an offset": (
+        NUMPY.format(1e-7, 0, "Mismatch: 100%", "[1.75, 2.5 , 9.25]", "[1.5 , 2.25, 9.  ]"),
+        ("bug", "offset"),
+        {},
+    ),
+    "NumPy, unwritten memory": (
+        NUMPY.format(1e-7, 0, "", "[4.6e-310, 4.6e-310]", "[0.25, 0.75]"),
+        ("bug", None),
+        {},
+    ),
+    "NumPy, NaN on both sides": (
+        NUMPY.format(1e-7, 0, "Max absolute difference: nan", "[nan, nan]", "[nan, nan]"),
+        ("ill-posed", "non-finite"),
+        {},
+    ),
+    "NumPy, shapes": (
+        "Arrays are not equal\n\n(shapes (2, 3), (3, 2) mismatch)",
+        ("bug", "shape"),
+        {},
+    ),
+    "TensorFlow": (TENSORFLOW, ("bug", "sign"), {"mismatched": 3, "max_abs": 7, "max_rel": 2}),
+    "JAX, a wrong tangent": (jax("[0.91, 0.12, 0.4]", "[0.21, 0.65, 0.9]"), ("bug", None), {}),
+    "JAX, noise": (jax("[1.512, 0.3, 2.]", "[1.523, 0.3, 2.]"), ("undecided", None), {}),
+    "JAX, a jump": (jax("[0.91, 0.12]", "[4100.5, -2950.2]"), ("ill-posed", "kink"), {}),
+    "IREE, a check": (IREE_CHECK, ("bug", "layout"), {}),
+    "IREE, the first wrong element": (
+        "[FAILED] result[0]: element at index 7 (3.00195) does not match the expected (3);"
+        " expected that the view is equal to contents of a view of 4x64xf16",
+        ("undecided", None),
+        {},
+    ),
+    "googletest": (GOOGLETEST, ("undecided", None), {"max_abs": 0.25, "atol": 0.001}),
+    "gradcheck, NaN in both": (
+        jacobians("[[nan+nanj, 0.+0.j]]", "[[nan+nanj, 1.+0.j]]"),
+        ("ill-posed", "non-finite"),
+        {},
+    ),
+    "gradcheck, a NaN gradient": (
+        jacobians("[[2., 0.]]", "[[nan, 0.]]"),
+        ("bug", "non-finite"),
+        {},
+    ),
+    "gradcheck, a conjugate": (
+        jacobians("[[0.5000+1.2000j, 0.7000-0.3000j]]", "[[0.5000-1.2000j, 0.7000+0.3000j]]"),
+        ("bug", "conjugate"),
+        {},
+    ),
+    "gradcheck, a random function": (
+        jacobians("[[31417.2, -92711.5], [120555.1, 77001.9]]", "[[2., 0.], [0., 2.]]"),
+        ("ill-posed", "random"),
+        {},
+    ),
+    "gradcheck in float32": (
+        jacobians("[[0.4172, 0.0000], [0.0000, 0.8643]]", "[[0.4251, 0.], [0., 0.8712]]", ""),
+        ("ill-posed", "ill-conditioned"),
+        {},
+    ),
+    "gradcheck, a factor of 2 is no kink": (
+        jacobians("[[0.3100, 0.4700, 0.9200]]", "[[0.6200, 0.9400, 1.8400]]"),
+        ("bug", "scale"),
+        {},
+    ),
+    "unittest": (
+        "AssertionError: 0.31 != 0.3 within 7 places (0.010000000000000009 difference)",
+        ("undecided", None),
+        {"max_abs": 0.010000000000000009},
+    ),
+    "approx": ("E   assert 4.5 == 1.5 ± 1.5e-06", ("bug", None), {"atol": 1.5e-6}),
+    "a segmentation fault": ("Fatal Python error: Segmentation fault", ("error", None), {}),
+    "a missing kernel": (
+        "jaxlib.xla_extension.XlaRuntimeError: UNIMPLEMENTED: no complex convolution",
+        ("unsupported", None),
+        {},
+    ),
+    "Python's own unsupported": (
+        "TypeError: unsupported operand type(s) for +: 'int' and 'NoneType'",
+        ("error", None),
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize(("text", "answer", "figures"), CASES.values(), ids=CASES)
+def test_a_message_is_read_and_judged(text, answer, figures):
+    entry = only(text)
+    assert (entry.verdict.kind, entry.verdict.cause) == answer
+    assert entry.figures.items() >= figures.items()
+    assert entry.verdict.summary in str(entry.verdict)
+
+
+def test_googletest_names_the_test_and_iree_the_dtype():
+    assert (only(IREE_CHECK).test, only(IREE_CHECK).dtype) == ("module::scan", "float16")
+    assert only(GOOGLETEST).test == "Gemm::Small"
+
+
+def test_pytorchs_own_advice_names_the_test_and_its_sample():
+    entry = only(
+        "Exception: Scalars are not close!\n\nCaused by sample input at index 4: SampleInput("
+        'input=Tensor[size=(), device="mps:0", dtype=torch.float16], args=())\n\n'
+        "To execute this test, run the following from the base repo dir:\n"
+        "    PYTORCH_OPINFO_SAMPLE_INPUT_INDEX=4 python test/test_ops.py TestA.test_b\n"
+    )
+    assert (entry.device, entry.dtype) == ("mps", "float16")
+    assert entry.verdict.evidence["command"] == (
+        "PYTORCH_OPINFO_SAMPLE_INPUT_INDEX=4 pytest --closecall test/test_ops.py::TestA::test_b"
+    )
+
+
+def test_a_crashed_worker_fails_its_test():
+    entry = only(
+        "_____ tests/test_a.py _____\n"
+        "[gw1] linux -- Python 3.11.7 /usr/bin/python\n"
+        "worker 'gw1' crashed while running 'tests/test_a.py::test_sort[8]'\n"
+        "=== short test summary info ===\n"
+        "FAILED tests/test_a.py::test_sort[8]\n"
+        "=== 1 failed, 3 passed in 1.00s ===\n"
+    )
+    assert (entry.test, entry.verdict.kind) == ("tests/test_a.py::test_sort[8]", "error")
+
+
+def test_a_test_that_passes_when_run_again_has_not_failed():
+    log = (
+        "=== test session starts ===\n=== RERUNS ===\n___ test_flaky ___\nE   ValueError: once\n"
+        "=== 1 passed, 1 rerun in 1.00s ===\n"
+    )
+    assert read_text(log).entries == []
+
+
+def test_source_code_that_quotes_a_message_is_no_failure():
+    source = 'except RuntimeError:\n    raise AssertionError("Tensor-likes are not close!")\n'
+    assert read_text(source).entries == []
