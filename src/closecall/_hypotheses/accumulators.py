@@ -34,7 +34,7 @@ _MIN_TELLING_SUMS = 8
 def long_guesses(case: Case) -> Iterator[Guess]:
     """Those that a total which is merely stored in 16 bits does not rival."""
     for guess in guesses(case, _MIN_TELLING_STEPS):
-        if sum(node.results[0].size for node in guess.changes) < _MIN_TELLING_SUMS:
+        if max(node.results[0].size for node in guess.changes) < _MIN_TELLING_SUMS:
             continue
         store = partial(narrow_result, FORMATS[guess.finding.facts["format"]])
         rival = case.predict(dict.fromkeys(guess.changes, store))

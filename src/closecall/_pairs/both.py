@@ -14,6 +14,7 @@ from .._verdict import Finding, Verdict
 from .casts import Casts
 from .comparison import Comparison
 from .conclusion import conclude
+from .draws import unshared_draw
 from .hearing import Court, Hearing, where_of
 from .inputs import from_shared_inputs
 from .mathematics import distance, exact_result, leeway, parting, typed_digits
@@ -110,10 +111,9 @@ def _other_mathematics(
     sides: tuple[Side, Side], crossed: Hearing, places: list[Source | None], share: float
 ) -> Verdict:
     verdict = crossed.verdict
-    draws = [leaf for side in sides for leaf in side.private if leaf.role == "random"]
-    if draws and all(any(leaf.role == "random" for leaf in side.private) for side in sides):
-        where = where_of(draws[-1].source)
-        return overruled(verdict, Finding("ill-posed", "random", "own_draws", {}, True, where))
+    if draw := unshared_draw(*sides):
+        finding = Finding("ill-posed", "random", "own_draws", where=where_of(draw.source))
+        return overruled(verdict, finding)
     if verdict.cause == "kink":
         return verdict
     # The test's own lines hold the reference more often than the fault.
@@ -141,13 +141,17 @@ def _unless_unstable(
 ) -> Hearing:
     """A formula that cancels is within its own rounding. The other side's shows what it loses."""
     own, side, other = hearings[index], sides[index], sides[1 - index]
-    there, better = hearings[1 - index].other_tally, hearings[1 - index].tally
     is_narrower = Casts.of(side.program).working.eps > Casts.of(other.program).working.eps
-    if there is None or better is None or is_narrower or not other.computes:
+    there = hearings[1 - index].other_tally
+    if there is None or there.rms_z < _NOISIER or is_narrower or not other.computes:
         return own
+    # Once more, since the other side may have run in a wider dtype than its formula needs.
+    if (crossed := court.measure(side, other)) is None:
+        return own
+    profile, tally = crossed.samplers[0].profile(), crossed.tallies[0]
+    allowed = float(finite(finite(profile.sigma).norm() / finite(profile.size).norm()))
     # In the norm too: elements near zero may be far out in sigma, and matter to nobody.
-    allowed = max(better.relative_error / min(max(better.rms_z, 0.1), 1), side.format.unit)
-    times = min(there.rms_z, there.relative_error / allowed)
+    times = min(tally.rms_z, tally.relative_error / max(allowed, side.format.unit))
     if times < _NOISIER:
         return own
     verdict = court.hear(side, other, other).verdict

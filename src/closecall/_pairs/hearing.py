@@ -55,9 +55,11 @@ class Court:
         program = with_inputs_cast(home.program, format)
         return self._hear(side.tensor, home.tensor, program, home.span, request)
 
-    def fits(self, side: Side, home: Side) -> bool:
+    def measure(self, side: Side, home: Side) -> Examination | None:
+        """A hearing's figures, with no diagnosis."""
         trial = self._trial(home.program, home.tensor, home.span, self.request)
-        return self._passed(trial, side.tensor) is not None
+        _passes(trial, side.tensor)
+        return trial.examination
 
     def reads_floats(self, span: range) -> bool:
         return any(moment in span for moment in self.history.float_reads)
@@ -68,9 +70,9 @@ class Court:
         trial, casts = self._trial(program, other, span, request), Casts.of(program)
         if casts.lossy:
             ideal = self._trial(without_losses(program, casts), other, span, request)
-            if self._passed(ideal, tensor):
+            if _passes(ideal, tensor):
                 trial = ideal
-            elif ideal.examination and self._passed(trial, tensor):
+            elif ideal.examination and _passes(trial, tensor):
                 return Hearing(_lossy_cast(casts, ideal), ideal.examination, None)
         return Hearing(trial.verdict({(): tensor}), trial.examination, trial.fit)
 
@@ -88,11 +90,12 @@ class Court:
         )
         return Trial(tape, request, SEED)
 
-    def _passed(self, trial: Trial, tensor: Tensor) -> Examination | None:
-        if (actual := comparable(tensor, trial.tape.program.outputs[0])) is None:
-            return None
-        trial.examination = trial.examine([actual])
-        return trial.examination if trial.examination.passes else None
+
+def _passes(trial: Trial, tensor: Tensor) -> bool:
+    if (actual := comparable(tensor, trial.tape.program.outputs[0])) is None:
+        return False
+    trial.examination = trial.examine([actual])
+    return trial.examination.passes
 
 
 def _lossy_cast(casts: Casts, ideal: Trial) -> Verdict:

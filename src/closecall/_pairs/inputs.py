@@ -67,7 +67,9 @@ def _before_upcasts(value: Value) -> Value:
 def _prepared(program: Program, known: set[Value], fed: Fed, compared_eps: float) -> set[Value]:
     """`known`, and what the test only does to make its data ready."""
     inputs = {*map(_before_upcasts, known), *program.leaves}
-    lines = {leaf: (leaf.source.file, leaf.source.line) for leaf in program.leaves if leaf.source}
+    lines = {
+        leaf: (leaf.draw.source.file, leaf.draw.source.line) for leaf in program.leaves if leaf.draw
+    }
     ends = {value for output in program.outputs for value in ends_of(output)}
     for node in program.nodes:
         if not inputs.issuperset(node.inputs) or not ends.isdisjoint(node.results):
@@ -110,5 +112,4 @@ def _starting_at(inputs: set[Value], programs: list[Program]) -> list[Program]:
     for value, data in zip(needed, evaluate_as_recorded(Program(needed)), strict=True):
         is_literal = value.node is None and value.role == "constant" and value.size <= 1
         marks[value].data, marks[value].role = data, "constant" if is_literal else "input"
-        marks[value].source = value.source
     return cut

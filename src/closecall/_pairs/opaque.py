@@ -11,6 +11,7 @@ from .._verdict import Finding, Verdict
 from .casts import Casts
 from .comparison import Comparison
 from .conclusion import conclude
+from .draws import is_mask
 from .graph import ends_of, values_of
 from .hearing import Court, Hearing, where_of
 from .inputs import Fed, from_kernel_inputs, surely_fed
@@ -19,7 +20,6 @@ from .sides import Side, Sight, holds_exactly
 
 # One quick lane may understate sigma, so the reference gets a hearing only well beyond it.
 _LOSSY_EXCESS = 2.0
-_MASK_DRAWS = ("bernoulli", "native_dropout", "rrelu_with_noise")
 # Typed values with fewer significant digits than this are round numbers, and meant exactly.
 _MIN_DIGITS = 3
 # Fewer values than this can all end at the same decimal by chance.
@@ -31,9 +31,7 @@ def judge_opaque(
 ) -> Verdict | None:
     """None if they differ, and the opaque part of the reference may be why."""
     fed = comparison.history.fed
-    masks = [
-        v for v in reference.private if v.source and v.source.op in _MASK_DRAWS and v not in fed
-    ]
+    masks = [v.draw for v in reference.private if v.draw and is_mask(v.draw) and v not in fed]
     # What the kernel was handed too is an input, wherever it came from.
     unknown = [v for v in reference.private if v.role == "opaque" and v not in fed]
     kernel, home, heard = _hear_kernel(kernel, reference, fed, court)
@@ -83,7 +81,8 @@ def _hear_kernel(
     # If no call was seen, a narrow result is the only sign that the inputs were cast too.
     formats = [kernel.format] if narrowed is None else narrowed
     format = coarsest(working, *(each for each in formats if not each.is_float8))
-    if format.eps <= working.eps or (narrowed is None and court.fits(kernel, home)):
+    plain = court.measure(kernel, home) if narrowed is None and format.eps > working.eps else None
+    if format.eps <= working.eps or (plain and plain.passes):
         return kernel, home, court.hear(kernel, home, home)
     heard = court.hear_narrowed(kernel, home, format)
     verdict = with_note(heard.verdict, "narrow_inputs", side=kernel.name, dtype=format.name)

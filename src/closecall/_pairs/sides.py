@@ -136,7 +136,7 @@ def _same_data(first: Value, second: Value) -> bool:
 
 def _with_private(side: Side, other: Side) -> Side:
     # Two results that happen to be equal are still no input.
-    shared = set(other.program.leaves) if side.computes or other.computes else set()
+    shared = {v for v in other.program.leaves if v.draw or side.computes or other.computes}
     return replace(side, private=tuple(v for v in side.program.leaves if v not in shared))
 
 

@@ -97,11 +97,13 @@ class FirstRun:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
         try:
             result = yield
-        except session.Failed:  # as after -x
+        except session.Failed as failed:  # as after -x
+            stop = failed
+        else:
             self._run_again()
-            raise
-        self._run_again()
-        return result
+            return result
+        self._run_again()  # out here, or `stop` would be the context of all that the tests raise
+        raise stop
 
     def _run_again(self) -> None:
         failed = list(self._failed.values())

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import PurePath
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 _LIBRARIES = ("torch", "numpy", "closecall", "unittest", "_pytest", "pluggy", "contextlib")
 _COMPARING_MODULES = ("torch.testing._comparison", "torch.autograd.gradcheck", "numpy.testing")
@@ -107,6 +107,7 @@ def _behind(place: Place) -> list[ast.stmt | ast.expr]:
     scope = next(
         (each for each in reversed(around) if isinstance(each, ast.FunctionDef)), around[0]
     )
+    found += [each.test for each in ast.walk(scope) if _leaves_before(each, place.line)]
     names = {name for each in found for name in _names(each)}
     earlier = [each for each in ast.walk(scope) if isinstance(each, ast.Assign | ast.AugAssign)]
     for each in sorted(earlier, key=lambda each: -each.lineno):
@@ -119,6 +120,12 @@ def _behind(place: Place) -> list[ast.stmt | ast.expr]:
             found.append(each)
             names = names - written | set(_names(each.value))
     return found
+
+
+def _leaves_before(node: ast.AST, line: int) -> TypeGuard[ast.If]:
+    """As in `if allclose(a, b): return`."""
+    is_earlier = isinstance(node, ast.If) and (node.end_lineno or line) < line
+    return is_earlier and isinstance(node.body[-1], ast.Return | ast.Continue)  # type: ignore[attr-defined]
 
 
 def _covers(statement: ast.stmt, line: int) -> bool:

@@ -114,7 +114,8 @@ class Listener:
     ) -> None:
         """`how` holds the fields of a `Comparison`."""
         with self.taking_down():
-            if self.on_pass or not passed:
+            # `equal(x, x)` is a way to look for NaN.
+            if (self.on_pass or not passed) and values[0] is not values[1]:
                 self.heard(self.check_of(self.operands(values), call, **how), passed)
             if self.recording and passed:
                 self.recording.close_round()

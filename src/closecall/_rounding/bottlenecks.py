@@ -39,7 +39,8 @@ def without_bottlenecks(program: Program, terms: Terms) -> Program:
 def _stand_in(value: Value, storage: Storage, terms: Terms) -> Value | None:
     format = storage.stored(value)
     own = replace(terms, formats=[format])
-    parts, shortfall, bias = [], 1.0, 0.0
+    parts: list[tuple[Tensor, Tensor]] = []
+    shortfall, bias = 1.0, 0.0
     for chunk in chunks(Program([value])):
         (gauge,) = gauges(chunk.program, own, Effort(1, thorough=False))
         if not parts:  # one thorough look shows what the quick ones leave out

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -27,7 +27,7 @@ class Value:
     node: "Node | None" = field(default=None, repr=False)
     data: torch.Tensor | None = field(default=None, repr=False)
     role: Role | None = None
-    source: "Source | None" = field(default=None, repr=False)  # of a draw
+    draw: "Draw | None" = field(default=None, repr=False)
 
     @classmethod
     def leaf(cls, data: torch.Tensor, role: Role) -> "Value":
@@ -52,6 +52,13 @@ class Source:
     module: str | None = None  # the dotted name within the outermost module
     part: int = 0  # which primitive of a fused op
     is_declared: bool = False  # in a test: by its own code or by autocast, so a cast is meant
+
+
+class Draw(NamedTuple):
+    """Where and when random numbers were drawn."""
+
+    source: Source
+    moment: int
 
 
 @dataclass(eq=False)

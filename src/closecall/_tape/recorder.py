@@ -8,7 +8,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import schemas
 from .memory import Memory
-from .program import Node, Op, Program, Source, Value, argument, call, leaves, op_name, substitute
+from .program import (
+    Draw,
+    Node,
+    Op,
+    Program,
+    Source,
+    Value,
+    argument,
+    call,
+    leaves,
+    op_name,
+    substitute,
+)
 from .sources import Sources
 
 aten = torch.ops.aten
@@ -193,7 +205,7 @@ class Recorder(TorchDispatchMode):
         def frozen(tensor: Tensor) -> Value:
             is_fused = node.get("dropout_p") is not None  # the mask never leaves the kernel
             value = Value.leaf(tensor.detach().clone(), "opaque" if is_fused else "random")
-            value.source = node.source
+            value.draw = Draw(node.source, node.serial)
             return value
 
         values = {id(tensor): frozen(tensor) for tensor in (*returned, *written)}

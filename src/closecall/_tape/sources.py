@@ -14,6 +14,8 @@ from .program import Op, Source, op_name
 IsOwn = Callable[[CodeType], bool]  # whether this is a test's own code
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
+# No user code lies beyond these: our own entry, and those by which pytest runs a test.
+_ENTRIES = ("run_reference", "pytest_pyfunc_call", "call_fixture_func", "pytest_runtest_call")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
@@ -27,7 +29,7 @@ class Sources:
     def of(self, op: Op) -> Source:
         frame: Any = sys._getframe(1)
         user, calls = None, []
-        while frame is not None and frame.f_code.co_name != "run_reference":
+        while frame is not None and frame.f_code.co_name not in _ENTRIES:
             if frame.f_code is _MODULE_CALL:
                 calls.append(frame)
             elif user is None and not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):

@@ -18,6 +18,8 @@ from .profile import Profile, Sampler
 _TELLING_FREEDOM = 256
 # Enough for a rough spread, at under twice the cost of the longest look at a small program.
 _DRAWS = 6
+# A node takes about a millisecond in eight lanes, however small it is.
+_MAX_NODES = 500
 # Inputs with a structure, such as orthogonal ones, give a noise that no draw comes this near.
 _UNLIKE = 2.0
 
@@ -31,7 +33,9 @@ def other_draws(
 
     `freedom` is the least number of independent errors that any output holds.
     """
-    if freedom >= _TELLING_FREEDOM or any(terms.is_large for _, terms in programs):
+    if freedom >= _TELLING_FREEDOM or any(
+        t.is_large or len(p.nodes) > _MAX_NODES for p, t in programs
+    ):
         return []
     inputs = {v: None for program, _ in programs for v in program.leaves if _can_be_drawn(v)}
     generator = torch.Generator().manual_seed(programs[0][1].seed)

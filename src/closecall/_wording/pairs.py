@@ -98,7 +98,8 @@ def other_mathematics(facts: Facts) -> Words:
     hint = f" Taking expected as right: {facts['looks_like']}" if "looks_like" in facts else ""
     return Words(
         f"The two sides compute different things: their exact results differ {size}.{hint}",
-        "No tolerance is right for this. Compare the formulas where they part.",
+        "Compare the formulas where they part. If one is meant to approximate the other, its"
+        " method must set the tolerance.",
     )
 
 

@@ -1,0 +1,195 @@
+"""Each name starts with the kind that it must get."""
+
+import unittest
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import under_test as k
+from numpy.testing import assert_allclose, assert_almost_equal
+from torch.autograd import gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+SHARED = np.random.default_rng()
+EXACTLY = {"rtol": 0, "atol": 0}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def operands():
+    return torch.randn(16, 1024), torch.randn(1024, 16)
+
+
+@pytest.fixture(scope="module")
+def weight():
+    torch.seed()
+    return torch.randn(1024, 16)
+
+
+def test_rounding_opaque(operands):
+    assert_close(k.serial_matmul(*operands), torch.mm(*operands), **EXACTLY)
+
+
+def test_rounding_both_in_torch(operands):
+    assert torch.allclose(k.split_matmul(*operands), torch.mm(*operands), **EXACTLY)
+
+
+def test_rounding_unseeded(weight):
+    x = torch.from_numpy(SHARED.standard_normal((16, 1024), np.float32))
+    assert_close(k.serial_matmul(x, weight), x @ weight, **EXACTLY)
+
+
+def test_rounding_numpy_copies(operands):
+    actual, expected = k.split_matmul(*operands), torch.mm(*operands)
+    assert_allclose(np.array(actual.tolist()), expected.numpy().astype(np.float64))
+
+
+def test_rounding_number(operands):
+    actual, expected = k.split_matmul(*operands), torch.mm(*operands).double()
+    assert_almost_equal(actual.sum().item(), expected.sum().item(), decimal=12)
+
+
+def test_rounding_absolute_difference(operands):
+    error = (k.serial_matmul(*operands) - torch.mm(*operands)).abs().max().item()
+    assert error < 1e-7
+
+
+def test_rounding_helper_that_returns_early(operands):
+    k.assert_same(k.split_matmul(*operands), torch.mm(*operands))
+
+
+def test_rounding_after_an_expected_failure(operands):
+    expected = torch.mm(*operands)
+    assert not torch.allclose(k.short_matmul(*operands), expected)
+    is_close = torch.isclose(k.serial_matmul(*operands), expected, **EXACTLY).all()
+    assert is_close
+
+
+def test_rounding_inputs_cast_by_the_test(operands):
+    a, b = operands
+    assert_close(k.serial_matmul(a.half(), b.half()).float(), a @ b)
+
+
+def test_rounding_against_float64(operands):
+    a, b = (each.bfloat16() for each in operands)
+    assert_close(k.serial_matmul(a, b).double(), a.double() @ b.double())
+
+
+def test_rounding_same_op_in_float64():
+    x = torch.randn(4000) * 5
+    assert_close(x.digamma().double(), x.double().digamma(), **EXACTLY)
+
+
+def test_rounding_unannounced_write():
+    x = torch.randn(512)
+    assert_close(k.unannounced_scale(x, 2), (2 * x).exp(), **EXACTLY)
+
+
+def test_rounding_custom_op():
+    x = torch.randn(8, 300)
+    assert_close(k.custom_softmax(x, 1.0), x.softmax(-1), **EXACTLY)
+
+
+def test_rounding_printed_values():
+    printed = [1.0, 1.4142, 1.7321, 2.0, 2.2361, 2.4495, 2.6458, 2.8284, 3.0]
+    assert_close(torch.arange(1.0, 10).sqrt(), torch.tensor(printed))
+
+
+def test_rounding_neither_side_seen():
+    x = np.random.standard_normal(256).astype(np.float32)
+    assert_allclose(x * np.float32(0.1), x / np.float32(10), rtol=0)
+
+
+def test_rounding_gradcheck():
+    x = torch.randn(8, requires_grad=True)
+    gradcheck(lambda x: k.Cube.apply(x, 3.0, 1.0), x)
+
+
+def test_bug_lost_term(operands):
+    assert_close(torch.mm(*operands), k.short_matmul(*operands))
+
+
+def test_bug_behind_rounding(operands):
+    expected = torch.mm(*operands)
+    actual = {"first": k.serial_matmul(*operands), "second": k.short_matmul(*operands)}
+    assert_close(actual, {"first": expected, "second": expected}, **EXACTLY)
+
+
+def test_bug_smaller_than_rounding():
+    x = torch.randn(16, 512).bfloat16()
+    assert_close(k.rms_norm(x, 511), F.rms_norm(x, (512,), eps=1e-6), **EXACTLY)
+
+
+def test_bug_forgotten_bias():
+    layer, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    assert_close(x @ layer.weight.T, layer(x))
+
+
+def test_bug_custom_op():
+    x = torch.randn(8, 300)
+    assert_close(k.custom_softmax(x, 1.001), x.softmax(-1), atol=1e-7, rtol=0)
+
+
+def test_bug_unannounced_write():
+    x = torch.randn(512)
+    assert_close(k.unannounced_scale(x, 2.001), (2 * x).exp())
+
+
+def test_bug_shape(operands):
+    assert_close(torch.mm(*operands)[1:], torch.mm(*operands))
+
+
+def test_bug_second_derivative():
+    x = torch.randn(8, dtype=torch.float64, requires_grad=True)
+    gradgradcheck(lambda x: k.Cube.apply(x, 3.0, 0.9), x)
+
+
+def test_bug_gradient_of_held_parameters():
+    layer, x = torch.nn.Linear(3, 3), torch.randn(2, 3)
+    gradcheck(lambda *_: k.Cube.apply(layer(x), 3.03, 1.0), tuple(layer.parameters()))
+
+
+def test_precision_loss_cast(operands):
+    assert_close(k.matmul_through_half(*operands), torch.mm(*operands))
+
+
+def test_precision_loss_unstable():
+    x = 100 + torch.randn(32, 256)
+    assert_close(k.one_pass_variance(x).double(), x.double().var(-1, correction=0))
+
+
+def test_ill_posed_own_weights():
+    x = torch.randn(4, 8)
+    assert_close(torch.nn.Linear(8, 8)(x), torch.nn.Linear(8, 8)(x))
+
+
+def test_ill_posed_estimate():
+    a = torch.randn(8, 8)
+    assert_close(k.estimated_trace(a), (a @ a).trace())
+
+
+def test_ill_posed_nan_on_both_sides():
+    x = torch.randn(64)
+    assert_close(x.sqrt(), x**0.5)
+
+
+def test_undecided_dtype(operands):
+    assert_close(torch.mm(*operands).double(), torch.mm(*operands))
+
+
+def test_undecided_another_assertion(operands):
+    assert not torch.allclose(k.serial_matmul(*operands), torch.mm(*operands), **EXACTLY)
+    assert operands[0].abs().max() == 0
+
+
+class Subtests(unittest.TestCase):
+    def test_subtests(self):
+        a, b = torch.randn(16, 1024), torch.randn(1024, 16)
+        for kernel in (k.serial_matmul, k.short_matmul):
+            with self.subTest(kernel=kernel.__name__):
+                assert_close(kernel(a, b), a @ b, **EXACTLY)

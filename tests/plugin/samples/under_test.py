@@ -1,0 +1,80 @@
+"""Code under test: kernels that PyTorch cannot see into, and ports that it can."""
+
+import ctypes
+
+import numpy as np
+import torch
+
+
+def array(x):
+    return x.detach().float().numpy()
+
+
+def serial_matmul(a, b):
+    total = np.add.accumulate(array(a)[:, :, None] * array(b), axis=1)[:, -1]
+    return torch.from_numpy(total).to(a.dtype)
+
+
+def short_matmul(a, b):
+    return serial_matmul(a[:, :-1], b[:-1])
+
+
+def unannounced_scale(x, factor):
+    """As a C extension does: no op and no call to data_ptr shows the write."""
+    out = torch.zeros_like(x)
+    pointers = (each.untyped_storage().data_ptr() for each in (x, out))
+    source, target = ((ctypes.c_float * x.numel()).from_address(each) for each in pointers)
+    np.ctypeslib.as_array(target)[:] = np.exp(np.ctypeslib.as_array(source)) ** factor
+    return out
+
+
+@torch.library.custom_op("samples::softmax", mutates_args=())
+def custom_softmax(x: torch.Tensor, temperature: float) -> torch.Tensor:
+    weights = np.exp(x.numpy() / np.float32(temperature))
+    return torch.from_numpy(weights / weights.sum(-1, keepdims=True))
+
+
+def split_matmul(a, b):
+    return sum(x @ y for x, y in zip(a.chunk(4, 1), b.chunk(4, 0), strict=True))
+
+
+def matmul_through_half(a, b):
+    narrow = a.half()
+    return narrow.float() @ b
+
+
+def one_pass_variance(x):
+    return x.square().mean(-1) - x.mean(-1).square()
+
+
+def rms_norm(x, divisor):
+    squares = x.float().square().sum(-1, keepdim=True)
+    mean = squares / divisor
+    return (x * (mean + 1e-6).rsqrt()).to(x.dtype)
+
+
+def estimated_trace(a):
+    square = a @ a
+    probes = torch.randn(len(a), 64)
+    return (probes * (square @ probes)).sum(0).mean()
+
+
+def assert_same(actual, expected):
+    if torch.allclose(actual, expected, rtol=0, atol=1e-7):
+        return
+    assert torch.equal(actual, actual)
+    raise AssertionError("they are not the same")
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope, curvature):
+        ctx.save_for_backward(x)
+        ctx.factors = slope, curvature
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,), (slope, curvature) = ctx.saved_tensors, ctx.factors
+        bent = x.detach() + curvature * (x - x.detach())
+        return grad * slope * bent**2, None, None
