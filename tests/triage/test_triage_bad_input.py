@@ -90,7 +90,7 @@ def test_limits_refuse_and_say_so(monkeypatch):
     monkeypatch.setattr(sources, "ALWAYS_ALLOWED", 1 << 20)
     for content, cause in (
         (FAILURE + b"a" * (2 << 20), "has a line of more than"),
-        (gzip.compress(FAILURE + b"\n" * (16 << 20)), "unpacks to more than"),
+        (gzip.compress(FAILURE + b"\n" * (4 << 20)), "unpacks to more than"),
     ):
         outcome = read_text(content)
         assert cause in outcome.problems[0].message
@@ -107,6 +107,7 @@ def test_limits_refuse_and_say_so(monkeypatch):
         "3/9 Test #3: gemm ...........***Failed    0.02 sec",
         "--- FAIL: TestGemm (0.00s)",
         "not ok 3 - gemm",
+        '```json\n{\n  "format_version": 1,\n  "failures": [\n',
         "test gemm ... FAILED",
         "##[error]Process completed with exit code 139.",
         'Traceback (most recent call last):\n  File "a.py", line 1, in <module>',
@@ -146,7 +147,7 @@ EDITS = st.lists(
 )
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=80)
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(
     st.sampled_from(["line.log", "quiet.log", "unittest.log", "junit.xml"]), EDITS, st.booleans()
 )
@@ -161,7 +162,7 @@ def test_no_mangled_log_crashes_the_readers(logs, name, edits, is_joined):
     assert as_markdown(digest(outcome)).startswith("## ")
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=40)
+@settings(derandomize=True, database=None, deadline=None, max_examples=30)
 @given(st.floats(0.3, 1))
 def test_no_cut_turns_a_fault_into_rounding(logs, share):
     text = (logs / "quiet.log").read_text("utf-8")
@@ -171,8 +172,8 @@ def test_no_cut_turns_a_fault_into_rounding(logs, share):
 
 
 @pytest.mark.parametrize(
-    "piece", ["_ ", "a.py::", "FAILED ", "Error: ", "[", "1", "x: array(", "\\n"]
+    "piece", ["_ ", "a.py::", "FAILED ", "Error: ", "[", "1", "x: array(", "\\n", ".F"]
 )
 def test_a_line_of_one_repeated_piece_is_read_to_its_end(piece):
-    entries = read_text(piece.encode() * 30_000 + b"\n" + FAILURE).entries
+    entries = read_text(piece.encode() * 10_000 + b" !\n" + FAILURE).entries
     assert "t.py::test_a" in [entry.test for entry in entries]

@@ -1,6 +1,12 @@
 """The messages of libraries that are not installed, written from their templates."""
 
+import json
+import random
+import re
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from triage_tools import only, read_text
 
 OLD_TORCH = (
@@ -161,6 +167,16 @@ CASES = {
     ),
     "approx": ("E   assert 4.5 == 1.5 ± 1.5e-06", ("bug", None), {"atol": 1.5e-6}),
     "a segmentation fault": ("Fatal Python error: Segmentation fault", ("error", None), {}),
+    "a class with no Error in its name": (
+        'Traceback (most recent call last):\n  File "a.py", line 1\nerrors.OutOfResources: shared',
+        ("error", None),
+        {},
+    ),
+    "an error that was not raised": (
+        "AssertionError: NotImplementedError not raised",
+        ("undecided", None),
+        {},
+    ),
     "a missing kernel": (
         "jaxlib.xla_extension.XlaRuntimeError: UNIMPLEMENTED: no complex convolution",
         ("unsupported", None),
@@ -223,3 +239,30 @@ def test_a_test_that_passes_when_run_again_has_not_failed():
 def test_source_code_that_quotes_a_message_is_no_failure():
     source = 'except RuntimeError:\n    raise AssertionError("Tensor-likes are not close!")\n'
     assert read_text(source).entries == []
+
+
+EXTREMES = [
+    "0",
+    "0.",
+    "1",
+    "-1.",
+    "nan",
+    "inf",
+    "-inf",
+    "1e308",
+    "5e-324",
+    "1e-310",
+    "9" * 25,
+    "1e999",
+]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.sampled_from([text for text, _, _ in CASES.values()]), st.integers().map(random.Random))
+def test_no_numbers_however_extreme_crash_the_inference(text, draw):
+    def changed(number):
+        return draw.choice(EXTREMES) if draw.random() < 0.4 else number[0]
+
+    outcome = read_text(re.sub(r"(?<![\w.])-?\d[\d.]*(?:e-?\d+)?", changed, text))
+    assert len(json.loads(outcome.as_json())["failures"]) == len(outcome.entries)
+    assert all(str(entry.verdict).startswith("closecall: ") for entry in outcome.entries)

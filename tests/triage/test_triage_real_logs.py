@@ -81,7 +81,7 @@ def test_an_opinfo_name_gives_op_device_and_dtype(logs, runner):
     lossy, subtests = sorted(read(logs / f"{runner}.log").entries, key=lambda each: each.test)
     assert (lossy.op, lossy.device, lossy.dtype) == ("nn.functional.silu", "cpu", "float64")
     assert (lossy.verdict.kind, lossy.verdict.cause) == ("precision-loss", "float32")
-    assert lossy.verdict.evidence["command"] == f"pytest --closecall {lossy.test}"
+    assert lossy.verdict.evidence["command"].endswith(f"pytest --closecall {lossy.test}")
     assert subtests.test == "test_ops.py::TestSizes::test_each"
 
 

@@ -108,6 +108,16 @@ def test_a_baseline_tells_each_change():
     assert [test.rpartition("cpu_")[2] for test in gone] == ["d_xpu_float32"]
 
 
+def test_an_undecided_failure_that_grows_tenfold_is_worse():
+    def run(largest):
+        return read_text(opinfo("a", torch_message(3, 64, largest, 0.01))).entries
+
+    changes = [
+        against_baseline(run(each), run(1e-4))[0][0].extras["change"] for each in (3e-4, 3e-3)
+    ]
+    assert changes == ["same", "worse"]
+
+
 def test_with_a_baseline_only_news_shows_and_fails(tmp_path):
     baseline = tmp_path / "baseline.json"
     earlier = read_text(opinfo("flip", GROSS) + opinfo("roll", GROSS) + NEAR)

@@ -26,7 +26,7 @@ _NAMES = {
     Clue.FRAME: re.compile(r"(?:\bin|\bdef) (test(?!_wrapper\b|PartExecutor)\w*)(?:\(|$)"),
     Clue.CLASS: re.compile(r"self = <([\w.-]{1,300}) object"),
     Clue.PROSE: re.compile(
-        r"(?<![\w/\\.-])((?:[A-Z]\w*+\.)?test_(?!wrapper\b)\w++(?:\[\S{1,500}\])?)(?![./\\]\w|\()"
+        r"(?<![\w/\\.-])((?:[A-Z]\w*+\.)?test(?!_wrapper\b|Method|PartExec)[_A-Z]\w++(?:\[\S{1,500}\])?)(?![./\\]\w|\()"
     ),
 }
 _COMMAND = re.compile(
@@ -34,7 +34,7 @@ _COMMAND = re.compile(
 )
 _CRASHED = re.compile(r"crashed while running '(.{1,2000}::.{1,2000})'")
 _SAMPLE = re.compile(
-    r"Caused by \w+ input at index \d+: \w+\(input=(?:TensorList\[)?Tensor\[([^\]]*)\]"
+    r"Caused by \w+ input at index \d+: \w+\(input=(?:TensorList\[)?Tensor\[([^\]]{0,300})\]"
 )
 _DTYPE = re.compile(r"(?:^|, )dtype += (?:torch\.|<class '(?:jax\.)?numpy\.|dtype\('|')(\w+)")
 _DEVICE = re.compile(r"(?:^|, )device += (?:device\(type=)?'([a-z]+)")

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from .cleaning import cleaned, without_prefix
 from .drafts import parts_of
 from .message import Stage
+from .messages.exceptions import ANY_CLASS
 from .runners import Landmark, landmark
 
 _MARGIN = re.compile(r"\s{0,8}E(?:\s+|$)")
+_RAISED = re.compile(rf"assert |{ANY_CLASS}(?:: |$)")
 _LOCATION = re.compile(r"\s*+\S{1,500}\.py:\d+:(?: (?!\w*Warning)|$)")
 # A thousand failures print the same few hundred lines of traceback.
 _REMEMBERED_LINES, _REMEMBERED_LENGTH = 4096, 400
@@ -21,6 +23,11 @@ class Line(NamedTuple):
     landmark: Landmark | None = None
     is_marked: bool = False  # by that margin, the E before an exception's text
     is_location: bool = False  # "file.py:12: ...", which ends a frame
+
+    @property
+    def may_be_raised(self) -> bool:
+        """Whether it is an exception, if it stands where one is due."""
+        return bool(_RAISED.match(self.text)) and (self.is_marked or ": " in self.text)
 
 
 def lines_in(raw: str) -> tuple[Line, ...]:

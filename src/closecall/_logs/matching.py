@@ -1,12 +1,14 @@
 """Within one run, pair each failure's report with the lines that list it."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
+from itertools import islice
 
 from .._report.families import family_of
 from .._report.identity import Identity
 from .context import Clue
 from .message import Form
-from .sightings import Sighting, agree
+from .sightings import MAX_COMPARED, Sighting, agree
 from .traits import op_of
 
 
@@ -37,25 +39,29 @@ def _once_each(listed: list[Sighting]) -> list[Sighting]:
 
 def _match_by_name(reports: list[Sighting], listed: list[Sighting]) -> list[Sighting]:
     """A header lacks its file, so of tests with one name the first goes with the first."""
-    by_name: defaultdict[str, deque[Sighting]] = defaultdict(deque)
+    free: defaultdict[str, deque[Sighting]] = defaultdict(deque)
+    taken: defaultdict[str, deque[Sighting]] = defaultdict(deque)
     for each in listed:
-        by_name[each.test.name if each.test else ""].append(each)
+        free[each.test.name if each.test else ""].append(each)
     for report in reports:
         test = report.test or report.context.likeliest_test
         if test is None:
             continue
-        twins = [
-            each for each in by_name.get(test.name, ()) if each.test and each.test.matches(test)
-        ]
-        free = (each for each in twins if not each.merged_into)
-        if twin := next(free, None):
+        if twin := _first_of(test, free[test.name]):
             if report.test or report.agrees_with(twin):
                 report.absorb(twin)
-        elif twins and report.test:  # a subtest, or a teardown that failed too
-            report.test = twins[-1].test
+                free[test.name].remove(twin)
+                taken[test.name].appendleft(twin)
+        elif report.test and (twin := _first_of(test, taken[test.name])):
+            report.test = twin.test  # a subtest, or a teardown that failed too
         if report.test and (command := report.context.names.get(Clue.COMMAND)):
             report.test = report.test.fuller(command) if command.matches(test) else report.test
     return [each for each in listed if not each.merged_into]
+
+
+def _first_of(test: Identity, namesakes: Iterable[Sighting]) -> Sighting | None:
+    near = islice(namesakes, MAX_COMPARED)
+    return next((each for each in near if each.test and each.test.matches(test)), None)
 
 
 def _match_by_order(nameless: list[Sighting], unreported: list[Sighting]) -> None:
@@ -72,7 +78,11 @@ def _match_by_order(nameless: list[Sighting], unreported: list[Sighting]) -> Non
 def _fit(report: Sighting, listing: Sighting) -> bool:
     if report.message and report.message.form is Form.CRASH:
         return listing.message is None and listing.case is not None
-    return report.agrees_with(listing)
+    # A plain Exception is what a test's helper wraps a failed comparison in.
+    is_wrapped = listing.message and listing.message.headline.startswith("Exception: ")
+    return report.agrees_with(listing) or bool(
+        is_wrapped and report.has_numbers and not listing.has_numbers
+    )
 
 
 def _join_pieces(told: list[Sighting]) -> None:

@@ -5,10 +5,8 @@ from collections.abc import Hashable, Iterator
 from itertools import islice
 
 from .message import Message
-from .sightings import Sighting, agree, reason
+from .sightings import MAX_COMPARED, Sighting, agree, reason
 
-# Failures that share a name or a figure and still differ are rare. This bounds the work if not.
-_MAX_COMPARED = 200
 _REASON_LENGTH = 40  # characters of a headline; a title or a summary line keeps that many
 
 
@@ -32,7 +30,7 @@ def distinct(sightings: list[Sighting]) -> list[Sighting]:
 
 
 def _merge_or_keep(sighting: Sighting, namesakes: list[Sighting]) -> None:
-    for other in islice(reversed(namesakes), _MAX_COMPARED):
+    for other in islice(reversed(namesakes), MAX_COMPARED):
         is_one_test = other.test and sighting.test and other.test.matches(sighting.test)
         if is_one_test and other.agrees_with(sighting):
             other.absorb(sighting)
@@ -66,7 +64,7 @@ def _original(
     guess = sighting.context.likeliest_test
     has_numbers = bool(message.figures or message.expected)
     for mark in marks[:1] if has_numbers else marks:
-        for other in islice(by_mark.get(mark, ()), _MAX_COMPARED):
+        for other in islice(by_mark.get(mark, ()), MAX_COMPARED):
             other_guess = None if other.test else other.context.likeliest_test
             is_other_test = has_numbers and guess and other_guess and guess.name != other_guess.name
             if not is_other_test and agree(other.message, message):

@@ -18,7 +18,9 @@ from .sightings import Sighting
 from .sources import read_inputs
 from .transcript import Transcript
 
-_RESULT = re.compile(r'\s*\{\s*"(?:format_version|audit|failures)"\s*:')
+_RESULT = re.compile(
+    r'\s*\{\s*"(?:format_version|failures|passed|groups|audit|problems|fixed)"\s*:'
+)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """One log's runs of a test runner, each checked against the runner's own tally."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from .._report.identity import Identity
@@ -13,11 +14,14 @@ _SURE_SIGN = re.compile(
     r"Process completed with exit code [1-9]|\*\*\*(?:Failed|Exception|Timeout)|INTERNALERROR>"
     r"|^\s*(?:FAIL: |not ok \d+ (?!.*# TODO)|--- FAIL|\[ *FAILED *\])|\bFAILED in \d"
     r"|(?<![\w.])[1-9]\d* (?:tests? )?failed\b"
+    r'|"failures": ?\[(?:$|\{)'  # a JSON result in the midst of other text
 )
 _SIGN = re.compile(
     r"\bFAIL(?:ED|URE)?\b|: Failure$|^(?:\S+\.py )?[.sxE]*+F[.sxEF]*+(?: +\[ *\d+%\])?$"
 )
-_HINT = re.compile(r"F|failed|exit code|\*\*\*|not ok|INTERNAL")  # far quicker than both
+_HINT = re.compile(r"F|fail|exit code|\*\*\*|not ok|INTERNAL")  # far quicker than both
+# Under --tb=line each copy of a message is one test's. A program in a loop prints far more.
+_MAX_COPIES = 10_000
 
 
 @dataclass
@@ -27,10 +31,15 @@ class Runs:
     warnings: list[str] = field(default_factory=list)
     running: Identity | None = None  # googletest names a test before its output
     _current: list[Sighting] = field(default_factory=list)
+    _copies: Counter[int] = field(default_factory=Counter)
     _has_start: bool = False
     _signs: dict[bool, tuple[str, int]] = field(default_factory=dict)  # by whether they are sure
 
     def add(self, sighting: Sighting) -> None:
+        if sighting.test is None and sighting.message:
+            self._copies[id(sighting.message)] += 1  # equal texts share one Message
+            if self._copies[id(sighting.message)] > _MAX_COPIES:
+                return
         self._current.append(sighting)
 
     def look_for_signs(self, line: str, number: int) -> None:
@@ -49,7 +58,7 @@ class Runs:
 
     def finish(self, tally: int | None) -> None:
         """End a run. `tally` is the number of failures that its runner counted, if it did."""
-        printed, self._current = self._current, []
+        printed, self._current, self._copies = self._current, [], Counter()
         is_whole, was_cut = self._has_start and tally is not None, self._has_start and tally is None
         self._has_start, self.running = False, None
         if tally is not None:

@@ -23,7 +23,7 @@ _CUES = {
         "E": r"RROR|(?P<back>rror(?::|$)|xception(?::|$)|xpected near eq| +assert )",
         "F": (
             r"(?P<name>AIL: |AILED \S+::)|AIL|ailed(?<=\*Failed)"
-            r"|(?<![^\s.sx]F)[.sxEF]*+ *+(?:\[ *\d+%|$)"
+            r"|[.sxE]*+ *+(?:\[ *\d+%|$)"
             r"|(?P<back>atal Python|ailed:|ailure$)"
         ),
         "f": r"a(?:iled(?<=\d failed)|(?P<back>ult(?<=tion fault)|tal exception|iled to compare))",
@@ -38,7 +38,7 @@ _CUES = {
         "#": r"\[error",
         "\n": "not ok ",
         ",": "test",
-        '"': "test_",
+        '"': r'test_|failures": ?\[',
     }.items()
 }
 

@@ -7,6 +7,9 @@ from .context import Context
 from .message import Form, Message
 from .numbers import Values
 
+# Failures that share a name or a figure and still differ are rare. This bounds the work if not.
+MAX_COMPARED = 200
+
 
 @dataclass(eq=False)
 class Sighting:

@@ -28,6 +28,7 @@ class Transcript:
         self._last: Sighting | None = None
         self._is_chained = False
         self._is_captured = False
+        self._in_traceback = False
         self._section = ""
         self._awake_until = 0
 
@@ -37,6 +38,7 @@ class Transcript:
 
     def read(self, number: int, raw: str) -> None:
         if number > self._number + 1:
+            self._hand_over_context()
             self._context = Context()
         self._number = number
         for line in lines_in(raw):
@@ -58,11 +60,15 @@ class Transcript:
 
     def _end_failure(self) -> None:
         self._end_draft()
+        self._hand_over_context()
+        self._open, self._is_chained, self._is_captured = None, False, False
+        self._awake_until = 0
+
+    def _hand_over_context(self) -> None:
+        """Under a header, what follows the message is its test's too."""
         if self._open and self._is_headed:
             self._open.context.add(self._context)
             self._context = Context()
-        self._open, self._is_chained, self._is_captured = None, False, False
-        self._awake_until = 0
 
     @property
     def _in_report(self) -> bool:
@@ -77,6 +83,7 @@ class Transcript:
     def _pass(self, mark: Landmark) -> None:
         role = mark.role
         self._end_draft()
+        self._in_traceback = role is Role.TRACEBACK
         if role in (Role.CHAIN, Role.TRACEBACK):
             self._is_chained |= role is Role.CHAIN
             self._awake_until = max(self._awake_until, self._number + _PASTE)
@@ -142,8 +149,9 @@ class Transcript:
             self._context.read_line(message)
 
     def _read_parts(self, line: Line) -> None:
+        is_due = self._draft is None and (line.is_marked or self._in_traceback)
         for stage, text in line.parts:
-            if line.is_marked and self._draft is None and text.startswith("assert "):
+            if is_due and stage is None and text and line.may_be_raised:
                 stage = Stage.EXCEPTION
             if stage is not None:
                 self._reach(stage, line.is_marked, line.text.lstrip().startswith(text))
@@ -169,6 +177,7 @@ class Transcript:
         is_stray = stage > Stage.COUNTS or (stage is Stage.EXCEPTION and not starts_line)
         self._draft = Draft(self._number, stage, is_marked, is_stray and not is_marked)
         self._draft_context, self._context = self._context, Context()
+        self._in_traceback = False
 
     def _end_draft(self) -> None:
         draft, self._draft = self._draft, None

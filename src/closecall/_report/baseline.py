@@ -8,6 +8,7 @@ from .grouping import severity
 from .identity import Identity
 
 CHANGE = "change"  # the key in an entry's extras: new, worse, changed or same
+_GROWTH = 10  # other random inputs move a test's largest error by a factor of 2 or 3
 
 
 def against_baseline(entries: list[Entry], earlier: list[Entry]) -> tuple[list[Entry], list[str]]:
@@ -40,7 +41,14 @@ def _change(entry: Entry, before: list[Entry]) -> str:
     if not before:
         return "new"
     kind, cause = entry.verdict.kind, entry.verdict.cause
-    if any((each.verdict.kind, each.verdict.cause) == (kind, cause) for each in before):
-        return "same"
+    alike = [each for each in before if (each.verdict.kind, each.verdict.cause) == (kind, cause)]
+    if alike:
+        # The kind says nothing of an undecided failure's size, so a new fault could hide in it.
+        has_grown = all(_largest(entry) > _GROWTH * _largest(each) > 0 for each in alike)
+        return "worse" if kind == "undecided" and has_grown else "same"
     is_worse = severity(kind) < min(severity(each.verdict.kind) for each in before)
     return "worse" if is_worse else "changed"
+
+
+def _largest(entry: Entry) -> float:
+    return (entry.figures or {}).get("max_abs", 0.0)

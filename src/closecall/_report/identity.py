@@ -8,7 +8,10 @@ DEVICES = (
     "cpu|cuda|xpu|mps|hpu|npu|mlu|musa|xla|mtia|tpu|gpu|rocm|hip|meta|lazy|vulkan|metal|openreg"
     "|privateuse1"
 )
-_DEVICE_IN_NAME = re.compile(rf"(?<![a-zA-Z0-9])({DEVICES})(?::?\d+)?(?![a-zA-Z0-9])")
+# At the end of a name, before its dtypes, or as a parameter; not as in test_compare_cpu_add.
+_DEVICE_IN_NAME = re.compile(
+    rf"(?<=[_\[-])({DEVICES})(?::?\d+)?(?=$|[\[\]-]|_(?:b?float|complex|u?int|tf|bf|fp)\d|_bool)"
+)
 _DEVICE_IN_CLASS = re.compile(rf"({DEVICES.upper()})$")
 
 
@@ -66,7 +69,6 @@ class Identity:
     def device(self) -> str | None:
         in_name = _DEVICE_IN_NAME.findall(self.name)
         in_class = _DEVICE_IN_CLASS.search(self.classes[-1]) if self.classes else None
-        # test_compare_cpu_add_xpu_float32 runs on the last device that it names.
         return in_class[1].lower() if in_class else in_name[-1] if in_name else None
 
     @property

@@ -55,13 +55,14 @@ def _entry(data: dict[str, Any], failed: bool) -> Entry:
         evidence=dict(data.get("evidence") or {}),
     )
     figures = {name: value for name in FIGURES if (value := _number(data.get(name))) is not None}
+    counts = {name: int(figures[name]) for name in ("mismatched", "total") if name in figures}
     return Entry(
         data["test"],
         verdict,
         dtype=data.get("dtype"),
         op=data.get("op"),
         device=data.get("device"),
-        figures=figures,
+        figures=figures | counts,
         group=data.get("group"),
         extras={key: value for key, value in data.items() if key not in _KNOWN},
         failed=failed,

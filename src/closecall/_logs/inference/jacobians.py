@@ -1,6 +1,5 @@
 """Derivatives beside finite differences, either of which may be the wrong one."""
 
-import cmath
 import math
 from collections.abc import Sequence
 
@@ -62,8 +61,8 @@ def against_differences(measures: Measures) -> Finding | None:
 
 
 def _non_finite(pairs: list[Pair], message: Message) -> Finding | None:
-    analytical = not all(cmath.isfinite(each.actual) for each in pairs)
-    numerical = not all(cmath.isfinite(each.expected) for each in pairs)
+    analytical = not all(math.isfinite(size(each.actual)) for each in pairs)
+    numerical = not all(math.isfinite(size(each.expected)) for each in pairs)
     if numerical:
         facts = {
             "both": analytical,
@@ -85,7 +84,7 @@ def _jump(pairs: Sequence[Pair], step: float) -> Finding | None:
         return None
     jumps = [each for each in sizes if each * step >= _JUMP]
     # Floor, argmax or a coin has no slope, and jumps by whole numbers.
-    is_stepwise = all(abs(each * 2 * step - round(each * 2 * step)) < 1e-3 for each in jumps)
+    is_stepwise = all(abs(math.remainder(each * step * 2, 1)) < 1e-3 for each in jumps)
     if slope == 0 and not is_stepwise and len(jumps) > len(pairs) / 2 > 1:
         return Finding("bug", "zero-gradient", "log_zero_gradient", {"jumps": True})
     # A threshold is crossed by moving the few inputs near it; new draws move every result.
@@ -161,7 +160,7 @@ def _parts(value: complex) -> tuple[float, float]:
 def _grid(pairs: list[Pair], step: float) -> float | None:
     """The coarsest 2^k / (2 step) that divides every numerical entry, if chance would not."""
     entries = {part: p.slack for p in pairs for part in _parts(p.expected) if part > p.slack}
-    if not entries or min(entries) * step > 1e30:
+    if not entries or not FLOAT32.tiny < min(entries) <= max(entries) < FLOAT32.largest:
         return None
     grid = 2.0 ** math.ceil(math.log2(min(entries) * 2 * step)) / (2 * step)
     while math.prod(min(2 * slack / grid, 1) for slack in entries.values()) < _FINGERPRINT_CHANCE:

@@ -99,7 +99,7 @@ def _near_for_its_scale(measures: Measures) -> Finding | None:
         is_harmless = is_few or largest <= FEW_STEPS * format.eps * scale
     else:
         is_harmless = (relative or math.inf) <= (_CANCELLED_IN_FEW if is_few else _CANCELLED)
-    ulp, limit = largest / (format.eps * scale), _EACH[is_wide(format)]
+    ulp, limit = largest / scale / format.eps, _EACH[is_wide(format)]
     is_harmless &= is_wide(format) or is_few
     return _rounding("scale", format, ulp, limit) if ulp <= limit and is_harmless else None
 

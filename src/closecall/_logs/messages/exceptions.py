@@ -11,15 +11,20 @@ CRASH = (
     r"|worker '?gw\d+'? crashed|\+ Timeout \+|Failed: Timeout|CRASHED with signal"
 )
 _CRASH = re.compile(CRASH)
-_CLASS = re.compile(rf"({CLASS})(?::|$)")
+# Any other, such as StopIteration or errors.Flaky, where the text around it shows that it is one.
+ANY_CLASS = r"(?:(?:[a-z_]\w{0,60}\.){1,8}[A-Z]\w{0,60}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})"
+_CLASS = re.compile(rf"({CLASS}|{ANY_CLASS})(?::|$)")
 _MISSING = re.compile(
     r"NotImplemented|UNIMPLEMENTED|Unimplemented|NOT_IMPLEMENTED|\bNYI\b"
     r"|(?i:not (?:yet |currently )?(?:implemented|supported)|unsupported"
     r"|(?:doesn't|does not) support|no (?:registered |\w+ )?(?:op)?kernel"
     r"|could not run '|missing kernel|failed to legalize)"
 )
-# Python's own complaints about a program use the same words.
-_MISUSE = re.compile(r"unsupported (?:operand|format|pickle)|not supported between|object does not")
+# Python's own complaints, and tests of error messages, use the same words.
+_MISUSE = re.compile(
+    r"unsupported (?:operand|format|pickle)|not supported between|object does not"
+    r"|not raised|DID NOT RAISE|does not match"
+)
 _VARYING = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|(?<![\w.])[-+]?\d[\w.+-]*|(?<!\S)[/\\]\S+")
 _QUOTED = re.compile(r"'[^' ]*'|\"[^\" ]*\"|\b(?:aten|prims)::[\w.]+")
 _MAX_HEADLINE = 200  # two lines of a terminal

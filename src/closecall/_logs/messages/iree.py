@@ -54,7 +54,7 @@ def _buffer(label: re.Match[str]) -> Values | None:
     count = 1
     for size in re.findall(r"\d+", label[1]):
         count *= int(size)
-    if values and len(values.elements) >= count:
+    if values and len(values.elements) >= count > 0:
         values = replace(values, elements=values.elements[:count], closed=True)
     return _rounded(values)
 
