@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 
@@ -17,7 +19,7 @@ def test_outcomes_and_status_are_those_of_a_plain_run(run, run_samples):
     ("name", "words"),
     [
         ("test_fails_once", "did not come back"),
-        ("test_race_in_the_first_run", "but the first by 1"),
+        ("test_race_in_the_first_run", "but the first by far more"),
         ("test_raises", "failed in another way (SystemExit: second "),
         ("test_sleeps", "over 2 s; raise --closecall-seconds"),
         ("test_grows", "over 0.2 GB; raise --closecall-memory"),
@@ -48,6 +50,15 @@ def test_only_numerical_failures_run_twice_and_each_run_is_torn_down(run):
 
 def test_a_tests_text_cannot_steer_the_terminal(run):
     assert "\x1b" not in run.output and r"\x1b[31mrun" in run.output
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only POSIX lets the plugin outlive a crash")
+def test_a_crash_of_the_interpreter_leaves_the_report_and_the_status(run_samples):
+    run = run_samples("test_crash.py", "--junitxml=junit.xml")
+    assert (run.status, run.tally) == (1, "2 failed")
+    assert "crashed the process (SIGSEGV)" in run.failures["test_reads_a_null_pointer"]["summary"]
+    assert "SIGSEGV" not in run.failures["test_judged_before_the_crash"]["summary"]
+    assert (run.folder / "junit.xml").read_text().count("<failure") == 2
 
 
 def test_stopping_at_the_first_failure(run_samples):

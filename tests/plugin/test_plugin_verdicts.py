@@ -89,7 +89,7 @@ def test_an_entry_has_the_figures_that_the_test_printed(run):
 
 def test_the_summary_groups_the_failures_worst_first(run):
     summary = run.output.partition("closecall summary")[2]
-    groups = [each for each in run.report["groups"] if "no comparison" not in each["name"]]
+    groups = run.report["groups"]
     places = [summary.index(f"\n{each['name']} (") for each in groups]
     assert places == sorted(places)
     assert (groups[0]["kind"], groups[-1]["kind"]) == ("bug", "rounding")
@@ -114,5 +114,5 @@ def test_opinfo_and_compiled_tests_under_xdist(run_samples):
 
 
 def test_a_loop_keeps_only_what_its_last_comparison_needs(run_samples):
-    run = run_samples("test_loop.py", "--closecall-memory=1.5")
+    run = run_samples("test_loop.py", "--closecall-memory=1.2")
     assert run.failures["test_loop"]["kind"] == "bug"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import InputError
+from .._formats import FLOAT32
 from .._rounding.noise import finite
 from .._verdict import Finding
 from .levels import Level
@@ -14,6 +15,9 @@ from .repeats import Repeats, spread
 
 # A power of two scales every rounding with it. This one takes a seed well past 1.
 _LARGER = 8.0
+# A float64 function may add in float32 inside, in an order that follows the layout. That is a
+# loss, and is found as one later. Misread memory changes far more than this.
+_REORDERED = 64 * FLOAT32.eps
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def _failure(repeats: Repeats, trial: _Trial) -> dict[str, object] | None:
     # The trial's seed may cancel to nothing, so its error is set against a random seed's result.
     base = finite(repeats.derivative)
     found = spread([base, base + finite(gap)], repeats.level.derivatives)
-    if found.culprit is None:
+    if found.culprit is None or found.largest <= _REORDERED * float(base.abs().max()):
         return None
     return {"input": found.culprit} if repeats.level.is_reverse else {}
 

@@ -118,6 +118,11 @@ class Examination:
         return not self.worst
 
     @property
+    def needed_scouts(self) -> bool:
+        """Whether a result lay beyond the plain lanes, in a program where ties can tip."""
+        return self.can_jump and self.lanes > stages.FIRST_LANES
+
+    @property
     def worst_output(self) -> int:
         return max(range(len(self.tallies)), key=lambda index: self.tallies[index].excess)
 

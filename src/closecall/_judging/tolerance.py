@@ -12,6 +12,7 @@ from .._rounding.noise import finite
 from .._tape.execute import widen
 from .._tape.settings import replaying
 from .._tolerances.forecast import Forecast
+from .._tolerances.odds import Odds
 from .._tolerances.profile import Profile
 from .._tolerances.redraw import Draw, other_draws
 from .._verdict import Tolerance
@@ -67,13 +68,12 @@ class Outlook:
         return Tolerance(rtol=rtol, atol=atol, detects=rtol + atol / min(sizes) if sizes else None)
 
     def chance_of_failing(self, rtol: float, atol: float) -> float:
-        first, second = (side.examination.terms.formats for side in self.sides)
         passes = 1.0
         for index, forecast in self._forecasts(is_cautious=False).items():
-            blocks = _differences(*self.seen[index])
-            seen = math.hypot(*(float(finite(difference).norm()) for difference, _ in blocks))
-            forecast = forecast.at_most(seen / math.sqrt(forecast.count))
-            passes *= 1 - forecast.chance(rtol, atol, first[index] == second[index])
+            actual, expected = self.seen[index]
+            odds = Odds(forecast, rtol, atol, both_round=actual.dtype == expected.dtype)
+            freedom = min(side.examination.tallies[index].freedom for side in self.sides)
+            passes *= 1 - odds.given(*_use_of(rtol, atol, actual, expected), freedom)
         return 1 - passes
 
     @cached_property
@@ -130,6 +130,15 @@ def _differences(actual: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Ten
     for pair in zip(actual.flatten().split(_BLOCK), expected.flatten().split(_BLOCK), strict=True):
         first, second = (each.float() if is_narrow else widen(each) * 1.0 for each in pair)
         yield (first - second).abs(), second.abs()
+
+
+def _use_of(rtol: float, atol: float, actual: Tensor, expected: Tensor) -> tuple[float, int]:
+    """The largest share of its allowance that an element takes, and how many take more than all."""
+    worst, over = 0.0, 0
+    for difference, size in _differences(actual, expected):
+        use = (finite(difference).double() / (size.double() * rtol + atol)).nan_to_num(0.0)
+        worst, over = max(worst, float(use.max())), over + int((use > 1).sum())
+    return worst, over
 
 
 def _beyond(rtol: float, actual: Tensor, expected: Tensor) -> float:

@@ -11,7 +11,6 @@ from .._tape.lower import lower
 from .._tape.program import Program, Source
 from .._tape.settings import replaying
 from .._verdict import Finding, Verdict
-from .casts import Casts
 from .comparison import Comparison
 from .conclusion import conclude
 from .draws import unshared_draw
@@ -20,15 +19,13 @@ from .inputs import from_shared_inputs
 from .mathematics import distance, exact_result, leeway, parting, typed_digits
 from .rulings import overruled, with_note
 from .sides import Side, Sight
+from .stability import beside_formula, unless_stagnant
 
 # A difference in the mathematics that is a smaller share than this of what the test saw is not
 # why it failed, and not worth a verdict: an epsilon of 1e-6 for 1e-5, in bfloat16.
 _NEGLIGIBLE = 1 / 64
 # The exact replay's own rounding is this many times smaller than the sides', at the very least.
 _REPLAY_MARGIN = 16
-# Sigma fits the noisiest correct kernel, so another formula for the same thing is rarely this
-# many times above it; and one that is this far above has lost five bits.
-_NOISIER, _UNSTABLE = 4.0, 32.0
 
 
 def judge_both(sides: tuple[Side, Side], comparison: Comparison, court: Court) -> Verdict | None:
@@ -44,8 +41,8 @@ def judge_both(sides: tuple[Side, Side], comparison: Comparison, court: Court) -
     if differs and any(side.sight != Sight.CLEAR for side in sides):
         return None
     hearings = [
-        court.hear(first, second, first),
-        court.hear(second, first, second),
+        unless_stagnant(court.hear(first, second, first), first),
+        unless_stagnant(court.hear(second, first, second), second),
     ]
     if differs and _may_be_a_tie(hearings):
         differs = False
@@ -56,12 +53,15 @@ def judge_both(sides: tuple[Side, Side], comparison: Comparison, court: Court) -
         return conclude(both, hearings, comparison, verdict)
     for index in (0, 1):
         if all(hearing.verdict for hearing in hearings):
-            hearings[index] = _unless_unstable(both, hearings, index, court)
+            side, other = both[index], both[1 - index]
+            hearings[index] = beside_formula(
+                hearings[index], side, other, hearings[1 - index], court
+            )
     verdict = conclude(both, hearings, comparison)
     if differs:
         return with_note(verdict, "slightly_other_mathematics", gap=share)
-    declared = [node for side in both for node in Casts.of(side.program).declared]
-    if verdict and (cast := next((node for node in declared if node.source.file), None)):
+    declared = [node for side in both for node in side.casts.declared]
+    if verdict and (cast := next(iter(declared), None)):
         dtype = str(cast.results[0].dtype).removeprefix("torch.")
         return with_note(verdict, "declared_cast", dtype=dtype, **_place(cast.source))
     return verdict
@@ -75,9 +75,9 @@ def _leeway(
     court: Court,
 ) -> float:
     """How far apart the exact results of the same mathematics may be."""
-    working = coarsest(*(Casts.of(side.program).working for side in sides))
+    working = coarsest(*(side.working for side in sides))
     # A number that was read out of a tensor has only that tensor's digits.
-    reads_floats = any(court.reads_floats(side.span) for side in sides)
+    reads_floats = any(map(court.reads_floats, sides))
     constants = working if reads_floats else typed_digits(working)
     total = 0.0
     for index, (side, program) in enumerate(zip(sides, lowered, strict=True)):
@@ -134,30 +134,3 @@ def _other_mathematics(
 
 def _place(source: Source) -> dict[str, Any]:
     return {"op": source.op, "file": source.file, "line": source.line}
-
-
-def _unless_unstable(
-    sides: tuple[Side, Side], hearings: list[Hearing], index: int, court: Court
-) -> Hearing:
-    """A formula that cancels is within its own rounding. The other side's shows what it loses."""
-    own, side, other = hearings[index], sides[index], sides[1 - index]
-    is_narrower = Casts.of(side.program).working.eps > Casts.of(other.program).working.eps
-    there = hearings[1 - index].other_tally
-    if there is None or there.rms_z < _NOISIER or is_narrower or not other.computes:
-        return own
-    # Once more, since the other side may have run in a wider dtype than its formula needs.
-    if (crossed := court.measure(side, other)) is None:
-        return own
-    profile, tally = crossed.samplers[0].profile(), crossed.tallies[0]
-    allowed = float(finite(finite(profile.sigma).norm() / finite(profile.size).norm()))
-    # In the norm too: elements near zero may be far out in sigma, and matter to nobody.
-    times = min(tally.rms_z, tally.relative_error / max(allowed, side.format.unit))
-    if times < _NOISIER:
-        return own
-    verdict = court.hear(side, other, other).verdict
-    if verdict.kind == "precision-loss" and verdict.confidence == "firm":
-        return replace(own, verdict=replace(verdict, where=None), fit=None)
-    if times < _UNSTABLE:
-        return replace(own, verdict=with_note(own.verdict, "noisier_formula", True, times=times))
-    finding = Finding("precision-loss", "unstable-algorithm", "unstable_formula", {"times": times})
-    return replace(own, verdict=overruled(own.verdict, finding), fit=None)

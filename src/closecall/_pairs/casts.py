@@ -7,55 +7,55 @@ import torch
 from .._formats import FLOAT64, Format, coarsest, format_of
 from .._tape.lower import rewrite
 from .._tape.program import Node, Program, Value
-from .graph import cast, narrows
+from .graph import cast, ends_of, narrows
 
 
 @dataclass(frozen=True)
 class Casts:
-    working: Format  # the coarsest that the inputs, the result and the declared casts have
+    working: Format  # the coarsest that the inputs and the declared steps have
     declared: list[Node]  # those that go below the inputs
     lossy: list[Node]
 
     @classmethod
-    def of(cls, program: Program) -> "Casts":
-        inputs = [leaf for leaf in program.leaves if leaf.role == "input" and leaf.is_float]
-        given = coarsest(FLOAT64, *(format_of(leaf.dtype) for leaf in inputs))
-        # A cast to 8 bits is part of the mathematics, and a table may have any dtype.
-        from_data = set(inputs)
+    def of(cls, program: Program, against: Format) -> "Casts":
+        """`against` is the format of the result that this program's is compared with."""
+        from_data = {leaf for leaf in program.leaves if leaf.role == "input" and leaf.is_float}
+        given = coarsest(FLOAT64, *(format_of(leaf.dtype) for leaf in from_data))
+        last = {value.node for value in ends_of(program.outputs[0])}
         below = []
         for node in program.nodes:
-            if not from_data.isdisjoint(node.inputs):
+            if is_data := not from_data.isdisjoint(node.inputs):
                 from_data.update(node.results)
-                if narrows(node) and _target(node).eps > given.eps and not _target(node).is_float8:
-                    below.append(node)
-        declared = [node for node in below if node.source.is_declared]
-        working = coarsest(given, format_of(program.outputs[0].dtype), *map(_target, declared))
-        return cls(working, declared, [node for node in below if _target(node).eps > working.eps])
+            # A result, or a table, may take the dtype that it is compared in.
+            free = given if is_data and node not in last else coarsest(given, against)
+            # A cast to 8 bits is part of the mathematics.
+            if narrows(node) and _target(node).eps > free.eps and not _target(node).is_float8:
+                below.append(node)
+        declared = [node for node in below if node.source.is_declared and node.source.file]
+        working = coarsest(given, *(_target(node) for node in declared if node not in last))
+        undeclared = (node for node in below if not node.source.is_declared)
+        return cls(working, declared, [n for n in undeclared if _target(n).eps > working.eps])
 
 
-def without_losses(program: Program, casts: Casts) -> Program:
-    """The program as it would be if it stayed in its working format."""
-    wide: torch.dtype = getattr(torch, casts.working.name)
-    lost = {node.results[0].dtype for node in casts.lossy}
+def without_losses(program: Program, casts: Casts, against: Format) -> Program:
+    """The program as it would be if its steps kept the dtype that they came with."""
+    kept = {node.results[0].dtype: node.inputs[-1].dtype for node in casts.lossy}
 
     def widen(node: Node) -> None:
         for value in node.results:
-            if value.dtype in lost:
-                value.dtype = wide.to_complex() if value.dtype.is_complex else wide
+            value.dtype = kept.get(value.dtype, value.dtype)
 
-    return rewrite(program, widen)
+    (before,), (after,) = program.outputs, rewrite(program, widen).outputs
+    is_compared_narrow = (format_of(before.dtype) or FLOAT64).eps <= against.eps
+    return Program([cast(after, before.dtype) if is_compared_narrow else after])
 
 
 def with_inputs_cast(program: Program, format: Format) -> Program:
     """The program for a kernel that was given the same inputs in a narrower dtype."""
     narrow: torch.dtype = getattr(torch, format.name)
-    moved: dict[Value, Value] = {
-        leaf: cast(cast(leaf, narrow), leaf.dtype)
-        for leaf in program.leaves
-        if leaf.role == "input"
-        and leaf.dtype.is_floating_point
-        and leaf.dtype.itemsize > narrow.itemsize
-    }
+    inputs = (leaf for leaf in program.leaves if leaf.role == "input")
+    wide = (v for v in inputs if v.dtype.is_floating_point and v.dtype.itemsize > narrow.itemsize)
+    moved: dict[Value, Value] = {leaf: cast(cast(leaf, narrow), leaf.dtype) for leaf in wide}
     return rewrite(program, moved=moved)
 
 

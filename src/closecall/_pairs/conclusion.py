@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from .._formats import round_up
 from .._judging import tolerance
 from .._report.grouping import severity
+from .._rounding.noise import finite
 from .._tape.execute import widen
 from .._tape.settings import replaying
 from .._verdict import Finding, Verdict
@@ -36,7 +38,7 @@ def conclude(
     if settled is None and all(each.verdict for each in heard.values()):
         hearings = _tightened(hearings)
     facts = {
-        side.name: _facts(hearing, hearings[1 - index], side.name == opaque)
+        side.name: _facts(hearing, hearings[1 - index], side, side.name == opaque)
         for index, (side, hearing) in enumerate(zip(sides, hearings, strict=True))
     }
     evidence = {k: v for k, v in verdict.evidence.items() if k not in _SINGLE_SIDED}
@@ -51,11 +53,15 @@ def conclude(
     if not verdict:  # narrow operands, which the user may choose to keep
         return replace(verdict, tolerance=derived)
     firm = verdict.confidence == "firm"
-    if not (sides[0].tensor.is_floating_point() or sides[0].tensor.is_complex()):
+    is_whole = not (sides[0].tensor.is_floating_point() or sides[0].tensor.is_complex())
+    if is_whole or any(side.examination.needed_scouts for side in outlook.sides):
         return overruled(verdict, Finding("rounding", None, "near_tie", firm=firm))
     if not _passes(sides, comparison.equal_nan):
         return both_not_finite(verdict)
     present = {"rtol": comparison.rtol, "atol": comparison.atol, "chance": chance}
+    if not rtol:  # the test may have room for only one number
+        largest = float(finite(widen(sides[1].tensor).abs()).max())
+        present["bound"] = round_up(derived.atol + derived.rtol * largest)
     verdict = overruled(
         verdict, Finding("rounding", None, "both_right", {"present": present}, firm)
     )
@@ -69,11 +75,15 @@ def _weight(hearing: Hearing) -> tuple[int, bool]:
     return severity(verdict.kind), (verdict.confidence == "firm") == bool(verdict)
 
 
-def _facts(own: Hearing | None, other: Hearing | None, is_opaque: bool) -> dict[str, Any]:
+def _facts(
+    own: Hearing | None, other: Hearing | None, side: Side, is_opaque: bool
+) -> dict[str, Any]:
     tally = own.tally if own else other.other_tally if other else None
     return {
         "kind": own.verdict.kind if own else "rounding",
         "opaque": is_opaque,
+        # An input or a constant, as in a round trip or a test of a statistic.
+        "fixed": not side.computes and (not is_opaque or all(v.size == 1 for v in side.private)),
         "error": tally and tally.relative_error,
         "rms_z": tally and tally.rms_z,
     }

@@ -1,5 +1,6 @@
 """Small questions about a program as it was recorded, before it is lowered."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -55,3 +56,8 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
 
 def values_of(program: Program) -> set[Value]:
     return {*program.consumers, *program.outputs}
+
+
+def is_inexact(number: object) -> bool:
+    """Counts, and fractions such as 0.5, are written exactly."""
+    return isinstance(number, float) and math.isfinite(number) and number * 2**8 % 1 != 0

@@ -10,7 +10,7 @@ from .._judging.examination import Examination, Tally
 from .._judging.outputs import comparable
 from .._judging.trial import Trial
 from .._precision import Request
-from .._tape.program import Program, Source
+from .._tape.program import Program, Source, Value
 from .._tape.record import Tape
 from .._verdict import Finding, Verdict, Where
 from .casts import Casts, with_inputs_cast, without_losses
@@ -45,7 +45,7 @@ class Court:
 
     def hear(self, side: Side, other: Side, home: Side) -> Hearing:
         """`home` is the one of the two whose program says what the result should be."""
-        return self._hear(side.tensor, other.tensor, home.program, home.span, self.request)
+        return self._hear(side.tensor, other.tensor, home.program, home, self.request)
 
     def hear_narrowed(self, side: Side, home: Side, format: Format) -> Hearing:
         """The test has run `side` in a narrower dtype than `home`."""
@@ -53,31 +53,31 @@ class Court:
         steps = coarsest(format, FORMATS.get(declared.intermediates))
         request = replace(self.request, declared=replace(declared, intermediates=steps.name))
         program = with_inputs_cast(home.program, format)
-        return self._hear(side.tensor, home.tensor, program, home.span, request)
+        return self._hear(side.tensor, home.tensor, program, home, request)
 
     def measure(self, side: Side, home: Side) -> Examination | None:
         """A hearing's figures, with no diagnosis."""
-        trial = self._trial(home.program, home.tensor, home.span, self.request)
+        trial = self._trial(home.program, home.tensor, home, self.request)
         _passes(trial, side.tensor)
         return trial.examination
 
-    def reads_floats(self, span: range) -> bool:
-        return any(moment in span for moment in self.history.float_reads)
+    def reads_floats(self, side: Side) -> bool:
+        return any(side.span.start < at < side.last_constant for at in self.history.float_reads)
 
     def _hear(
-        self, tensor: Tensor, other: Tensor, program: Program, span: range, request: Request
+        self, tensor: Tensor, other: Tensor, program: Program, home: Side, request: Request
     ) -> Hearing:
-        trial, casts = self._trial(program, other, span, request), Casts.of(program)
+        trial, casts = self._trial(program, other, home, request), Casts.of(program, home.against)
         if casts.lossy:
-            ideal = self._trial(without_losses(program, casts), other, span, request)
+            ideal = self._trial(without_losses(program, casts, home.against), other, home, request)
             if _passes(ideal, tensor):
                 trial = ideal
             elif ideal.examination and _passes(trial, tensor):
                 return Hearing(_lossy_cast(casts, ideal), ideal.examination, None)
         return Hearing(trial.verdict({(): tensor}), trial.examination, trial.fit)
 
-    def _trial(self, program: Program, other: Tensor, span: range, request: Request) -> Trial:
-        decisions = [each for each in self.history.decisions if each[0].node.serial in span]  # type: ignore[union-attr]
+    def _trial(self, program: Program, other: Tensor, home: Side, request: Request) -> Trial:
+        decisions = [each for each in self.history.decisions if each[0].node.serial in home.span]  # type: ignore[union-attr]
         own = comparable(other, program.outputs[0])
         tape = Tape(
             program,
@@ -85,7 +85,7 @@ class Court:
             outputs=[other.real if own is None else own],
             observed=self.history.observed,
             decisions=decisions,
-            reads_floats=self.reads_floats(span),
+            reads_floats=self.reads_floats(home),
             inputs=[],
         )
         return Trial(tape, request, SEED)
@@ -101,10 +101,14 @@ def _passes(trial: Trial, tensor: Tensor) -> bool:
 def _lossy_cast(casts: Casts, ideal: Trial) -> Verdict:
     assert ideal.examination is not None
     node = max(casts.lossy, key=lambda each: -each.results[0].dtype.itemsize)
-    name = str(node.results[0].dtype.to_real()).removeprefix("torch.")
-    facts = {"place": "intermediate", "format": name, "working": casts.working.name}
+    name = _name(node.results[0])
+    facts = {"place": "intermediate", "format": name, "from": _name(node.inputs[-1])}
     finding = Finding("precision-loss", name, "lossy_cast", facts, True, where_of(node.source))
     return finding.verdict(str(ideal.contract), {"notes": []}, ideal.examination.resolution)
+
+
+def _name(value: Value) -> str:
+    return str(value.dtype.to_real()).removeprefix("torch.")
 
 
 def where_of(source: Source | None, **known: Any) -> Where:

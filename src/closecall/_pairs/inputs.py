@@ -75,7 +75,7 @@ def _prepared(program: Program, known: set[Value], fed: Fed, compared_eps: float
         if not inputs.issuperset(node.inputs) or not ends.isdisjoint(node.results):
             continue
         place = node.source.file, node.source.line
-        drawn_here = any(lines.get(value) == place for value in node.inputs)
+        drawn_here = known.isdisjoint(node.inputs) and place in map(lines.get, node.inputs)
         if drawn_here and (only_moves(node) or is_pointwise(node.op)):
             lines |= dict.fromkeys(node.results, place)
         elif not (_copies_storage(node) or _is_only_use(node, program, fed, compared_eps)):

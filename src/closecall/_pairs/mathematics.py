@@ -15,6 +15,7 @@ from .._rounding.scalars import scalar_positions
 from .._tape.execute import Results, evaluate, run_exact, widen
 from .._tape.program import Node, Program, Source, Value
 from .._tape.split import chunks
+from .graph import is_inexact
 
 # Constants are typed with as many digits as their dtype shows, and with five at least.
 _CONSTANT_EPS, _FEWEST_DIGITS = 4, 2.0**-16
@@ -48,7 +49,7 @@ def leeway(program: Program, exact: Tensor, own: list[Value], constants: Format)
     share = share if constants.eps > FLOAT32.eps else min(share, _FEWEST_DIGITS)
 
     def nudge(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
-        inexact = [i for i in scalar_positions(node) if _is_inexact(args[i])]
+        inexact = [i for i in scalar_positions(node) if is_inexact(args[i])]
         if not inexact or not node.results[0].is_float or rule_for(node).is_fallback:
             return None
         factor = 1 + share * lane.factor(node.serial)
@@ -67,11 +68,6 @@ def leeway(program: Program, exact: Tensor, own: list[Value], constants: Format)
 def typed_digits(working: Format) -> Format:
     """The format whose rounding a constant typed into such a program may carry."""
     return FLOAT64 if working is FLOAT64 else FLOAT32
-
-
-def _is_inexact(number: complex) -> bool:
-    """Counts, and fractions such as 0.5, are written exactly."""
-    return isinstance(number, float) and math.isfinite(number) and number * 2**8 % 1 != 0
 
 
 @dataclass(frozen=True)

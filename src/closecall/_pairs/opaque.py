@@ -8,7 +8,6 @@ import torch
 from .._formats import Format, coarsest, format_of
 from .._rounding.noise import finite
 from .._verdict import Finding, Verdict
-from .casts import Casts
 from .comparison import Comparison
 from .conclusion import conclude
 from .draws import is_mask
@@ -17,6 +16,7 @@ from .hearing import Court, Hearing, where_of
 from .inputs import Fed, from_kernel_inputs, surely_fed
 from .rulings import overruled, with_note
 from .sides import Side, Sight, holds_exactly
+from .stability import beside_conditioning, unless_stagnant
 
 # One quick lane may understate sigma, so the reference gets a hearing only well beyond it.
 _LOSSY_EXCESS = 2.0
@@ -46,7 +46,12 @@ def judge_opaque(
     own = heard.other_tally
     is_lossy = own is None or own.excess > _LOSSY_EXCESS
     shares_a_cast = heard.verdict.evidence["finding"] == "lossy_cast"
-    hearings = [heard, court.hear(home, kernel, home) if is_lossy or shares_a_cast else None]
+    second = None
+    if is_lossy or shares_a_cast:
+        second = unless_stagnant(court.hear(home, kernel, home), home)
+    elif heard.verdict:
+        second = beside_conditioning(heard, home)
+    hearings = [heard, second]
     sides = [kernel, home]
     if kernel.name != "actual":
         sides, hearings = sides[::-1], hearings[::-1]
@@ -59,7 +64,10 @@ def judge_opaque(
     if own is not None and own.excess <= _LOSSY_EXCESS and (short := _too_few_digits(kernel, home)):
         return overruled(verdict, short)
     is_doubtful = reference.sight != Sight.CLEAR and kernel.sight != Sight.NONE
-    return with_note(verdict, "own_tensors", True) if is_doubtful else verdict
+    if is_doubtful:
+        return with_note(verdict, "own_tensors", True)
+    is_in_dispute = verdict.kind == "bug" and kernel.name == "expected"
+    return with_note(verdict, "expected_differs") if is_in_dispute else verdict
 
 
 def _in_its_real_dtype(kernel: Side, working: Format) -> Side:
@@ -76,7 +84,7 @@ def _hear_kernel(
 ) -> tuple[Side, Side, Hearing]:
     """Also gives the two sides as they were heard."""
     home, narrowed = from_kernel_inputs(reference, kernel, fed)
-    working = Casts.of(home.program).working
+    working = home.working
     kernel = _in_its_real_dtype(kernel, working)
     # If no call was seen, a narrow result is the only sign that the inputs were cast too.
     formats = [kernel.format] if narrowed is None else narrowed

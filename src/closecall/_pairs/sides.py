@@ -13,8 +13,9 @@ from .._tape.execute import evaluate_as_recorded, widen
 from .._tape.lower import rewrite
 from .._tape.program import Program, Source, Value, call
 from .._tape.tensors import to_tensor
+from .casts import Casts
 from .comparison import NAMES, Comparison, Operand
-from .graph import cast, ends_of, is_arithmetic
+from .graph import cast, ends_of, is_arithmetic, is_inexact
 
 aten = torch.ops.aten
 
@@ -35,11 +36,22 @@ class Side:
     tensor: Tensor  # on the CPU, in the narrowest dtype that it had on its way to the comparison
     program: Program
     span: range  # the time in which it was recorded
+    last_constant: int  # when it last took a Python float, which may have been read from a tensor
     private: tuple[Value, ...] = ()  # the leaves that the other side lacks
+    against: Format = FLOAT64  # the other side's format
 
     @property
     def format(self) -> Format:
         return format_of(self.tensor.dtype) or FLOAT64
+
+    @cached_property
+    def casts(self) -> Casts:
+        return Casts.of(self.program, self.against)
+
+    @property
+    def working(self) -> Format:
+        """The coarsest format that the test has asked this side to work in."""
+        return coarsest(self.casts.working, *(self.format,) * (not self.casts.lossy))
 
     @cached_property
     def computes(self) -> bool:
@@ -89,6 +101,7 @@ def _side(name: str, operand: Operand, tensor: Tensor, shape: tuple[int, ...]) -
     value = operand.value or Value.leaf(tensor, "constant")
     nodes = Program([value]).nodes
     busy = [node.serial for node in nodes if is_arithmetic(node)]
+    typed = [node.serial for node in nodes if any(map(is_inexact, node.args))]
     span = range(nodes[0].serial, busy[-1]) if busy else range(0)
     if value.shape != shape:
         op = aten.reshape if value.size == tensor.expand(shape).numel() else aten.expand
@@ -100,7 +113,7 @@ def _side(name: str, operand: Operand, tensor: Tensor, shape: tuple[int, ...]) -
         narrow = max(dtypes, key=lambda dtype: coarsest(FLOAT64, format_of(dtype)).eps)
         if tensor.dtype != narrow and holds_exactly(tensor, narrow):
             tensor = tensor.to(narrow)
-    return Side(name, tensor, Program([cast(value, tensor.dtype)]), span)
+    return Side(name, tensor, Program([cast(value, tensor.dtype)]), span, max(typed, default=0))
 
 
 def holds_exactly(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -137,7 +150,8 @@ def _same_data(first: Value, second: Value) -> bool:
 def _with_private(side: Side, other: Side) -> Side:
     # Two results that happen to be equal are still no input.
     shared = {v for v in other.program.leaves if v.draw or side.computes or other.computes}
-    return replace(side, private=tuple(v for v in side.program.leaves if v not in shared))
+    private = tuple(leaf for leaf in side.program.leaves if leaf not in shared)
+    return replace(side, private=private, against=other.format)
 
 
 def _is_one_number(leaf: Value) -> bool:

@@ -61,8 +61,10 @@ def remark(test: str, check: Check, request: Request) -> Entry | None:
 
 
 def _finding(verdict: Verdict, found: dict[str, Any]) -> str | None:
+    sides = verdict.evidence.get("sides", {}).values()
     if verdict.kind in ("bug", "precision-loss"):
-        return "hides-fault"
+        # A quantiser's output against its input, or a mean against 0, is meant to differ.
+        return None if any(side["fixed"] for side in sides) else "hides-fault"
     needed = verdict.tolerance.detects if verdict.tolerance else verdict.resolution
     if found.get("zeros_pass") and (needed or 0) < 1 and verdict.kind != "ill-posed":
         return "too-loose"

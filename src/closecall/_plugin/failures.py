@@ -5,14 +5,17 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
+from .._arrays.convert import to_numpy, widen
 from .._errors import describe
 from .._logs.figures import figures_in
+from .._pairs.comparison import Comparison
 from .._pairs.rulings import with_note
 from .._report.entry import Entry
 from .._report.grouping import severity
-from .._rerun.blame import is_behind
+from .._rerun.blame import is_behind, is_upper_bound
 from .._rerun.listener import Check, Listener
 from .._verdict import Finding, Verdict
+from .digests import change_in_one_side
 from .first_run import Failure
 
 # The largest rounding error differs less than this between two seeds, or two orders of a sum.
@@ -21,7 +24,6 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
 def undecided(topic: str, **facts: Any) -> Verdict:
-    facts["symptom"] = topic.replace("_", " ")  # what such failures are grouped by
     return replace(Finding("undecided", None, topic, facts).verdict(""), precision=None)
 
 
@@ -31,15 +33,9 @@ def gone(instead: str | None) -> Verdict:
 
 def behind(listener: Listener, failure: Failure) -> list[Check]:
     """The checks that the failed assertion made, or else the differences that it looked at."""
-    for heard in (listener.failed, listener.guesses):
-        checks = [
-            check
-            for check in heard
-            if any(is_behind(check.places, place, check.is_guess) for place in failure.places)
-        ]
-        if checks:
-            return [each for each in checks if each.is_guess or each.call is checks[-1].call]
-    return []
+    checks = [c for c in listener.failed if any(is_behind(c.places, s) for s in failure.stacks)]
+    bounds = list(filter(is_upper_bound, failure.stacks))
+    return checks or [c for c in listener.guesses if any(is_behind(c.places, s) for s in bounds)]
 
 
 def judge(
@@ -51,7 +47,11 @@ def judge(
             return undecided("plugin_crashed", reason=listener.trouble), None
         return undecided("no_comparison"), None
     try:
-        judged = [(check.judge(listener.request), check) for check in checks]
+        judged = []
+        for check in checks:
+            judged.append((check.judge(listener.request), check))
+            if judged[-1][0].kind == "bug":  # there is no worse
+                break
     except Exception as error:  # noqa: BLE001 - the original failure must stand
         details = "".join(traceback.format_exception(error))
         return undecided("plugin_crashed", reason=describe(error), traceback=details), checks[0]
@@ -60,7 +60,7 @@ def judge(
         verdict = _covering(verdict, [each for each, _ in judged])
     if verdict.tolerance and "op" in check.about:
         verdict = replace(verdict, evidence=verdict.evidence | {"override": check.about["dtype"]})
-    return _as_of_the_first_run(verdict, first, again), check
+    return _as_of_the_first_run(verdict, check, first, again), check
 
 
 def _atol(verdict: Verdict) -> float:
@@ -82,16 +82,26 @@ def _covering(verdict: Verdict, verdicts: list[Verdict]) -> Verdict:
     )
 
 
-def _as_of_the_first_run(verdict: Verdict, first: Failure, again: Failure) -> Verdict:
+def _as_of_the_first_run(verdict: Verdict, check: Check, first: Failure, again: Failure) -> Verdict:
     """The verdict is on the second run. A race may have struck in the first alone."""
+    if verdict and check.comparison and _one_side_moved(check.comparison, first, again):
+        return undecided("came_back_smaller")
     if _ADDRESS.sub("", first.message) == _ADDRESS.sub("", again.message):
         return verdict
     before, now = (figures_in(each.message).get("max_abs") for each in (first, again))
     if verdict and before is not None and now is not None and not before <= _SAME_SIZE * now:
-        return undecided("came_back_smaller", first=before, second=now)
+        return undecided("came_back_smaller")
     if before is not None and before == now:
         return verdict
     return with_note(verdict, "other_figures", is_doubt=bool(verdict))
+
+
+def _one_side_moved(comparison: Comparison, first: Failure, again: Failure) -> bool:
+    sides = [each.data for each in comparison.operands]
+    if not (change := change_in_one_side(first.digests, again.digests, sides)):
+        return False
+    actual, expected = (widen(to_numpy(each, "a compared value")) for each in sides)
+    return change > _SAME_SIZE * float(abs(actual - expected).sum())
 
 
 def entry(test: str, failure: Failure, verdict: Verdict, check: Check | None = None) -> Entry:

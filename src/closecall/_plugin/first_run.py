@@ -15,6 +15,7 @@ import pytest
 from .._errors import describe
 from .._rerun import blame
 from . import generators
+from .digests import digests_of
 from .results import Results
 from .settings import Settings
 from .starts import Start, Starts
@@ -29,12 +30,18 @@ OUTPUT = "closecall"
 @dataclass(frozen=True)
 class Failure:
     key: str
-    places: list[blame.Place]
+    stacks: list[blame.Stack]
     message: str
+    digests: dict[str, float]
 
     @classmethod
     def of(cls, key: str, error: BaseException) -> "Failure":
-        return cls(key, blame.failing_places(error), "\n".join(map(str, blame.chain_of(error))))
+        message = "\n".join(map(str, blame.chain_of(error)))
+        return cls(key, blame.failing_stacks(error), message, digests_of(error))
+
+    def is_at(self, other: "Failure") -> bool:
+        """Outer frames may be those of plugins that only the first run has."""
+        return [stack[:1] for stack in self.stacks] == [stack[:1] for stack in other.stacks]
 
 
 @dataclass
@@ -113,9 +120,19 @@ class FirstRun:
         self._config.pluginmanager.unregister(self)
         results = Results()
         try:
+            from .last_resort import finish_and_exit, on_crash
             from .second_run import SecondRun
 
-            SecondRun(self._config, self._settings, self._starts, results).run(failed, passed)
+            def give_up(reason: str) -> None:
+                results.stopped = reason
+                if self._reporting:  # xdist replaces a worker that has died
+                    self._reporting.add(results)
+                    finish_and_exit((failed or passed)[0].item.session)
+
+            with on_crash(give_up):
+                SecondRun(self._config, self._settings, self._starts, results, give_up).run(
+                    failed, passed
+                )
         except (KeyboardInterrupt, pytest.exit.Exception):
             results.stopped = "the analysis was interrupted"
         except Exception as error:  # noqa: BLE001 - the run's outcome must stand

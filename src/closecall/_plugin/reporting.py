@@ -59,7 +59,8 @@ class Reporting:
     def pytest_sessionfinish(self) -> None:
         outcome = self._outcome
         try:
-            outcome.entries, outcome.groups = group([self._entry(each) for each, _ in self._failed])
+            entries = [_placed(self._entry(report), report) for report, _ in self._failed]
+            outcome.entries, outcome.groups = group(entries)
             outcome.audit = [entry.to_dict() for entry in self._results.audit]
             for (report, case), entry in zip(self._failed, outcome.entries, strict=True):
                 _add_section(report, entry)
@@ -85,7 +86,7 @@ class Reporting:
 
         key, trouble = getattr(report, KEY, None), getattr(report, "closecall_trouble", None)
         if found := self._results.verdicts.get(key or ""):
-            return replace(found, test=report.nodeid)
+            return found
         if trouble:
             verdict = failures.undecided("plugin_crashed", reason=trouble)
         elif key:
@@ -93,6 +94,14 @@ class Reporting:
         else:
             verdict = failures.undecided("no_comparison")
         return Entry(report.nodeid, verdict, figures={}, failed=True)
+
+
+def _placed(entry: Entry, report: pytest.TestReport) -> Entry:
+    """Under its cause; and with its subtest, since those share a test's name."""
+    name = ", ".join(filter(None, (entry.verdict.kind, entry.verdict.cause)))
+    subtest = getattr(report, "_sub_test_description", None)
+    extras = {"subtest": subtest()} if subtest else {}
+    return replace(entry, test=report.nodeid, group=name, extras=extras)
 
 
 def _add_section(report: pytest.TestReport, entry: Entry) -> None:

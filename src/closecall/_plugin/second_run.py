@@ -5,11 +5,12 @@ import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import pytest
+from _pytest import assertion
 from _pytest.runner import runtestprotocol
 
 from .._budget import OverBudget
@@ -34,7 +35,12 @@ _AUDITS_PER_LINE = 3
 
 class SecondRun:
     def __init__(
-        self, config: pytest.Config, settings: Settings, starts: Starts, results: Results
+        self,
+        config: pytest.Config,
+        settings: Settings,
+        starts: Starts,
+        results: Results,
+        give_up: Callable[[str], None],
     ) -> None:
         self._config, self._settings, self._starts, self._results = (
             config,
@@ -43,7 +49,7 @@ class SecondRun:
             results,
         )
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
-        self._watchdog = Watchdog(settings.memory or default_memory(workers))
+        self._watchdog = Watchdog(settings.memory or default_memory(workers), give_up)
         self._listener = Listener(settings.request)
         self._waiting: list[Failure] = []
         self._instead: str | None = None  # what the test raised, if not what it did before
@@ -119,15 +125,12 @@ class SecondRun:
         self._starts.begin(item, test.start)
         self._watchdog.start(seconds)
         with ExitStack() as stack:
-            if (torch := sys.modules.get("torch")) and (seed := test.start.seed) is not None:
+            if torch := sys.modules.get("torch"):
                 for owner in (torch, torch.random):  # it would draw a new one from the system
-                    patch(
-                        stack,
-                        owner,
-                        "seed",
-                        lambda _: lambda: torch.manual_seed(seed).initial_seed(),
-                    )
-            stack.enter_context(self._listener.listening(own_code_of(item)))
+                    patch(stack, owner, "seed", lambda _: self._starts.seed_again)
+            # So that a failed `==` is explained in the same words as before.
+            next(stack.enter_context(closing(assertion.pytest_runtest_protocol(item))))
+            stack.enter_context(self._listener.listening(own_code_of(item), str(item.path)))
             with suppress(OverBudget):  # it may strike between two phases
                 runtestprotocol(item, log=False, nextitem=following)
         self._tear_down(item.session, following)
@@ -156,7 +159,7 @@ class SecondRun:
 
     def _failed_again(self, item: pytest.Item, error: BaseException) -> None:
         again = Failure.of("", error)
-        first = next((each for each in self._waiting if each.places == again.places), None)
+        first = next((each for each in self._waiting if each.is_at(again)), None)
         if first is None:
             self._instead = self._instead or describe(error)
             return

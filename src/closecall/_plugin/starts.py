@@ -1,5 +1,6 @@
 """Where each test started from, so that its second run can start there too."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,8 @@ from .generators import State
 
 @dataclass
 class Start:
-    wider: dict[object, State]  # before each fixture that outlives a test
+    # Before each fixture that outlives a test, with the seed that it left.
+    wider: dict[object, tuple[State | None, int | None]]
     fixtures: State | None = None  # before the first of the test's own fixtures
     call: State | None = None
     seed: int | None = None  # the last that torch was given, which may have been a fresh one
@@ -23,7 +25,8 @@ class Starts:
 
     current: Start = field(default_factory=lambda: Start({}))
     is_second_run: bool = False
-    _wider: dict[object, State] = field(default_factory=dict)
+    _seed: int | None = None
+    _wider: dict[object, tuple[State | None, int | None]] = field(default_factory=dict)
     _in_fixtures: dict[object, Any] = field(default_factory=dict)
     _in_module: dict[object, Any] = field(default_factory=dict)
     _module: object = None
@@ -31,10 +34,14 @@ class Starts:
 
     def begin(self, item: pytest.Item, earlier: Start | None = None) -> None:
         self.current, self.is_second_run = earlier or Start(self._wider), earlier is not None
-        self._has_begun = False
+        self._has_begun, self._seed = False, self.current.seed
         if (module := getattr(item, "module", None)) is not self._module:
             self._module = module
             self._in_module = dict(generators.generators_in(vars(module))) if module else {}
+
+    def seed_again(self) -> int:
+        """In place of `torch.seed`."""
+        return int(sys.modules["torch"].manual_seed(self._seed or 0).initial_seed())
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Any:
@@ -44,10 +51,13 @@ class Starts:
                 self._has_begun = True
                 self.current.fixtures = self._pass(self.current.fixtures)
             return (yield)
-        state = self._pass(self.current.wider.get(fixturedef))
-        if state and not self.is_second_run:  # a copy, since earlier tests keep theirs
-            self._wider = self.current.wider = self._wider | {fixturedef: state}
+        state, self._seed = self.current.wider.get(fixturedef, (None, None))
+        state = self._pass(state)
         value = yield
+        self._seed = self.current.seed
+        if not self.is_second_run:  # a copy, since earlier tests keep theirs
+            self._wider = self._wider | {fixturedef: (state, generators.last_seed())}
+            self.current.wider = self._wider
         self._in_fixtures.update(generators.generators_in({fixturedef: value}))
         return value
 
@@ -60,5 +70,5 @@ class Starts:
         if not self.is_second_run:
             return generators.read(shared)
         if earlier:
-            generators.restore(earlier, shared, self.current.seed)
+            generators.restore(earlier, shared, self._seed)
         return earlier

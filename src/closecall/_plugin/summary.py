@@ -9,7 +9,7 @@ from .._report.outcome import Outcome
 from .._wording.topics import count, short_path
 from .results import Results
 
-_MAX_TESTS = 8  # of one group, or of one finding of the audit; the JSON has them all
+_MAX_TESTS = 25  # of one group, or of one finding of the audit; the JSON has them all
 _AUDIT_ORDER = ("hides-fault", "too-loose", "flaky")
 
 
@@ -23,12 +23,16 @@ def lines(outcome: Outcome, audit: Results | None) -> Iterator[str]:
         yield f"{count(len(judged), 'numerical failure')}: {tally}"
     for name, members in members_of(judged).items():
         yield f"{name} ({len(members)})"
-        yield from _first([f"{entry.test}: {_gist(entry)}" for entry in members])
+        yield from _first([f"{_name(entry)}: {_gist(entry)}" for entry in members])
     if others := len(outcome.entries) - len(judged):
         yield f"{count(others, 'failure')} not judged: no numerical comparison that closecall knows"
     if audit:
         yield from _audit_lines(audit)
     yield from (f"closecall: {problem.message}" for problem in outcome.problems)
+
+
+def _name(entry: Entry) -> str:
+    return f"{entry.test} {entry.extras.get('subtest', '')}".rstrip()
 
 
 def _gist(entry: Entry) -> str:

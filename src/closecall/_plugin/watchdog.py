@@ -4,7 +4,7 @@ import ctypes
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +17,8 @@ _POLL_SECONDS = 0.05
 # Work that passes no checkpoint for this long after its budget is spent gets interrupted, and
 # what is unwinding gets as long to clean up.
 _GRACE_SECONDS = 2.0
+# A kernel that is this far overdue, and answers to nothing, is not going to return.
+_STUCK_SECONDS = 120.0
 # The rest is left for other processes, and for what is taken between two looks.
 _FREE_SHARE = 0.8
 # Garbage of less than this share of the budget is not worth a collection of its own.
@@ -33,8 +35,8 @@ def default_memory(processes: int) -> float:
 
 
 class Watchdog:
-    def __init__(self, memory: float) -> None:
-        self.memory = memory
+    def __init__(self, memory: float, give_up: Callable[[str], None]) -> None:
+        self.memory, self._give_up = memory, give_up
         self.exceeded: str | None = None  # "time" or "memory"
         self._process = psutil.Process()
         self._deadline = self._next_stop = 0.0
@@ -97,6 +99,8 @@ class Watchdog:
             if self._depth:
                 self._look(0)
             now = time.monotonic()
+            if self._depth and now > self._deadline + _STUCK_SECONDS:
+                self._give_up("a second run could not be stopped")
             if not (self._depth and self.exceeded) or now < self._next_stop:
                 since = now
             elif self.exceeded == "memory" or now - since > _GRACE_SECONDS:

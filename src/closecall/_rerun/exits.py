@@ -6,7 +6,7 @@ fast paths, and the second run must be like the first.
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
 from typing import Any
 
@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._tape.recorder import tensors_in
-from .patching import Function, patch
+from .patching import Function, patch, rebind
 from .recording import Recording
 
 Current = Callable[[], Recording | None]  # None while nothing is being recorded
 
 # PyTorch reads data pointers for its own ends, as in deepcopy. These hand them on.
 _HANDS_OVER = ("__array__", "__cuda_array_interface__")
+_EXPORTERS = (("torch.onnx", "export"), ("torch.export", "export"), ("torch.jit", "freeze"))
 
 
 def watch_exits(stack: ExitStack, current: Current) -> None:
@@ -29,6 +30,21 @@ def watch_exits(stack: ExitStack, current: Current) -> None:
         patch(stack, Tensor, name, lambda method: _exit(method, current))
     if inductor := sys.modules.get("torch._inductor.output_code"):
         patch(stack, inductor.CompiledFxGraph, "__call__", lambda run: _compiled(run, current))
+
+
+def spare_exporters(stack: ExitStack, paused: Callable[[], AbstractContextManager[None]]) -> None:
+    """They trace a model themselves, and what they give runs outside PyTorch."""
+
+    def unrecorded(export: Function) -> Function:
+        @wraps(export)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with paused():
+                return export(*args, **kwargs)
+
+        return call
+
+    found = [getattr(sys.modules.get(module), name, None) for module, name in _EXPORTERS]
+    rebind(stack, {export: unrecorded(export) for export in found if export})
 
 
 def _exit(method: Function, current: Current) -> Function:

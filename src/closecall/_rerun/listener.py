@@ -12,15 +12,16 @@ from .._errors import describe
 from .._pairs.comparison import Comparison, History, Operand
 from .._pairs.judge import judge_comparison
 from .._precision import Request
-from .._verdict import Verdict
+from .._verdict import Finding, Verdict
+from . import statements
 from .blame import Place, stack_places
 
 if TYPE_CHECKING:
     from .._tape.sources import IsOwn
     from .recording import Recording
 
-# One assertion may fail on several tensors, after others that were meant to fail.
-_KEPT = 8
+# One assertion may fail on every parameter of a model. Each check keeps a copy of both sides.
+_KEPT = 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,6 @@ class Check:
     places: list[Place]  # the call stack, innermost first, without library frames
     call: object  # the same for checks that one assertion made together
     comparison: Comparison | None = None
-    is_guess: bool = False  # an absolute difference, which a test may or may not assert on
     about: dict[str, str] = field(default_factory=dict)  # any of op, dtype and device
 
 
@@ -40,6 +40,7 @@ class Listener:
         self.request = request
         self.recording: Recording | None = None
         self.failed: deque[Check] = deque(maxlen=_KEPT)
+        # Sizes of differences, as in `(a - b).abs()`, which the test may go on to bound.
         self.guesses: deque[Check] = deque(maxlen=2)
         self.on_pass: Callable[[Check], None] | None = None
         self.trouble: str | None = None  # why a comparison could not be taken down
@@ -58,27 +59,31 @@ class Listener:
         """Only libraries that the tests have loaded are listened to."""
         with ExitStack() as stack:
             if "numpy" in sys.modules:
-                from . import numpy_checks
+                from . import numpy_checks, python_checks
 
                 numpy_checks.install(stack, self)
+                python_checks.install(stack, self)
             if "torch" in sys.modules:
                 from . import exits, gradchecks, torch_checks
 
                 exits.watch_exits(stack, self.current)
+                exits.spare_exporters(stack, self.paused)
                 torch_checks.install(stack, self)
                 gradchecks.install(stack, self)
             yield
 
     @contextmanager
-    def listening(self, is_own: "IsOwn") -> Iterator[None]:
+    def listening(self, is_own: "IsOwn", test_file: str) -> Iterator[None]:
         with ExitStack() as stack:
             if "torch" in sys.modules:
                 from .._tape.settings import settings_kept
+                from .autocasts import Autocasts
                 from .recording import Recording
                 from .torch_checks import Observer
 
                 stack.enter_context(settings_kept())
-                self.recording = Recording(is_own, Observer(self))
+                (autocasts := Autocasts()).follow(stack, test_file)
+                self.recording = Recording(is_own, Observer(self), autocasts)
                 stack.enter_context(self.recording.running())
             self._is_listening, self.trouble = True, None
             try:
@@ -124,19 +129,31 @@ class Listener:
         take = self.recording.operand if self.recording else Operand
         return take(values[0]), take(values[1])
 
-    def check_of(
-        self, operands: tuple[Operand, Operand], call: object, is_guess: bool = False, **how: Any
-    ) -> Check:
+    def check_of(self, operands: tuple[Operand, Operand], call: object, **how: Any) -> Check:
         history = self.recording.history() if self.recording else History()
         comparison = Comparison(operands, history=history, **how)
         judge, about = partial(judge_comparison, comparison), about_of(operands[0].data)
-        return Check(judge, stack_places(), call or object(), comparison, is_guess, about)
+        return Check(judge, stack_places(), call or object(), comparison, about)
+
+    def settled(self, finding: Finding, data: Any, call: object = None) -> None:
+        """A comparison has failed before it came to the values."""
+        verdict = finding.verdict(str(self.request.declared))
+        check = Check(lambda _: verdict, stack_places(), call or object(), about=about_of(data))
+        self.heard(check, passed=False)
 
     def heard(self, check: Check, passed: bool) -> None:
         if not passed:
+            # In a loop, only the last turn's assertion can be the one that ends the test.
+            is_assertion = statements.is_assertion(*check.places[0]) if check.places else True
+            while is_assertion and self.failed and _is_earlier_turn(self.failed[-1], check):
+                self.failed.pop()
             self.failed.append(check)
         elif self.on_pass:
             self.on_pass(check)
+
+
+def _is_earlier_turn(earlier: Check, check: Check) -> bool:
+    return earlier.places == check.places and earlier.call is not check.call
 
 
 def about_of(data: Any) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """NumPy's assert_allclose and its relatives."""
 
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -8,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from .._patterns.shapes import wrong_shape
+from .._verdict import Finding
 from .listener import Listener
 from .patching import Function, rebind
 
 Given = dict[str, Any]  # a call's arguments by name
+_MISMATCH = re.compile(r"(shapes|dtypes) .* mismatch")
 
 
 def _as_given(given: Given) -> Given:
@@ -51,12 +55,21 @@ def install(stack: ExitStack, listener: Listener) -> None:
 def _listened_to(listener: Listener, function: Function) -> Function:
     signature, raises = inspect.signature(function), function.__name__.startswith("assert")
 
-    def tell(args: Any, kwargs: Any, passed: Callable[[], bool]) -> None:
+    def tell(args: Any, kwargs: Any, passed: Callable[[], bool], message: str = "") -> None:
         with listener.taking_down():
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            first, second = map(_as_array, list(bound.arguments.values())[:2])
-            if first is not None and second is not None:
+            first, second = map(as_array, list(bound.arguments.values())[:2])
+            if first is None or second is None:
+                return
+            if mismatch := _MISMATCH.search(message):
+                reason = {"reason": mismatch[0]}
+                finding = Finding("undecided", None, "not_about_values", reason)
+                is_shape = mismatch[1] == "shapes"
+                listener.settled(
+                    wrong_shape(first.shape, second.shape) if is_shape else finding, first
+                )
+            else:
                 listener.compared((first, second), passed(), **_ALLOWS[function](bound.arguments))
 
     @wraps(function)
@@ -67,8 +80,8 @@ def _listened_to(listener: Listener, function: Function) -> Function:
         try:
             with listener.paused():
                 result = function(*args, **kwargs)
-        except AssertionError:
-            tell(args, kwargs, lambda: False)
+        except AssertionError as failure:
+            tell(args, kwargs, lambda: False, str(failure))
             raise
         tell(args, kwargs, lambda: raises or bool(np.all(result)))
         return result
@@ -76,7 +89,7 @@ def _listened_to(listener: Listener, function: Function) -> Function:
     return heard
 
 
-def _as_array(given: Any) -> Any:
+def as_array(given: Any) -> Any:
     """A tensor stays one, so that the recording knows it. None if it holds no numbers."""
     if hasattr(given, "detach"):
         return given

@@ -25,7 +25,8 @@ from .._tape.memory import Memory
 from .._tape.program import Op, Value, leaves, now
 from .._tape.recorder import Recorder, tensors_in
 from .._tape.settings import observed_precision
-from .._tape.sources import IsOwn, Sources, in_autocast
+from .._tape.sources import IsOwn, Sources
+from .autocasts import Autocasts
 from .copies import Copies
 
 # Gets an op that has just run, with its arguments and its result.
@@ -41,8 +42,10 @@ _BYTES_BETWEEN_COLLECTIONS, _OPS_BETWEEN_PRUNINGS = 2**29, 4096
 class Recording(Recorder):
     """It keeps only what living tensors depend on, so a test may loop over large inputs."""
 
-    def __init__(self, is_own: IsOwn, observer: Observer) -> None:
-        super().__init__(Memory(restores=False), Sources(is_own))
+    def __init__(self, is_own: IsOwn, observer: Observer, autocasts: Autocasts) -> None:
+        sources = Sources(lambda code: is_own(code) or autocasts.declared is not None)
+        super().__init__(Memory(restores=False), sources)
+        self._autocasts = autocasts
         self.copies = Copies()
         self._observer = observer
         self._fed: weakref.WeakKeyDictionary[Value, Format | None] = weakref.WeakKeyDictionary()
@@ -138,9 +141,7 @@ class Recording(Recorder):
     def opaque_call(self, inputs: list[Tensor], function: Callable[[], Any]) -> Any:
         with _disable_current_modes():
             for tensor in inputs:  # a compiled graph has autocast's casts inside it
-                kind = tensor.device.type
-                is_cast = in_autocast() and torch.amp.is_autocast_available(kind)
-                self.expose(tensor, torch.get_autocast_dtype(kind) if is_cast else None)
+                self.expose(tensor, self._autocasts.declared)
             result = function()
             self._take_as_opaque(result)
         return result

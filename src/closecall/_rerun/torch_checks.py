@@ -1,8 +1,11 @@
 """assert_close, TestCase.assertEqual, allclose, isclose, equal, and `(a - b).abs()`."""
 
+import re
 import sys
 from contextlib import ExitStack
 from functools import partial
+from pathlib import PurePath
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,11 +17,12 @@ from .._pairs.comparison import Operand
 from .._patterns.shapes import wrong_shape
 from .._tape.program import Op, argument, op_name
 from .._verdict import Finding
-from .blame import stack_places
-from .listener import Check, Listener, about_of
+from .blame import user_frames
+from .listener import Listener
 from .patching import Function, patch, rebind
 
 _SIZES = ("abs", "linalg_vector_norm")
+_CHECKING = re.compile(r"test|check|assert|compar|close|err|diff", re.I)
 
 
 def install(stack: ExitStack, listener: Listener) -> None:
@@ -43,7 +47,7 @@ def _pair_compare(listener: Listener, compare: Function) -> Function:
                 compare(pair)
         except _comparison.ErrorMeta as failure:
             if finding := _not_about_values(failure.msg, *values):
-                listener.heard(_settled(finding, call, values[0]), passed=False)
+                listener.settled(finding, values[0], call)
             else:
                 listener.compared(values, False, call, **how)
             raise
@@ -60,15 +64,6 @@ def _not_about_values(message: str, actual: Any, expected: Any) -> Finding | Non
             "undecided", None, "not_about_values", {"reason": message.partition("\n")[0]}
         )
     return None
-
-
-def _settled(finding: Finding, call: object, data: Any) -> Check:
-    return Check(
-        lambda request: finding.verdict(str(request.declared)),
-        stack_places(),
-        call,
-        about=about_of(data),
-    )
 
 
 def _isclose(listener: Listener, isclose: Function) -> Function:
@@ -101,14 +96,22 @@ class Observer:
             listener.compared((args[0], args[1]), result, rtol=0.0, atol=0.0, equal_nan=False)
         elif name == "sub" and listener.on_pass is None and _are_two_results(args, kwargs):
             self._difference = None
-            if (places := stack_places(1)) and places[0].is_in_a_test_file:
+            if _is_checking(next(user_frames(), None)):
                 with listener.taking_down():
                     self._difference = result, listener.operands((args[0], args[1]))
         elif name in _SIZES and self._difference and self._difference[0].is_set_to(args[0]):
             with listener.taking_down():
                 operands, self._difference = self._difference[1], None
-                check = listener.check_of(operands, None, is_guess=True, equal_nan=False)
+                check = listener.check_of(operands, None, equal_nan=False)
                 listener.guesses.append(check)
+
+
+def _is_checking(frame: FrameType | None) -> bool:
+    """A model's own differences, as in a loss, are no comparison."""
+    if frame is None:
+        return False
+    code = frame.f_code
+    return bool(_CHECKING.search(f"{PurePath(code.co_filename).name} {code.co_name}"))
 
 
 def _are_two_results(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -73,7 +73,10 @@ class Replay:
         errors = {
             index: rule.model(self._step(node, args, kwargs, value, y))
             for index, (value, y) in results.items()
-            if rule.model and y.numel() and (value.is_float or rule.is_fallback)
+            if rule.model
+            and y.numel()
+            and (value.is_float or rule.is_fallback)
+            and not is_exact_scaling(node)
         }
         floats = [value for value in (*node.results, *node.inputs) if value.is_float]
         scalars = scalar_errors(node, rule, self.storage.inside(floats[0])) if floats else {}

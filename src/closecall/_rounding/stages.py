@@ -11,6 +11,7 @@ from .._tape.program import Program
 from .envelope import Effort, envelopes
 from .gauge import Gauge, Score, spread
 
+FIRST_LANES = 8
 # Under this many elements read and written, eight lanes take some tens of milliseconds.
 _SMALL_WORK = 2**22
 # Beyond this, 32 lanes and their scouts would take minutes.
@@ -71,7 +72,7 @@ def read(program: Program, actual: list[Tensor], terms: Terms, has_failed: bool 
         is_clear = reading.excess <= 1 or (has_failed and _is_beyond_doubt(reading, terms))
         if is_clear and all(map(_fits_its_lane, reading.gauges)):
             return reading
-    reading = attempt(Effort(8))
+    reading = attempt(Effort(FIRST_LANES))
     can_jump = any(gauge.envelope.can_jump for gauge in reading.gauges)
     if reading.excess <= 1 or _is_beyond_doubt(reading, terms) or (has_failed and not can_jump):
         return reading

@@ -38,7 +38,7 @@ class Sources:
         module = self._name(*(calls[end].f_locals["self"] for end in (0, -1))) if calls else None
         if user is None:
             return Source(op_name(op), module=module)
-        is_declared = self._is_own is not None and (self._is_own(user.f_code) or in_autocast())
+        is_declared = self._is_own is not None and self._is_own(user.f_code)
         file, line = user.f_code.co_filename, user.f_lineno
         return Source(op_name(op), file, line, module, is_declared=is_declared)
 
@@ -47,9 +47,3 @@ class Sources:
             self._names[id(root)] = {id(each): name for name, each in root.named_modules()}
             weakref.finalize(root, self._names.pop, id(root), None)  # its id may be reused
         return self._names[id(root)].get(id(module)) or None
-
-
-def in_autocast() -> bool:
-    """It reads as off inside a dispatch mode, but the depth of its blocks can still be had."""
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0

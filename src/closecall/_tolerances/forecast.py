@@ -1,13 +1,12 @@
 """How far two correct results of one output will differ, and so what a tolerance will do."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._formats import Format
-from .._rounding.noise import ulp
 from .profile import Profile
 
 # A suite of a thousand such tests then fails by chance once in a hundred runs.
@@ -25,8 +24,6 @@ _RELATIVE_BONUS = 8.0
 _SEED_SIGMAS = 3.1
 # Halving a range of 40 binades this often leaves 1%, and a tolerance is written with two digits.
 _BINADES, _HALVINGS = 40, 12
-# Where the noise is this many ulp, the steps of the format no longer show in it.
-_SMOOTH_ULPS = 16
 
 
 @dataclass(frozen=True)
@@ -45,23 +42,6 @@ class Forecast:
     @property
     def typical(self) -> float:
         return _rms(self.size[0])
-
-    def at_most(self, rms: float) -> "Forecast":
-        """Two kernels may share most of their error, and then differ by less than it."""
-        expected = _rms(self.sigma[0])
-        return replace(self, sigma=self.sigma * (rms / expected)) if rms < expected else self
-
-    def chance(self, rtol: float, atol: float, both_round: bool) -> float:
-        """That some element is further off than this, on another seed."""
-        allowed, step = self.size * rtol + atol, ulp(self.size, self.format)
-        sigma = self.sigma.clamp_min(torch.finfo(torch.float64).tiny)
-        # Two rounded values differ by whole steps, and one rounding moves a value by half of one.
-        start = (allowed / step).floor() * step if both_round else allowed - step / 2
-        stepped = 2 * sigma / step * (_excess(start / sigma) - _excess((start + step) / sigma))
-        smooth = _two_tails(allowed / sigma)
-        each = torch.where(sigma > _SMOOTH_ULPS * step, smooth, stepped).nan_to_num(1.0)
-        each = torch.where((self.size == 0) & (self.sigma == 0), 0, each).clamp(0, 1)
-        return float(-torch.expm1(torch.log1p(-each).mean(1) * self.count).mean())
 
     def bounds(self) -> tuple[float, float]:
         """rtol and atol. One ulp is always allowed, since two results may round either way."""
@@ -102,7 +82,7 @@ class Forecast:
 
         def holds(atols: Tensor) -> Tensor:
             z = (atols[:, None] / sigma + covered).clamp_max_(_MAX_SIGMAS)
-            return _two_tails(z).sum(1) * weight <= _CHANCE
+            return two_tails(z).sum(1) * weight <= _CHANCE
 
         low, high = torch.full_like(rtols, -_BINADES), torch.zeros_like(rtols)
         for _ in range(_HALVINGS):
@@ -123,15 +103,8 @@ class Forecast:
         return max(1.0, math.exp(logs.mean() + _SEED_SIGMAS * logs.std() - logs.max()))
 
 
-def _two_tails(z: Tensor) -> Tensor:
+def two_tails(z: Tensor) -> Tensor:
     return torch.special.erfc(z / math.sqrt(2))  # type: ignore[no-any-return]
-
-
-def _excess(z: Tensor) -> Tensor:
-    """The mean of max(|x| - z, 0) for a standard normal x, halved."""
-    above = z.clamp(0, 40)  # where the density underflows
-    density = torch.exp(-above.square() / 2) / math.sqrt(2 * math.pi)
-    return density - above * _two_tails(above) / 2 - z.clamp_max(0) / 2
 
 
 def _rms(values: Tensor) -> float:

@@ -9,18 +9,18 @@ from .topics import Facts, Words, number, share, short_path, topic
 # The odds of a failure are estimated from one seed, so they are given in few and wide steps.
 _ALWAYS, _OFTEN, _SELDOM = 0.95, 0.095, 1e-3
 _STANDINGS = {"rounding": "right", "bug": "WRONG", "precision-loss": "LOSSY"}
-_DISPUTED = _STANDINGS | {"rounding": "taken as the reference"}
+_DISPUTED = _STANDINGS | {"rounding": "as written", "bug": "DIFFERS"}
 
 
 def side_rows(evidence: Facts) -> Iterator[tuple[str, str]]:
     sides, parting = evidence["sides"], evidence.get("parting")
     # An opaque side that differs shows that two formulas differ, and not whose is meant.
-    is_disputed = any(side["opaque"] and side["kind"] == "bug" for side in sides.values())
+    is_disputed = sides["expected"]["opaque"] and sides["expected"]["kind"] == "bug"
     standings = _DISPUTED if is_disputed else _STANDINGS if parting is None else {}
     for name, side in sides.items():
         marks = [standings.get(side["kind"]), "opaque" if side["opaque"] else None]
         if parting and (at := parting.get(name)):
-            marks.append(f"parts at {at['op']}, {short_path(at['file'])}:{at['line']}")
+            marks.append(f"diverges at {at['op']}, {short_path(at['file'])}:{at['line']}")
         if side["error"] is not None:
             distance = _distance(side, "the" if parting is None else "its own")
             yield name, "; ".join(filter(None, (", ".join(filter(None, marks)), distance)))
@@ -32,8 +32,9 @@ def _distance(side: Facts, whose: str) -> str:
     if not math.isfinite(side["error"]):
         return f"beyond measure from {whose} exact result"
     text = f"{share(side['error'])} from {whose} exact result"
-    has_noise = 0 < side["rms_z"] < 1e30  # else no error at all was allowed
-    return f"{text}, {number(side['rms_z'])} times what rounding may give" if has_noise else text
+    # An unstable formula is within its own rounding; and some results allow no error at all.
+    is_telling = (1 if side["kind"] == "precision-loss" else 0) < side["rms_z"] < 1e30
+    return f"{text}, {number(side['rms_z'])} times typical rounding" if is_telling else text
 
 
 def present_row(present: Facts) -> str | None:
@@ -57,22 +58,25 @@ def override_row(dtype: str, tolerance: Facts) -> str:
 
 def for_a_test(advice: str) -> str:
     """A test declares its contract with a flag, and has no argument for it."""
+    advice = re.sub(r"; or \w+ it with Precision\(.*\)", "", advice)
     return re.sub(r"precision='(tf32|cuda|strict)'", r"--closecall-precision=\1", advice)
 
 
 @topic
 def both_right(facts: Facts) -> Words:
+    bound = facts["present"].get("bound")
+    other_way = f", or bound the largest difference by {bound:.2g}" if bound else ""
     return Words(
         "Both sides are within rounding of the exact result.",
-        "Keep the code, and give the test the tolerance above.",
+        f"Give this comparison the tolerance above{other_way}.",
     )
 
 
 @topic
 def near_tie(facts: Facts) -> Words:
     return Words(
-        "The whole numbers differ only where rounding may tip a tie either way.",
-        "No tolerance suits indices: compare the values that they pick, or avoid the ties.",
+        "The sides differ only where rounding may tip a tie either way.",
+        "No tolerance suits a jump. Compare the values before it, or let a few elements differ.",
     )
 
 
@@ -87,14 +91,14 @@ def no_tolerance_helps(facts: Facts) -> Words:
 @topic
 def lossy_cast(facts: Facts) -> Words:
     return Words(
-        f"The code casts {facts['working']} data to {facts['format']}, which gives the error.",
+        f"The code casts {facts['from']} data to {facts['format']}, which gives the error.",
         "Drop that cast. If it is meant, give the test inputs in that dtype, or use autocast.",
     )
 
 
 @topic
 def other_mathematics(facts: Facts) -> Words:
-    size = f"by {share(facts['gap'])}" if math.isfinite(facts["gap"]) else "too"
+    size = f"by {share(facts['gap'])} of their norm" if math.isfinite(facts["gap"]) else "too"
     hint = f" Taking expected as right: {facts['looks_like']}" if "looks_like" in facts else ""
     return Words(
         f"The two sides compute different things: their exact results differ {size}.{hint}",
@@ -114,8 +118,8 @@ def own_draws(facts: Facts) -> Words:
 @topic
 def unstable_formula(facts: Facts) -> Words:
     return Words(
-        f"The mathematics is the same, but one formula loses {number(facts['times'])} times more"
-        " to rounding than the other may.",
+        f"The mathematics is the same, but one side loses {number(facts['times'])} times more"
+        " to rounding than it needs to.",
         "Look on the lossy side for a difference of nearly equal numbers, or a long running sum.",
     )
 
@@ -162,6 +166,14 @@ def noisier_formula(facts: Facts) -> Words:
 @topic
 def partly_opaque(facts: Facts) -> Words:
     return Words(f"Part of {facts['side']} ran outside PyTorch, and was taken as right.")
+
+
+@topic
+def expected_differs(facts: Facts) -> Words:
+    return Words(
+        "This describes expected against the formula of actual. If expected is the side to"
+        " trust, the fault is the opposite one, in that formula."
+    )
 
 
 @topic

@@ -1,7 +1,7 @@
 """What the pytest plugin says about a second run, a gradient check and an audit."""
 
 from .pairs import present_row
-from .topics import Facts, Words, number, share, topic
+from .topics import Facts, Words, share, topic
 
 # The analysis did not happen, so there is no more to say than one line.
 _ONE_LINE = (
@@ -21,7 +21,7 @@ def short_report(verdict: Facts) -> str | None:
 @topic
 def did_not_come_back(facts: Facts) -> Words:
     if facts["instead"]:
-        return Words(f"The second run failed in another way ({facts['instead']}).")
+        return Words(f"While being recorded, the test failed in another way ({facts['instead']}).")
     return Words(
         "The failure did not come back in a second run: look for a race, uninitialised memory,"
         " an unseeded generator or state shared between tests."
@@ -31,8 +31,8 @@ def did_not_come_back(facts: Facts) -> Words:
 @topic
 def came_back_smaller(facts: Facts) -> Words:
     return Words(
-        f"The second run was off by {number(facts['second'])}, which is rounding, but the first by"
-        f" {number(facts['first'])}: look for a race or uninitialised memory."
+        "The second run differed only by rounding, but the first by far more: look for a race,"
+        " uninitialised memory or a fault in a first call."
     )
 
 
@@ -52,7 +52,7 @@ def plugin_crashed(facts: Facts) -> Words:
 
 @topic
 def not_reached(facts: Facts) -> Words:
-    return Words(f"It was not run again: {facts['reason'] or 'the test run ended early'}.")
+    return Words(f"It was not judged: {facts['reason'] or 'the test run ended early'}.")
 
 
 @topic
@@ -102,7 +102,7 @@ def audit_remark(facts: Facts) -> str:
     verdict = facts["verdict"]
     if facts["finding"] == "hides-fault":
         cause = f", {verdict['cause']}" if verdict["cause"] else ""
-        return f"It passes, yet this is {verdict['kind']}{cause}. {verdict['summary']}"
+        return f"It passes, but the verdict is {verdict['kind']}{cause}. {verdict['summary']}"
     tolerance = verdict["tolerance"]
     advice = (
         f" Use rtol={tolerance['rtol']:.2g}, atol={tolerance['atol']:.2g}." if tolerance else ""

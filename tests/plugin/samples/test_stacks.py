@@ -11,7 +11,7 @@ from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 def samples(op, device, dtype, requires_grad, **_):
     for depth in (4, 2048):
         yield SampleInput(
-            *(torch.randn(n, device=device, dtype=dtype) for n in ((8, depth), (depth, 8)))
+            *(torch.randn(n, device=device, dtype=dtype) for n in ((16, depth), (depth, 16)))
         )
 
 

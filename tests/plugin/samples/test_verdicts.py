@@ -1,5 +1,6 @@
 """Each name starts with the kind that it must get."""
 
+import itertools
 import unittest
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_almost_equal
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
+CALLS = itertools.count()
 SHARED = np.random.default_rng()
 EXACTLY = {"rtol": 0, "atol": 0}
 
@@ -110,6 +112,42 @@ def test_rounding_gradcheck():
     gradcheck(lambda x: k.Cube.apply(x, 3.0, 1.0), x)
 
 
+def test_rounding_autocast(operands):
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = k.split_matmul(*operands)
+    assert_close(actual.float(), torch.mm(*operands))
+
+
+def test_rounding_approx(operands):
+    actual, expected = k.split_matmul(*operands), torch.mm(*operands).double()
+    assert actual.sum().item() == pytest.approx(expected.sum().item(), abs=1e-12)
+
+
+def test_rounding_on_the_line_of_the_draw():
+    assert_close(((x := torch.randn(256)) * 1.44269504).exp2(), x.exp(), **EXACTLY)
+
+
+def test_bug_first_of_two_flags(operands):
+    expected = torch.mm(*operands)
+    flags = []
+    for kernel in (k.short_matmul, k.serial_matmul):
+        flags.append(torch.allclose(kernel(*operands), expected, **EXACTLY))
+    assert all(flags)
+
+
+def test_bug_relative_norm(operands):
+    assert k.relative_error(k.short_matmul(*operands), torch.mm(*operands)) < 1e-4
+
+
+def test_bug_ties_go_up():
+    x = torch.arange(-200, 200) / 8
+    assert_close(torch.from_numpy(np.floor(x.numpy() * 4 + 0.5)), (x / 0.25).round())
+
+
+def test_bug_shape_in_numpy(operands):
+    assert_allclose(torch.mm(*operands)[None], torch.mm(*operands))
+
+
 def test_bug_lost_term(operands):
     assert_close(torch.mm(*operands), k.short_matmul(*operands))
 
@@ -161,6 +199,43 @@ def test_precision_loss_cast(operands):
 def test_precision_loss_unstable():
     x = 100 + torch.randn(32, 256)
     assert_close(k.one_pass_variance(x).double(), x.double().var(-1, correction=0))
+
+
+def test_precision_loss_last_cast(operands):
+    assert_close(k.matmul_in_half(*operands), torch.mm(*operands))
+
+
+def test_precision_loss_autocast_inside(operands):
+    assert_close(k.matmul_under_autocast(*operands), torch.mm(*operands))
+
+
+def test_precision_loss_unstable_against_numpy():
+    x = 100 + torch.randn(32, 256)
+    assert_allclose(k.one_pass_variance(x), x.double().numpy().var(-1))
+
+
+def test_precision_loss_stalled_sum():
+    x = torch.rand(600, 16).bfloat16()
+    assert_close(k.running_sum(x), x.sum(0))
+
+
+def test_precision_loss_gradcheck_through_float32():
+    x = torch.randn(3, 8, dtype=torch.float64, requires_grad=True)
+    gradcheck(lambda x: k.rms_norm(x, 8), x)
+
+
+def test_undecided_in_the_handler(operands):
+    try:
+        assert_close(k.serial_matmul(*operands), torch.mm(*operands), **EXACTLY)
+    except AssertionError:
+        assert operands[0].shape == operands[1].shape
+
+
+def test_undecided_first_call(operands):
+    actual = k.serial_matmul(*operands)
+    if next(CALLS) == 0:
+        actual[0] = 0
+    assert torch.allclose(actual, torch.mm(*operands), **EXACTLY)
 
 
 def test_ill_posed_own_weights():

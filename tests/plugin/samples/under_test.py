@@ -43,6 +43,23 @@ def matmul_through_half(a, b):
     return narrow.float() @ b
 
 
+def matmul_in_half(a, b):
+    return (a.half() @ b.half()).float()
+
+
+def matmul_under_autocast(a, b):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (a @ b).float()
+
+
+def running_sum(x):
+    return sum(x.unbind())
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
 def one_pass_variance(x):
     return x.square().mean(-1) - x.mean(-1).square()
 
