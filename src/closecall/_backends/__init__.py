@@ -1,0 +1,1 @@
+"""Compilers and runtimes, each as a function from a callable to a callable."""

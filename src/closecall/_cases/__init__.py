@@ -1,0 +1,1 @@
+"""Saved cases as folders. Reading one needs no torch."""
