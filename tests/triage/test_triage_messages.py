@@ -160,6 +160,12 @@ CASES = {
         ("bug", "scale"),
         {},
     ),
+    "allclose": (
+        "E   assert False\nE    +  where False = <function allclose at 0x7f>"
+        "(array([2.5, 5. , 7. ]), array([1.25, 2.5 , 3.5 ]), atol=1e-06)",
+        ("bug", "scale"),
+        {"atol": 1e-6},
+    ),
     "unittest": (
         "AssertionError: 0.31 != 0.3 within 7 places (0.010000000000000009 difference)",
         ("undecided", None),

@@ -1,5 +1,6 @@
 """`closecall triage`: its options. The work is imported only when it runs."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -42,6 +43,8 @@ def triage(
     Exit status: 0 no failure; 1 any failure (with --baseline, a new or worse one); 2 an unusable
     input; 3 an internal error.
     """
+    # Triage makes many small objects and no cycles; looking for some takes a tenth of its time.
+    gc.set_threshold(100_000)
     from .triage_run import Request, run
 
     files = {"markdown": markdown, "cases": cases, "deselect": deselect}

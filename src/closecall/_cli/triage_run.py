@@ -11,17 +11,9 @@ from .._logs.reading import read_result
 from .._logs.sources import STDIN
 from .._logs.triage import triage
 from .._report.baseline import CHANGE, against_baseline
-from .._report.digest import digest, printable
-from .._report.markdown import as_markdown
 from .._report.outcome import Outcome
-from .._report.skip_lists import case_list, deselect_list
-from .._report.terminal import as_table
-from .._report.writing import write_whole
-from .._wording.topics import count
+from .._report.writing import STDOUT, printable
 from .streams import reserve_stdout
-
-_STDOUT = "-"
-_LISTS = {"cases": (case_list, "class"), "deselect": (deselect_list, "file")}
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,10 @@ def run(request: Request) -> int:
             with outcome.using(None):
                 _check(request)
                 warnings = _read(request, outcome)
-                text = _write(request, outcome, warnings)
+                if request.files or not request.as_json:
+                    from .triage_texts import write
+
+                    text = write(request.files, outcome, warnings)
         except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
             outcome.add_crash(error)
         stdout.write(outcome.as_json() if request.as_json else text)
@@ -57,11 +52,11 @@ def run(request: Request) -> int:
 def _check(request: Request) -> None:
     if not request.logs and (sys.stdin is None or sys.stdin.isatty()):
         raise InputError("name a log, or pipe one in; to paste one, give - as its name")
-    if list(request.files.values()).count(_STDOUT) + request.as_json > 1:
+    if list(request.files.values()).count(STDOUT) + request.as_json > 1:
         raise InputError("only one of --json and the options given - can have standard output")
     taken = {Path(each).resolve(): "an input" for each in (*request.logs, request.baseline) if each}
     for option, file in request.files.items():
-        if file != _STDOUT:
+        if file != STDOUT:
             if (path := Path(file).resolve()) in taken:
                 raise InputError(f"--{option} would overwrite {file}, which is {taken[path]}")
             taken[path] = f"the file for --{option}"
@@ -79,27 +74,3 @@ def _read(request: Request, outcome: Outcome) -> list[str]:
         # What is missing from logs that could not all be read may still be failing.
         outcome.fixed = [] if outcome.problems else gone
     return warnings
-
-
-def _write(request: Request, outcome: Outcome, warnings: list[str]) -> str:
-    """Write the files, and return the text for standard output."""
-    wants_table = not request.as_json and _STDOUT not in request.files.values()
-    texts = {}
-    for option, (lister, lacking) in _LISTS.items():
-        if option in request.files:
-            texts[option], left_out = lister(outcome.entries)
-            if left_out:
-                tests = f"{count(len(left_out), 'test')} whose {lacking} is not in the logs"
-                warnings.append(f"--{option} leaves out {tests}, such as {left_out[0]}")
-    table = ""
-    if wants_table or "markdown" in request.files:
-        told = digest(outcome)
-        remarks = [*(problem.message for problem in outcome.problems), *warnings]
-        table, texts["markdown"] = as_table(told), as_markdown(told, remarks)
-    for option, file in request.files.items():
-        if file == _STDOUT:
-            table = texts[option]
-        else:
-            with outcome.using(file):
-                write_whole(Path(file), texts[option])
-    return table

@@ -110,6 +110,8 @@ class _Cases:
 
 def _identity(attributes: dict[str, str]) -> Identity:
     name, place = attributes.get("name") or "unnamed", attributes.get("classname", "")
-    if not place:  # pytest's error in collecting a module
-        return Identity(name)
+    if not place:
+        is_module = attributes.get("classname") == "" and re.fullmatch(r"(?:[\w-]+\.)*\w+", name)
+        # pytest reports an error in collecting a module so.
+        return Identity(f"{name.replace('.', '/')}.py" if is_module else name)
     return Identity.within(place, name)

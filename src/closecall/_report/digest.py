@@ -9,6 +9,7 @@ from .baseline import CHANGE, is_news
 from .entry import Entry
 from .grouping import members_of, severity
 from .outcome import Outcome
+from .writing import printable
 
 # Rows of a verdict's report that add nothing to a group's.
 _LEFT_OUT = ("contract",)
@@ -41,13 +42,6 @@ def digest(outcome: Outcome) -> Digest:
     ]
     fixed = [printable(test) for test in outcome.fixed or ()]
     return Digest(_headline(failures, len(groups), outcome), sections, fixed)
-
-
-def printable(text: str) -> str:
-    """With nothing that a terminal would obey: no escape, line break or change of direction."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _headline(failures: list[Entry], groups: int, outcome: Outcome) -> str:

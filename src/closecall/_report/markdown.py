@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from .._wording.topics import count
-from .digest import Digest, Section, printable
+from .digest import Digest, Section
+from .writing import printable
 
 _MAX_LENGTH = 60_000  # GitHub takes 65,536 characters in an issue
 _MAX_ROWS, _MAX_TESTS = 100, 50

@@ -1,10 +1,19 @@
-"""A file is written whole or not at all."""
+"""Writing safely: a file whole or not at all, and a user's text as text."""
 
 import os
 import shutil
 from pathlib import Path
 
 from .._errors import InputError
+
+STDOUT = "-"  # as a file's name
+
+
+def printable(text: str) -> str:
+    """With nothing that a terminal would obey: no escape, line break or change of direction."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def write_whole(path: Path, text: str) -> None:

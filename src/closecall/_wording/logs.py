@@ -201,6 +201,8 @@ def log_undecided(facts: Facts) -> Words:
         found = f"The printed values differ by {share(facts['typical'])} in norm, in {unit}"
     elif facts["largest"]:
         found = f"The largest error is {number(facts['largest'])}, in {unit}"
+    elif facts["ulp"]:
+        found = f"The arrays are up to {number(facts['ulp'])} ulp apart, in {unit}"
     else:
         return log_no_numbers(facts)
     doubt = "that alone cannot tell rounding from a fault"

@@ -22,6 +22,7 @@ def undecided(measures: Measures) -> Finding:
     facts: dict[str, Any] = {
         "largest": measures.max_abs,
         "typical": measures.typical_error if len(measures.finite) > 2 else None,
+        "ulp": measures.message.ulp,
         "unit": measures.format and measures.format.name,
         "headline": measures.message.headline,
         "notes": notes,

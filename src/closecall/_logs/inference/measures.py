@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property
-from statistics import median_low
 
 from ..._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, format_of
 from ..message import Message
@@ -76,8 +75,8 @@ class Measures:
     @cached_property
     def scale(self) -> float | None:
         """The size of the larger results, with no heed to a mask's huge values."""
-        sizes = [size(each.expected) for each in self.finite if each.expected]
-        return min(max(sizes), _LARGEST_PER_MEDIAN * median_low(sizes)) if sizes else None
+        sizes = sorted(size(each.expected) for each in self.finite if each.expected)
+        return min(sizes[-1], _LARGEST_PER_MEDIAN * sizes[(len(sizes) - 1) // 2]) if sizes else None
 
     @cached_property
     def typical_error(self) -> float | None:

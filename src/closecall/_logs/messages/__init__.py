@@ -1,4 +1,7 @@
-"""A reader for each library's messages. Each declines, with None, a text that is not its own."""
+"""A reader for each library's messages. Each declines, with None, a text that is not its own.
+
+Their patterns stay strings until they are used: compiling them all would slow every start.
+"""
 
 import re
 

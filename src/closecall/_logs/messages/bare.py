@@ -7,27 +7,23 @@ from ..numbers import NUMBER, scalar, values_at
 
 STAGES: dict[Stage, str] = {}  # these are told by their AssertionError, or pytest's "E   assert"
 _WRAPPED = rf"(?:(?:np\.float\d+|tensor|[aA]rray)\()?({NUMBER})(?:,[^()]{{0,80}})?\)?"
-_BOUND = re.compile(
-    rf"(?:assert |Error: ){_WRAPPED} (?:<=?|not less than(?: or equal to)?) (.{{1,80}})"
-)
-_LIMIT = re.compile(rf"{_WRAPPED}(?: |$)")
+_BOUND = rf"(?:assert |Error: ){_WRAPPED} (?:<=?|not less than(?: or equal to)?) (.{{1,80}})"
+_LIMIT = rf"{_WRAPPED}(?: |$)"
 _NEAR = (
-    re.compile(rf"assert {_WRAPPED} == ({NUMBER}) ± ({NUMBER})"),  # pytest.approx
-    re.compile(rf"{_WRAPPED} != {_WRAPPED} (?:within ({NUMBER}) delta|\+/- ({NUMBER}))"),
-    re.compile(rf"{_WRAPPED} != {_WRAPPED} within \d+ places"),
+    rf"assert {_WRAPPED} == ({NUMBER}) ± ({NUMBER})",  # pytest.approx
+    rf"{_WRAPPED} != {_WRAPPED} (?:within ({NUMBER}) delta|\+/- ({NUMBER}))",
+    rf"{_WRAPPED} != {_WRAPPED} within \d+ places",
 )
-_ALLCLOSE = re.compile(
+_ALLCLOSE = (
     r"where (?:False|tensor\(False\)) = (?:<[^>]{0,120}?)?"
     r"\b(?:allclose|equal|array_equal)\b[^(]{0,80}\("
 )
-_SECOND = re.compile(r"\), (?=tensor\(|array\()")
-_SHAPES = re.compile(
-    r"(?:assert |Error: )(torch\.Size\(\[[\d, ]*\]\)) [=!]= (torch\.Size\(\[[\d, ]*\]\))"
-)
+_SECOND = r"\), (?=tensor\(|array\()"
+_SHAPES = r"(?:assert |Error: )(torch\.Size\(\[[\d, ]*\]\)) [=!]= (torch\.Size\(\[[\d, ]*\]\))"
 
 
 def read(text: str) -> Message | None:
-    if found := _SHAPES.search(text):
+    if found := re.search(_SHAPES, text):
         detail: dict[str, str | float] = {"actual": found[1], "expected": found[2]}
         return Message(Form.ATTRIBUTE, detail={"attribute": "shape", **detail})
     return _near(text) or _bound(text) or _allclose(text)
@@ -36,7 +32,7 @@ def read(text: str) -> Message | None:
 def _near(text: str) -> Message | None:
     if "!=" not in text and "±" not in text:
         return None
-    found = next(filter(None, (pattern.search(text) for pattern in _NEAR)), None)
+    found = next(filter(None, (re.search(pattern, text) for pattern in _NEAR)), None)
     if not found:
         return None
     message = Message(Form.VALUES, actual=scalar(found[1]), expected=scalar(found[2]))
@@ -47,22 +43,22 @@ def _near(text: str) -> Message | None:
 
 
 def _bound(text: str) -> Message | None:
-    found = _BOUND.search(text)
+    found = re.search(_BOUND, text)
     if not found or found[1].lstrip("+-").isdigit():  # a count, not an error
         return None
     message = Message(Form.BOUND, detail={"measured": float(found[1])})
-    if limit := _LIMIT.match(found[2]):
+    if limit := re.match(_LIMIT, found[2]):
         message.detail["limit"] = float(limit[1])
     return message
 
 
 def _allclose(text: str) -> Message | None:
-    found = _ALLCLOSE.search(text)
+    found = re.search(_ALLCLOSE, text)
     if not found:
         return None
     message = Message(Form.VALUES, actual=values_at(text, found.end()))
     call = text[found.end() :].partition(" + ")[0]
-    if second := _SECOND.search(call):
+    if second := re.search(_SECOND, call):
         message.expected = values_at(call, second.end())
     for name in ("atol", "rtol"):
         if given := re.search(rf"{name}=({NUMBER})", call):

@@ -6,12 +6,12 @@ from ..message import Form, Message, Stage
 from ..numbers import NUMBER, scalar
 
 STAGES = {Stage.TITLE: r"The difference between .{1,300}? is \S{1,30} which exceeds"}
-_NEAR = re.compile(rf"The difference between .{{1,300}}? is ({NUMBER}), which exceeds")
+_NEAR = rf"The difference between .{{1,300}}? is ({NUMBER}), which exceeds"
 _OPERANDS = re.compile(rf" evaluates to ({NUMBER})")
 
 
 def read(text: str) -> Message | None:
-    found = _NEAR.search(text)
+    found = re.search(_NEAR, text)
     if not found:
         return None
     # It shows one element of many, in an order that each project picks, so its size is all.

@@ -11,21 +11,21 @@ STAGES = {
         rf"{_MISMATCH}|Backward is not reentrant|Gradients failed to compare equal for grad output"
     )
 }
-_JACOBIANS = re.compile(rf"{_MISMATCH}|Gradients failed to compare equal")
-_PLACE = re.compile(r"for output (\d{1,9}) with respect to input (\d{1,9})")
-_LARGEST = re.compile(rf"max per-element difference \(slow mode\) is: ({NUMBER})")
+_JACOBIANS = rf"{_MISMATCH}|Gradients failed to compare equal"
+_PLACE = r"for output (\d{1,9}) with respect to input (\d{1,9})"
+_LARGEST = rf"max per-element difference \(slow mode\) is: ({NUMBER})"
 _STEP = 1e-6  # gradcheck's default eps, which it does not print
 
 
 def read(text: str) -> Message | None:
     if "ackward is not reentrant" in text:
         return Message(Form.NOT_REENTRANT)
-    if not _JACOBIANS.search(text):
+    if not re.search(_JACOBIANS, text):
         return None
     message = Message(Form.JACOBIAN, step=_STEP)
-    if place := _PLACE.search(text):
+    if place := re.search(_PLACE, text):
         message.detail = {"output": int(place[1]), "input": int(place[2])}
-    if largest := _LARGEST.search(text):
+    if largest := re.search(_LARGEST, text):
         message.note(max_abs=largest[1].rstrip("."))
     # Fast mode prints one projection of each Jacobian, then both in full with capital letters.
     projected = _after("numerical:", text), _after("analytical:", text)

@@ -13,34 +13,32 @@ STAGES = {
     ),
     Stage.COUNTS: r"element at index \d{1,18} \(\S{1,40} does not match",
 }
-_OPENING = re.compile("|".join(STAGES.values()))
+_OPENING = "|".join(STAGES.values())
 _TYPE = r"((?:\d{1,18}x){0,12})(bf16|[su]?i\d+|f\d+)"
 _SIDES = tuple(re.compile(rf"(?:{side}): {_TYPE}=") for side in ("lhs|actual", "rhs|expected"))
-_VIEW = re.compile(rf"a view of {_TYPE}")
-_ELEMENT = re.compile(
-    r"element at index (\d{1,18}) \((\S+?)\) does not match the expected \((\S+?)\)"
-)
-_MATMUL = re.compile(r"actual value: (\S+) expected value: (\S+)")
-_TOLERANCES = re.compile(rf"atol=({NUMBER}), rtol=({NUMBER})")
-_ATTRIBUTE = re.compile(r"(Shapes|Element types) do not match|metadata is \S+ expected")
+_VIEW = rf"a view of {_TYPE}"
+_ELEMENT = r"element at index (\d{1,18}) \((\S+?)\) does not match the expected \((\S+?)\)"
+_MATMUL = r"actual value: (\S+) expected value: (\S+)"
+_TOLERANCES = rf"atol=({NUMBER}), rtol=({NUMBER})"
+_ATTRIBUTE = r"(Shapes|Element types) do not match|metadata is \S+ expected"
 _DIGITS = 6  # IREE prints with %G
 
 
 def read(text: str) -> Message | None:
-    if not _OPENING.search(text):
+    if not re.search(_OPENING, text):
         return None
     message = Message(Form.VALUES)
     labels = [side.search(text) for side in _SIDES]
     message.actual, message.expected = (label and _buffer(label) for label in labels)
-    if typed := labels[0] or labels[1] or _VIEW.search(text):
+    if typed := labels[0] or labels[1] or re.search(_VIEW, text):
         message.dtype = _dtype(typed[2])
         message.shape = tuple(map(int, re.findall(r"\d+", typed[1])))
-    if found := _ATTRIBUTE.search(text):
+    if found := re.search(_ATTRIBUTE, text):
         message.form = Form.ATTRIBUTE
         message.detail["attribute"] = "dtype" if found[1] == "Element types" else "shape"
-    if found := _TOLERANCES.search(text):
+    if found := re.search(_TOLERANCES, text):
         message.note(atol=found[1], rtol=found[2])
-    found = _ELEMENT.search(text) or _MATMUL.search(text)
+    found = re.search(_ELEMENT, text) or re.search(_MATMUL, text)
     if found and not (message.actual and message.expected):
         first, second = (_rounded(scalar(each)) for each in found.groups()[-2:])
         message.actual, message.expected = first, second

@@ -18,27 +18,27 @@ STAGES = {
     Stage.ABSOLUTE: r"Max absolute difference(?::| among)",
     Stage.RELATIVE: r"Max relative difference(?::| among)",
 }
-_OPENING = re.compile("|".join(STAGES.values()))
-_TOLERANCES = re.compile(rf"tolerance rtol=({NUMBER}),? atol=({NUMBER})")
-_COUNTS = re.compile(r"Mismatched elements: (\d{1,18}) / (\d{1,18})")
-_PERCENT = re.compile(rf"(?:\(mismatch|Mismatch:) ({NUMBER})%")
-_ABSOLUTE = re.compile(rf"Max absolute difference(?: among violations)?: ({NUMBER})")
-_RELATIVE = re.compile(rf"Max relative difference(?: among violations)?: ({NUMBER})")
-_ULP = re.compile(rf"ULP \(max (?:difference )?is ({NUMBER})")
-_PAIR = re.compile(r"\]: (\S+) \(ACTUAL\), (\S+) \(DESIRED\)")
+_OPENING = "|".join(STAGES.values())
+_TOLERANCES = rf"tolerance rtol=({NUMBER}),? atol=({NUMBER})"
+_COUNTS = r"Mismatched elements: (\d{1,18}) / (\d{1,18})"
+_PERCENT = rf"(?:\(mismatch|Mismatch:) ({NUMBER})%"
+_ABSOLUTE = rf"Max absolute difference(?: among violations)?: ({NUMBER})"
+_RELATIVE = rf"Max relative difference(?: among violations)?: ({NUMBER})"
+_ULP = rf"ULP \(max (?:difference )?is ({NUMBER})"
+_PAIR = r"\]: (\S+) \(ACTUAL\), (\S+) \(DESIRED\)"
 _SIDES = re.compile(r"(?<!\S)(?:x|ACTUAL): "), re.compile(r"(?<!\S)(?:y|DESIRED): ")
-_ATTRIBUTE = re.compile(r"\((shape|dtype)s (\([\d, L]*\)|\w+),? (\([\d, L]*\)|\w+) mismatch\)")
-_DECIMALS = re.compile(r"almost equal to (\d{1,2}) decimals")
-_SHAPE = re.compile(r"shape ?= ?(\([\d, ]*\))")
+_ATTRIBUTE = r"\((shape|dtype)s (\([\d, L]*\)|\w+),? (\([\d, L]*\)|\w+) mismatch\)"
+_DECIMALS = r"almost equal to (\d{1,2}) decimals"
+_SHAPE = r"shape ?= ?(\([\d, ]*\))"
 
 
 def read(text: str) -> Message | None:
-    if not _OPENING.search(text):
+    if not re.search(_OPENING, text):
         return None
     message = Message(Form.VALUES, non_finite="location mismatch" in text)
-    if found := _TOLERANCES.search(text):
+    if found := re.search(_TOLERANCES, text):
         message.note(rtol=found[1], atol=found[2])
-    if found := _ATTRIBUTE.search(text):
+    if found := re.search(_ATTRIBUTE, text):
         message.form = Form.ATTRIBUTE
         message.detail = {"attribute": found[1], "actual": found[2], "expected": found[3]}
     _read_figures(message, text)
@@ -49,18 +49,18 @@ def read(text: str) -> Message | None:
 
 
 def _read_figures(message: Message, text: str) -> None:
-    if found := _COUNTS.search(text):
+    if found := re.search(_COUNTS, text):
         message.note(mismatched=found[1], total=found[2])
-    if found := _PERCENT.search(text):
+    if found := re.search(_PERCENT, text):
         message.failing_share = float(found[1]) / 100
-    if found := _ABSOLUTE.search(text):
+    if found := re.search(_ABSOLUTE, text):
         message.note(max_abs=found[1])
         message.default_dtype = "int64" if found[1].isdigit() else None
-    if found := _RELATIVE.search(text):
+    if found := re.search(_RELATIVE, text):
         message.note(max_rel=found[1])
-    if found := _ULP.search(text):
+    if found := re.search(_ULP, text):
         message.ulp = float(found[1])
-    pairs = ((scalar(actual), scalar(expected)) for actual, expected in _PAIR.findall(text))
+    pairs = ((scalar(actual), scalar(expected)) for actual, expected in re.findall(_PAIR, text))
     message.pairs = tuple((a.elements[0], b.elements[0]) for a, b in pairs if a and b)
 
 
@@ -72,7 +72,7 @@ def _read_arrays(message: Message, text: str) -> None:
     if is_default and not message.dtype and not message.default_dtype:
         has_point = re.search(r"array\([^)]*(?:\d\.|nan|inf)", text)
         message.default_dtype = "float64" if has_point else "int64"
-    if found := _SHAPE.search(text):
+    if found := re.search(_SHAPE, text):
         message.shape = index_in(found[1])
 
 
@@ -84,5 +84,5 @@ def _side(label: re.Pattern[str], text: str) -> Values | None:
     # assert_almost_equal and assert_equal print a scalar bare, and in full.
     if re.match(NUMBER, rest):
         return scalar(rest.partition(" ")[0])
-    asked = _DECIMALS.search(text)  # assert_almost_equal prints as many as it checked
+    asked = re.search(_DECIMALS, text)  # assert_almost_equal prints as many as it checked
     return values_at(rest, decimals=int(asked[1]) if asked else 6)

@@ -6,11 +6,11 @@ from ..message import Message
 from ..numbers import values_at
 
 _FAILING = tuple(re.compile(rf"not (?:close|equal) {side} = ") for side in ("lhs", "rhs"))
-_DTYPE = re.compile(r"dtype = (?:<dtype: ')?(\w+)")
+_DTYPE = r"dtype = (?:<dtype: ')?(\w+)"
 
 
 def add_to(message: Message, text: str) -> None:
-    if found := _DTYPE.search(text):
+    if found := re.search(_DTYPE, text):
         message.dtype = message.dtype or found[1]
     labels = [label.search(text) for label in _FAILING]
     actual, expected = (label and values_at(text, label.end()) for label in labels)

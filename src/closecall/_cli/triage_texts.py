@@ -1,0 +1,37 @@
+"""`closecall triage`: the table, and the files that were asked for."""
+
+from pathlib import Path
+
+from .._report.digest import digest
+from .._report.markdown import as_markdown
+from .._report.outcome import Outcome
+from .._report.skip_lists import case_list, deselect_list
+from .._report.terminal import as_table
+from .._report.writing import STDOUT, write_whole
+from .._wording.topics import count
+
+# Each list's writer, and what it needs to know of a test.
+_LISTS = {"cases": (case_list, "class"), "deselect": (deselect_list, "file")}
+
+
+def write(files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
+    """Write the files, and return the text for standard output."""
+    texts = {}
+    for option, (lister, lacking) in _LISTS.items():
+        if option in files:
+            texts[option], left_out = lister(outcome.entries)
+            if left_out:
+                tests = f"{count(len(left_out), 'test')} whose {lacking} is not in the logs"
+                warnings.append(f"--{option} leaves out {tests}, such as {left_out[0]}")
+    told = digest(outcome)
+    if "markdown" in files:
+        remarks = [*(problem.message for problem in outcome.problems), *warnings]
+        texts["markdown"] = as_markdown(told, remarks)
+    table = as_table(told)
+    for option, file in files.items():
+        if file == STDOUT:
+            table = texts[option]
+        else:
+            with outcome.using(file):
+                write_whole(Path(file), texts[option])
+    return table
