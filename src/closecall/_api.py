@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from . import _precision
@@ -22,6 +23,7 @@ def judge(
     *,
     precision: Precision | str | None = None,
     seed: int = 0,
+    save: str | PathLike[str] | None = None,
 ) -> Verdict:
     """Say whether `actual` differs from `reference(*args, **kwargs)` by more than rounding.
 
@@ -33,6 +35,7 @@ def judge(
         kwargs: Its keyword arguments.
         precision: What a correct kernel may do: a `Precision`, or a name such as "tf32".
         seed: Seeds the random generators for each call, and the simulated rounding.
+        save: A new folder, in which any verdict but "rounding" is saved as a case.
 
     Raises:
         InputError: An argument cannot be used, or a callable raised.
@@ -44,6 +47,11 @@ def judge(
             " to check two arrays against each other, use closecall.compare"
         )
     call = _call(reference, args, kwargs, seed)
+    if save is not None:
+        from ._cases import check_free
+        from ._saving import judge_and_save
+
+        return judge_and_save(check_free(save), actual, call, request)
     from ._judging.judge import judge as run
 
     return run(actual, call, request)
@@ -57,6 +65,7 @@ def assert_matches(
     *,
     precision: Precision | str | None = None,
     seed: int = 0,
+    save: str | PathLike[str] | None = None,
     detect: float | None = None,
 ) -> None:
     """Raise AssertionError with the report unless `judge` says "rounding".
@@ -65,7 +74,8 @@ def assert_matches(
     """
     __tracebackhide__ = True
     _check_detect(detect)
-    _require(judge(actual, reference, args, kwargs, precision=precision, seed=seed), detect)
+    verdict = judge(actual, reference, args, kwargs, precision=precision, seed=seed, save=save)
+    _require(verdict, detect)
 
 
 def tolerance(

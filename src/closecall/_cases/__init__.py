@@ -1,1 +1,5 @@
-"""Saved cases as folders. Reading one needs no torch."""
+"""Saved cases: the folder's format, its writer and its reader. Nothing here needs torch."""
+
+from .placing import check_free
+
+__all__ = ["check_free"]

@@ -30,9 +30,18 @@ def judge(
     actual: Any, reference: Call, request: Request, watch: Callable[[Trial], None] | None = None
 ) -> Verdict:
     """`watch` is given each trial, for a caller that will draw its errors."""
-    results, devices = _results(actual, reference)
+    return judge_results(*results_of(actual, reference), reference, request, watch)
+
+
+def judge_results(
+    results: list[Result],
+    devices: set[torch.device],
+    reference: Call,
+    request: Request,
+    watch: Callable[[Trial], None] | None = None,
+) -> Verdict:
     try:
-        reference, tape = _recorded(reference, devices)
+        reference, tape = recorded(reference, devices)
         verdicts = []
         for result in results:
             trial = Trial(tape, request, reference.seed, reference)
@@ -54,7 +63,7 @@ def _tried(trial: Trial, result: Result) -> Verdict:
 def tolerance(reference: Call, request: Request) -> Tolerance:
     """For any two kernels that keep the contract."""
     try:
-        _, tape = _recorded(reference, set())
+        _, tape = recorded(reference, set())
         if tape.program.has("opaque"):
             raise CannotFollow("part of it runs outside PyTorch")
         examination = Trial(tape, request, reference.seed).examine(tape.outputs)
@@ -65,7 +74,7 @@ def tolerance(reference: Call, request: Request) -> Tolerance:
         raise InputError(f"the reference cannot be replayed{place}: {error}") from error
 
 
-def _recorded(reference: Call, devices: set[torch.device]) -> tuple[Call, Tape]:
+def recorded(reference: Call, devices: set[torch.device]) -> tuple[Call, Tape]:
     """Some devices give no access to their storage. The same ops on the CPU then serve."""
     try:
         return reference, record(reference, devices)
@@ -84,7 +93,7 @@ def obstacle(error: Exception) -> Finding:
     return Finding("undecided", None, "analysis_failed", facts | {"reason": describe(error)})
 
 
-def _results(actual: Any, reference: Call) -> tuple[list[Result], set[torch.device]]:
+def results_of(actual: Any, reference: Call) -> tuple[list[Result], set[torch.device]]:
     if not callable(actual):
         leaves = flatten(actual)
         if not leaves:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import pairs
+from . import cases, pairs
 from .gradients import on_its_side
 from .topics import TOPICS, Facts, Words, count, number, share, short_path
 
@@ -33,6 +33,13 @@ def headline(verdict: Facts) -> str:
 
 
 def rows(verdict: Facts) -> Iterator[tuple[str, str | None]]:
+    evidence = verdict["evidence"]
+    # A saved case keeps its own words, since its evidence may be another release's.
+    yield from evidence["saved_report"] if "saved_report" in evidence else _findings(verdict)
+    yield "saved", cases.place(evidence)
+
+
+def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     evidence = verdict["evidence"]
     yield "where", _place(verdict["where"] or {}, "input" if "input" in evidence else "output")
     if "sides" in evidence:
