@@ -1,5 +1,6 @@
 """The script beside a case. A user's text enters it only as a comment or a string literal."""
 
+import math
 from dataclasses import dataclass, field
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -42,8 +43,15 @@ class Plan:
     rerun: Rerun | None = None
     # By output, where no single element is wrong: the relative error that shows the failure.
     error_limits: dict[str, float] = field(default_factory=dict)
-    # rtol and atol, where the failure is only that `observed` and `expected` differ.
-    tolerance: tuple[float, float] | None = None
+    # Keywords for assert_close, where the failure is only that `observed` and `expected` differ.
+    tolerance: dict[str, float] | None = None
+
+
+def tolerance_of(case: Case) -> dict[str, float]:
+    """That of the test that failed. Where none is known, any difference counts."""
+    test = case.test or {}
+    bounds = {name: float(test.get(name) or 0) for name in ("rtol", "atol")}
+    return bounds | {"equal_nan": bool(test.get("equal_nan", True))}
 
 
 def render(case: Case, plan: Plan) -> str:
@@ -68,8 +76,10 @@ def render(case: Case, plan: Plan) -> str:
     )
 
 
-def literal(text: str) -> str:
-    """A string as source, in double quotes where that takes no escapes."""
+def literal(text: str | float) -> str:
+    """As source. A string gets double quotes, where that takes no escapes."""
+    if not isinstance(text, str):
+        return str(text) if math.isfinite(text) else f'float("{text}")'
     source = ascii(text)
     return f'"{source[1:-1]}"' if '"' not in text and "'" not in text else source
 

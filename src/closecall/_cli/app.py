@@ -80,6 +80,13 @@ def judge(
     ] = None,
     precision: PrecisionOption = None,
     html: HtmlOption = None,
+    save: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Save a failure in this new folder, with a script that shows it.",
+        ),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Judge a saved output against its reference.
@@ -90,7 +97,7 @@ def judge(
     def work(outcome: Outcome) -> None:
         from .judge import run
 
-        run(outcome, Path(actual), reference, _path(inputs), precision, _path(html))
+        run(outcome, Path(actual), reference, _path(inputs), precision, _path(html), save)
 
     _run(work, as_json)
 
@@ -102,10 +109,12 @@ def compare(
         typer.Argument(
             metavar="ACTUAL",
             help="The output under test: .npy, .npz, .safetensors, .pt, raw bytes, or a folder"
-            " of them.",
+            " of them. Or, alone, a saved case or a folder of cases.",
         ),
     ],
-    expected: Annotated[str, typer.Argument(metavar="EXPECTED", help="What it should be.")],
+    expected: Annotated[
+        str | None, typer.Argument(metavar="[EXPECTED]", help="What it should be.")
+    ] = None,
     dtype: Annotated[
         str | None,
         typer.Option(
@@ -126,7 +135,7 @@ def compare(
     html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare saved arrays, with no program to go by.
+    """Compare saved arrays, with no program to go by; or read a saved case.
 
     Exit status: 0 all are rounding; 1 any other verdict; 2 an unusable input; 3 an internal error.
     """
@@ -135,7 +144,13 @@ def compare(
     def work(outcome: Outcome) -> None:
         from .compare import Options, run
 
-        run(outcome, Path(actual), Path(expected), Options(dtype, shape, precision, _path(html)))
+        options = Options(dtype, shape, precision, _path(html))
+        if expected is None:
+            from . import cases
+
+            cases.run(outcome, Path(actual), options)
+        else:
+            run(outcome, Path(actual), Path(expected), options)
 
     _run(work, as_json, as_text)
 

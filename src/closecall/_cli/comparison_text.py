@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from .._report.digest import printable
 from .._report.entry import Entry
 from .._report.outcome import Outcome
+from .._report.writing import printable
 from .._wording import agreement as words
 from .._wording.report import headline
 from .._wording.topics import count

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._cases import check_free
 from .._errors import InputError
 from .._precision import parse
 from .._report.entry import Entry
@@ -26,12 +27,16 @@ def run(
     inputs: Path | None,
     precision: str | None,
     html: Path | None = None,
+    save: str | None = None,
 ) -> None:
     # What is quick to check comes before torch, which takes seconds to import.
     with outcome.using(precision):
         parse(precision)
     with outcome.using(reference):
         references.split(reference)
+    folder = None
+    with outcome.using(save):
+        folder = None if save is None else check_free(save)
     if outcome.problems:
         return
     read = filter(None, [actual, inputs, references.split(reference)[0]])
@@ -39,7 +44,7 @@ def run(
     trial = None
     with outcome.using(None):
         require_torch("judging")
-        trial = _judge_files(outcome, actual, reference, inputs, precision)
+        trial = _judge_files(outcome, actual, reference, inputs, precision, folder)
     if page and outcome.entries:
         (entry,) = outcome.entries
         is_drawable = trial and trial.examination
@@ -50,9 +55,15 @@ def run(
 
 
 def _judge_files(
-    outcome: Outcome, actual: Path, reference: str, inputs: Path | None, precision: str | None
+    outcome: Outcome,
+    actual: Path,
+    reference: str,
+    inputs: Path | None,
+    precision: str | None,
+    folder: Path | None,
 ) -> "Trial | None":
     from .._judging.judge import judge
+    from .._saving import judge_and_save
     from .._tape.isolation import Call
     from . import arguments, outputs, tensors
 
@@ -77,13 +88,16 @@ def _judge_files(
             at_fault = actual
             output = output.matched(expected)
         at_fault = reference
-        verdict = judge(output.content, call, parse(precision), trials.append)
+        judging = judge if folder is None else partial(judge_and_save, folder)
+        verdict = judging(output.content, call, parse(precision), trials.append)
     except InputError as error:
         outcome.add_problem(at_fault, str(error))
     except SystemExit as error:  # its status would pass for a verdict
         outcome.add_problem(reference, f"the reference called sys.exit({error.code!r})")
     else:
         outcome.entries.append(Entry(str(actual), verdict, output.dtype))
+        if "save_error" in verdict.evidence:
+            outcome.add_problem(folder, verdict.evidence["save_error"])
     return trials[0] if trials else None
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import typer
 
-from .._report.digest import printable
+from .._report.writing import printable
 
 Item = TypeVar("Item")
 

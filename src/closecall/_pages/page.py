@@ -6,9 +6,9 @@ from dataclasses import asdict
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from .._report.digest import printable
 from .._report.entry import Entry
 from .._report.outcome import Outcome
+from .._report.writing import printable
 from .._wording import agreement as measures
 from .._wording import pages as words
 from .._wording.report import headline, rows

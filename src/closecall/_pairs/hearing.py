@@ -1,5 +1,6 @@
 """One side's result, heard against a program that says what it should be."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +26,7 @@ class Hearing:
     verdict: Verdict
     examination: Examination | None
     fit: Examination | None  # see `Trial.fit`
+    trial: Trial
 
     @property
     def tally(self) -> Tally | None:
@@ -42,10 +44,12 @@ class Court:
 
     history: History
     request: Request
+    watch: Callable[[Side, Hearing], None] | None = None  # is given each hearing
 
     def hear(self, side: Side, other: Side, home: Side) -> Hearing:
         """`home` is the one of the two whose program says what the result should be."""
-        return self._hear(side.tensor, other.tensor, home.program, home, self.request)
+        hearing = self._hear(side.tensor, other.tensor, home.program, home, self.request)
+        return self._watched(side, hearing)
 
     def hear_narrowed(self, side: Side, home: Side, format: Format) -> Hearing:
         """The test has run `side` in a narrower dtype than `home`."""
@@ -53,7 +57,7 @@ class Court:
         steps = coarsest(format, FORMATS.get(declared.intermediates))
         request = replace(self.request, declared=replace(declared, intermediates=steps.name))
         program = with_inputs_cast(home.program, format)
-        return self._hear(side.tensor, home.tensor, program, home, request)
+        return self._watched(side, self._hear(side.tensor, home.tensor, program, home, request))
 
     def measure(self, side: Side, home: Side) -> Examination | None:
         """A hearing's figures, with no diagnosis."""
@@ -64,6 +68,11 @@ class Court:
     def reads_floats(self, side: Side) -> bool:
         return any(side.span.start < at < side.last_constant for at in self.history.float_reads)
 
+    def _watched(self, side: Side, hearing: Hearing) -> Hearing:
+        if self.watch:
+            self.watch(side, hearing)
+        return hearing
+
     def _hear(
         self, tensor: Tensor, other: Tensor, program: Program, home: Side, request: Request
     ) -> Hearing:
@@ -73,8 +82,8 @@ class Court:
             if _passes(ideal, tensor):
                 trial = ideal
             elif ideal.examination and _passes(trial, tensor):
-                return Hearing(_lossy_cast(casts, ideal), ideal.examination, None)
-        return Hearing(trial.verdict({(): tensor}), trial.examination, trial.fit)
+                return Hearing(_lossy_cast(casts, ideal), ideal.examination, None, ideal)
+        return Hearing(trial.verdict({(): tensor}), trial.examination, trial.fit, trial)
 
     def _trial(self, program: Program, other: Tensor, home: Side, request: Request) -> Trial:
         decisions = [each for each in self.history.decisions if each[0].node.serial in home.span]  # type: ignore[union-attr]

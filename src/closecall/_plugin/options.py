@@ -1,5 +1,7 @@
 """The plugin's entry point. pytest imports it in every run, so it imports next to nothing."""
 
+from __future__ import annotations  # so that an old pytest can at least load it
+
 import pytest
 
 
@@ -11,6 +13,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Run each test that fails a numerical comparison again, and give a verdict.",
     )
     add("--closecall-json", metavar="FILE", help="The same, and write the verdicts to FILE.")
+    add(
+        "--closecall-save",
+        metavar="DIR",
+        help="The same, and save each failure in DIR as a case, with a script that shows it.",
+    )
     add(
         "--closecall-audit",
         action="store_true",
@@ -48,7 +55,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.closecall or config.option.closecall_json or config.option.closecall_audit:
+    option = config.option
+    if option.closecall or option.closecall_json or option.closecall_audit or option.closecall_save:
         from .settings import register
 
         register(config)

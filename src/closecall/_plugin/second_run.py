@@ -18,7 +18,7 @@ from .._errors import describe
 from .._rerun.listener import Check, Listener
 from .._rerun.patching import patch
 from .._verdict import Verdict
-from . import audit, failures
+from . import audit, failures, saving
 from .first_run import Failure, Test
 from .own_code import own_code_of
 from .progress import Progress
@@ -171,6 +171,8 @@ class SecondRun:
                 verdict, check = failures.judge(checks, self._listener, first, again)
         except OverBudget:
             verdict, check = self._over(self._watchdog.exceeded), next(iter(checks), None)
+        if check:
+            verdict = saving.saved(verdict, check, item.nodeid, self._settings, self._watchdog)
         self._results.verdicts[first.key] = failures.entry(item.nodeid, first, verdict, check)
         if self._waiting:  # further subtests
             self._watchdog.start(self._settings.seconds, from_here=False)

@@ -17,6 +17,7 @@ class Settings:
     seconds: float
     audit_seconds: float
     memory: float | None  # in bytes
+    save: Path | None  # not checked here: a case that cannot be written must not stop the run
 
 
 def register(config: pytest.Config) -> None:
@@ -53,4 +54,5 @@ def _settings(config: pytest.Config) -> Settings:
         option.closecall_seconds,
         option.closecall_audit_seconds,
         option.closecall_memory and option.closecall_memory * 1e9,
+        config.invocation_params.dir / option.closecall_save if option.closecall_save else None,
     )

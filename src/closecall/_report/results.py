@@ -43,7 +43,23 @@ def _entry(data: dict[str, Any], failed: bool) -> Entry:
     for key in ("test", "kind", *(key for key in _TEXTS if data.get(key) is not None)):
         if not isinstance(data[key], str):
             raise TypeError(f"{key} is not a string")
-    verdict = Verdict(
+    figures = {name: value for name in FIGURES if (value := _number(data.get(name))) is not None}
+    counts = {name: int(figures[name]) for name in ("mismatched", "total") if name in figures}
+    return Entry(
+        data["test"],
+        parse_verdict(data),
+        dtype=data.get("dtype"),
+        op=data.get("op"),
+        device=data.get("device"),
+        figures=figures | counts,
+        group=data.get("group"),
+        extras={key: value for key, value in data.items() if key not in _KNOWN},
+        failed=failed,
+    )
+
+
+def parse_verdict(data: dict[str, Any]) -> Verdict:
+    return Verdict(
         kind=data["kind"],
         cause=data.get("cause"),
         confidence=data.get("confidence"),
@@ -53,19 +69,6 @@ def _entry(data: dict[str, Any], failed: bool) -> Entry:
         precision=data.get("precision"),
         summary=data.get("summary") or "",
         evidence=dict(data.get("evidence") or {}),
-    )
-    figures = {name: value for name in FIGURES if (value := _number(data.get(name))) is not None}
-    counts = {name: int(figures[name]) for name in ("mismatched", "total") if name in figures}
-    return Entry(
-        data["test"],
-        verdict,
-        dtype=data.get("dtype"),
-        op=data.get("op"),
-        device=data.get("device"),
-        figures=figures | counts,
-        group=data.get("group"),
-        extras={key: value for key, value in data.items() if key not in _KNOWN},
-        failed=failed,
     )
 
 

@@ -20,7 +20,7 @@ from .._precision import Precision, Request, parse
 from .._tape.isolation import Call
 from .._tape.tensors import to_tensor
 from .._verdict import Verdict
-from .material import Material, write
+from .material import Material, main_device, write
 from .plans import COMPILER
 
 
@@ -61,7 +61,7 @@ def save_case(
         with suppress(CannotFollow):
             call, tape = recorded(reference, devices)
             trial = Trial(tape, request or _request_of(verdict), call.seed, call)
-        material = Material(verdict, result, trial, reference, backend, _device(devices))
+        material = Material(verdict, result, trial, reference, backend, main_device(devices))
         return write(Path(folder), material)
 
     return noting_the_place(verdict, save)
@@ -85,7 +85,7 @@ def judge_and_save(
     tried: list[tuple[Result, Trial | None]] = list(zip(results, trials, strict=False))
     result, worst = max(tried, key=lambda pair: _excess(pair[1]), default=(results[0], None))
     backend = COMPILER if _is_compiled(actual) else None
-    material = Material(verdict, result, worst, reference, backend, _device(devices))
+    material = Material(verdict, result, worst, reference, backend, main_device(devices))
     if worst and worst.reference:  # its twin on the CPU, if the device could not be recorded
         material = replace(material, call=worst.reference)
     return noting_the_place(verdict, lambda: write(folder, material))
@@ -99,10 +99,6 @@ def _excess(trial: Trial | None) -> float:
 
 def _is_compiled(actual: Any) -> bool:
     return hasattr(actual, "_torchdynamo_orig_callable") or hasattr(actual, "_orig_mod")
-
-
-def _device(devices: set[torch.device]) -> str | None:
-    return min(map(str, devices), key=lambda name: (name == "cpu", name), default=None)
 
 
 def _request_of(verdict: Verdict) -> Request:

@@ -1,6 +1,5 @@
 """The tensors that a program starts from: their names, and their memory with its layout."""
 
-import builtins
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
@@ -22,8 +21,7 @@ from .._tape.record import Tape
 # What the body of the script's program refers to.
 RESERVED = frozenset(
     {"torch", "aten", "device", "window", "written", "complex", "float", "list"}
-    | {name for name, item in vars(torch).items() if isinstance(item, torch.dtype)}
-    - ({"half", "double", "long", "short"} | set(dir(builtins)))
+    | {"float16", "bfloat16", "float32", "complex32", "complex64"}
 )
 # Vector loads are at most this many bytes wide, and a kernel may take another path off them.
 _ALIGNMENT = 64
@@ -46,7 +44,10 @@ class Inputs:
             self._add(value, name, role, tensor)
         for group in _overlapping(list(self.records)):
             self._store(group)
-        self.call = call and {
+        self.call = self._described_call(call) if call else None
+
+    def _described_call(self, call: Call) -> dict[str, Any]:
+        return {
             "args": [self._described(each) for each in call.args],
             "kwargs": {str(key): self._described(each) for key, each in call.kwargs.items()},
             "seed": call.seed,

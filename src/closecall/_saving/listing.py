@@ -1,6 +1,5 @@
 """A recorded program as Python source: a line for each ATen op, as the user's code ran it."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -149,7 +148,7 @@ class _Writer:
         if isinstance(item, complex):
             return f"complex({self._source(item.real)}, {self._source(item.imag)})"
         if isinstance(item, float):
-            return repr(float(item)) if math.isfinite(item) else f'float("{float(item)}")'
+            return literal(float(item))
         if item is None or type(item) in (bool, int, torch.layout, torch.memory_format):
             return str(item)
         if isinstance(item, torch.Generator):  # draws are frozen, so this op does not use it

@@ -36,6 +36,11 @@ class Material:
     backend: str | None = None
     device: str | None = None
     test: dict[str, Any] | None = None
+    may_be_compiled: bool = False  # the script compiles, if that turns out to give the failure
+
+
+def main_device(devices: set[torch.device]) -> str | None:
+    return min(map(str, devices), key=lambda name: (name == "cpu", name), default=None)
 
 
 def write(folder: Path, material: Material, numbered: bool = False) -> Path:
@@ -65,17 +70,18 @@ def write(folder: Path, material: Material, numbered: bool = False) -> Path:
             },
             list(inputs.records.values()),
             call=inputs.call,
-            contract=trial and {"name": str(trial.contract), **asdict(trial.contract)},
+            contract={"name": str(trial.contract), **asdict(trial.contract)} if trial else None,
             backend=material.backend,
             device=material.device,
             test=material.test,
         )
-        examination = trial and _examination(trial, observed)
+        examination = _examination(trial, observed) if trial else None
         if examination:
             case = _with_exact(case, examination)
         due = [keys[path] for path in expected]
-        listing = tape and listing_of(tape.program, inputs.records, due)
-        return write_case(folder, case, partial(plans.script, case, listing, examination), numbered)
+        listing = listing_of(tape.program, inputs.records, due) if tape else None
+        script = partial(plans.script, case, listing, examination, material.may_be_compiled)
+        return write_case(folder, case, script, numbered)
 
 
 def _arrays(result: Result, keys: dict[Any, str]) -> dict[str, Array]:

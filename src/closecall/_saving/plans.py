@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._cases.case import SCRIPT, Case
-from .._cases.script import Listing, Plan, Rerun, render
+from .._cases.script import Listing, Plan, Rerun, render, tolerance_of
 from .._judging.examination import Examination, Tally
 from .._tape.execute import widen
 
@@ -26,16 +26,20 @@ _DISTINCT_ERRORS = 1.2
 
 
 def script(
-    case: Case, listing: Listing | None, examination: Examination | None, folder: Path
+    case: Case,
+    listing: Listing | None,
+    examination: Examination | None,
+    may_be_compiled: bool,
+    folder: Path,
 ) -> str:
     """`folder` holds the case's arrays."""
     if examination is None or listing is None:
-        return render(case, Plan(listing, tolerance=tolerance_of(case) or (0, 0)))
+        return render(case, Plan(listing, tolerance=tolerance_of(case)))
     plan = Plan(listing)
     if not _Draft(case, plan, folder).fails("observed"):
         if case.verdict.kind in _FAULTS:
             plan = replace(plan, error_limits=_error_limits(case, examination))
-        if not plan.error_limits:
+        if case.test and not plan.error_limits:
             plan = replace(plan, tolerance=tolerance_of(case))
     if listing.foreign_ops:
         return render(case, plan)
@@ -44,13 +48,12 @@ def script(
     is_named = rerun.compiles or rerun.device != "cpu"
     # On the CPU it is the reference itself that runs, which may be the very kernel at fault.
     reproduces = (is_named or case.backend is None) and draft.reproduces()
+    if may_be_compiled and not reproduces:
+        compiled = replace(rerun, compiles=True)
+        if _Draft(case, replace(plan, rerun=compiled), folder).reproduces():
+            rerun, reproduces = compiled, True
     chosen = replace(rerun, reproduces=reproduces) if reproduces or is_named else None
     return render(case, replace(plan, recomputes=draft.recomputes(), rerun=chosen))
-
-
-def tolerance_of(case: Case) -> tuple[float, float] | None:
-    """Of the test that failed; nothing but equality, if it bounds the difference in another way."""
-    return (case.test["rtol"] or 0, case.test["atol"] or 0) if case.test else None
 
 
 class _Draft:

@@ -1,0 +1,100 @@
+"""`closecall compare FOLDER`: a saved case, or a folder of them."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._arrays.convert import Array, widen
+from .._arrays.folders import natural
+from .._arrays.nesting import label
+from .._arrays.sides import Sides
+from .._cases.case import MANIFEST, Case
+from .._cases.reading import is_case, read_case
+from .._errors import InputError
+from .._formats import format_of
+from .._patterns.agreement import agreement
+from .._patterns.difference import Difference
+from .._precision import Precision
+from .._report.entry import Entry
+from .._report.outcome import Outcome
+from .compare import Options
+from .pages import open_page, save_page
+from .streams import progress
+
+if TYPE_CHECKING:
+    from .._pages.fields import Field
+    from .._pages.page import Page
+
+
+def run(outcome: Outcome, given: Path, options: Options) -> None:
+    folders: list[Path] = []
+    with outcome.using(given):
+        folders = _folders(given)
+    for name in ("dtype", "shape", "precision"):
+        if folders and (value := getattr(options, name)) is not None:
+            outcome.add_problem(value, f"--{name} is for two files or folders; a case has its own")
+    if outcome.problems:
+        return
+    has_program = any((folder / "exact.safetensors").exists() for folder in folders)
+    page = open_page(outcome, options.html, [given], str(given), has_program)
+    for folder in progress(folders):
+        with outcome.using(folder):
+            _add(outcome, folder, read_case(folder), page)
+    save_page(outcome, options.html, page)
+
+
+def _folders(given: Path) -> list[Path]:
+    try:
+        if given.name == MANIFEST and given.is_file():
+            return [given.parent]
+        if not given.exists():
+            raise InputError(f"{given} does not exist")
+        if is_case(given):
+            return [given]
+        inner = given.iterdir() if given.is_dir() else ()
+        folders = [each for each in inner if not each.name.startswith(".") and is_case(each)]
+    except OSError as error:
+        raise InputError(f"{given} cannot be read ({error.strerror})") from error
+    if not folders:
+        raise InputError(
+            f"{given} is not a saved case or a folder of them; to compare arrays, give EXPECTED"
+        )
+    return sorted(folders, key=natural)
+
+
+def _add(outcome: Outcome, folder: Path, case: Case, page: "Page | None") -> None:
+    """The verdict is the stored one, which had the program to go by."""
+    due = case.part("exact") or case.part("expected")
+    observed = case.part("observed")
+    keys = [key for key in due if key in observed and observed[key].shape == due[key].shape]
+    named = case.verdict.where.output if case.verdict.where else None
+    labels = {each.key: label(each.path) for each in case.outputs}
+    key = next((key for key in keys if named in (None, labels[key])), None)
+    if len(labels) == 1:  # a test's verdict names a place in what the test compared
+        key = next(iter(keys), None)
+    sides = None if key is None else Sides(observed[key], due[key])
+    entry = Entry(
+        str(folder),
+        case.verdict,
+        dtype=None if key is None else observed[key].dtype.name,
+        device=case.device,
+        extras={"agreement": sides and agreement(sides)},
+    )
+    outcome.entries.append(entry)
+    if page:
+        field: Callable[[], Field] | None = None
+        if key and sides and sides.size:
+            field = partial(_field, case, key, sides)
+        page.offer(len(outcome.entries) - 1, entry, field)
+
+
+def _field(case: Case, key: str, sides: Sides) -> "Field":
+    from .._pages.fields import of_arrays, of_difference
+
+    observed: Array = case.part("observed")[key]
+    format = format_of(observed.dtype)
+    if case.limit is None or format is None:
+        return of_arrays(sides, Precision())
+    exact, sigma = case.part("exact")[key], case.part("sigma")[key]
+    return of_difference(Difference(widen(observed), widen(exact), sigma, case.limit, format))

@@ -1,0 +1,42 @@
+"""--closecall-save: a case for each failure. Whatever goes wrong here, the verdict stands."""
+
+from functools import partial
+from pathlib import Path
+
+from .._budget import OverBudget
+from .._cases.placing import name_for
+from .._errors import InputError
+from .._rerun.listener import Check
+from .._verdict import Verdict
+from .._wording import cases as words
+from .settings import Settings
+from .watchdog import Watchdog
+
+
+def saved(
+    verdict: Verdict, check: Check, test: str, settings: Settings, watchdog: Watchdog
+) -> Verdict:
+    """A verdict with no contract is about the second run itself, and not about its numbers."""
+    if settings.save is None or verdict.precision is None:
+        return verdict
+    from .._cases.writing import noting_the_place
+
+    folder = settings.save / name_for(test)
+    return noting_the_place(
+        verdict, partial(_save, folder, verdict, check, test, settings, watchdog)
+    )
+
+
+def _save(
+    folder: Path, verdict: Verdict, check: Check, test: str, settings: Settings, watchdog: Watchdog
+) -> Path:
+    from .._pairs.cases import save_comparison
+
+    if check.comparison is None:
+        raise InputError(words.NOT_TWO_ARRAYS)
+    watchdog.start(settings.seconds, from_here=False)
+    try:
+        with watchdog.guarding():
+            return save_comparison(folder, verdict, check.comparison, settings.request, test)
+    except OverBudget:
+        raise InputError(words.over_budget(watchdog.exceeded)) from None
