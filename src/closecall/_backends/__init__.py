@@ -1,1 +1,6 @@
-"""Compilers and runtimes, each as a function from a callable to a callable."""
+"""Compilers as back ends: functions that take a callable and return a callable."""
+
+from .backend import Backend, CompileError
+from .naming import NAMES, resolve
+
+__all__ = ["NAMES", "Backend", "CompileError", "resolve"]

@@ -1,17 +1,11 @@
 """Import the function or Module that `file.py:name` names."""
 
-import sys
-import traceback
 from collections.abc import Callable
-from difflib import get_close_matches
-from importlib import import_module
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from .._errors import InputError, describe
+from .._errors import InputError
+from .._importing import from_file
 
 
 def split(text: str) -> tuple[Path, str]:
@@ -27,16 +21,7 @@ def load(text: str) -> Callable[..., Any]:
     if not path.is_file():
         reason = "is a folder, not a Python file" if path.is_dir() else "does not exist"
         raise InputError(f"{path} {reason}; --reference takes file.py:name")
-    try:
-        found: Any = _import(path.resolve())
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{path} cannot be imported: {_failure(error, path)}") from error
-    for part in name.split("."):
-        if not hasattr(found, part):
-            near = get_close_matches(part, dir(found), n=1)
-            hint = f"; did you mean {near[0]!r}?" if near else ""
-            raise InputError(f"{path} does not define {name!r}{hint}")
-        found = getattr(found, part)
+    found = from_file(path, name)
     if isinstance(found, type):
         raise InputError(
             f"{name} in {path} is a class; name an instance, as made by `model = {name}(...)`"
@@ -45,37 +30,3 @@ def load(text: str) -> Callable[..., Any]:
         raise InputError(f"{name} in {path} is a {type(found).__name__}, not a function or Module")
     reference: Callable[..., Any] = found
     return reference
-
-
-def _import(path: Path) -> ModuleType:
-    """As `python file.py` would run it, but not as __main__, and within its package if any."""
-    root = path.parent
-    packages: list[str] = []
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, packages = root.parent, [root.name, *packages]
-    sys.path[:0] = [str(path.parent), str(root), str(Path.cwd())]
-    sys.argv = [str(path)]  # a script that parses its options must not see ours
-    name = ".".join([*packages, path.stem])
-    if packages and path.suffix == ".py" and path.stem.isidentifier():
-        module = import_module(name.removesuffix(".__init__"))
-        if Path(module.__file__ or "") == path:
-            return module
-    # A file called random.py or torch.py must not replace the real one.
-    if name in sys.modules or "." in name:
-        name = "closecall_reference"
-    loader = SourceFileLoader(name, str(path))
-    spec = spec_from_loader(name, loader)
-    assert spec is not None
-    module = sys.modules[name] = module_from_spec(spec)
-    # From the source: cached bytecode misses an edit of the same length within one second.
-    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
-    return module
-
-
-def _failure(error: BaseException, path: Path) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if Path(frame.filename) == path.resolve()]
-    place = f" (line {lines[-1]})" if lines else ""
-    if isinstance(error, SystemExit):
-        return f'it exits{place}; put its script under `if __name__ == "__main__":`'
-    return describe(error) + place
