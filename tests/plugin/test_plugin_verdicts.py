@@ -48,6 +48,7 @@ def test_it_says_which_side_is_wrong(run):
     ("name", "code"),
     [
         ("test_bug_smaller_than_rounding", "mean = squares / divisor"),
+        ("test_bug_before_a_softmax", "mean = squares / divisor"),
         ("test_precision_loss_cast", "narrow = a.half()"),
         ("test_ill_posed_estimate", "probes = torch.randn(len(a), 64)"),
     ],

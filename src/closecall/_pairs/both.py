@@ -8,7 +8,7 @@ from .._formats import FLOAT64, coarsest
 from .._rounding.noise import finite
 from .._rounding.rules import is_primitive
 from .._tape.lower import lower
-from .._tape.program import Program, Source
+from .._tape.program import Node, Program, Source
 from .._tape.settings import replaying
 from .._verdict import Finding, Verdict
 from .comparison import Comparison
@@ -46,6 +46,14 @@ def judge_both(sides: tuple[Side, Side], comparison: Comparison, court: Court) -
     ]
     if differs and _may_be_a_tie(hearings):
         differs = False
+    if differs and all(each.verdict for each in hearings) and (step := _quantiser(lowered, gap)):
+        name = str(step.results[0].dtype).removeprefix("torch.")
+        kind, cause = ("rounding", None) if step.source.is_declared else ("precision-loss", name)
+        facts, where = {"format": name, "gap": share}, where_of(step.source)
+        verdict = overruled(
+            hearings[0].verdict, Finding(kind, cause, "quantised", facts, False, where)
+        )
+        return conclude(both, hearings, comparison, verdict)
     if differs and gap >= _NEGLIGIBLE * min(seen, size or seen):
         with replaying():
             places = parting(lowered[0], lowered[1], share)
@@ -97,6 +105,18 @@ def _leeway(
     return total
 
 
+def _quantiser(lowered: list[Program], gap: float) -> Node | None:
+    """A cast to 8 bits, if the exact results agree without all such casts."""
+
+    def skip(node: Node, args: tuple[Any, ...], _: object) -> list[Any] | None:
+        return [args[0]] if node.name == "closecall::quantise" else None
+
+    steps = [n for each in lowered for n in each.nodes if n.name == "closecall::quantise"]
+    with replaying():
+        left = distance(*(exact_result(each, skip) for each in lowered)) if steps else gap
+    return min(steps, key=lambda n: n.source.is_declared) if left < _NEGLIGIBLE**2 * gap else None
+
+
 def _may_be_a_tie(hearings: list[Hearing]) -> bool:
     """Two ways to sort or to round may settle equal values differently, and both be right."""
     return any(
@@ -122,7 +142,7 @@ def _other_mathematics(
         "gap": share,
         "parting": {side.name: _place(at) for side, at in zip(sides, places, strict=True) if at},
     }
-    is_named = verdict.kind == "bug" and verdict.cause
+    is_named = verdict.kind == "bug" and verdict.cause and verdict.confidence == "firm"
     if is_named:
         facts["looks_like"] = verdict.summary
     ranges = verdict.where.ranges if verdict.where and verdict.kind == "bug" else None

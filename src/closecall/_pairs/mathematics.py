@@ -12,7 +12,7 @@ from .._formats import FLOAT32, FLOAT64, Format, coarsest, format_of
 from .._rounding.noise import Lane, finite
 from .._rounding.rules import rule_for
 from .._rounding.scalars import scalar_positions
-from .._tape.execute import Results, evaluate, run_exact, widen
+from .._tape.execute import Override, Results, evaluate, run_exact, widen
 from .._tape.program import Node, Program, Source, Value
 from .._tape.split import chunks
 from .graph import is_inexact
@@ -24,11 +24,13 @@ _MARGIN = 8
 # Following every step of both programs takes as long as a replay that is not chunked.
 _MAX_FOLLOWED_WORK = 2**29
 # Two steps count as equal if their sums agree this much more closely than the results do.
-_CLOSER, _SUM_RANGE = 1e-3, (1e-13, 1e-6)
+_CLOSER, _SUM_RANGE = 1e-3, (1e-13, 1e-7)
+# A value that is that close moves by this much of a radian on the wave; a wrong one, anywhere.
+_PHASE = 0.01
 
 
-def exact_result(program: Program) -> Tensor:
-    parts = [evaluate(chunk.program)[0].flatten() for chunk in chunks(program)]
+def exact_result(program: Program, override: Override | None = None) -> Tensor:
+    parts = [evaluate(chunk.program, override)[0].flatten() for chunk in chunks(program)]
     return torch.cat(parts).reshape(program.outputs[0].shape)
 
 
@@ -75,7 +77,8 @@ class _Sums:
     """What a step's result keeps in any layout."""
 
     squares: float
-    total: float
+    # Of a wave that is fine enough to tell apart even values whose sums are fixed, as a softmax's.
+    waves: float
     size: int
 
 
@@ -84,14 +87,14 @@ def parting(first: Program, second: Program, gap: float) -> list[Source | None]:
     if first.work + second.work > _MAX_FOLLOWED_WORK:
         return [None, None]
     closeness = min(max(_CLOSER * gap, _SUM_RANGE[0]), _SUM_RANGE[1])
-    sums = [_sums(first), _sums(second)]
+    sums = [_sums(first, closeness), _sums(second, closeness)]
     return [
         _first_apart(program, _matched(own, others, closeness))
         for program, own, others in zip((first, second), sums, sums[::-1], strict=True)
     ]
 
 
-def _sums(program: Program) -> dict[Value, _Sums]:
+def _sums(program: Program, closeness: float) -> dict[Value, _Sums]:
     found = {}
 
     def note(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
@@ -99,7 +102,9 @@ def _sums(program: Program) -> dict[Value, _Sums]:
         for value, result in zip(node.outputs, results, strict=False):
             if value is not None and value.size:
                 sizes = finite((result * 1.0).abs())
-                found[value] = _Sums(float(sizes.square().sum()), float(sizes.sum()), value.size)
+                squares = float(sizes.square().sum())
+                wavelength = math.sqrt(squares / value.size) * closeness / _PHASE or 1.0
+                found[value] = _Sums(squares, float((sizes / wavelength).sin_().sum()), value.size)
         return results
 
     evaluate(program, note)
@@ -113,7 +118,7 @@ def _matched(own: dict[Value, _Sums], others: dict[Value, _Sums], closeness: flo
     def has_twin(sums: _Sums) -> bool:
         low, high = (bisect.bisect(squares, sums.squares * (1 + s * closeness)) for s in (-1, 1))
         return any(
-            each.size == sums.size and math.isclose(each.total, sums.total, rel_tol=closeness)
+            each.size == sums.size and abs(each.waves - sums.waves) <= 4 * _PHASE * sums.size**0.5
             for each in ordered[low:high]
         )
 

@@ -4,6 +4,7 @@ By then every outcome is settled, so nothing that a second run does can change o
 """
 
 import itertools
+import os
 import pickle
 import sys
 from collections.abc import Generator
@@ -125,9 +126,10 @@ class FirstRun:
 
             def give_up(reason: str) -> None:
                 results.stopped = reason
-                if self._reporting:  # xdist replaces a worker that has died
-                    self._reporting.add(results)
-                    finish_and_exit((failed or passed)[0].item.session)
+                if self._reporting is None:  # xdist goes on without a worker that has died
+                    os._exit(1)
+                self._reporting.add(results)
+                finish_and_exit((failed or passed)[0].item.session)
 
             with on_crash(give_up):
                 SecondRun(self._config, self._settings, self._starts, results, give_up).run(

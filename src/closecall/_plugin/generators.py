@@ -3,14 +3,18 @@
 It is read before every test, so it must be quick; and it imports nothing that the tests have not.
 """
 
+import ctypes
 import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 # Generators that outlive a test, in a module's globals or a fixture, by a name that stays.
 Shared = Mapping[object, Any]
+
+_MT19937_BYTES = 4 * (624 + 1)  # its words, and its place among them
 
 
 class State(NamedTuple):
@@ -27,7 +31,7 @@ def read(shared: Shared) -> State:
     device = torch and _device_module(torch)
     return State(
         random.getstate(),
-        numpy and numpy.get_state(legacy=False),
+        numpy and _numpy_state(numpy),
         torch and torch.default_generator.get_state(),
         device and [device.get_rng_state(index) for index in range(device.device_count())],
         torch and (torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled()),
@@ -67,6 +71,19 @@ def generators_in(names: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
     if torch := sys.modules.get("torch"):
         kinds.append(torch.Generator)
     return ((name, item) for name, item in names.items() if type(item) in kinds)
+
+
+def _numpy_state(numpy: Any) -> Any:
+    """NumPy takes 40 microseconds to copy it out, so it is asked only if the bytes have changed."""
+    source = numpy.get_bit_generator()
+    if type(source) is not numpy.MT19937:
+        return numpy.get_state(legacy=False)
+    return _state_with(ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES))
+
+
+@lru_cache(maxsize=1)
+def _state_with(_: bytes) -> Any:
+    return sys.modules["numpy.random"].get_state(legacy=False)
 
 
 def _device_module(torch: Any) -> Any:

@@ -9,11 +9,10 @@ from xml.etree import ElementTree
 import pytest
 from _pytest.junitxml import bin_xml_escape, xml_key
 
-from .._report.digest import printable
 from .._report.entry import Entry
 from .._report.grouping import group
 from .._report.outcome import Outcome
-from .._report.writing import write_whole
+from .._report.writing import printable, write_whole
 from .._wording.reruns import short_report
 from . import summary
 from .first_run import KEY, OUTPUT

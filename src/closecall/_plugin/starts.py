@@ -19,7 +19,7 @@ class Start:
     seed: int | None = None  # the last that torch was given, which may have been a fresh one
 
 
-@dataclass
+@dataclass(eq=False)  # pytest keeps its plugins in sets
 class Starts:
     """Its hooks note the states in a first run, and put them back in a second."""
 

@@ -37,6 +37,7 @@ _PRODUCTS = ("mm", "conv", "attention", "linear", "dot", "mv")
 # Nodes and values refer to each other, so only the cycle collector frees the data in a dead
 # tape. It takes a tenth of a second, and so does writing this many bytes.
 _BYTES_BETWEEN_COLLECTIONS, _OPS_BETWEEN_PRUNINGS = 2**29, 4096
+_LIFTED = 8  # more arrays than most kernels take
 
 
 class Recording(Recorder):
@@ -50,6 +51,7 @@ class Recording(Recorder):
         self._observer = observer
         self._fed: weakref.WeakKeyDictionary[Value, Format | None] = weakref.WeakKeyDictionary()
         self._float_reads: deque[int] = deque(maxlen=_OPS_BETWEEN_PRUNINGS)
+        self._lifted: deque[Tensor] = deque(maxlen=_LIFTED)
         self._observed = Precision()
         self._ops = self._bytes = 0
 
@@ -168,6 +170,17 @@ class Recording(Recorder):
             self._take_as_opaque(result)
         return result, True
 
+    def _lift(self, tensor: Tensor) -> Tensor:
+        """NumPy data that came in before anything left is an input the second time, too."""
+        is_new = not self.memory.knows(tensor) and _is_plain(tensor) and tensor.numel() > 1
+        if is_new and any(_same(tensor, earlier) for earlier in self._lifted):
+            self.memory.adopt(tensor, "constant")
+            self.memory.watch(tensor)
+        super()._lift(tensor)
+        if is_new and not self.has_exposed_floats:
+            self._lifted.append(tensor.clone())
+        return tensor
+
     def _note_state(self, tensors: list[Tensor], generator: Any) -> None:
         self.devices.update(tensor.device for tensor in tensors)
 
@@ -191,6 +204,10 @@ class Recording(Recorder):
         if self._bytes > _BYTES_BETWEEN_COLLECTIONS:
             self._bytes = 0
             gc.collect()
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return (first.dtype, first.device) == (second.dtype, second.device) and first.equal(second)
 
 
 def _is_exotic(tensor: Tensor) -> bool:

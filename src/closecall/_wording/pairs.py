@@ -108,6 +108,15 @@ def other_mathematics(facts: Facts) -> Words:
 
 
 @topic
+def quantised(facts: Facts) -> Words:
+    return Words(
+        f"The sides differ only by casts to {facts['format']}, which move the result by"
+        f" {share(facts['gap'])}.",
+        "Give the reference the same quantised values, and the test can be tight.",
+    )
+
+
+@topic
 def own_draws(facts: Facts) -> Words:
     return Words(
         "The sides differ, and one has random numbers that the other was not seen to get.",

@@ -127,6 +127,29 @@ def test_rounding_on_the_line_of_the_draw():
     assert_close(((x := torch.randn(256)) * 1.44269504).exp2(), x.exp(), **EXACTLY)
 
 
+def test_rounding_float8_asked_for(operands):
+    a, b = operands
+    assert_close(a.to(torch.float8_e4m3fn).float() @ b, a @ b)
+
+
+def test_rounding_against_a_fused_lstm():
+    layer, x = torch.nn.LSTM(64, 8, bias=False), torch.randn(1, 16, 64)
+    gate, _, cell, output = (x @ layer.weight_ih_l0.T).chunk(4, -1)
+    assert_close(output.sigmoid() * (gate.sigmoid() * cell.tanh()).tanh(), layer(x)[0], **EXACTLY)
+
+
+def test_bug_numpy_inputs_given_twice():
+    a, b = np.random.standard_normal((2, 16, 1024)).astype(np.float32)
+    actual = k.short_matmul(torch.tensor(a), torch.tensor(b.T))
+    assert_close(actual, torch.tensor(a) @ torch.tensor(b.T))
+
+
+def test_bug_before_a_softmax():
+    x = 0.01 * torch.randn(16, 512)
+    ours, theirs = (0.01 * each for each in (k.rms_norm(x, 511), F.rms_norm(x, (512,), eps=1e-6)))
+    assert_close(ours.softmax(-1) * 512 - 1, theirs.softmax(-1) * 512 - 1)
+
+
 def test_bug_first_of_two_flags(operands):
     expected = torch.mm(*operands)
     flags = []
