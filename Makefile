@@ -3,19 +3,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed.stamp
-DEMOS := rmsnorm batchnorm addmm tf32 gradients
 
 .PHONY: test demo lint install
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest
 
+# The tests are meant to fail, which is pytest's status 1.
 demo: $(INSTALLED)
-	@for name in $(DEMOS); do \
-		echo "== examples/$$name.py"; \
-		$(BIN)/python examples/$$name.py || exit 1; \
-		echo; \
-	done
+	$(BIN)/python -m pytest examples/test_kernels.py --closecall -q --tb=short || [ $$? = 1 ]
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,6 +23,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): requirements.txt pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements.txt -e .
+	$(BIN)/python -m compileall -q src
 	@touch $@
 
 $(BIN)/pip:

@@ -26,3 +26,10 @@ def test_an_example_gives_its_verdicts(name, verdicts, phrases):
     assert re.findall(r"^closecall: (.*) \(", run.stdout, re.MULTILINE) == verdicts
     for phrase in phrases:
         assert phrase in run.stdout
+
+
+def test_the_demo_gives_the_verdicts_that_the_readme_shows():
+    command = [sys.executable, "-m", "pytest", EXAMPLES / "test_kernels.py", "--closecall"]
+    run = subprocess.run([*command, "-p", "no:cacheprovider"], capture_output=True, text=True)
+    verdicts = re.findall(r"^closecall: (.*) \(", run.stdout, re.MULTILINE)
+    assert verdicts == ["rounding", "bug, scale", "precision-loss, float16"]

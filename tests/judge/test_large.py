@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from closecall import judge
+from closecall._rounding import bottlenecks
 
 ROWS, WIDTH = 2048, 2304
 
@@ -48,3 +49,20 @@ def test_attention_that_forgets_its_first_key():
     mask[256:, 0] = False
     verdict = judge(F.scaled_dot_product_attention(*args, mask), causal, args)
     assert (verdict.kind, verdict.where.ranges[2]) == ("bug", (256, 511))
+
+
+def test_a_statistic_that_every_chunk_needs_is_worked_out_first(monkeypatch):
+    monkeypatch.setattr(bottlenecks, "_HUGE_WORK", 2**22)
+    stand_ins = []
+    original = bottlenecks._stand_in
+    monkeypatch.setattr(bottlenecks, "_stand_in", lambda *a: stand_ins.append(a) or original(*a))
+
+    def weight_gradient(x, grad):
+        return (grad * x * x.square().mean(-1, keepdim=True).rsqrt()).sum(0)
+
+    args = tuple(torch.rand(2, 1024, 2048))
+    actual = weight_gradient(*(each.flip(0) for each in args))
+    verdict = judge(actual, weight_gradient, args)
+    assert verdict and verdict.resolution < 1e-5 and stand_ins
+    actual[128:256] *= 1.001
+    assert judge(actual, weight_gradient, args).where.ranges == ((128, 255),)
