@@ -272,3 +272,41 @@ def test_no_numbers_however_extreme_crash_the_inference(text, draw):
     outcome = read_text(re.sub(r"(?<![\w.])-?\d[\d.]*(?:e-?\d+)?", changed, text))
     assert len(json.loads(outcome.as_json())["failures"]) == len(outcome.entries)
     assert all(str(entry.verdict).startswith("closecall: ") for entry in outcome.entries)
+
+
+ASSERT_NEAR = """tensorflow.python.framework.errors_impl.InvalidArgumentError: Expected 'tf.Tensor(False, shape=(), dtype=bool)' to be true. Summarized data: b''
+b'x and y not equal to tolerance rtol = tf.Tensor(1e-06, shape=(), dtype=float32), atol = tf.Tensor(2e-06, shape=(), dtype=float32)'
+b'x (shape=(4, 8) dtype=float32) = '
+0.25, -1.5, 3.0, ...
+b'y (shape=(4, 8) dtype=float32) = '
+-0.25, 1.5, -3.0, ...
+"""  # noqa: E501
+
+
+def test_tensorflows_assert_near_is_a_comparison_and_no_error():
+    entry = only(ASSERT_NEAR).to_dict()
+    assert (entry["kind"], entry["cause"], entry["dtype"]) == ("bug", "sign", "float32")
+    assert (entry["rtol"], entry["atol"]) == (1e-6, 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ("Tuples differ: (2, 3) != (3, 2) : Shape mismatch: expected (2, 3), got (3, 2)", "shape"),
+        ("dtype('float16') != dtype('float32')", None),
+    ],
+    ids=["TensorFlow", "JAX"],
+)
+def test_another_shape_or_dtype_is_a_bug(message, cause):
+    entry = only(f"AssertionError: {message}").to_dict()
+    assert (entry["kind"], entry["cause"]) == ("bug", cause)
+
+
+def test_one_wrong_element_among_right_ones_is_no_lead_to_tf32():
+    entry = only(
+        "[FAILED] result[0]: element at index 3 (20.0855) does not match the expected (20.5);"
+        " expected that the view is equal to contents of a view of 8xf32\n"
+        "  expected:\n8xf32=1 2.71828 7.38906 20.5 54.5982 148.413 403.429 1096.63\n"
+        "  actual:\n8xf32=1 2.71828 7.38906 20.0855 54.5982 148.413 403.429 1096.63\n"
+    )
+    assert [note["finding"] for note in entry.verdict.evidence["notes"]] == ["log_outlier_lead"]

@@ -4,6 +4,7 @@ import re
 
 from ..message import Form, Message, Stage
 from ..numbers import NUMBER, scalar, values_at
+from . import tensorflow_checks
 
 STAGES: dict[Stage, str] = {}  # these are told by their AssertionError, or pytest's "E   assert"
 _WRAPPED = rf"(?:(?:np\.float\d+|tensor|[aA]rray)\()?({NUMBER})(?:,[^()]{{0,80}})?\)?"
@@ -19,14 +20,25 @@ _ALLCLOSE = (
     r"\b(?:allclose|equal|array_equal)\b[^(]{0,80}\("
 )
 _SECOND = r"\), (?=tensor\(|array\()"
-_SHAPES = r"(?:assert |Error: )(torch\.Size\(\[[\d, ]*\]\)) [=!]= (torch\.Size\(\[[\d, ]*\]\))"
+_ATTRIBUTES = (
+    (
+        "shape",
+        r"(?:assert |Error: )(torch\.Size\(\[[\d, ]*\]\)) [=!]= (torch\.Size\(\[[\d, ]*\]\))",
+    ),
+    # TensorFlow calls its first argument expected.
+    ("shape", r"Shape mismatch: expected (\([\d, ]*\)), got (\([\d, ]*\))"),
+    ("dtype", r"(?:assert |Error: )dtype\('?(\w+)'?\) [=!]= dtype\('?(\w+)'?\)"),
+)
 
 
 def read(text: str) -> Message | None:
-    if found := re.search(_SHAPES, text):
-        detail: dict[str, str | float] = {"actual": found[1], "expected": found[2]}
-        return Message(Form.ATTRIBUTE, detail={"attribute": "shape", **detail})
-    return _near(text) or _bound(text) or _allclose(text)
+    for attribute, pattern in _ATTRIBUTES:
+        if found := re.search(pattern, text):
+            detail: dict[str, str | float] = {"actual": found[1], "expected": found[2]}
+            return Message(Form.ATTRIBUTE, detail={"attribute": attribute, **detail})
+    return (
+        tensorflow_checks.read_assert_near(text) or _near(text) or _bound(text) or _allclose(text)
+    )
 
 
 def _near(text: str) -> Message | None:
