@@ -1,18 +1,92 @@
-"""Judge a model through a back end."""
+"""Judge a model through a back end: as a whole, and then in parts."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import torch
+
+from ..._arrays.convert import is_array_like
+from ..._arrays.nesting import flatten
 from ..._backends import Backend
-from ..._judging.judge import judge
+from ..._errors import CannotFollow
+from ..._judging.judge import judge, obstacle
 from ..._precision import Request
-from ..._tape.isolation import Call
+from ..._saving import save_case
+from ..._tape.isolation import Call, isolated
+from ..._tape.tensors import to_tensor
 from ..._verdict import Verdict
+from ..progress import Progress
+from .capture import Scope, capture
+from .conclusion import conclude
+from .context import in_context
+from .graph import Part
+from .hearing import Court, Hearing
+from .ledger import Ledger
+from .stretches import DependsOnPlace, Walk
 
 
 def locate_in_graph(
     backend: Backend, reference: Call, request: Request, save: Path | None
 ) -> Verdict:
-    with backend.running():
-        result, _ = replace(reference, function=backend.compile(reference.function)).run("it")
-    return judge(list(result.values()), reference, request)
+    """The verdict on the first part that the back end gets wrong, with the rest as evidence.
+
+    Raises:
+        InputError: The reference raised, or the back end cannot compile it.
+    """
+    court = Court(backend, request, reference.seed, may_run_backward=torch.is_grad_enabled())
+    try:
+        with Progress() as progress:
+            progress.show("compiling the whole graph")
+            whole = _hear_whole(court, reference)
+            ledger = _search(court, reference, whole, progress.show)
+    except CannotFollow as error:
+        return obstacle(error).verdict(str(request.declared))
+    verdict = conclude(ledger, whole.verdict, court)
+    if save is None or verdict:
+        return verdict
+    case = ledger.first or whole
+    return save_case(
+        save, verdict, case.reference, case.observed, request=request, backend=backend.name
+    )
+
+
+def _hear_whole(court: Court, reference: Call) -> Hearing:
+    """The user's own callable, since the parts are only rebuilt from it."""
+    needs_autograd = capture(reference, Scope(is_full=bool)).needs_autograd
+    with torch.set_grad_enabled(needs_autograd and torch.is_grad_enabled()):
+        with isolated(reference, keep_weights=True) as (args, kwargs), court.backend.running():
+            returned = court.backend.compile(reference.function)(*args, **kwargs)
+            observed = {
+                ".".join(map(str, path)): to_tensor(leaf, "its output").clone()
+                for path, leaf in flatten(returned).items()
+                if is_array_like(leaf)
+            }
+            if not observed:
+                raise ValueError(f"it returned {type(returned).__name__} with no tensor in it")
+            del returned
+        court.compiles += 1
+        outputs = list(observed.values())
+        return Hearing(Part(()), judge(outputs, reference, court.request), reference, outputs)
+
+
+def _search(court: Court, reference: Call, whole: Hearing, show: Callable[[str], None]) -> Ledger:
+    walk = partial(Walk, court, reference, show)
+    try:
+        ledger = walk().run()
+    except DependsOnPlace:
+        ledger = in_context(court, reference, show)
+        return ledger if ledger.culprits else walk(trusts_batches=True).run()
+    if ledger.culprits or not whole.fails:
+        return ledger
+
+    def further_looks() -> Iterator[Ledger]:
+        if court.has_run_backward:  # a graph for inference gets other fusions
+            with suppress(DependsOnPlace):
+                yield walk(backward=False).run()
+        yield in_context(court, reference, show)
+        # A back end may swap modules by their class, which rebuilding them as ops has lost.
+        yield walk(backward=False, keeps_own_modules=True, trusts_batches=True).run()
+
+    return next((each for each in further_looks() if each.culprits), ledger)
