@@ -24,7 +24,7 @@ class Input:
 
     key: str  # its name in the script
     name: str | None  # the user's own: of an argument, or the dotted one of a weight
-    role: str  # "argument", "weight", "constant", "random" or "opaque"
+    role: str  # "argument", "weight", or else "input", "constant", "random" or "opaque"
     dtype: str
     shape: tuple[int, ...]
     memory: str  # the array among the inputs that holds it; aliases share one

@@ -99,8 +99,8 @@ def _case(manifest: dict[str, Any], arrays: dict[str, dict[str, Array]]) -> Case
 def _input(data: dict[str, Any]) -> Input:
     """Fields that a later release has added are left aside."""
     known: dict[str, Any] = {each.name: data[each.name] for each in fields(Input)}
-    lengths = {key: tuple(item) for key, item in known.items() if isinstance(item, list)}
-    return Input(**(known | lengths))
+    known |= {key: tuple(item) for key, item in known.items() if isinstance(item, list)}
+    return Input(**known)
 
 
 def _damaged(folder: Path, reason: str) -> NoReturn:

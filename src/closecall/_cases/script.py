@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from textwrap import TextWrapper
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -102,7 +103,9 @@ def _report(case: Case) -> list[str]:
     about = {"test": case.test and case.test["id"], "back end": case.backend, "device": case.device}
     lines = str(shareable(case.verdict)).split("\n")
     lines = [line for line in lines if not line.startswith("  next:")]  # advice for its owner
-    return lines + [f"  {label + ':':11}{text}" for label, text in about.items() if text]
+    lines += [f"  {label + ':':11}{text}" for label, text in about.items() if text]
+    wrapper = TextWrapper(WIDTH - len("# "), subsequent_indent="    ", break_on_hyphens=False)
+    return [row for line in lines for row in wrapper.wrap(printable(line))]
 
 
 def _loaded(tensor: Input) -> str:

@@ -67,8 +67,8 @@ def shareable_path(file: str) -> str:
 
 
 def _without_folders(item: Any) -> Any:
-    if isinstance(item, list):
-        return list(map(_without_folders, item))
+    if type(item) in (list, tuple):
+        return type(item)(map(_without_folders, item))
     if not isinstance(item, dict):
         return item
     return {

@@ -40,8 +40,7 @@ class Inputs:
         weights = _weights(call) if call else {}
         for value in _in_order_of_use(tape) if tape else ():
             name, tensor = weights.get(_place(_data(value)), (None, None))
-            role = "weight" if name or value.role == "input" else str(value.role)
-            self._add(value, name, role, tensor)
+            self._add(value, name, "weight" if name else str(value.role), tensor)
         for group in _overlapping(list(self.records)):
             self._store(group)
         self.call = self._described_call(call) if call else None
@@ -65,7 +64,7 @@ class Inputs:
     def _add(self, value: Value, name: str | None, role: str, given: Tensor | None) -> None:
         if value in self.records:
             return
-        key, data = self._keys.new(name or role), _data(value)
+        key, data = self._keys.new(name or ("x" if role == "input" else role)), _data(value)
         self.records[value] = Input(
             key,
             name,

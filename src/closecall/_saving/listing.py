@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._cases.case import Input, Keys
-from .._cases.script import WIDTH, Listing, literal, wrapped
+from .._cases.script import Listing, literal, wrapped
 from .._cases.writing import shareable_path
 from .._report.writing import printable
 from .._tape.program import Node, Program, Source, Value, leaves, substitute
@@ -55,6 +55,10 @@ class _Writer:
             self.names[node.results[0]] = self.names[node.inputs[0]]
             return
         self._note_place(node.source)
+        if node.sparse:
+            self.lines.append(
+                "    # It was given sparse tensors, which are stored here as dense ones."
+            )
         written = self._copy_written(node)
         function, args, kwargs = self._call(node)
         args, kwargs = substitute((args, kwargs), Value, lambda value: written.get(value, value))
@@ -70,10 +74,10 @@ class _Writer:
 
     def _note_place(self, source: Source) -> None:
         line = source.file and f"{shareable_path(source.file)}:{source.line}"
-        place = ", ".join(filter(None, (source.module, line)))
+        place = ", ".join(filter(None, (source.module and f"module {source.module}", line)))
         if place and place != self._place:
             self._place = place
-            self.lines.append(f"    # {printable(place)[-WIDTH:]}")
+            self.lines.append(f"    # {printable(place)}")
 
     def _copy_written(self, node: Node) -> dict[Value, _Source]:
         """An op with no pure variant writes to copies, so that every name keeps its value."""
@@ -102,12 +106,8 @@ class _Writer:
         if node.op.namespace not in ("aten", "prims"):
             self.foreign.add(str(node.op))
         prefix = "" if node.op.namespace == "aten" else "torch.ops."
-        name, _, overload = str(node.op).rpartition(".")
-        return (
-            prefix + (name if overload in ("from", "in") else f"{name}.{overload}"),
-            (node.args),
-            kwargs,
-        )
+        name = str(node.op).removesuffix(".from")  # a keyword; the op then finds its own overload
+        return prefix + name, node.args, kwargs
 
     def _assignment(self, node: Node, results: list[Value | None]) -> tuple[str, str]:
         """What comes before the call, and after it."""

@@ -14,7 +14,6 @@ from .._arrays.convert import Array, to_numpy
 from .._arrays.nesting import StructureMismatch, align
 from .._cases.case import Case, outputs_at
 from .._cases.writing import write_case
-from .._errors import CannotFollow
 from .._judging.examination import Examination
 from .._judging.judge import Result
 from .._judging.outputs import comparable
@@ -54,6 +53,7 @@ def write(folder: Path, material: Material, numbered: bool = False) -> Path:
     observed = material.observed
     with suppress(StructureMismatch):
         observed = dict(zip(expected, align(observed, list(expected)), strict=True))
+    observed = {path: _as_judged(each, expected.get(path)) for path, each in observed.items()}
     with settings_kept(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         torch.set_default_device(None)
         torch.set_default_dtype(torch.float32)
@@ -84,6 +84,13 @@ def write(folder: Path, material: Material, numbered: bool = False) -> Path:
         return write_case(folder, case, script, numbered)
 
 
+def _as_judged(observed: Tensor, expected: Tensor | None) -> Tensor:
+    """The script rounds the exact result to the observed dtype, so integers would hide errors."""
+    is_whole = not (observed.is_floating_point() or observed.is_complex())
+    is_float_due = expected is not None and expected.is_floating_point()
+    return observed.double() if is_whole and is_float_due else observed
+
+
 def _arrays(result: Result, keys: dict[Any, str]) -> dict[str, Array]:
     return {keys[path]: to_numpy(tensor, keys[path]) for path, tensor in result.items()}
 
@@ -100,7 +107,7 @@ def _examination(trial: Trial, observed: Result) -> Examination | None:
         paired.append(own if tensor is None else tensor)
     try:
         return trial.examine(paired)
-    except CannotFollow:
+    except Exception:  # noqa: BLE001 - the verdict says so, and the case does without
         return None
 
 

@@ -36,11 +36,11 @@ def script(
     if examination is None or listing is None:
         return render(case, Plan(listing, tolerance=tolerance_of(case)))
     plan = Plan(listing)
-    if not _Draft(case, plan, folder).fails("observed"):
-        if case.verdict.kind in _FAULTS:
-            plan = replace(plan, error_limits=_error_limits(case, examination))
-        if case.test and not plan.error_limits:
-            plan = replace(plan, tolerance=tolerance_of(case))
+    shows = not case.verdict and _Draft(case, plan, folder).fails("observed")
+    if not shows and case.verdict.kind in _FAULTS:
+        plan = replace(plan, error_limits=_error_limits(case, examination))
+    if case.test and not (shows or plan.error_limits):
+        plan = replace(plan, tolerance=tolerance_of(case))
     if listing.foreign_ops:
         return render(case, plan)
     rerun = _rerun(case)
