@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
+from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
@@ -63,10 +64,11 @@ def _capture(reference: Call, scope: Scope, needs_autograd: bool) -> Stretch:
             tracer.bind(tensor)
         if not needs_autograd:  # or autograd would hold on to each layer's activations
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse))
-        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tracer.enter))
-        stack.enter_context(
-            nn.modules.module.register_module_forward_hook(tracer.leave, with_kwargs=True)
-        )
+        stack.enter_context(modules.register_module_forward_pre_hook(tracer.enter))
+        hook = modules.register_module_forward_hook(tracer.leave, with_kwargs=True)
+        # The handle leaves this entry behind, and torch.compile then warns of global hooks.
+        stack.callback(modules._global_forward_hooks_with_kwargs.pop, hook.id, None)
+        stack.enter_context(hook)
         for tensor in _tensors(run_reference(tracer, reference.function, args, kwargs)):
             tracer.slot(tensor).readers.add(RETURNED)
     return Stretch(Part.of(tracer.steps), tracer.count, tracer.frozen, needs_autograd)

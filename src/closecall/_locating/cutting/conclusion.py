@@ -42,11 +42,10 @@ def conclude(ledger: Ledger, whole: Verdict, court: Court) -> Verdict:
 
 
 def _about(part: Culprit, evidence: dict[str, Any]) -> Verdict:
-    """A part's tolerance is left out: the user's test compares the whole model."""
     evidence = (
         part.verdict.evidence | evidence | {key: _entry(part)[key] for key in ("pass", "ops")}
     )
-    return replace(part.verdict, where=part.where, tolerance=None, evidence=evidence)
+    return replace(part.verdict, where=part.where, evidence=evidence)
 
 
 def _entry(part: Culprit) -> dict[str, Any]:

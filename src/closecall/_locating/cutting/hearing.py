@@ -11,7 +11,8 @@ from torch import Tensor
 from ..._arrays.nesting import flatten
 from ..._backends import Backend, CompileError
 from ..._errors import InputError
-from ..._judging.judge import judge
+from ..._judging.judge import obstacle, recorded
+from ..._judging.trial import Trial
 from ..._precision import Request
 from ..._tape.isolation import Call, isolated
 from ..._tape.tensors import to_tensor
@@ -35,6 +36,10 @@ class Hearing:
 
     @property
     def fails(self) -> bool:
+        # Inside the envelope, 16-bit values between ops leave the fingerprint of a loss too.
+        is_faint = {"finding": "small_fault"} in self.verdict.evidence.get("notes", [])
+        if is_faint and len(self.part) != 1:
+            return self.verdict.kind == "bug"
         return self.verdict.kind in FAULTS
 
 
@@ -137,7 +142,17 @@ class Court:
         inputs = tuple(tensor.detach() for tensor in built.inputs)
         reference = Call(built.module, inputs, {}, self.seed)
         with torch.no_grad():
-            return Hearing(part, judge(outputs, reference, self.request), reference, outputs)
+            return Hearing(part, self._verdict(outputs, reference), reference, outputs)
+
+    def _verdict(self, observed: Any, reference: Call) -> Verdict:
+        """As the judge gives it, but without a tolerance, which takes longer than the rest."""
+        try:
+            call, tape = recorded(reference, set())
+            return Trial(tape, self.request, self.seed, call).verdict(flatten(observed))
+        except InputError:
+            raise
+        except Exception as error:  # noqa: BLE001 - one part must not end the search
+            return obstacle(error).verdict(str(self.request.declared))
 
     def _judge_backward(self, part: Part, gradients: dict[str, Tensor]) -> Hearing:
         built = build([part], shares_weights=True)
@@ -155,7 +170,7 @@ class Court:
             return dict(zip(gradients, found, strict=True))
 
         reference = Call(backward, built.inputs, {}, seed)
-        verdict = judge(gradients, reference, self.request)
+        verdict = self._verdict(gradients, reference)
         return Hearing(part, verdict, reference, gradients, is_backward=True)
 
 
