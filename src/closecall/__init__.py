@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._api import assert_gradients, assert_matches, judge, judge_gradients, tolerance
+    from ._api import assert_gradients, assert_matches, judge, judge_gradients, locate, tolerance
     from ._errors import InputError
     from ._patterns.compare import compare
     from ._precision import Precision
@@ -20,6 +20,7 @@ __all__ = [
     "compare",
     "judge",
     "judge_gradients",
+    "locate",
     "tolerance",
 ]
 
@@ -34,6 +35,7 @@ _HOMES = {
     "compare": "_patterns.compare",
     "judge": "_api",
     "judge_gradients": "_api",
+    "locate": "_api",
     "tolerance": "_api",
 }
 

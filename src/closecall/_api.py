@@ -161,6 +161,47 @@ def assert_gradients(
     _require(judge_gradients(fn, args, kwargs, modes=modes, precision=precision, seed=seed), detect)
 
 
+def locate(
+    actual: Any,
+    reference: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    precision: Precision | str | None = None,
+    seed: int = 0,
+    save: str | PathLike[str] | None = None,
+) -> Verdict:
+    """Find the submodule, the op and the line at which a model goes wrong, forward or backward.
+
+    Each part is judged on the inputs that it had, so inherited error is not blamed. The verdict
+    is the first culprit's; `evidence["culprits"]` has all, and `evidence["layers"]` each layer.
+
+    Args:
+        actual: Another implementation, as a Module or a function. Or a device, to which the
+            reference is copied. Or a back end: "inductor", "onnxruntime", "iree", or a function
+            such as `torch.compile` that takes a callable and returns one.
+        reference: An ordinary PyTorch Module or function. Submodules pair up by their names.
+        args: Its arguments. A bare tensor is one argument.
+        kwargs: Its keyword arguments.
+        precision: What a correct kernel may do: a `Precision`, or a name such as "tf32".
+        seed: Seeds the random generators for each call, and the simulated rounding.
+        save: A new folder, in which the first culprit is saved as a case, on its own inputs.
+
+    Raises:
+        InputError: An argument cannot be used, a model raised, or the models do not match.
+    """
+    request = _precision.parse(precision)
+    if not callable(reference):
+        raise InputError(
+            f"reference must be a function or a Module, not {type(reference).__name__}"
+        )
+    call = _call(reference, args, kwargs, seed)
+    from ._cases import check_free
+    from ._locating.locate import locate as run
+
+    return run(actual, call, request, None if save is None else check_free(save))
+
+
 def _call(function: Callable[..., Any], args: Any, kwargs: Any, seed: int) -> "Call":
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise InputError(f"kwargs must be a dict, not {type(kwargs).__name__}")

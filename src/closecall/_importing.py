@@ -13,9 +13,11 @@ from typing import Any
 from ._errors import InputError, describe
 
 
-def from_file(path: Path, name: str) -> Any:
+def from_file(path: Path, name: str, imported: dict[Path, ModuleType] | None = None) -> Any:
+    """A file in `imported` does not run again, which would draw other random weights."""
+    imported = {} if imported is None else imported
     try:
-        module = _import(path.resolve())
+        module = imported[path.resolve()] = imported.get(path.resolve()) or _import(path.resolve())
     except (Exception, SystemExit) as error:
         raise InputError(f"{path} cannot be imported: {_failure(error, path)}") from error
     return member(module, name, str(path))

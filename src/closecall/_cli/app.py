@@ -113,7 +113,7 @@ def compare(
         ),
     ],
     expected: Annotated[
-        str | None, typer.Argument(metavar="[EXPECTED]", help="What it should be.")
+        str | None, typer.Argument(metavar="EXPECTED", help="What it should be.")
     ] = None,
     dtype: Annotated[
         str | None,
@@ -156,6 +156,58 @@ def compare(
 
 
 app.command()(triage)
+
+
+@app.command()
+def locate(
+    reference: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE.py:NAME",
+            help="A PyTorch Module instance or function. The file is imported, so it runs.",
+        ),
+    ],
+    actual: Annotated[
+        str | None,
+        typer.Argument(metavar="[ACTUAL]", help="Another implementation, as FILE.py:NAME."),
+    ] = None,
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Test the reference through a compiler: inductor, onnxruntime, iree, or"
+            " module:function for a function like torch.compile.",
+        ),
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Test the reference on a device, such as cuda."),
+    ] = None,
+    inputs: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The model's arguments, as for judge."),
+    ] = None,
+    precision: PrecisionOption = None,
+    save: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Save the first culprit in this new folder, with a script that shows it.",
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Find the submodule and the op at which a model goes wrong.
+
+    Exit status: 0 rounding; 1 any other verdict; 2 an unusable input; 3 an internal error.
+    """
+
+    def work(outcome: Outcome) -> None:
+        from .locate import UnderTest, run
+
+        run(outcome, UnderTest(actual, backend, device), reference, _path(inputs), precision, save)
+
+    _run(work, as_json)
 
 
 def _run(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import cases, pairs
+from . import cases, cutting, locating, pairs
 from .gradients import on_its_side
 from .topics import TOPICS, Facts, Words, count, number, share, short_path
 
@@ -42,6 +42,9 @@ def rows(verdict: Facts) -> Iterator[tuple[str, str | None]]:
 def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     evidence = verdict["evidence"]
     yield "where", _place(verdict["where"] or {}, "input" if "input" in evidence else "output")
+    yield from locating.culprit_rows(evidence)
+    if "graph" in evidence:
+        yield from cutting.part_rows(evidence)
     if "sides" in evidence:
         yield from pairs.side_rows(evidence)
     yield "error", _error(evidence)
@@ -52,6 +55,10 @@ def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
         yield "OpInfo", pairs.override_row(evidence["override"], verdict["tolerance"])
     if "present" in evidence:
         yield "now", pairs.present_row(evidence["present"])
+    if "layers" in evidence:
+        yield from locating.model_rows(evidence, headline, lambda where: _place(where, "output"))
+    if "graph" in evidence:
+        yield from cutting.graph_rows(evidence)
     for note in evidence.get("notes", [])[:_MAX_NOTES]:
         yield "note", _words(note, None).summary
     advice = _words(evidence, verdict["where"]).advice

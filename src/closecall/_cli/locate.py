@@ -1,0 +1,108 @@
+"""`closecall locate`: two models in files, or one and a device or a back end."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from .._cases import check_free
+from .._errors import InputError
+from .._precision import parse
+from .._report.entry import Entry
+from .._report.outcome import Outcome
+from . import references
+from .optional import require_torch
+
+
+class UnderTest(NamedTuple):
+    actual: str | None
+    backend: str | None
+    device: str | None
+
+    @property
+    def name(self) -> str:
+        given = [each for each in self if each is not None]
+        if len(given) != 1:
+            raise InputError(
+                "say what is under test with just one of ACTUAL (file.py:name), --backend and"
+                " --device"
+            )
+        return given[0]
+
+    def load(self, imported: dict[Path, ModuleType]) -> Any:
+        from .._backends import NAMES, resolve
+
+        if self.actual is not None:
+            return references.load(self.actual, "ACTUAL", imported)
+        if self.device is not None:
+            return self.device
+        if (backend := resolve(self.backend)) is None:
+            raise InputError(
+                f"{self.backend} is no back end; --backend takes {', '.join(NAMES)}, or"
+                " module:function for a function that takes a callable and returns one"
+            )
+        return backend
+
+
+def run(
+    outcome: Outcome,
+    under_test: UnderTest,
+    reference: str,
+    inputs: Path | None,
+    precision: str | None,
+    save: str | None,
+) -> None:
+    # What is quick to check comes before torch, which takes seconds to import.
+    with outcome.using(under_test.actual):
+        if under_test.name == under_test.actual:
+            references.split(under_test.name, "ACTUAL")
+    with outcome.using(precision):
+        parse(precision)
+    with outcome.using(reference):
+        references.split(reference)
+    folder = None
+    with outcome.using(save):
+        folder = None if save is None else check_free(save)
+    if outcome.problems:
+        return
+    with outcome.using(None):
+        require_torch("locating")
+        _locate(outcome, under_test, reference, inputs, precision, folder)
+
+
+def _locate(
+    outcome: Outcome,
+    under_test: UnderTest,
+    reference: str,
+    inputs: Path | None,
+    precision: str | None,
+    folder: Path | None,
+) -> None:
+    from .._locating.locate import locate
+    from .._tape.isolation import Call
+    from . import arguments, tensors
+
+    given = arguments.Arguments()
+    imported: dict[Path, ModuleType] = {}
+    if inputs is not None:
+        with outcome.using(inputs):
+            given = arguments.unpack(tensors.load(inputs), inputs)
+    with outcome.using(reference):
+        function = references.load(reference, imported=imported)
+    with outcome.using(under_test.name):
+        actual = under_test.load(imported)
+    if outcome.problems:
+        return
+    with outcome.using(inputs):
+        args, kwargs = arguments.match(given, function, inputs)
+    if outcome.problems:
+        return
+    with outcome.using(under_test.name):
+        try:
+            verdict = locate(
+                actual, Call(function, args, dict(kwargs), 0), parse(precision), folder
+            )
+        except SystemExit as error:  # its status would pass for a verdict
+            raise InputError(f"a model called sys.exit({error.code!r})") from error
+        outcome.entries.append(Entry(under_test.name, verdict))
+        if "save_error" in verdict.evidence:
+            outcome.add_problem(folder, verdict.evidence["save_error"])

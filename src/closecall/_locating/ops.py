@@ -1,0 +1,210 @@
+"""From a suspect module to its guilty ops."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import CannotFollow
+from .._formats import FLOAT64, format_of
+from .._pairs.casts import Casts
+from .._pairs.graph import is_arithmetic
+from .._tape.execute import evaluate_as_recorded
+from .._tape.program import Program, Source, Value
+from .._tape.recorder import Recorder
+from .._verdict import Finding, Verdict, Where
+from .checks import FAULTS, Check
+from .following import Arrival
+from .formulas import Parting, compare_formulas
+from .passes import Models, Pass, is_weight
+from .spool import same_bits
+from .steps import StepRecorder, Steps
+from .subjects import Raised
+from .visits import Point
+
+# Thousands of ops are judged where a module is. One that the module's own check did not miss
+# needs a fingerprint, or an error that no rough sigma accounts for.
+_CLEAR_RMS = 4.0
+
+
+@dataclass(frozen=True)
+class Culprit:
+    check: Check
+    source: Source | None = None
+    reference: Source | None = None  # where the reference does otherwise
+
+
+@dataclass
+class Inspection:
+    culprits: list[Culprit]
+    # The first culprit's ops on its own inputs, and what it gave.
+    case: tuple[Value, Tensor] | None = None
+
+
+def inspect(run: Pass, checks: list[Check]) -> Inspection:
+    """Checks that failed, and those that passed although the two sides gave other bits."""
+    suspects = {
+        check.point: check
+        for check in checks
+        if check.is_fault or not (check.is_shared or is_weight(check.point))
+    }
+    found = Inspection([])
+    if not suspects:
+        return found
+    models, steps = run.models, _record_actual(run, suspects)
+
+    def hear(arrival: Arrival) -> None:
+        check = suspects.pop(arrival.point, None)
+        if check is None or arrival.value is None or arrival.traced is None:
+            return
+        run.show(check.owner, "op by op")
+        inquiry = _Inquiry(models, check, arrival, steps.pop(arrival.point, None))
+        for culprit, value, observed in inquiry.culprits(bool(recorder.read_as_numbers)):
+            found.culprits.append(culprit)
+            found.case = found.case or (value, observed)
+
+    recorder = Recorder()
+    with suppress(Raised, CannotFollow):
+        run.follow(models.reference, hear, recorder, {each.visit for each in suspects})
+    found.culprits += [Culprit(check) for check in suspects.values() if check.is_fault]
+    return found
+
+
+def _record_actual(run: Pass, suspects: dict[Point, Check]) -> dict[Point, Steps]:
+    """Compiled code and some devices cannot be recorded. Their modules are still named."""
+    actual = run.models.actual
+    found: dict[Point, Steps] = {}
+
+    def hear(arrival: Arrival) -> None:
+        if arrival.point not in suspects or arrival.value is None or arrival.traced is None:
+            return
+        is_same_run = same_bits(arrival.tensor, arrival.traced)
+        if is_same_run or suspects[arrival.point].is_fault:
+            found[arrival.point] = recorder.steps(arrival.value)
+
+    with suppress(Raised, CannotFollow, RuntimeError):
+        recorder = StepRecorder(run.models.pairing.spool, list(actual.weights.values()))
+        run.follow(actual, hear, recorder, {each.visit for each in suspects})
+    return found
+
+
+class _Inquiry:
+    def __init__(self, models: Models, check: Check, arrival: Arrival, steps: Steps | None) -> None:
+        assert arrival.value is not None and arrival.traced is not None
+        self.models, self.check, self.steps = models, check, steps
+        self.value, self.own, self.traced = arrival.value, arrival.tensor, arrival.traced
+        self.program = Program([arrival.value])
+
+    def culprits(self, reads_floats: bool) -> Iterator[tuple[Culprit, Value, Tensor]]:
+        check, steps = self.check, self.steps
+        kernels, parting = [], None
+        if steps is not None and not check.is_placed and self.own.shape == self.traced.shape:
+            steps.load()
+            kernels = list(self._faulty_kernels(steps))
+            parting = self._parting(steps, reads_floats or steps.reads_floats)
+        if parting or (check.is_fault and not kernels):
+            yield self._whole(parting), self.value, self.traced
+        yield from kernels
+
+    def _faulty_kernels(self, steps: Steps) -> Iterator[tuple[Culprit, Value, Tensor]]:
+        """Ops whose result is not what their own inputs give."""
+        nodes = [node for node in steps.program.nodes if is_arithmetic(node)]
+        if len(nodes) < 2 and not self.check.is_fault:
+            return
+        used = {*steps.program.consumers, *steps.program.outputs}
+        for node in nodes:
+            for result, value in zip(node.results, steps.alone(node).results, strict=True):
+                if result not in used or result not in steps.data:
+                    continue
+                observed = steps.spool.get(steps.data[result])
+                if _cpu_repeats(value, observed):
+                    continue
+                verdict, _ = self.models.judge.verdict(value, observed, observed)
+                is_clear = verdict.evidence.get("rms_z", 0) > _CLEAR_RMS or self.check.is_fault
+                if verdict.kind in FAULTS and (is_clear or verdict.confidence == "firm"):
+                    yield (
+                        Culprit(replace(self.check, verdict=verdict), node.source),
+                        value,
+                        observed,
+                    )
+                    break
+
+    def _parting(self, steps: Steps, reads_floats: bool) -> Parting | None:
+        doubts = reads_floats, self.check.can_jump and not self.check.is_fault
+        try:
+            return compare_formulas((steps.program, self.program), (self.traced, self.own), doubts)
+        except CannotFollow:
+            return None
+
+    def _whole(self, parting: Parting | None) -> Culprit:
+        check, judge = self.check, self.models.judge
+        if check.is_placed:
+            return Culprit(check)
+        verdict = check.verdict
+        if parting and (verdict.kind not in FAULTS or _is_vague(verdict)):
+            finding = Finding("bug", "formula", "other_formula", {"gap": parting.gap}, firm=True)
+            verdict = judge.overruled(verdict, replace(finding, where=_extent(verdict)))
+        if names := self._changed_weights():
+            finding = Finding("bug", "weights", "other_weights", {"names": names}, firm=True)
+            return Culprit(replace(check, verdict=judge.overruled(verdict, finding)), self._last())
+        source = self._exit_or_cast(verdict) or (parting and parting.actual) or self._last()
+        return Culprit(
+            replace(check, verdict=verdict), source, parting.reference if parting else None
+        )
+
+    def _changed_weights(self) -> list[str]:
+        used = {_storage(leaf.data) for leaf in self.program.leaves if leaf.data is not None}
+        theirs = self.models.actual.weights
+        return [
+            name
+            for name, own in self.models.reference.weights.items()
+            if _storage(own) in used
+            and name in theirs
+            and (theirs[name].shape, theirs[name].dtype) == (own.shape, own.dtype)
+            and not same_bits(theirs[name], own)
+            and not same_bits(theirs[name], own.permute(*reversed(range(own.ndim))))
+        ]
+
+    def _exit_or_cast(self, verdict: Verdict) -> Source | None:
+        if self.steps is None:
+            return None
+        if self.steps.exit:
+            return replace(self.steps.exit, op="a kernel outside PyTorch")
+        lossy = Casts.of(self.steps.program, format_of(self.value.dtype) or FLOAT64).lossy
+        return lossy[0].source if lossy and verdict.kind == "precision-loss" else None
+
+    def _last(self) -> Source | None:
+        """The op that the judge names if the module has one like it, or else its last."""
+        nodes = self.steps.program.nodes if self.steps else []
+        placed = [node for node in nodes if node.source.file]
+        named = (self.check.verdict.where or Where()).op
+        likely = [node for node in placed if node.source.op == named]
+        likely = likely or [node for node in placed if is_arithmetic(node)] or placed
+        return likely[-1].source if likely else None
+
+
+def _is_vague(verdict: Verdict) -> bool:
+    return verdict.confidence != "firm" and (verdict.kind != "bug" or verdict.cause is None)
+
+
+def _extent(verdict: Verdict) -> Where:
+    return Where(ranges=verdict.where.ranges if verdict.where else None)
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage()._cdata
+
+
+def _cpu_repeats(value: Value, observed: Tensor) -> bool:
+    """Whether this is just what PyTorch's CPU kernel gives, which the reference runs too."""
+    program = Program([value])
+    for leaf in program.leaves:
+        if leaf.data is None or leaf.data.device.type != "cpu":
+            return False
+    try:
+        (again,) = evaluate_as_recorded(program)
+    except Exception:  # noqa: BLE001 - then it is judged
+        return False
+    return again.device.type == "cpu" and same_bits(again, observed)
