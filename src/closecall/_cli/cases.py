@@ -65,14 +65,8 @@ def _folders(given: Path) -> list[Path]:
 
 def _add(outcome: Outcome, folder: Path, case: Case, page: "Page | None") -> None:
     """The verdict is the stored one, which had the program to go by."""
-    due = case.part("exact") or case.part("expected")
-    observed = case.part("observed")
-    keys = [key for key in due if key in observed and observed[key].shape == due[key].shape]
-    named = case.verdict.where.output if case.verdict.where else None
-    labels = {each.key: label(each.path) for each in case.outputs}
-    key = next((key for key in keys if named in (None, labels[key])), None)
-    if len(labels) == 1:  # a test's verdict names a place in what the test compared
-        key = next(iter(keys), None)
+    observed, due = case.part("observed"), case.part("exact") or case.part("expected")
+    key = _telling_output(case, observed, due)
     sides = None if key is None else Sides(observed[key], due[key])
     entry = Entry(
         str(folder),
@@ -87,6 +81,13 @@ def _add(outcome: Outcome, folder: Path, case: Case, page: "Page | None") -> Non
         if key and sides and sides.size:
             field = partial(_field, case, key, sides)
         page.offer(len(outcome.entries) - 1, entry, field)
+
+
+def _telling_output(case: Case, observed: dict[str, Array], due: dict[str, Array]) -> str | None:
+    """The one that the verdict names, or else the first. None if its shapes differ."""
+    named = case.verdict.where.output if case.verdict.where else None
+    key = next((each for each in case.outputs if label(each.path) == named), case.outputs[0]).key
+    return key if key in observed and key in due and observed[key].shape == due[key].shape else None
 
 
 def _field(case: Case, key: str, sides: Sides) -> "Field":

@@ -73,7 +73,9 @@ class _Writer:
         self.lines.append(wrapped(f"{start}{function}(", items, f"){end}", indent=4))
 
     def _note_place(self, source: Source) -> None:
-        line = source.file and f"{shareable_path(source.file)}:{source.line}"
+        file = source.file or ""
+        is_real = file and not file.startswith("<")  # as the code of an fx graph is not
+        line = f"{shareable_path(file)}:{source.line}" if is_real else None
         place = ", ".join(filter(None, (source.module and f"module {source.module}", line)))
         if place and place != self._place:
             self._place = place
