@@ -45,5 +45,5 @@ def test_an_exporter_takes_nested_arguments_and_new_shapes():
 
 
 def test_a_failed_export_says_what_to_do():
-    with pytest.raises(closecall.InputError, match="onnxruntime failed.*no branch on a tensor"):
+    with pytest.raises(closecall.InputError, match=r"onnxruntime failed.*no branch on a tensor"):
         closecall.locate("onnxruntime", lambda x: x if x.sum() > 0 else -x, torch.randn(4))

@@ -75,6 +75,12 @@ class Trial:
                 finding, self.fit = self._with_operands_allowed(finding, paired)
         return finding.verdict(str(self.contract), self.evidence, examination.resolution)
 
+    def measure(self, result: dict[Path, Tensor]) -> Examination | None:
+        """The first step of `verdict`, without the diagnosis. None if the shapes differ."""
+        if not isinstance(paired := self._pair(result), Finding):
+            self.examination = self.examine(paired)
+        return self.examination
+
     def _pair(self, result: dict[Path, Tensor]) -> list[Tensor] | Finding:
         try:
             tensors = align(result, self.tape.paths)

@@ -11,8 +11,10 @@ _MAX_LISTED = 6
 def graph_within_rounding(facts: Facts) -> Words:
     graph = facts["graph"]
     summary = f"Through {graph['backend']}, no op errs beyond rounding, alone or with the others."
-    if graph["whole"]["kind"] != "rounding":
+    if facts["whole_kind"] == "ill-posed":
         return Words(summary, "Do not test the final output: rounding alone changes it entirely.")
+    if facts["whole_kind"] != "rounding":
+        return Words(summary)
     return Words(summary, "Keep the compiled model. If a test fails, use the tolerance above.")
 
 
@@ -40,7 +42,7 @@ def graph_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:
 
 
 def _whole(whole: Facts) -> str:
-    if whole["kind"] == "rounding":
+    if not whole["fails"]:
         return "; the model's own output does not show it"
     error = whole["relative_error"]
     return f"; the model's output is off by {share(error)}" if error else ""

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
+from torch.amp import autocast_mode
 from torch.fx.node import map_aggregate
 
 from ..._tape.isolation import Copier
@@ -127,11 +127,11 @@ class _Builder:
             (step.args, step.kwargs), lambda item: nodes[item] if isinstance(item, Slot) else item
         )
         if step.autocast:
-            entered = self.graph.call_function(torch.amp._enter_autocast, step.autocast)
+            entered = self.graph.call_function(autocast_mode._enter_autocast, step.autocast)
         result = self.graph.create_node(step.kind, target, args, kwargs)
         if step.autocast:
-            self.graph.call_function(torch.amp._exit_autocast, (entered,))
+            self.graph.call_function(autocast_mode._exit_autocast, (entered,))
         for path, slot in step.outputs:
-            nodes[slot] = args[0] if path is None else result  # type: ignore[assignment]
+            nodes[slot] = args[0] if path is None else result
             for key in path or ():
                 nodes[slot] = self.graph.call_function(operator.getitem, (nodes[slot], key))

@@ -4,7 +4,7 @@ A model is run once for each stretch. That is cheap beside a compile, and keeps 
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -107,7 +107,7 @@ class _Tracer(TorchFunctionMode):
         self.count = 0
         self._is_full = False
         self._thread = threading.get_ident()  # module hooks are process-wide
-        self._slots = WeakIdKeyDictionary()
+        self._slots: MutableMapping[Tensor, tuple[Slot, int]] = WeakIdKeyDictionary()
         self._inside: Step | None = None  # a module that is one step
         self._names = {
             id(member): name

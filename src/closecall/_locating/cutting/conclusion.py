@@ -4,14 +4,15 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..._verdict import Finding, Verdict
-from .hearing import FAULTS, Court
+from .court import Court
+from .hearing import FAULTS, Hearing
 from .ledger import Culprit, Ledger
 
 
-def conclude(ledger: Ledger, whole: Verdict, court: Court) -> Verdict:
+def conclude(ledger: Ledger, entire: Hearing, court: Court) -> Verdict:
     graph = {
         "backend": court.backend.name,
-        "whole": {"kind": whole.kind, "relative_error": whole.evidence.get("relative_error")},
+        "whole": {"fails": entire.fails, "relative_error": entire.relative_error},
         "judged": ledger.judged,
         "compiles": court.compiles,
         "backward": court.has_run_backward,
@@ -27,18 +28,26 @@ def conclude(ledger: Ledger, whole: Verdict, court: Court) -> Verdict:
     }
     if ledger.culprits:
         return _about(ledger.culprits[0], evidence)
+    whole = entire.verdict
     # A deep 16-bit model is often too ill-conditioned as a whole, while each op can be judged.
     is_only_blunt = whole.cause == "ill-conditioned" and ledger.judged and not court.refused
-    if not (whole or is_only_blunt):
+    is_only_faint = whole.kind in FAULTS and not entire.fails
+    if not (whole or is_only_blunt or is_only_faint):
         graph["is_uncut"] = whole.kind in FAULTS
         return replace(whole, evidence=whole.evidence | evidence)
     if undecided := [each for each in ledger.doubts if each.verdict.kind == "undecided"]:
         return _about(undecided[0], evidence)
     is_complete = not (graph["unchecked"] or ledger.doubts)
-    finding = Finding("rounding", None, "graph_within_rounding", firm=bool(whole) and is_complete)
+    finding = Finding(
+        "rounding",
+        None,
+        "graph_within_rounding",
+        {"whole_kind": whole.kind},
+        firm=bool(whole) and is_complete,
+    )
     resolutions = ledger.resolution, None if is_complete else whole.resolution
     resolution = max(filter(None, resolutions), default=None)
-    return finding.verdict(whole.precision or "", evidence, resolution, whole.tolerance)
+    return finding.verdict(whole.precision or "", evidence, resolution, entire.tolerance())
 
 
 def _about(part: Culprit, evidence: dict[str, Any]) -> Verdict:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from ..._errors import InputError
 from ..._tape.isolation import Call
 from .capture import Scope, capture
+from .court import BATCH_BYTES, Court
 from .graph import Part, Step
-from .hearing import BATCH_BYTES, Court
 from .ledger import Ledger
 
 

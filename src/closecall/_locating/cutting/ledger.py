@@ -35,7 +35,7 @@ class Culprit:
 class Ledger:
     culprits: list[Culprit] = field(default_factory=list)
     first: Hearing | None = None
-    doubts: list[Culprit] = field(default_factory=list)  # single ops that neither pass nor fail
+    doubts: list[Culprit] = field(default_factory=list)  # parts that neither pass nor fail
     # For each module, the error of its worst op. Each comes before those inside it.
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
     judged: int = 0
@@ -45,7 +45,11 @@ class Ledger:
     is_cut_short: bool = False
 
     def blame(self, hearing: Hearing) -> None:
-        self.culprits.append(culprit := Culprit.of(hearing))
+        culprit = Culprit.of(hearing)
+        if culprit.verdict.kind not in FAULTS:  # far off, but the diagnosis has an excuse for it
+            self.doubts.append(culprit)
+            return
+        self.culprits.append(culprit)
         self.culprits.sort(key=lambda each: each.order)
         self._measure(culprit)
         if self.culprits[0] is culprit:

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from ..._arrays.convert import is_array_like
-from ..._arrays.nesting import flatten
+from ..._arrays.nesting import flatten, label
 from ..._backends import Backend
 from ..._errors import CannotFollow
-from ..._judging.judge import judge, obstacle
+from ..._judging.judge import obstacle
 from ..._precision import Request
 from ..._saving import save_case
 from ..._tape.isolation import Call, isolated
@@ -21,8 +21,9 @@ from ..progress import Progress
 from .capture import Scope, capture
 from .conclusion import conclude
 from .context import in_context
+from .court import Court
 from .graph import Part
-from .hearing import Court, Hearing
+from .hearing import Hearing
 from .ledger import Ledger
 from .stretches import DependsOnPlace, Walk
 
@@ -43,7 +44,7 @@ def locate_in_graph(
             ledger = _search(court, reference, whole, progress.show)
     except CannotFollow as error:
         return obstacle(error).verdict(str(request.declared))
-    verdict = conclude(ledger, whole.verdict, court)
+    verdict = conclude(ledger, whole, court)
     if save is None or verdict:
         return verdict
     case = ledger.first or whole
@@ -59,7 +60,7 @@ def _hear_whole(court: Court, reference: Call) -> Hearing:
         with isolated(reference, keep_weights=True) as (args, kwargs), court.backend.running():
             returned = court.backend.compile(reference.function)(*args, **kwargs)
             observed = {
-                ".".join(map(str, path)): to_tensor(leaf, "its output").clone()
+                path: to_tensor(leaf, "its output").clone()
                 for path, leaf in flatten(returned).items()
                 if is_array_like(leaf)
             }
@@ -67,8 +68,8 @@ def _hear_whole(court: Court, reference: Call) -> Hearing:
                 raise ValueError(f"it returned {type(returned).__name__} with no tensor in it")
             del returned
         court.compiles += 1
-        outputs = list(observed.values())
-        return Hearing(Part(()), judge(outputs, reference, court.request), reference, outputs)
+        outputs = observed.get((), {label(path): each for path, each in observed.items()})
+        return Hearing(Part(()), reference, outputs, court.request)
 
 
 def _search(court: Court, reference: Call, whole: Hearing, show: Callable[[str], None]) -> Ledger:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import combinations
 
+from .court import Court
 from .graph import Part
-from .hearing import Court, Hearing
+from .hearing import Hearing
 
 # Most fusions join two or three ops. Up to _FEW steps, each such group is tried: about 20.
 _FUSED, _FEW = 3, 8

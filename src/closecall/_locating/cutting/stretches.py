@@ -6,8 +6,9 @@ from typing import Any
 
 from ..._tape.isolation import Call
 from .capture import Scope, capture
+from .court import BATCH_BYTES, Court
 from .graph import Part, Step
-from .hearing import BATCH_BYTES, Court, Hearing
+from .hearing import Hearing
 from .ledger import Ledger
 from .shrinking import shrink
 
