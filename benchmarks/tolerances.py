@@ -1,16 +1,22 @@
 """Does a tolerance that was derived from one seed hold on others, and is it tight?
 
-    python benchmarks/tolerances.py [--seeds N] [--first SEED] [NAME ...]
+    python benchmarks/tolerances.py [--seeds N] [--first SEED] [--judge] [NAME ...]
 
-Each case is two correct implementations. The tolerance comes from the first seed on which they
-fail `assert_close`, and is then tried on N other seeds with one thread and with two. Slack is the
-most that it allows any element, over the largest difference seen in all those runs; "used" is the
-largest share of its own allowance that any element took. The first three cases must never fail,
-and have a slack of 10 at most; the others are for information.
+Each case is two correct implementations. The plugin's tolerance, from the first seed on which they
+fail `assert_close` (or else differ), is tried on N other seeds with one thread and with two. Slack
+is the most that it allows any element, over the largest difference seen in all those runs; "used"
+is the largest share of its own allowance that any element took. The first three cases must never
+fail, and have a slack of 10 at most; the others are for information.
 """
 
 import argparse
+import itertools
+import json
+import os
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +24,13 @@ import torch.nn.functional as F
 import closecall
 
 MAX_SLACK = 10
+TEST = """
+import torch, tolerances
+
+def test_case():
+    actual, expected, _ = tolerances.results(tolerances.CASES[{name!r}], {seed})
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+"""
 
 
 def batch_norm_gradient(x, grad, layout=torch.contiguous_format):
@@ -104,13 +117,31 @@ def failing_seed(case, first):
             torch.testing.assert_close(*results(case, seed)[:2])
         except AssertionError:
             return seed
-    return first
+    return next(
+        seed for seed in itertools.count(first) if not torch.equal(*results(case, seed)[:2])
+    )
 
 
-def measure(case, first, seeds):
-    torch.set_num_threads(1)
-    actual, _, args = results(case, failing_seed(case, first))
-    tolerance = closecall.judge(actual, case[1], args).tolerance
+def from_the_judge(name, seed):
+    actual, _, args = results(CASES[name], seed)
+    return closecall.judge(actual, CASES[name][1], args).tolerance
+
+
+def from_the_plugin(name, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "test_case.py").write_text(TEST.format(name=name, seed=seed))
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "--closecall-json=report.json"],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"},
+            capture_output=True,
+            check=False,
+        )
+        (failure,) = json.loads(Path(folder, "report.json").read_text())["failures"]
+    return closecall.Tolerance(**failure["tolerance"])
+
+
+def measure(case, tolerance, seeds):
     failures, largest, allowed, used = 0, 0.0, 0.0, 0.0
     for threads in (1, 2):
         torch.set_num_threads(threads)
@@ -121,7 +152,7 @@ def measure(case, first, seeds):
             largest = max(largest, difference.abs().max().item())
             allowed = max(allowed, bound.max().item())
             used = max(used, (difference.abs() / bound).nan_to_num().max().item())
-    return tolerance, failures, allowed / largest, used
+    return failures, allowed / largest, used
 
 
 def main():
@@ -129,10 +160,14 @@ def main():
     parser.add_argument("names", nargs="*", default=list(CASES), metavar="NAME")
     parser.add_argument("--seeds", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--judge", action="store_true", help="use Verdict.tolerance")
     options = parser.parse_args()
     holds = True
     for name in options.names:
-        tolerance, failures, slack, used = measure(CASES[name], options.first, options.seeds)
+        torch.set_num_threads(1)
+        derive = from_the_judge if options.judge else from_the_plugin
+        tolerance = derive(name, failing_seed(CASES[name], options.first))
+        failures, slack, used = measure(CASES[name], tolerance, options.seeds)
         print(
             f"{name:22}rtol={tolerance.rtol:<9.2g}atol={tolerance.atol:<9.2g}"
             f"failed {failures}/{2 * options.seeds}, slack {slack:.1f}, used {used:.0%}",

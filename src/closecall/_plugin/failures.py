@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._pairs.comparison import Comparison
 from .._pairs.rulings import with_note
 from .._report.entry import Entry
 from .._report.grouping import severity
-from .._rerun.blame import is_behind, is_upper_bound
+from .._rerun.blame import Place, Stack, is_upper_bound, line_behind
 from .._rerun.listener import Check, Listener
 from .._verdict import Finding, Verdict
 from .digests import change_in_one_side
@@ -33,9 +34,25 @@ def gone(instead: str | None) -> Verdict:
 
 def behind(listener: Listener, failure: Failure) -> list[Check]:
     """The checks that the failed assertion made, or else the differences that it looked at."""
-    checks = [c for c in listener.failed if any(is_behind(c.places, s) for s in failure.stacks)]
+    by_line = _by_line(listener.failed, failure.stacks)
+    # A line may run the code under test, with comparisons of its own, before it makes the test's.
+    checks = [
+        check
+        for made in by_line
+        for check in made
+        if (check.places, check.raises) == (made[-1].places, made[-1].raises)
+    ]
     bounds = list(filter(is_upper_bound, failure.stacks))
-    return checks or [c for c in listener.guesses if any(is_behind(c.places, s) for s in bounds)]
+    guesses = [check for made in _by_line(listener.guesses, bounds) for check in made]
+    return [check for check in checks if check.raises] or checks or guesses
+
+
+def _by_line(checks: Iterable[Check], stacks: list[Stack]) -> list[list[Check]]:
+    found: dict[Place, list[Check]] = {}
+    for check in checks:
+        if line := next(filter(None, (line_behind(check.places, each) for each in stacks)), None):
+            found.setdefault(line, []).append(check)
+    return list(found.values())
 
 
 def judge(
@@ -56,6 +73,8 @@ def judge(
         details = "".join(traceback.format_exception(error))
         return undecided("plugin_crashed", reason=describe(error), traceback=details), checks[0]
     verdict, check = min(judged, key=lambda pair: (severity(pair[0].kind), -_atol(pair[0])))
+    if verdict and listener.trouble:  # the comparison that was missed may have been the worse one
+        return undecided("plugin_crashed", reason=listener.trouble), check
     if verdict and verdict.tolerance and len(judged) > 1:
         verdict = _covering(verdict, [each for each, _ in judged])
     if verdict.tolerance and "op" in check.about:

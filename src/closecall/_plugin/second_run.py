@@ -42,12 +42,8 @@ class SecondRun:
         results: Results,
         give_up: Callable[[str], None],
     ) -> None:
-        self._config, self._settings, self._starts, self._results = (
-            config,
-            settings,
-            starts,
-            results,
-        )
+        self._config, self._settings = config, settings
+        self._starts, self._results = starts, results
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
         self._watchdog = Watchdog(settings.memory or default_memory(workers), give_up)
         self._listener = Listener(settings.request)
@@ -82,9 +78,8 @@ class SecondRun:
         return zip(tests, [*(test.item for test in tests[1:]), None], strict=False)
 
     def _tear_down(self, session: pytest.Session, following: pytest.Item | None) -> None:
-        with suppress(
-            Exception, pytest.fail.Exception
-        ):  # the first run has reported any such error
+        # The first run has reported any error that this can raise.
+        with suppress(Exception, pytest.fail.Exception):
             session._setupstate.teardown_exact(following)
 
     def _judge(self, test: Test, following: pytest.Item | None) -> None:

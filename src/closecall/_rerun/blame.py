@@ -86,14 +86,15 @@ def may_be_numerical(error: BaseException) -> bool:
     )
 
 
-def is_behind(check: Sequence[Place], failure: Stack) -> bool:
-    """Whether a comparison with this call stack decided the statement that failed."""
+def line_behind(check: Sequence[Place], failure: Stack) -> Place | None:
+    """The line through which a comparison with this call stack fed the statement that failed."""
     (file, line), callers = failure[0], failure[1:]
     lines = statements.lines_behind(file, line) | {line}
-    return any(
-        place.file == file and place.line in lines and check[depth + 1 :][: len(callers)] == callers
-        for depth, place in enumerate(check)
-    )
+    for depth, place in enumerate(check):
+        is_same_call = check[depth + 1 :][: len(callers)] == callers
+        if place.file == file and place.line in lines and is_same_call:
+            return place
+    return None
 
 
 def is_upper_bound(failure: Stack) -> bool:

@@ -30,9 +30,13 @@ class Check:
 
     judge: Callable[[Request], Verdict]
     places: list[Place]  # the call stack, innermost first, without library frames
-    call: object  # the same for checks that one assertion made together
+    call: object  # the assertion that made it, with others; None if it only gave a bool
     comparison: Comparison | None = None
     about: dict[str, str] = field(default_factory=dict)  # any of op, dtype and device
+
+    @property
+    def raises(self) -> bool:
+        return self.call is not None
 
 
 class Listener:
@@ -133,12 +137,12 @@ class Listener:
         history = self.recording.history() if self.recording else History()
         comparison = Comparison(operands, history=history, **how)
         judge, about = partial(judge_comparison, comparison), about_of(operands[0].data)
-        return Check(judge, stack_places(), call or object(), comparison, about)
+        return Check(judge, stack_places(), call, comparison, about)
 
-    def settled(self, finding: Finding, data: Any, call: object = None) -> None:
+    def settled(self, finding: Finding, data: Any, call: object) -> None:
         """A comparison has failed before it came to the values."""
         verdict = finding.verdict(str(self.request.declared))
-        check = Check(lambda _: verdict, stack_places(), call or object(), about=about_of(data))
+        check = Check(lambda _: verdict, stack_places(), call, about=about_of(data))
         self.heard(check, passed=False)
 
     def heard(self, check: Check, passed: bool) -> None:
@@ -153,7 +157,7 @@ class Listener:
 
 
 def _is_earlier_turn(earlier: Check, check: Check) -> bool:
-    return earlier.places == check.places and earlier.call is not check.call
+    return earlier.places == check.places and not (check.raises and earlier.call is check.call)
 
 
 def about_of(data: Any) -> dict[str, str]:

@@ -66,11 +66,11 @@ def _listened_to(listener: Listener, function: Function) -> Function:
                 reason = {"reason": mismatch[0]}
                 finding = Finding("undecided", None, "not_about_values", reason)
                 is_shape = mismatch[1] == "shapes"
-                listener.settled(
-                    wrong_shape(first.shape, second.shape) if is_shape else finding, first
-                )
+                finding = wrong_shape(first.shape, second.shape) if is_shape else finding
+                listener.settled(finding, first, object())
             else:
-                listener.compared((first, second), passed(), **_ALLOWS[function](bound.arguments))
+                how = _ALLOWS[function](bound.arguments)
+                listener.compared((first, second), passed(), object() if raises else None, **how)
 
     @wraps(function)
     def heard(*args: Any, **kwargs: Any) -> Any:

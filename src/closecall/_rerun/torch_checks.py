@@ -92,7 +92,7 @@ class Observer:
         if name == "allclose":
             how = {key: argument(op, args, kwargs, key) for key in ("rtol", "atol", "equal_nan")}
             listener.compared((args[0], args[1]), result, **how)
-        elif name == "equal" and args[0].shape == args[1].shape:
+        elif name == "equal" and args[0].shape == args[1].shape and not _is_flag(args[0]):
             listener.compared((args[0], args[1]), result, rtol=0.0, atol=0.0, equal_nan=False)
         elif name == "sub" and listener.on_pass is None and _are_two_results(args, kwargs):
             self._difference = None
@@ -104,6 +104,11 @@ class Observer:
                 operands, self._difference = self._difference[1], None
                 check = listener.check_of(operands, None, equal_nan=False)
                 listener.guesses.append(check)
+
+
+def _is_flag(tensor: Tensor) -> bool:
+    """PyTorch's own ops read a condition by comparing it with True."""
+    return tensor.dtype is torch.bool and not tensor.ndim
 
 
 def _is_checking(frame: FrameType | None) -> bool:

@@ -127,6 +127,11 @@ def test_rounding_on_the_line_of_the_draw():
     assert_close(((x := torch.randn(256)) * 1.44269504).exp2(), x.exp(), **EXACTLY)
 
 
+def test_rounding_kernel_that_compares(operands):
+    flag = torch.allclose(k.cached_matmul(*operands), torch.mm(*operands), **EXACTLY)
+    assert flag
+
+
 def test_rounding_float8_asked_for(operands):
     a, b = operands
     assert_close(a.to(torch.float8_e4m3fn).float() @ b, a @ b)

@@ -52,6 +52,11 @@ def matmul_under_autocast(a, b):
         return (a @ b).float()
 
 
+def cached_matmul(a, b):
+    is_cached = torch.equal(a, torch.zeros_like(a))
+    return torch.zeros(len(a), b.shape[1]) if is_cached else split_matmul(a, b)
+
+
 def running_sum(x):
     return sum(x.unbind())
 
