@@ -18,7 +18,6 @@ from small_models import (
     numpy_linear,
 )
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import closecall
 
@@ -92,6 +91,18 @@ def test_a_wrong_backward_is_found_unasked(plant, cause):
     assert "the backward pass" in str(verdict)
 
 
+def test_the_line_of_a_wrong_backward_is_in_its_own_module():
+    def halved(_, x):
+        slope = x * 0.5 + x.detach() * 0.5
+        return F.gelu(slope)
+
+    model = Model(1)
+    verdict = closecall.locate(
+        changed(model, "blocks.0.act", forward(halved)), model, torch.randn(1, 8, 16)
+    )
+    assert "slope = " in line_of(verdict)
+
+
 def test_a_wrong_weight_gradient_is_found():
     def spoiled(linear, x):
         weight = linear.weight * 2 - linear.weight.detach()
@@ -147,12 +158,6 @@ def test_a_wrong_shape_is_blamed_where_it_starts():
     assert (verdict.cause, blamed(verdict)) == ("shape", ["0"])
 
 
-class FaultyKernels(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        return result * 1.01 if op is torch.ops.aten.tanh.default else result
-
-
 def test_plain_functions_are_taken_op_by_op():
     def reference(x, w):
         return torch.sigmoid(torch.tanh(x @ w) @ w)
@@ -180,3 +185,28 @@ def test_a_missing_layer_is_named():
     verdict = closecall.locate(actual, model, torch.randn(1, 8, 16))
     assert verdict.kind == "bug"
     assert "blocks.1 in the reference" in str(verdict)
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+def test_each_faulty_kernel_of_one_function_is_listed():
+    is_faulty = []
+
+    def reference(x):
+        hidden = torch.tanh(x @ x)
+        return torch.atan(hidden @ x) @ x
+
+    def actual(x):
+        is_faulty.append(True)
+        try:
+            return reference(x)
+        finally:
+            is_faulty.clear()
+
+    def kernel(op):
+        return lambda x: op(x, out=torch.empty_like(x)) * (1.01 if is_faulty else 1)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("tanh", kernel(torch.tanh), "CPU")
+        library.impl("atan", kernel(torch.atan), "CPU")
+        verdict = closecall.locate(actual, reference, torch.randn(8, 8))
+    assert [each["where"]["op"] for each in verdict.evidence["culprits"]] == ["tanh", "atan"]

@@ -68,6 +68,7 @@ def test_a_folded_batch_norm_is_right_only_if_it_is_folded_rightly():
     assert "As a whole, first is off by only" in str(verdict)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_fused_fast_path_with_padding_passes():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model = nn.TransformerEncoder(layer, 1).eval()

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._arrays.nesting import Path
 from .._errors import describe
+from .._tape.program import Value
 from .following import Arrival, Follower, unseen
 from .visits import ROOT, Point, Run, Visit
 
@@ -111,6 +112,8 @@ class Differentiator(Follower):
             is_float = tensor.is_floating_point() or tensor.is_complex()
             if not is_float or stored is None or stored.shape != tensor.shape:
                 continue
+            if point[:2] == (ROOT, "output") and point.path not in self.pairing.reference.results:
+                continue  # in a cache, which nobody differentiates
             owner = self.pairing.owner(point)
             if not torch.is_grad_enabled() or tensor.is_inference():
                 self.skipped.setdefault(owner, "it runs with gradients switched off")
@@ -132,8 +135,8 @@ class Differentiator(Follower):
             wide = torch.complex64 if dtype.is_complex else torch.float32
             weights = torch.randn(shape, generator=generator, dtype=wide, device="cpu")
             weights = weights.to(dtype).to(device)
-            if self.recorder:
-                self.recorder.memory.adopt(weights, "input")
+            if self.recorder:  # as a copy, since a recorder never lets go of what it adopts
+                self.recorder.memory.write(weights, Value.leaf(weights.clone(), "input"))
             return weights
 
     def _take(self, path: Path, gradient: Tensor) -> None:

@@ -56,8 +56,8 @@ def _placed(models: Models, culprit: Culprit) -> Verdict:
     check, source = culprit.check, culprit.source
     point, known = check.point, check.verdict.where or Where()
     name = check.owner.module
-    if not name and source and source.module in models.actual.names.modules:
-        name = source.module or name
+    if source and source.module and _is_within(models, source.module, name):
+        name = source.module
     file, line = (source.file, source.line) if source and source.file else _forward(models, name)
     where = Where(
         output=label(point.path) if point[:2] == (ROOT, "output") else None,
@@ -79,6 +79,13 @@ def _placed(models: Models, culprit: Culprit) -> Verdict:
         facts["in_reference"] = {"op": own.op, "file": own.file, "line": own.line}
     verdict = replace(check.verdict, where=where, evidence=check.verdict.evidence | facts)
     return with_note(verdict, "reference_shares_it") if check.is_shared else verdict
+
+
+def _is_within(models: Models, inner: str, outer: str) -> bool:
+    """Whether an op's module, which was not judged alone, is the better name for the place."""
+    is_paired = any(visit.module == inner for visit in models.pairing.parents)
+    is_known = inner.startswith(f"{outer}.") and inner in models.reference.names.modules
+    return not is_paired and (is_known or not outer)
 
 
 def _variable(check: Check) -> str:
@@ -119,7 +126,10 @@ def _notes(models: Models, found: Findings, verdict: Verdict) -> Iterator[Note]:
     sides = [pairing.unpaired(side) for side in (pairing.actual, pairing.reference)]
     only = [[name for name, at in side.items() if verdict or at in blamed] for side in sides]
     if any(only):
-        yield {"finding": "unpaired_modules", "actual": only[0], "reference": only[1]}
+        parts = [models.actual.call.function, *models.actual.names.modules.values()]
+        is_compiled = any(hasattr(each, "_torchdynamo_orig_callable") for each in parts)
+        facts = {"actual": only[0], "reference": only[1], "is_compiled": is_compiled}
+        yield {"finding": "unpaired_modules", **facts}
     if found.merger.wholes:
         names = [visit.module for visit in pairing.parents if visit in found.merger.wholes]
         yield {"finding": "judged_as_one", "modules": names}

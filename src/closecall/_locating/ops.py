@@ -18,6 +18,7 @@ from .._verdict import Finding, Verdict, Where
 from .checks import FAULTS, Check
 from .following import Arrival
 from .formulas import Parting, compare_formulas
+from .lines import Lines
 from .passes import Models, Pass, is_weight
 from .spool import same_bits
 from .steps import StepRecorder, Steps
@@ -65,7 +66,7 @@ def inspect(run: Pass, checks: list[Check]) -> Inspection:
             found.culprits.append(culprit)
             found.case = found.case or (value, observed)
 
-    recorder = Recorder()
+    recorder = Recorder(sources=Lines(models.reference.names))
     with suppress(Raised, CannotFollow):
         run.follow(models.reference, hear, recorder, {each.visit for each in suspects})
     found.culprits += [Culprit(check) for check in suspects.values() if check.is_fault]
@@ -85,7 +86,7 @@ def _record_actual(run: Pass, suspects: dict[Point, Check]) -> dict[Point, Steps
             found[arrival.point] = recorder.steps(arrival.value)
 
     with suppress(Raised, CannotFollow, RuntimeError):
-        recorder = StepRecorder(run.models.pairing.spool, list(actual.weights.values()))
+        recorder = StepRecorder(run.models.pairing.spool, actual)
         run.follow(actual, hear, recorder, {each.visit for each in suspects})
     return found
 
@@ -149,7 +150,7 @@ class _Inquiry:
         if names := self._changed_weights():
             finding = Finding("bug", "weights", "other_weights", {"names": names}, firm=True)
             return Culprit(replace(check, verdict=judge.overruled(verdict, finding)), self._last())
-        source = self._exit_or_cast(verdict) or (parting and parting.actual) or self._last()
+        source = self._exit_or_cast(verdict) or self._on_line(parting) or self._last()
         return Culprit(
             replace(check, verdict=verdict), source, parting.reference if parting else None
         )
@@ -175,9 +176,27 @@ class _Inquiry:
         lossy = Casts.of(self.steps.program, format_of(self.value.dtype) or FLOAT64).lossy
         return lossy[0].source if lossy and verdict.kind == "precision-loss" else None
 
+    def _on_line(self, parting: Parting | None) -> Source | None:
+        """In `y[:4] *= 2` the two part at the slice, and the product says more."""
+        if parting is None or (first := parting.actual) is None or self.steps is None:
+            return None
+        nodes = filter(is_arithmetic, self.steps.program.nodes)
+        same = [
+            n.source for n in nodes if (n.source.file, n.source.line) == (first.file, first.line)
+        ]
+        return first if not same or any(each.op == first.op for each in same) else same[0]
+
+    def _has_same_code(self) -> bool:
+        name, models = self.check.owner.module, self.models
+        theirs, own = (side.names.modules.get(name) for side in (models.actual, models.reference))
+        return theirs is not None and type(theirs) is type(own) and "forward" not in vars(theirs)
+
     def _last(self) -> Source | None:
         """The op that the judge names if the module has one like it, or else its last."""
         nodes = self.steps.program.nodes if self.steps else []
+        if not nodes and self._has_same_code():  # on a device that cannot be recorded
+            own = [node for node in self.program.nodes if is_arithmetic(node)]
+            return own[0].source if len(own) == 1 else None
         placed = [node for node in nodes if node.source.file]
         named = (self.check.verdict.where or Where()).op
         likely = [node for node in placed if node.source.op == named]

@@ -1,6 +1,5 @@
 """The ops that the model under test ran, each with the result that it gave."""
 
-import sys
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,22 +9,11 @@ from torch import Tensor
 
 from .._pairs.graph import only_moves
 from .._tape.lower import rewrite
-from .._tape.program import Node, Op, Program, Source, Value
+from .._tape.program import Node, Program, Source, Value
 from .._tape.recorder import Recorder
-from .._tape.sources import Sources
+from .lines import Lines
 from .spool import Spool, Stored
-
-
-class _Sources(Sources):
-    def of(self, op: Op) -> Source:
-        """A model made only of PyTorch's own modules has no line of the user's: take theirs."""
-        source = super().of(op)
-        frame: Any = None if source.file else sys._getframe(1)
-        while frame is not None and frame.f_code.co_name != "forward":
-            frame = frame.f_back
-        if frame is None or frame.f_globals.get("__package__") == __package__:
-            return source
-        return replace(source, file=frame.f_code.co_filename, line=frame.f_lineno)
+from .subjects import Subject
 
 
 @dataclass
@@ -59,10 +47,10 @@ class Steps:
 
 
 class StepRecorder(Recorder):
-    def __init__(self, spool: Spool, weights: list[Tensor]) -> None:
-        super().__init__(sources=_Sources())
+    def __init__(self, spool: Spool, subject: Subject) -> None:
+        super().__init__(sources=Lines(subject.names))
         self._spool = spool
-        self._weights = {each.untyped_storage()._cdata for each in weights}
+        self._weights = {each.untyped_storage()._cdata for each in subject.weights.values()}
         self._results: WeakKeyDictionary[Value, Stored] = WeakKeyDictionary()
         self._exits: WeakKeyDictionary[Value, Source] = WeakKeyDictionary()
 

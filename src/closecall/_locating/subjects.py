@@ -168,11 +168,14 @@ def _matching_roots(first: Module | None, second: Module | None) -> list[Module 
     def children(module: Module) -> set[str]:
         return {name for name, _ in module.named_children()}
 
+    def are_alike(one: Module, other: Module) -> bool:
+        is_named = type(one) is type(other) or "0" not in children(one)
+        return is_named and bool(children(one)) and children(one) == children(other)
+
     if first is None or second is None or children(first) & children(second):
         return [first, second]
     pairs = [(each, second) for each in first.modules()] + [(first, e) for e in second.modules()]
-    alike = (pair for pair in pairs if children(pair[0]) and children(pair[0]) == children(pair[1]))
-    return list(next(alike, (first, second)))
+    return list(next((pair for pair in pairs if are_alike(*pair)), (first, second)))
 
 
 def _state(function: Callable[..., Any]) -> list[Tensor]:

@@ -12,7 +12,8 @@ from .._arrays.nesting import Path, flatten
 
 
 def is_plain(item: Any) -> bool:
-    if type(item) not in (Tensor, torch.nn.Parameter) or item.layout != torch.strided:
+    """Whether it is a dense tensor. A device that is written in Python has its own subclass."""
+    if not isinstance(item, Tensor) or item.layout != torch.strided:
         return False
     is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(item)
     return not (item.is_nested or item.is_quantized or item.is_meta or is_transformed)

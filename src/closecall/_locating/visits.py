@@ -21,6 +21,7 @@ class Visit(NamedTuple):
 
 
 ROOT = Visit("")
+_PATCHING = threading.RLock()  # two threads would undo each other's patch
 
 
 class Point(NamedTuple):
@@ -66,7 +67,6 @@ class Names:
 @contextmanager
 def visiting(names: Names, visitor: Visitor) -> Iterator[None]:
     """A module's hooks count as its own code. Hooks of ours would change the path of some."""
-    original: Any = Module._call_impl
     thread = threading.get_ident()
     turns: Counter[str] = Counter()
     depth = 0
@@ -88,8 +88,10 @@ def visiting(names: Names, visitor: Visitor) -> Iterator[None]:
         turns[name] += 1
         return visitor(Visit(name, turns[name] - 1), partial(run, module), args, kwargs)
 
-    Module._call_impl = call  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        Module._call_impl = original  # type: ignore[method-assign]
+    with _PATCHING:
+        original: Any = Module._call_impl
+        Module._call_impl = call  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            Module._call_impl = original  # type: ignore[method-assign]

@@ -164,6 +164,11 @@ def other_draws(facts: Facts) -> Words:
 def unpaired_modules(facts: Facts) -> Words:
     sides = (("actual", facts["actual"]), ("the reference", facts["reference"]))
     calls = "; ".join(f"{_names(names)} in {side}" for side, names in sides if names)
+    if facts["is_compiled"] and not facts["actual"]:
+        return Words(
+            "Compiled code was judged as one piece. To look inside it, give torch.compile itself"
+            " as actual."
+        )
     return Words(
         f"Not called alike in the other model, so judged as part of the caller: {calls}."
         " Give matching submodules the same names to have each judged alone."
