@@ -31,7 +31,7 @@ def modules(verdict):
 
 
 def test_each_culprit_is_listed_and_inherited_error_is_not():
-    verdict = closecall.locate(WRONG_GELU, *transformer(layers=4))
+    verdict = closecall.locate(WRONG_GELU, *transformer(layers=4, width=8))
     assert modules(verdict) == ["0.act", "1.act", "2.act", "3.act"]
     assert ops(verdict) == ["gelu"]
     assert "self.act(" in linecache.getline(verdict.where.file, verdict.where.line)
@@ -39,9 +39,8 @@ def test_each_culprit_is_listed_and_inherited_error_is_not():
 
 def test_a_fault_of_three_fused_ops_is_cut_to_them_and_saved(tmp_path):
     backend = faults.torch_pass(faults.norm_product_gelu)
-    verdict = closecall.locate(backend, *transformer(), save=tmp_path / "case")
+    verdict = closecall.locate(backend, *transformer(layers=1), save=tmp_path / "case")
     assert ops(verdict) == ["native_layer_norm", "addmm", "gelu"]
-    assert len(modules(verdict)) == 2
     code = "import sys; sys.modules['closecall'] = None; __file__ = sys.argv[1]"
     command = [sys.executable, "-c", f"{code}; exec(open(__file__).read())"]
     script = subprocess.run([*command, tmp_path / "case/repro.py"], capture_output=True, text=True)

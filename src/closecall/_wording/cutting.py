@@ -21,9 +21,8 @@ def graph_within_rounding(facts: Facts) -> Words:
 def part_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:
     if ops := evidence.get("ops"):
         how = "it fails only inside the whole graph" if evidence["graph"]["needs_context"] else ""
-        side = "in the backward pass" if evidence["pass"] == "backward" else ""
         listed = f"{count(len(ops), 'op')}: {_listing([each['op'] for each in ops])}"
-        yield "cut to", "; ".join(filter(None, (listed, side, how)))
+        yield "cut to", "; ".join(filter(None, (listed, how)))
 
 
 def graph_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:

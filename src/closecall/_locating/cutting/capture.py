@@ -21,9 +21,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._arrays.nesting import flatten
 from ..._errors import CannotFollow, describe
 from ..._tape.isolation import Call, Copier, held_by, isolated
+from ..._tape.program import Source
 from .effects import Effects, Observer, is_unset, memory_of
 from .graph import RETURNED, Part, Slot, Step
-from .spelling import Spelling, spell
+from .spelling import Spelling, caller, spell
 
 # Written in Python from many ops, which a compiler sees one by one.
 _OPENED = (nn.functional.multi_head_attention_forward,)
@@ -175,7 +176,7 @@ class _Tracer(TorchFunctionMode):
         if self._is_kept:
             here = self.observer.sources.of(torch.ops.aten.alias.default)
             place = effects.computing[-1] if effects.computing else here
-            step.source = replace(place, op=_op_name(step, effects))
+            step.source = replace(_with_line(place, step), op=_op_name(step, effects))
             step.writes, step.computes = effects.writes, bool(effects.computing)
             self.steps.append(step)
             self._is_full = bool(self.scope.is_full and self.scope.is_full(self.steps))
@@ -222,6 +223,16 @@ def _autocast() -> tuple[str, torch.dtype] | None:
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             return device, torch.get_autocast_dtype(device)
     return None
+
+
+def _with_line(place: Source, step: Step) -> Source:
+    """A model made of torch.nn alone has no line of the user's, so PyTorch's own serves."""
+    if place.file:
+        return place
+    if step.kind == "call_module":
+        code = step.target.forward.__code__
+        return replace(place, file=code.co_filename, line=code.co_firstlineno)
+    return replace(place, file=caller().f_code.co_filename, line=caller().f_lineno)
 
 
 def _op_name(step: Step, effects: Effects) -> str:

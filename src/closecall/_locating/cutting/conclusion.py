@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from ..._verdict import Finding, Verdict
+from ..._verdict import Finding, Verdict, Where
 from .court import Court
 from .hearing import FAULTS, Hearing
 from .ledger import Culprit, Ledger
@@ -54,6 +54,8 @@ def _about(part: Culprit, evidence: dict[str, Any]) -> Verdict:
     evidence = (
         part.verdict.evidence | evidence | {key: _entry(part)[key] for key in ("pass", "ops")}
     )
+    if part.is_backward:
+        evidence["gradient_of"] = (part.verdict.where or Where()).output
     return replace(part.verdict, where=part.where, evidence=evidence)
 
 

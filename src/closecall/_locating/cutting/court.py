@@ -64,7 +64,11 @@ class Court:
                 hearing = self.judge(part, ran.outputs)
                 if ran.gradients and not hearing.fails:
                     behind = self._judge_backward(part, ran.gradients)
-                    hearing = behind if behind.fails or not behind.verdict else hearing
+                    hearing = (
+                        behind
+                        if behind.fails or (len(part) == 1 and not behind.verdict)
+                        else hearing
+                    )
                 hearing.was_alone = len(parts) == 1
                 yield hearing
 

@@ -16,6 +16,8 @@ from .graph import Part
 FAULTS = ("bug", "precision-loss")
 # Twice the judge's limit is clear of what it calls marginal. A culprit is diagnosed in any case.
 _CLEAR_EXCESS = 2.0
+# A fault that adds under a fifth to the reference's own RMS error is under 2/3 of that error.
+_LIKE_ITS_OWN = 1.2
 
 
 class Hearing:
@@ -34,6 +36,7 @@ class Hearing:
         self.was_alone = False  # whether nothing else was in the compiled graph
         self.relative_error: float | None = None
         self._request, self._excess = request, 0.0
+        self._is_ordinary = False
         self._trial: Trial | None = None
         try:
             call, tape = recorded(reference, set())
@@ -41,6 +44,10 @@ class Hearing:
             if examination := self._trial.measure(flatten(observed)):
                 worst = examination.tallies[examination.worst_output]
                 self._excess, self.relative_error = worst.excess, worst.relative_error
+                self._is_ordinary = examination.passes and all(
+                    tally.rms_z <= _LIKE_ITS_OWN * own.rms_z
+                    for tally, own in zip(examination.tallies, examination.own_tallies, strict=True)
+                )
         except InputError:
             raise
         except Exception as error:  # noqa: BLE001 - one part must not end the search
@@ -60,6 +67,8 @@ class Hearing:
             return self.verdict.kind in FAULTS
         if self._excess > _CLEAR_EXCESS:
             return True
+        if self._is_ordinary:  # each op has had the slow search for faults inside the envelope
+            return False
         # Inside the envelope, 16-bit values between ops leave the fingerprint of a loss too.
         is_faint = {"finding": "small_fault"} in self.verdict.evidence.get("notes", [])
         return self.verdict.kind == "bug" if is_faint else self.verdict.kind in FAULTS

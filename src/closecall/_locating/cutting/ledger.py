@@ -25,7 +25,7 @@ class Culprit:
         where = replace(
             inner, module=source.module, op=source.op, file=source.file, line=source.line
         )
-        if not hearing.is_backward and len(hearing.part.outputs) == 1:
+        if hearing.is_backward or len(hearing.part.outputs) == 1:
             where = replace(where, output=None)
         order = hearing.is_backward, steps[-1].index * (-1 if hearing.is_backward else 1)
         return cls(hearing.verdict, where, [s.source for s in steps], hearing.is_backward, order)

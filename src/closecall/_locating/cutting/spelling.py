@@ -4,8 +4,9 @@ import dis
 import operator
 import sys
 from functools import lru_cache
-from types import CodeType, GetSetDescriptorType
-from typing import Any, NamedTuple
+from pathlib import Path
+from types import CodeType, FrameType, GetSetDescriptorType
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ _SYMBOLS = {
 }
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _REFLECTED = {f"__r{name}__" for name in (*_SYMBOLS.values(), "div")}
-_DISPATCHERS = (torch.overrides.__file__, torch._tensor.__file__, __file__)
+_DISPATCHERS = (torch.overrides.__file__, torch._tensor.__file__, str(Path(__file__).parent))
 
 
 class Spelling(NamedTuple):
@@ -39,10 +40,16 @@ def spell(function: Any, args: tuple[Any, ...]) -> Spelling:
     return _as_operator(name, args) or Spelling("call_method", name, args)
 
 
-def _as_operator(name: str, args: tuple[Any, ...]) -> Spelling | None:
-    frame: Any = sys._getframe(3)
-    while frame.f_code.co_filename in _DISPATCHERS:
+def caller() -> FrameType:
+    """The frame that made the call which a function mode is handling."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_filename.startswith(_DISPATCHERS):
         frame = frame.f_back
+    return cast(FrameType, frame)
+
+
+def _as_operator(name: str, args: tuple[Any, ...]) -> Spelling | None:
+    frame = caller()
     at = _instructions(frame.f_code).get(frame.f_lasti)
     if at is not None and at.opname == "UNARY_NEGATIVE":
         return Spelling("call_function", operator.neg, args)

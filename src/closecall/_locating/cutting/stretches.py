@@ -1,5 +1,6 @@
 """Go through the model a stretch at a time: each op alone, and then the ops together."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,8 @@ from .hearing import Hearing
 from .ledger import Ledger
 from .shrinking import shrink
 
-# About one transformer layer. Fewer steps need more compiles, and more blunt the joint check.
-_STEPS = 48
+# A transformer layer lies between these. Fewer need more compiles, and more blunt the joint check.
+_MIN_STEPS, _MAX_STEPS = 24, 64
 # Stretches overlap, so that a fused pattern of up to this many steps lies whole in one of them.
 _OVERLAP = 12
 _FUSED_DEPTH = 3
@@ -46,7 +47,7 @@ class Walk:
     def _next_stretch(self, done: int) -> tuple[int, int]:
         def is_full(steps: list[Step]) -> bool:
             fresh = [step.nbytes for step in steps if step.index >= done]
-            return len(fresh) >= _STEPS or sum(fresh) >= BATCH_BYTES
+            return len(fresh) >= _MAX_STEPS or sum(fresh) >= BATCH_BYTES
 
         scope = Scope(max(0, done - _OVERLAP), is_full, self.keeps_own_modules)
         stretch = capture(self.reference, scope)
@@ -54,30 +55,33 @@ class Walk:
         fresh = [step for step in stretch.part.steps if step.index >= done]
         if not fresh:
             return done, done
+        if fresh[-1].index + 1 < stretch.total:
+            fresh = _to_end_of_layer(fresh)
         self.show(f"ops {done + 1} to {fresh[-1].index + 1} of {stretch.total}")
         for hearing in self.court.hear([Part((step,)) for step in fresh], self.backward):
             self.ledger.count(hearing)
             if hearing.fails:
                 self._convict(hearing, self.backward)
-        self._together(stretch.part, fresh)
+        self._together(Part.of(s for s in stretch.part.steps if s.index <= fresh[-1].index), fresh)
         return fresh[-1].index + 1, stretch.total
 
     def _together(self, stretch: Part, fresh: list[Step]) -> None:
         for pattern in list(self._patterns):
             self._try_twins(stretch, pattern)
+        # In 16 bits the rounding of a whole stretch would hide a small fault in a fused kernel.
+        dtypes = {slot.dtype for step in fresh for slot in step.results}
+        is_narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
         is_clear = False
         for _ in range(_SEARCHES_PER_STRETCH):
             rest = self._unblamed(stretch)
             heard = list(self.court.hear([rest] if len(rest) > 1 else [], self.backward))
             if (failed := next((each for each in heard if each.fails), None)) is None:
-                is_clear = bool(heard) and all(each.verdict for each in heard)
+                is_clear = not is_narrow and bool(heard) and all(each.verdict for each in heard)
                 break
             self._cut(failed, stretch, self.backward)
         else:
             self.ledger.is_cut_short = True
-        # In 16 bits the rounding of a whole stretch would hide a small fault in a fused kernel.
-        slots = (slot for step in fresh for slot in step.results)
-        if not is_clear or any(s.dtype.is_floating_point and s.dtype.itemsize < 4 for s in slots):
+        if not is_clear:
             self._short_chains(stretch, fresh)
 
     def _short_chains(self, stretch: Part, fresh: list[Step]) -> None:
@@ -119,6 +123,13 @@ class Walk:
 
     def _unblamed(self, stretch: Part) -> Part:
         return Part(tuple(step for step in stretch.steps if step.index not in self._blamed))
+
+
+def _to_end_of_layer(steps: list[Step]) -> list[Step]:
+    """Equal layers then give equal graphs, which a compiler finds in its cache."""
+    layers = [re.findall(r"\b\d+\b", step.source.module or "")[:1] for step in steps]
+    ends = (at for at in range(_MIN_STEPS, len(steps)) if layers[at] != layers[at - 1])
+    return steps[: next(ends, None)]
 
 
 def _indices(steps: Iterable[Step]) -> list[int]:
