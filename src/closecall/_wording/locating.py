@@ -63,12 +63,13 @@ def _table(layers: Sequence[Facts]) -> Iterator[str]:
     shown = sorted({*spaced, *guilty[: _MAX_CULPRITS + 1]}, key=lambda i: (ends[i], -i))
     names = {i: layers[i]["module"] + _call(layers[i]) for i in shown}
     width = max(map(len, ["module", *names.values()]))
-    yield f"{'module':{width}}  own error  so far"
+    has_totals = any(layer["total_error"] is not None for layer in layers)
+    yield f"{'module':{width}}  own error{'  so far' * has_totals}"
     for index in shown:
         layer, inside = layers[index], layers[index : ends[index]]
         own = max(each["own_error"] for each in ([layer] if index in guilty else inside))
         mark = f"<- {layer['kind']}" if index in guilty else ""
-        errors = f"{_size(own):9}  {_size(layer['total_error']):8}"
+        errors = f"{_size(own):9}  " + f"{_size(layer['total_error']):8}" * has_totals
         yield f"{names[index]:{width}}  {errors}{mark}".rstrip()
     if len(shown) < len(layers):
         yield f"(all {len(layers)} calls are in evidence['layers'])"
@@ -196,7 +197,7 @@ def ended_early(facts: Facts) -> Words:
 @topic
 def backward_left_out(facts: Facts) -> Words:
     place = f" of {_names(facts['modules'])}" if facts["modules"] else ""
-    return Words(f"The backward{place} was not checked: {facts['reason']}.")
+    return Words(f"The backward{place} was not checked: {facts['reason'].rstrip('.')}.")
 
 
 @topic

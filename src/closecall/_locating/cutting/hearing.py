@@ -75,7 +75,7 @@ class Hearing:
 
     def tolerance(self) -> Tolerance | None:
         fit = self._trial.fit if self._trial and self.verdict else None
-        return fit and against_the_reference(fit)
+        return against_the_reference(fit) if fit else None
 
     def _undecided(self, error: Exception) -> Verdict:
         return obstacle(error).verdict(str(self._request.declared))
