@@ -9,6 +9,7 @@ import argparse
 import copy
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -56,9 +57,13 @@ def measure(model, x, faults, only):
         if only in title:
             start = time.perf_counter()
             verdict = closecall.locate(make(model), model, x)
-            blamed = [each["where"]["module"] for each in verdict.evidence["culprits"]]
+            blamed = Counter(
+                f"{c['pass']} {c['where']['op']}" for c in verdict.evidence["culprits"]
+            )
             seconds = time.perf_counter() - start
-            print(f"  {title}: {verdict.kind} ({verdict.confidence}) {blamed}, {seconds:.0f} s")
+            print(
+                f"  {title}: {verdict.kind} ({verdict.confidence}) {dict(blamed)}, {seconds:.0f} s"
+            )
     chosen = [each for each in faults if only in f"{each.kind} {each.what}"]
     named = alone = small = 0
     for fault in chosen:

@@ -135,6 +135,13 @@ def test_a_fault_far_below_bfloat16_rounding_is_seen():
     assert verdict.evidence["gap"] < 2**-9
 
 
+def test_a_wrong_epsilon_that_changes_no_bit_is_seen():
+    model, x = nn.Sequential(nn.LayerNorm(16)).bfloat16(), torch.randn(2, 16).bfloat16()
+    actual = changed(model, "0", lambda norm: setattr(norm, "eps", 1e-6))
+    assert actual(x).equal(model(x))
+    assert blamed(closecall.locate(actual, model, x)) == ["0"]
+
+
 def test_only_the_wrong_call_of_a_shared_module_is_named():
     model = Residual().eval()
     actual = changed(model, "relu", hook(lambda y: y.clamp(max=4)))
@@ -169,6 +176,18 @@ def test_plain_functions_are_taken_op_by_op():
     verdict = closecall.locate(actual, reference, (torch.randn(8, 8), torch.randn(8, 8)))
     assert (verdict.where.module, verdict.where.op) == (None, "mul")
     assert "1.001" in line_of(verdict)
+
+
+def test_each_changed_constant_of_one_function_is_listed():
+    def network(x, w, first=0.3, second=0.3):
+        x = torch.tanh(x @ w * first)
+        x = torch.tanh(x @ w * 0.3)
+        return torch.tanh(x @ w * second)
+
+    args = torch.randn(8, 16).bfloat16(), torch.randn(16, 16).bfloat16()
+    verdict = closecall.locate(lambda x, w: network(x, w, 0.301, 0.31), network, args)
+    first, second = (each["where"]["line"] for each in verdict.evidence["culprits"])
+    assert "first" in line_of(verdict) and second == first + 2
 
 
 def test_a_model_inside_a_function_or_a_wrapper_keeps_its_names():

@@ -53,6 +53,11 @@ def test_a_right_kernel_with_no_backward_passes_and_says_so():
     assert "The backward of blocks.0.up was not checked" in str(verdict)
 
 
+def test_a_function_may_detach_its_result():
+    model = Model(1)
+    assert closecall.locate(lambda x: model(x)["hidden"].detach(), model, torch.randn(1, 8, 16))
+
+
 def test_a_folded_batch_norm_is_right_only_if_it_is_folded_rightly():
     def folded(eps):
         def fold(pair):

@@ -107,6 +107,7 @@ class Differentiator(Follower):
 
     def _cross(self, tensors: dict[Point, Tensor]) -> dict[Path, Tensor]:
         changes = super()._cross(tensors)
+        self._skip_if_detached([t for p, t in tensors.items() if p[:2] == (ROOT, "output")])
         for point, tensor in tensors.items():
             stored = self.pairing.stored(point)
             is_float = tensor.is_floating_point() or tensor.is_complex()
@@ -127,6 +128,13 @@ class Differentiator(Follower):
                 take = partial(self._take, (*point.visit, point.role, *point.path))
                 changes[point.path] = _Start.apply(self._anchor, values, take)  # type: ignore[no-untyped-call]
         return changes
+
+    def _skip_if_detached(self, results: list[Tensor]) -> None:
+        """As by `lambda x: model(x).detach().cpu()`, which is no fault of the model's."""
+        is_function = not isinstance(self.subject.call.function, torch.nn.Module)
+        has_floats = any(each.is_floating_point() for each in results)
+        if is_function and has_floats and not any(each.requires_grad for each in results):
+            self.skipped.setdefault(ROOT, "its result is detached")
 
     def _draw(self, point: Point, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         with unseen():

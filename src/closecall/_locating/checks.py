@@ -18,6 +18,8 @@ from .spool import same_bits
 from .visits import Point, Visit
 
 FAULTS = ("bug", "precision-loss")
+# Two draws of one loss differ in size by less than this.
+_SAME_LOSS = 2.0
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,15 @@ class Check:
 
     @property
     def is_faint(self) -> bool:
-        """A gradient that is right in the norm, or that rounding alone decides.
+        """A gradient that is right in the norm, or no worse than the reference's own.
 
         Backward formulas differ freely, and many elements cancel to exactly zero in only one.
+        PyTorch's 16-bit CPU kernels keep some sums in 16 bits, which is no fault of a port's.
         """
-        is_slight = self.verdict.evidence.get("finding") in ("other_algebra", "marginal")
+        evidence = self.verdict.evidence
+        is_slight = evidence.get("finding") in ("other_algebra", "marginal")
+        if self.verdict.kind == "precision-loss":
+            is_slight |= self.error < _SAME_LOSS * evidence.get("reference_error", 0)
         return self.point.role == "gradient" and (is_slight or self.verdict.kind == "ill-posed")
 
 
@@ -89,6 +95,11 @@ class Judge:
             return obstacle(error).verdict(self.contract), False
         if verdict.kind == "bug" and program.has("random") and _differs_all_over(verdict):
             verdict = self.overruled(verdict, Finding("ill-posed", "random", "other_draws"))
+        if verdict.kind in FAULTS and trial.examination:
+            (theirs,) = trial.examination.own_tallies
+            if theirs.excess > 1:
+                lossy = {"reference_error": theirs.relative_error}
+                verdict = replace(verdict, evidence=verdict.evidence | lossy)
         return verdict, bool(trial.examination and trial.examination.can_jump)
 
     def overruled(self, verdict: Verdict, finding: Finding) -> Verdict:

@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .._formats import FLOAT64, coarsest, format_of
+from .._pairs.graph import is_arithmetic
 from .._pairs.mathematics import distance, exact_result, leeway, parting, typed_digits
 from .._rounding.noise import finite
 from .._rounding.rules import is_primitive
 from .._tape.lower import lower
-from .._tape.program import Program, Source, Value
+from .._tape.program import Node, Program, Source, Value, substitute
 from .._tape.settings import replaying
 from .spool import same_bits
 
@@ -54,6 +56,19 @@ def compare_formulas(
             return None
         share = gap / size if size else math.inf
         return Parting(share, *parting(lowered[0], lowered[1], share))
+
+
+def other_settings(actual: Program, reference: Program) -> list[tuple[Node, Node]]:
+    """If both run the same ops, the pairs of those that differ in a constant or a flag."""
+    sides = [list(filter(is_arithmetic, each.nodes)) for each in (actual, reference)]
+    first, second = ([(n.op, [v.shape for v in n.inputs]) for n in side] for side in sides)
+    if first != second:
+        return []
+    return [(a, b) for a, b in zip(*sides, strict=True) if _settings(a) != _settings(b)]
+
+
+def _settings(node: Node) -> str:
+    return repr(substitute((node.args, node.kwargs), Value | torch.device, lambda _: None))
 
 
 def _given(program: Program) -> list[Value]:

@@ -17,7 +17,7 @@ from .._tape.recorder import Recorder
 from .._verdict import Finding, Verdict, Where
 from .checks import FAULTS, Check
 from .following import Arrival
-from .formulas import Parting, compare_formulas
+from .formulas import Parting, compare_formulas, other_settings
 from .lines import Lines
 from .passes import Models, Pass, is_weight
 from .spool import same_bits
@@ -45,11 +45,18 @@ class Inspection:
 
 
 def inspect(run: Pass, checks: list[Check]) -> Inspection:
-    """Checks that failed, and those that passed although the two sides gave other bits."""
+    """Checks that failed, and those that passed with other bits or by other code.
+
+    In 16 bits a wrong epsilon may not change one bit at this input, and still be wrong.
+    """
+
+    def is_same(check: Check) -> bool:
+        return check.is_shared and run.models.look_alike(check.owner.module)
+
     suspects = {
         check.point: check
         for check in checks
-        if check.is_fault or not (check.is_shared or is_weight(check.point))
+        if check.is_fault or not (is_weight(check.point) or is_same(check))
     }
     found = Inspection([])
     if not suspects:
@@ -105,6 +112,10 @@ class _Inquiry:
             steps.load()
             kernels = list(self._faulty_kernels(steps))
             parting = self._parting(steps, reads_floats or steps.reads_floats)
+            # Several changed constants are several faults. One is better told by the whole.
+            if parting and len(changed := list(self._changed_ops(steps))) > 1:
+                yield from (*changed, *kernels)
+                return
         if parting or (check.is_fault and not kernels):
             yield self._whole(parting), self.value, self.traced
         yield from kernels
@@ -132,6 +143,25 @@ class _Inquiry:
                     )
                     break
 
+    def _changed_ops(self, steps: Steps) -> Iterator[tuple[Culprit, Value, Tensor]]:
+        """Ops that give another result with the reference's settings, on their own inputs."""
+        for node, due in other_settings(steps.program, self.program):
+            if (stored := steps.data.get(node.results[0])) is None:
+                continue
+            own, observed = steps.alone(node), steps.spool.get(stored)
+            right = due.copy(dict(zip(due.inputs, own.inputs, strict=True)).__getitem__)
+            right.outputs = [v and Value(v.shape, v.dtype, right) for v in due.outputs]
+            programs = Program(own.results[:1]), Program(right.results[:1])
+            with suppress(CannotFollow):
+                if parting := compare_formulas(programs, (observed, observed), (False, False)):
+                    verdict = _other_formula(parting).verdict(self.models.judge.contract)
+                    culprit = Culprit(
+                        replace(self.check, verdict=verdict, is_shared=False),
+                        node.source,
+                        due.source,
+                    )
+                    yield culprit, right.results[0], observed
+
     def _parting(self, steps: Steps, reads_floats: bool) -> Parting | None:
         doubts = reads_floats, self.check.can_jump and not self.check.is_fault
         try:
@@ -143,9 +173,10 @@ class _Inquiry:
         check, judge = self.check, self.models.judge
         if check.is_placed:
             return Culprit(check)
+        check = replace(check, is_shared=check.is_shared and not parting)
         verdict = check.verdict
         if parting and (verdict.kind not in FAULTS or _is_vague(verdict)):
-            finding = Finding("bug", "formula", "other_formula", {"gap": parting.gap}, firm=True)
+            finding = _other_formula(parting)
             verdict = judge.overruled(verdict, replace(finding, where=_extent(verdict)))
         if names := self._changed_weights():
             finding = Finding("bug", "weights", "other_weights", {"names": names}, firm=True)
@@ -186,15 +217,12 @@ class _Inquiry:
         ]
         return first if not same or any(each.op == first.op for each in same) else same[0]
 
-    def _has_same_code(self) -> bool:
-        name, models = self.check.owner.module, self.models
-        theirs, own = (side.names.modules.get(name) for side in (models.actual, models.reference))
-        return theirs is not None and type(theirs) is type(own) and "forward" not in vars(theirs)
-
     def _last(self) -> Source | None:
         """The op that the judge names if the module has one like it, or else its last."""
         nodes = self.steps.program.nodes if self.steps else []
-        if not nodes and self._has_same_code():  # on a device that cannot be recorded
+        if not nodes and self.models.look_alike(
+            self.check.owner.module
+        ):  # on a device that cannot be recorded
             own = [node for node in self.program.nodes if is_arithmetic(node)]
             return own[0].source if len(own) == 1 else None
         placed = [node for node in nodes if node.source.file]
@@ -202,6 +230,10 @@ class _Inquiry:
         likely = [node for node in placed if node.source.op == named]
         likely = likely or [node for node in placed if is_arithmetic(node)] or placed
         return likely[-1].source if likely else None
+
+
+def _other_formula(parting: Parting) -> Finding:
+    return Finding("bug", "formula", "other_formula", {"gap": parting.gap}, firm=True)
 
 
 def _is_vague(verdict: Verdict) -> bool:

@@ -32,6 +32,17 @@ class Models:
     judge: Judge
     progress: Progress
 
+    def look_alike(self, name: str) -> bool:
+        """Whether a module has the same class, settings and hooks in both."""
+        first, second = (side.names.modules.get(name) for side in (self.actual, self.reference))
+        return first is not None and second is not None and _looks(first) == _looks(second)
+
+
+def _looks(module: torch.nn.Module) -> object:
+    settings = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str)}
+    hooks = len(module._forward_pre_hooks), len(module._forward_hooks)
+    return type(module), settings, hooks, "forward" in vars(module)
+
 
 @dataclass
 class Pass:

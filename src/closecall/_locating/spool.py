@@ -1,7 +1,9 @@
 """Tensors kept in a temporary file, so that memory does not grow with the number of layers."""
 
+import ctypes
 import hashlib
 import os
+import sys
 import tempfile
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +11,9 @@ import torch
 from torch import Tensor
 
 from .._errors import InputError
+
+# Memory that is handed back must be faulted in again, so that is done only now and then.
+_BYTES_PER_TRIM = 2**24
 
 
 class Stored(NamedTuple):
@@ -21,6 +26,7 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="closecall-")  # noqa: SIM115 - see __exit__
         self._offsets: dict[bytes, int] = {}
+        self._moved = 0
 
     def __enter__(self) -> Self:
         return self
@@ -39,7 +45,16 @@ class Spool:
             self._write(data)
         return Stored(offset, tuple(tensor.shape), tensor.dtype)
 
+    def _count(self, amount: int) -> None:
+        """glibc keeps the holes that freed tensors leave, which came to two for each layer."""
+        self._moved += amount
+        if self._moved > _BYTES_PER_TRIM and sys.platform == "linux":
+            self._moved = 0
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
+
     def _write(self, data: Any) -> None:
+        self._count(data.nbytes)
         try:
             self._file.write(data)
             self._file.flush()
@@ -51,6 +66,7 @@ class Spool:
 
     def get(self, stored: Stored) -> Tensor:
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self._count(tensor.nbytes)
         self._file.seek(stored.offset)
         self._file.readinto(_bytes(tensor).numpy().data)
         return tensor
