@@ -130,6 +130,11 @@ class Trials:
 
     def _is_no_accident(self, guess: Guess, rest: Tensor) -> bool:
         size = self.case.z.abs()
+        # Under a contract that is too tight, one element can hold all the error, and match by luck.
+        others = torch.arange(len(size)) != size.argmax()
+        is_lucky = rest[others].norm() > _MAX_LEFT_TO_ROUNDING * size[others].norm()
+        if is_lucky and self._families is UNMISTAKABLE:
+            return False
         # Two values that round to the same number agree no better than its spacing.
         shares = (rest.maximum(self.case.spacing) / size)[size > _TELLING_Z]
         logs = shares.clamp(_SMALLEST_SHARE, 1).log()
