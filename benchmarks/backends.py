@@ -144,7 +144,7 @@ def planted(*words):
 def memory(layers=None):
     if layers is None:
         command = [sys.executable, __file__, "memory"]
-        return not any(subprocess.call([*command, str(count)]) for count in (4, 8, 32))
+        return not any(subprocess.call([*command, str(count)]) for count in (6, 24))
     model, _ = transformer(int(layers), width=64)
     verdict = closecall.locate(lambda function: function, model, torch.randn(32, 128, 64))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

@@ -44,6 +44,11 @@ def test_an_exporter_takes_nested_arguments_and_new_shapes():
         assert total.equal(pair[0] + factor) and sign.equal(pair[0] > 0)
 
 
+def test_an_op_that_iree_lacks_is_decomposed():
+    x = torch.arange(5) ** 2
+    assert resolve("iree").compile(torch.diff)(x).equal(x.diff())
+
+
 def test_a_failed_export_says_what_to_do():
     with pytest.raises(closecall.InputError, match=r"onnxruntime failed.*no branch on a tensor"):
         closecall.locate("onnxruntime", lambda x: x if x.sum() > 0 else -x, torch.randn(4))

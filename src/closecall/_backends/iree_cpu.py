@@ -25,19 +25,14 @@ def backend(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _build(program: torch.export.ExportedProgram) -> Runner:
-    from iree import compiler, runtime
+    from iree import runtime
     from iree.turbine import aot
 
-    imported = aot.export(program.run_decompositions(aot.current_aot_decompositions()))
-    bytecode = io.BytesIO()
-    imported.mlir_module.write_bytecode(bytecode)
-    del imported
-    # In a process of its own, so that a crash of the compiler is only an error.
     try:
-        binary = compiler.compile_str(bytecode.getvalue(), input_type="torch", extra_args=_FLAGS)
-    except compiler.CompilerToolError as error:
-        found = re.search(r"error: (.*)", str(error))
-        raise RuntimeError(found[1] if found else "iree-compile crashed") from None
+        binary = _compile(program.run_decompositions(aot.current_aot_decompositions()))
+    except RuntimeError:  # IREE lacks many ops, such as diff, that PyTorch can write in others
+        core = program.run_decompositions()
+        binary = _compile(core.run_decompositions(aot.current_aot_decompositions()))
     config = runtime.Config("local-sync")
     module = runtime.VmModule.copy_buffer(config.vm_instance, binary)
     main = runtime.load_vm_module(module, config).main
@@ -48,3 +43,17 @@ def _build(program: torch.export.ExportedProgram) -> Runner:
         return [to_tensor(each.to_host().copy(), "IREE's result") for each in results]
 
     return run
+
+
+def _compile(program: torch.export.ExportedProgram) -> Any:
+    """In a process of its own, so that a crash of the compiler is only an error."""
+    from iree import compiler
+    from iree.turbine import aot
+
+    bytecode = io.BytesIO()
+    aot.export(program).mlir_module.write_bytecode(bytecode)
+    try:
+        return compiler.compile_str(bytecode.getvalue(), input_type="torch", extra_args=_FLAGS)
+    except compiler.CompilerToolError as error:
+        found = re.search(r"error: (.*)", str(error))
+        raise RuntimeError(found[1] if found else "iree-compile crashed") from None
