@@ -1,6 +1,6 @@
-"""A bfloat16 port's logits are off by a percent or so. Rounding does that too. Is there a bug?
+"""A bfloat16 port's output is off by 0.4%. Rounding does that too. Is there a bug?
 
-There are two, and neither shows in the logits: a near-twin activation, and a wrong backward.
+There are two, and neither stands out there: a near-twin activation, and a wrong backward.
 """
 
 import copy

@@ -64,12 +64,17 @@ def inspect(run: Pass, checks: list[Check]) -> Inspection:
     models, steps = run.models, _record_actual(run, suspects)
 
     def hear(arrival: Arrival) -> None:
-        check = suspects.pop(arrival.point, None)
+        check = suspects.get(arrival.point)
         if check is None or arrival.value is None or arrival.traced is None:
             return
         run.show(check.owner, "op by op")
         inquiry = _Inquiry(models, check, arrival, steps.pop(arrival.point, None))
-        for culprit, value, observed in inquiry.culprits(bool(recorder.read_as_numbers)):
+        try:
+            culprits = list(inquiry.culprits(bool(recorder.read_as_numbers)))
+        except Exception:  # noqa: BLE001 - the module's own verdict stands, without its op
+            culprits = [(Culprit(check), arrival.value, arrival.traced)] if check.is_fault else []
+        del suspects[arrival.point]
+        for culprit, value, observed in culprits:
             found.culprits.append(culprit)
             found.case = found.case or (value, observed)
 
@@ -136,11 +141,8 @@ class _Inquiry:
                 verdict, _ = self.models.judge.verdict(value, observed, observed)
                 is_clear = verdict.evidence.get("rms_z", 0) > _CLEAR_RMS or self.check.is_fault
                 if verdict.kind in FAULTS and (is_clear or verdict.confidence == "firm"):
-                    yield (
-                        Culprit(replace(self.check, verdict=verdict), node.source),
-                        value,
-                        observed,
-                    )
+                    culprit = Culprit(replace(self.check, verdict=verdict), node.source)
+                    yield culprit, value, observed
                     break
 
     def _changed_ops(self, steps: Steps) -> Iterator[tuple[Culprit, Value, Tensor]]:
