@@ -39,6 +39,7 @@ class Ledger:
     # For each module, the error of its worst op. Each comes before those inside it.
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
     judged: int = 0
+    strays: int = 0
     resolution: float | None = None
     frozen: set[str] = field(default_factory=set)
     needs_context: bool = False  # whether the culprits fail only inside the whole graph
@@ -57,7 +58,8 @@ class Ledger:
 
     def count(self, single: Hearing) -> None:
         self.judged += 1
-        if single.fails:
+        self.strays += single.is_stray
+        if single.fails or single.is_stray:
             return
         self._measure(entry := Culprit.of(single))
         if not single.verdict:
