@@ -175,8 +175,7 @@ def other_gelu(facts: Facts) -> Words:
 def lost_terms(facts: Facts) -> Words:
     lost = "term" if facts["lost"] == 1 else count(facts["lost"], "term")
     return Words(
-        f"A sum of {facts['terms']:,} leaves out its last {lost}:"
-        f" {_proof(facts)}.",
+        f"A sum of {facts['terms']:,} leaves out its last {lost}: {_proof(facts)}.",
         "Check the loop bound, and the mask or loop that handles the remainder.",
     )
 
