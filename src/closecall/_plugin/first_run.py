@@ -59,9 +59,8 @@ class FirstRun:
     ) -> None:
         self._config, self._settings, self._reporting = config, settings, reporting
         self._starts = Starts()
-        self._failed: dict[pytest.Item, Test] = {}
         self._passed: list[Test] = []
-        self._unconfirmed: dict[str, tuple[Test, Failure]] = {}
+        self._failures: list[tuple[pytest.TestReport, Test, Failure]] = []
         worker = getattr(config, "workerinput", {}).get("workerid", "")
         self._keys = (f"{worker}:{number}" for number in itertools.count())
         config.pluginmanager.register(self._starts, "closecall-starts")
@@ -93,13 +92,7 @@ class FirstRun:
             self._passed.append(test)
         elif report.failed and call.excinfo and blame.may_be_numerical(call.excinfo.value):
             setattr(report, KEY, key := next(self._keys))
-            self._unconfirmed[key] = test, Failure.of(key, call.excinfo.value)
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Another plugin may have turned a failure into a retry, or into an expected one."""
-        if report.failed and (found := self._unconfirmed.pop(getattr(report, KEY, ""), None)):
-            test, failure = found
-            self._failed.setdefault(test.item, test).failures.append(failure)
+            self._failures.append((report, test, Failure.of(key, call.excinfo.value)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
@@ -114,8 +107,12 @@ class FirstRun:
         raise stop
 
     def _run_again(self) -> None:
-        failed = list(self._failed.values())
-        passed = [test for test in self._passed if test.item not in self._failed]
+        by_item: dict[pytest.Item, Test] = {}
+        for report, test, failure in self._failures:
+            if report.failed:  # another plugin may have made it a retry, or an expected failure
+                by_item.setdefault(test.item, test).failures.append(failure)
+        failed = list(by_item.values())
+        passed = [test for test in self._passed if test.item not in by_item]
         if not (failed or passed):
             return
         self._config.pluginmanager.unregister(self)

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 Shared = Mapping[object, Any]
 
 _MT19937_BYTES = 4 * (624 + 1)  # its words, and its place among them
+# They follow the object's header, in the one instance behind the functions of `random`.
+_PYTHONS_MEMORY = id(random._inst) + object.__basicsize__, _MT19937_BYTES
 
 
 class State(NamedTuple):
@@ -30,7 +32,7 @@ def read(shared: Shared) -> State:
     numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
     device = torch and _device_module(torch)
     return State(
-        random.getstate(),
+        _python_state(),
         numpy and _numpy_state(numpy),
         torch and torch.default_generator.get_state(),
         device and [device.get_rng_state(index) for index in range(device.device_count())],
@@ -73,26 +75,45 @@ def generators_in(names: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
     return ((name, item) for name, item in names.items() if type(item) in kinds)
 
 
+# Copying a Mersenne Twister out takes 10 to 40 microseconds, and most tests use neither of these
+# two. So each is asked for its state only if its bytes have changed.
+
+
+def _python_state() -> Any:
+    if sys.implementation.name != "cpython":
+        return random.getstate()
+    return _python_state_with(ctypes.string_at(*_PYTHONS_MEMORY))
+
+
 def _numpy_state(numpy: Any) -> Any:
-    """NumPy takes 40 microseconds to copy it out, so it is asked only if the bytes have changed."""
     source = numpy.get_bit_generator()
     if type(source) is not numpy.MT19937:
         return numpy.get_state(legacy=False)
-    return _state_with(ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES))
+    return _numpy_state_with(ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES))
 
 
 @lru_cache(maxsize=1)
-def _state_with(_: bytes) -> Any:
+def _python_state_with(_: bytes) -> Any:
+    return random.getstate()
+
+
+@lru_cache(maxsize=1)
+def _numpy_state_with(_: bytes) -> Any:
     return sys.modules["numpy.random"].get_state(legacy=False)
 
 
 def _device_module(torch: Any) -> Any:
     """The accelerator's module, if it is in use. It is not woken up for this."""
+    module = _accelerator_module(torch)
+    return module if module and module.is_initialized() else None
+
+
+@lru_cache(maxsize=1)
+def _accelerator_module(torch: Any) -> Any:
     with suppress(AttributeError, RuntimeError):
-        module = (device := torch._C._accelerator_getAccelerator()) and torch.get_device_module(
-            device
-        )
-        return module if module and module.is_initialized() else None
+        device = torch._C._accelerator_getAccelerator()
+        module = device and torch.get_device_module(device)
+        return module if hasattr(module, "is_initialized") else None
     return None
 
 

@@ -29,14 +29,14 @@ class Starts:
     _wider: dict[object, tuple[State | None, int | None]] = field(default_factory=dict)
     _in_fixtures: dict[object, Any] = field(default_factory=dict)
     _in_module: dict[object, Any] = field(default_factory=dict)
-    _module: object = None
+    _parent: object = None
     _has_begun: bool = False
 
     def begin(self, item: pytest.Item, earlier: Start | None = None) -> None:
         self.current, self.is_second_run = earlier or Start(self._wider), earlier is not None
         self._has_begun, self._seed = False, self.current.seed
-        if (module := getattr(item, "module", None)) is not self._module:
-            self._module = module
+        if item.parent is not self._parent:
+            self._parent, module = item.parent, getattr(item, "module", None)
             self._in_module = dict(generators.generators_in(vars(module))) if module else {}
 
     def seed_again(self) -> int:

@@ -1,6 +1,7 @@
 """Each name starts with the kind that it must get."""
 
 import itertools
+import random
 import unittest
 
 import numpy as np
@@ -43,6 +44,7 @@ def test_rounding_both_in_torch(operands):
 
 def test_rounding_unseeded(weight):
     x = torch.from_numpy(SHARED.standard_normal((16, 1024), np.float32))
+    x *= random.uniform(1, 2) * np.random.uniform(1, 2)
     assert_close(k.serial_matmul(x, weight), x @ weight, **EXACTLY)
 
 
