@@ -17,8 +17,8 @@ from .._tape.program import Node, Program, Source, Value
 from .._tape.split import chunks
 from .graph import is_inexact
 
-# Constants are typed with as many digits as their dtype shows, and with five at least.
-_CONSTANT_EPS, _FEWEST_DIGITS = 4, 2.0**-16
+# Constants are typed with as many digits as their dtype shows, give or take the last.
+_CONSTANT_EPS = 4
 # One draw of the constants' errors may cancel in part, and the exact replay rounds too.
 _MARGIN = 8
 # Following every step of both programs takes as long as a replay that is not chunked.
@@ -48,7 +48,6 @@ def leeway(program: Program, exact: Tensor, own: list[Value], constants: Format)
         return 0.0
     lane = Lane(0)
     share = _CONSTANT_EPS * constants.eps
-    share = share if constants.eps > FLOAT32.eps else min(share, _FEWEST_DIGITS)
 
     def nudge(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
         inexact = [i for i in scalar_positions(node) if is_inexact(args[i])]

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Too loose: it passes faults this many times larger than a derived tolerance would, and checks
 # under a third of the dtype's digits. Four digits are enough even for float64.
 _LOOSE_TIMES, _CHECKED_SHARE, _FINE_ENOUGH = 10, 1 / 3, 1e-4
-# The chance is an estimate, good to a factor of a few where it is small.
+# The chance is a rough estimate, so only a large one is worth a remark.
 _FLAKY_CHANCE = 0.05
 
 
