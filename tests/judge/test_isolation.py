@@ -148,3 +148,9 @@ def test_the_same_call_gives_the_same_verdict(factor):
     torch.manual_seed(99)
     second = judge((a @ b).softmax(1) * factor, lambda a, b: (a @ b).softmax(1), (a, b))
     assert first.to_dict() == second.to_dict()
+
+
+def test_a_numba_kernel_is_not_taken_for_a_python_function():
+    # It has a function's __code__, but neither its globals nor its closure.
+    doubled = pytest.importorskip("numba").njit(lambda x: x + x)
+    assert judge(lambda x: doubled(x.numpy()), lambda x: 2 * x, torch.randn(8))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -129,9 +130,9 @@ def held_by(roots: list[Any]) -> list[Any]:
         seen[id(each)] = each
         if isinstance(each, partial):
             pending += [each.func, *each.args, *each.keywords.values()]
-        elif hasattr(each, "__func__"):
+        elif isinstance(each, MethodType):
             pending += [each.__self__, each.__func__]
-        elif hasattr(each, "__code__") and not str(each.__module__).startswith("torch."):
+        elif isinstance(each, FunctionType) and not str(each.__module__).startswith("torch."):
             pending += [each.__globals__.get(name) for name in each.__code__.co_names]
             pending += each.__defaults__ or ()
             for cell in each.__closure__ or ():
