@@ -34,9 +34,6 @@ def graph_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:
         yield "note", f"Random, or not compiled alone: {_listing(graph['unchecked'])}."
     if graph["ill_posed"]:
         yield "note", f"At this input, {count(graph['ill_posed'], 'op')} cannot be judged alone."
-    if graph["strays"]:
-        strays = count(graph["strays"], "op")
-        yield "note", f"In {strays}, one element is just past the limit; try another input too."
     if graph["cut_short"]:
         yield "note", "There may be more culprits; run it again once these are fixed."
     if graph.get("is_uncut"):

@@ -18,7 +18,6 @@ def conclude(ledger: Ledger, entire: Hearing, court: Court) -> Verdict:
         "backward": court.has_run_backward,
         "unchecked": sorted(court.refused | ledger.frozen),
         "ill_posed": sum(each.verdict.kind == "ill-posed" for each in ledger.doubts),
-        "strays": ledger.strays,
         "needs_context": ledger.needs_context,
         "cut_short": ledger.is_cut_short,
     }
@@ -38,7 +37,7 @@ def conclude(ledger: Ledger, entire: Hearing, court: Court) -> Verdict:
         return replace(whole, evidence=whole.evidence | evidence)
     if undecided := [each for each in ledger.doubts if each.verdict.kind == "undecided"]:
         return _about(undecided[0], evidence)
-    is_complete = not (graph["unchecked"] or ledger.doubts or ledger.strays)
+    is_complete = not (graph["unchecked"] or ledger.doubts)
     finding = Finding(
         "rounding",
         None,

@@ -62,18 +62,7 @@ class Hearing:
             return self._undecided(error)
 
     @property
-    def is_stray(self) -> bool:
-        """One element just past a limit that suits one check, where a search makes hundreds."""
-        if not 1 < self._excess <= _CLEAR_EXCESS:
-            return False
-        evidence = self.verdict.evidence
-        is_lone = evidence.get("mismatched") == 1 and evidence["rms_z"] <= 1
-        return is_lone and self.verdict.confidence != "firm"
-
-    @property
     def fails(self) -> bool:
-        if self.is_stray:
-            return False
         if len(self.part) == 1:
             return self.verdict.kind in FAULTS
         if self._excess > _CLEAR_EXCESS:

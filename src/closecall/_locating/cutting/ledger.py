@@ -39,7 +39,6 @@ class Ledger:
     # For each module, the error of its worst op. Each comes before those inside it.
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
     judged: int = 0
-    strays: int = 0
     resolution: float | None = None
     frozen: set[str] = field(default_factory=set)
     needs_context: bool = False  # whether the culprits fail only inside the whole graph
@@ -58,8 +57,7 @@ class Ledger:
 
     def count(self, single: Hearing) -> None:
         self.judged += 1
-        self.strays += single.is_stray
-        if single.fails or single.is_stray:
+        if single.fails:
             return
         self._measure(entry := Culprit.of(single))
         if not single.verdict:

@@ -1,6 +1,7 @@
 """Matrix products. Convolutions and attention are lowered to these."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..._formats import FLOAT32, Format, operand_cut
 from ..._precision import Precision
 from ..._tape.parts.products import STEP_ERROR
-from ..._tape.program import Node
+from ..._tape.program import Node, Value
 from ..noise import finite, magnitude, round_to, rounding, unit
 from .registry import Error, Step, model_of
 from .sums import BIAS_SHARE, MIN_BIASED_TERMS, any_order, drift, from_partials
@@ -48,7 +49,8 @@ def matrix_product(step: Step) -> Error:
     partials = any_order(depth, squares, magnitude(y))
     error = Error()
     if step.thorough and depth >= MIN_BIASED_TERMS:
-        partials = partials.maximum(_real_partials(a, b))
+        for operands in _likely_orders(step.node, a, b):
+            partials = partials.maximum(_real_partials(*operands))
         if bias := _relative_drift(a, b, step.accumulator) * BIAS_SHARE:
             error.shared = finite(y) * bias
     error.scattered = from_partials(partials, step.accumulator)
@@ -83,6 +85,26 @@ def _as_noisy_operand(a: Tensor, depth: int, format: Format) -> Error:
     step = STEP_ERROR * unit(format)
     operand = a * (step * math.sqrt(depth / 2))  # its sign is drawn later
     return Error(inputs={0: operand}, relative=step * math.sqrt(depth / 3))
+
+
+def _likely_orders(node: Node, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """A convolution may also go tap by tap, as channels-last kernels do.
+
+    An edge filter then adds the bright side of every channel before any of the dark side.
+    """
+    yield a, b
+    if is_convolution(node) and (outer := _outer_length(node.inputs[0])):
+        order = torch.arange(a.shape[-1]).view(outer, -1).T.flatten()
+        yield a.index_select(-1, order), b.index_select(-2, order)
+
+
+def _outer_length(rows: Value) -> int | None:
+    """If the last dimension was flattened from several, the length of the first of those."""
+    depth = rows.shape[-1]
+    while rows.shape[-1] == depth and rows.node and rows.node.name in ("reshape", "clone"):
+        rows = rows.node.inputs[0]
+    starts = (at for at in reversed(range(len(rows.shape))) if math.prod(rows.shape[at:]) == depth)
+    return next((rows.shape[at] for at in starts if rows.shape[at] < depth), None)
 
 
 def _real_partials(a: Tensor, b: Tensor) -> Tensor:
