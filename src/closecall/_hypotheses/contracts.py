@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._formats import BFLOAT16X3, FLOAT32, TF32
+from .._rounding.corners import has_corner
 from .._rounding.envelope import Effort
 from .._rounding.gauge import Gauge
 from .._rounding.rules import rule_for
@@ -76,7 +77,7 @@ def _fits(case: Case, changes: dict[str, Any]) -> bool:
     contract = replace(case.terms.contract, **changes)
     if contract == case.terms.contract:
         return False
-    effort = Effort(8, scouts=case.gauge.envelope.can_jump)
+    effort = Effort(8, scouts=case.gauge.envelope.can_jump or has_corner(case.program))
     (gauge,) = gauges(case.program, replace(case.terms, contract=contract), effort)
     score = gauge.score(case.actual)
     is_sharp = math.sqrt(gauge.signal / gauge.exact.numel()) >= _MIN_SIGNAL

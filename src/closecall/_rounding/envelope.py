@@ -139,7 +139,9 @@ class _Spread:
         if variance is not None:
             sigma = variance.sqrt() if self.scale == 1 else variance.sqrt() * self.scale
         if self.jump is not None:
-            sigma = sigma.maximum(self.jump / (_JUMP_SIGMAS if self.is_float else 1))
+            # Past a mere corner the error grows with the noise, so a scout's is scaled back.
+            sigmas = _JUMP_SIGMAS if self.track.can_jump else _SCOUT_GAIN
+            sigma = sigma.maximum(self.jump / (sigmas if self.is_float else 1))
         samples = torch.stack(self.samples) if self.samples else torch.zeros(0, 0)
         flags = self.track.is_rounded, self.track.can_jump
         return Envelope(exact, sigma, samples, self.stride, self.unsettled, *flags)

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._formats import Format
 from .._precision import Precision
 from .._tape.program import Program
+from .corners import has_corner
 from .envelope import Effort, envelopes
 from .gauge import Gauge, Score, spread
 
@@ -24,6 +25,8 @@ _BEYOND_DOUBT_IF_SMALL = 32.0
 _FEW_FLOAT64_ULPS = 1e-14
 # One lane is enough only if the pooled sigma fits it as it would fit Gaussian noise (0.8).
 _MIN_SPREAD = 0.6
+# Where a ReLU has flattened more than nine elements in ten, the rest may not show their noise.
+_MIN_NOISY_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -67,27 +70,40 @@ def read(program: Program, actual: list[Tensor], terms: Terms, has_failed: bool 
         found = gauges(program, terms, effort)
         return Reading(found, list(map(Gauge.score, found, actual)), effort.lanes)
 
+    def is_beyond_doubt(reading: Reading) -> bool:
+        return _is_beyond_doubt(reading, terms, has_corner(program))
+
     if terms.is_large:
         reading = attempt(Effort(1, thorough=False))
-        is_clear = reading.excess <= 1 or (has_failed and _is_beyond_doubt(reading, terms))
+        is_clear = reading.excess <= 1 or (has_failed and is_beyond_doubt(reading))
         if is_clear and all(map(_fits_its_lane, reading.gauges)):
             return reading
     reading = attempt(Effort(FIRST_LANES))
-    can_jump = any(gauge.envelope.can_jump for gauge in reading.gauges)
-    if reading.excess <= 1 or _is_beyond_doubt(reading, terms) or (has_failed and not can_jump):
+    if reading.excess <= 1 or is_beyond_doubt(reading):
         return reading
-    return attempt(Effort(32 if program.work < _HUGE_WORK else 8, scouts=can_jump))
+    scouts = has_corner(program) or any(gauge.envelope.can_jump for gauge in reading.gauges)
+    if has_failed and not scouts:
+        return reading
+    return attempt(Effort(32 if program.work < _HUGE_WORK else 8, scouts=scouts))
 
 
-def _is_beyond_doubt(reading: Reading, terms: Terms) -> bool:
+def _is_beyond_doubt(reading: Reading, terms: Terms, is_cornered: bool) -> bool:
     margin = _BEYOND_DOUBT if terms.is_large else _BEYOND_DOUBT_IF_SMALL
     pairs = zip(reading.gauges, reading.scores, strict=True)
     return any(
         score.excess > margin
         and not gauge.envelope.can_jump
+        and (not is_cornered or _is_far_as_a_whole(gauge, score, margin))
         and score.squared_error > _FEW_FLOAT64_ULPS**2 * gauge.squared_norm
         for gauge, score in pairs
     )
+
+
+def _is_far_as_a_whole(gauge: Gauge, score: Score, margin: float) -> bool:
+    """What rounds a corner is infinitely many sigma off, but no further than its neighbours."""
+    sigma = gauge.envelope.sigma
+    has_neighbours = int(sigma.count_nonzero()) >= _MIN_NOISY_SHARE * sigma.numel()
+    return has_neighbours and score.squared_error > (margin * float(gauge.sigma.norm())) ** 2
 
 
 def _fits_its_lane(gauge: Gauge) -> bool:

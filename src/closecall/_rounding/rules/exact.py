@@ -3,6 +3,7 @@
 from .registry import Rule, add_rule
 
 MOVES = Rule(is_exact=True)
+FLATTENS = Rule(is_exact=True, flattens=True)
 DECIDES = Rule(is_exact=True, jumps=True)
 
 add_rule(
@@ -18,10 +19,12 @@ add_rule(
     slice_backward select_backward diagonal_backward max_unpool2d max_unpool3d
     view_as_real view_as_complex complex _conj _conj_physical conj_physical _neg_view neg abs
     zeros ones full eye scalar_tensor zeros_like ones_like full_like new_zeros new_ones
-    new_full fill zero nan_to_num relu clamp clamp_min clamp_max hardtanh maximum minimum
-    fmax fmin amax amin aminmax closecall::read closecall::write as_strided_scatter lu_unpack
+    new_full fill zero nan_to_num closecall::read closecall::write as_strided_scatter lu_unpack
     _to_sparse _to_dense isnan isinf isneginf isposinf
     """,
+)
+add_rule(
+    FLATTENS, "relu clamp clamp_min clamp_max hardtanh maximum minimum fmax fmin amax amin aminmax"
 )
 add_rule(
     DECIDES,

@@ -54,6 +54,7 @@ class Rule:
     model: Model | None = None
     is_exact: bool = False  # it moves or picks values, and rounds nothing
     jumps: bool = False  # a small change in its input can make a large one in its result
+    flattens: bool = False  # on one side of a corner, an input's noise does not reach the result
     # When any of several equal values may be picked: only if rounding made them equal, or always.
     ties: Literal["rounded", "always"] | None = None
     is_fallback: bool = False

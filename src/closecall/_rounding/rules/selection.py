@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..._tape.program import Node
-from .exact import DECIDES, MOVES
+from .exact import DECIDES, FLATTENS, MOVES
 from .fallback import FALLBACK
 from .registry import RULES, Rule
 
@@ -37,7 +37,7 @@ def _by_arguments(node: Node) -> Rule | None:
     if name in ("scatter", "scatter_reduce", "index_reduce"):
         kind = node.get("reduce")
         if kind in (None, "amax", "amin"):
-            return MOVES
+            return FLATTENS if kind else MOVES
         return RULES["scatter_add"] if kind in ("add", "sum") else FALLBACK
     if name == "sort" and node.get("stable"):
         return replace(RULES[name], ties="rounded")
