@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -130,4 +131,4 @@ def test_an_internal_error_exits_3(run):
     done = run(*JUDGE, "--json", command=broken)
     (problem,) = json.loads(done.stdout)["problems"]
     assert done.returncode == 3
-    assert problem["message"].startswith("internal error at closecall/_cli/judge.py:")
+    assert re.match(r"internal error at closecall/\S+\.py:\d+ \(TypeError", problem["message"])

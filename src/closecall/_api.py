@@ -1,12 +1,12 @@
 """The public functions that need PyTorch. They check their arguments and hand over."""
 
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from . import _precision
 from ._errors import InputError
+from ._importing import require_torch
 from ._precision import Precision
 from ._verdict import Tolerance, Verdict
 from ._wording.judging import too_blunt
@@ -209,8 +209,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any, seed: int) -> "C
         raise InputError("args is a dict; pass it as kwargs, or as (args,) if it is one argument")
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**63:
         raise InputError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
-    if find_spec("torch") is None:
-        raise InputError("judging needs PyTorch, which is not installed: pip install torch")
+    require_torch("judging")
     from ._tape.isolation import Call
 
     args = tuple(args) if isinstance(args, list | tuple) else (args,)

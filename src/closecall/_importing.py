@@ -1,4 +1,4 @@
-"""Import something that the user names, from a Python file of theirs."""
+"""Import what may be missing: PyTorch, or something that the user names in a file of theirs."""
 
 import sys
 import traceback
@@ -11,6 +11,17 @@ from types import ModuleType
 from typing import Any
 
 from ._errors import InputError, describe
+
+
+def require_torch(purpose: str) -> None:
+    try:
+        import_module("torch")
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            reason = "is not installed: pip install torch"
+        else:
+            reason = f"cannot be imported ({describe(error)})"
+        raise InputError(f"{purpose} needs PyTorch, which {reason}") from error
 
 
 def from_file(path: Path, name: str, imported: dict[Path, ModuleType] | None = None) -> Any:

@@ -11,8 +11,8 @@ from .._arrays.pairing import Dump, Key, Pairing, listing
 from .._arrays.raw import Raw, is_bits
 from .._errors import InputError
 from .._formats import format_of
+from .._importing import require_torch
 from .._report.outcome import Outcome
-from .optional import require_torch
 from .streams import warn
 
 

@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._cases import check_free
 from .._errors import InputError
+from .._importing import require_torch
 from .._precision import parse
 from .._report.entry import Entry
 from .._report.outcome import Outcome
 from .._verdict import Verdict
 from . import references
-from .optional import require_torch
+from .checks import check_options
 from .pages import open_page, save_page
 
 if TYPE_CHECKING:
@@ -29,14 +29,7 @@ def run(
     html: Path | None = None,
     save: str | None = None,
 ) -> None:
-    # What is quick to check comes before torch, which takes seconds to import.
-    with outcome.using(precision):
-        parse(precision)
-    with outcome.using(reference):
-        references.split(reference)
-    folder = None
-    with outcome.using(save):
-        folder = None if save is None else check_free(save)
+    folder = check_options(outcome, reference, precision, save)
     if outcome.problems:
         return
     read = filter(None, [actual, inputs, references.split(reference)[0]])

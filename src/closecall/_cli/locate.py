@@ -4,13 +4,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .._cases import check_free
 from .._errors import InputError
+from .._importing import require_torch
 from .._precision import parse
 from .._report.entry import Entry
 from .._report.outcome import Outcome
 from . import references
-from .optional import require_torch
+from .checks import check_options
 
 
 class UnderTest(NamedTuple):
@@ -51,17 +51,10 @@ def run(
     precision: str | None,
     save: str | None,
 ) -> None:
-    # What is quick to check comes before torch, which takes seconds to import.
     with outcome.using(under_test.actual):
         if under_test.name == under_test.actual:
             references.split(under_test.name, "ACTUAL")
-    with outcome.using(precision):
-        parse(precision)
-    with outcome.using(reference):
-        references.split(reference)
-    folder = None
-    with outcome.using(save):
-        folder = None if save is None else check_free(save)
+    folder = check_options(outcome, reference, precision, save)
     if outcome.problems:
         return
     with outcome.using(None):

@@ -1,0 +1,21 @@
+"""The options that `judge` and `locate` share."""
+
+from pathlib import Path
+
+from .._cases import check_free
+from .._precision import parse
+from .._report.outcome import Outcome
+from . import references
+
+
+def check_options(
+    outcome: Outcome, reference: str, precision: str | None, save: str | None
+) -> Path | None:
+    """These checks are quick, so they come before torch's import. Gives the folder to save in."""
+    with outcome.using(precision):
+        parse(precision)
+    with outcome.using(reference):
+        references.split(reference)
+    with outcome.using(save):
+        return None if save is None else check_free(save)
+    return None
