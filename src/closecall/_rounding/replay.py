@@ -115,6 +115,7 @@ class Replay:
         like = value if value.is_float or not floats else floats[0]
         return Step(
             node,
+            self.program,
             args,
             kwargs,
             [self._live[each].exact for each in node.inputs],

@@ -11,6 +11,7 @@ from ..._precision import Precision
 from ..._tape.parts.products import STEP_ERROR
 from ..._tape.program import Node, Value
 from ..noise import finite, magnitude, round_to, rounding, unit
+from .folding import folded_operand
 from .registry import Error, Step, model_of
 from .sums import BIAS_SHARE, MIN_BIASED_TERMS, any_order, drift, from_partials
 
@@ -39,6 +40,13 @@ def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Forma
 
 @model_of("mm bmm")
 def matrix_product(step: Step) -> Error:
+    error = _as_written(step)
+    for index, sigma in folded_operand(step).items():
+        error.inputs[index] = sigma.hypot(error.inputs[index]) if index in error.inputs else sigma
+    return error
+
+
+def _as_written(step: Step) -> Error:
     (a, b), y = step.inputs, step.result
     depth = a.shape[-1] * (2 if y.is_complex() else 1)
     cut = operand_format(step.node, step.contract, step.arithmetic)

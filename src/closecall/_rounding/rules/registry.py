@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._formats import FORMATS, Format, coarsest
 from ..._precision import Precision
-from ..._tape.program import Node, argument
+from ..._tape.program import Node, Program, argument
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Step:
     """One op in the exact replay."""
 
     node: Node
+    program: Program
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: list[Tensor]
