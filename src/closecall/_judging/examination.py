@@ -111,7 +111,7 @@ class Examination:
             self.can_jump |= gauge.envelope.can_jump
             if own:
                 self.own_tallies[index].add(gauge, gauge.score(own[index]))
-            self.samplers[index].add(gauge)
+            self.samplers[index].add(gauge.envelope)
 
     @property
     def passes(self) -> bool:

@@ -1,17 +1,20 @@
 """How far rounding may move each element of an output: the spread of the lanes."""
 
-from collections.abc import Iterator
+import cmath
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._precision import Precision
-from .._tape.program import Program
+from .._tape.program import Program, Value
 from . import quick
 from .noise import Lane, finite, magnitude
 from .pooling import pooled
-from .replay import Replay, Track
+from .replay import Lanes, Track
+from .stacked import StackedReplay
+from .storage import Storage
 
 # A scout's errors are this many times a lane's, so it crosses whatever a kernel may cross.
 _SCOUT_GAIN = 4.0
@@ -43,10 +46,18 @@ class Envelope:
 
 
 def envelopes(program: Program, contract: Precision, effort: Effort, seed: int) -> list[Envelope]:
+    return envelopes_on({}, Storage(program, contract), effort, seed)
+
+
+def envelopes_on(
+    given: Mapping[Value, Tensor], storage: Storage, effort: Effort, seed: int
+) -> list[Envelope]:
+    """With other data for some of the program's leaves."""
+    is_quick = not (effort.thorough or given) and quick.suits(storage.program)
+    replay = quick.QuickReplay if is_quick else StackedReplay
     spreads: list[_Spread] = []
-    for lanes in _groups(program, effort, seed):
-        replay = Replay if effort.thorough or not quick.suits(program) else quick.QuickReplay
-        tracks = replay(program, contract, lanes).outputs()
+    for lanes in _groups(storage.program, effort, seed):
+        tracks = replay(storage, lanes, given).outputs()
         spreads = spreads or [_Spread(track) for track in tracks]
         for spread, track in zip(spreads, tracks, strict=True):
             spread.add(track, effort.scouts)
@@ -83,7 +94,7 @@ class _Spread:
         self.squares: Tensor | None = None
         self.jump: Tensor | None = None
         self.unsettled: Tensor | None = None
-        self.samples: list[Tensor] = []
+        self.samples: list[Tensor] = []  # each of some lanes by elements
         self.known_variance = track.variance if track.variance is None else finite(track.variance)
 
     def _scale(self, exact: Tensor) -> float:
@@ -93,38 +104,54 @@ class _Spread:
         return size if size and not 1e-60 < size < 1e60 else 1.0
 
     def add(self, track: Track, has_scouts: bool) -> None:
-        errors = map(self._error, track.lanes or [])
-        for error in errors:
+        for error, far in self._errors([] if track.lanes is None else track.lanes, has_scouts):
             if not self.is_float:
-                self._widen_jump(error.abs())
+                self._widen_jump(error.abs() if far is None else error.abs().maximum(far.abs()))
                 continue
-            self.samples.append(error.flatten()[:: self.stride].clone())
-            if has_scouts:
-                far = next(errors)
-                self._widen_jump((far - _SCOUT_GAIN * error).abs().minimum(far.abs()))
-            size = magnitude(error if self.scale == 1 else error / self.scale)
-            self.squares = (
-                size * size if self.squares is None else self.squares.addcmul_(size, size)
+            self.samples.append(
+                error.reshape(len(error), error[0].numel())[:, :: self.stride].clone()
             )
+            if far is not None:
+                self._widen_jump((far - _SCOUT_GAIN * error).abs().minimum(far.abs()))
+            self._add_squares(magnitude(error if self.scale == 1 else error / self.scale))
+
+    def _errors(self, lanes: Lanes, has_scouts: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Those of one lane or of all along a first dimension, and those of their scouts."""
+        if isinstance(lanes, Tensor):
+            both = self._error(lanes)
+            yield (both[::2], both[1::2]) if has_scouts else (both, None)
+            return
+        errors = (self._error(lane[None]) for lane in lanes)
+        for error in errors:
+            yield error, next(errors) if has_scouts else None
+
+    def _add_squares(self, sizes: Tensor) -> None:
+        if len(sizes) == 1 and self.squares is not None:
+            self.squares.addcmul_(sizes[0], sizes[0])
+            return
+        squares = sizes[0].square() if len(sizes) == 1 else sizes.square().sum(0)
+        self.squares = squares if self.squares is None else self.squares.add_(squares)
 
     def _error(self, lane: Tensor) -> Tensor:
         exact = self.track.exact
         if not self.is_float:
             return lane.double() - exact.double()
         error = lane - exact
-        if error.sum().isfinite():
+        if cmath.isfinite(error.sum().item()):
             return error
         differs = ~error.isfinite() & (lane != exact) & ~(lane.isnan() & exact.isnan())
+        differs = differs.any(0)
         self.unsettled = differs if self.unsettled is None else self.unsettled | differs
         return finite(error)
 
     def _widen_jump(self, size: Tensor) -> None:
+        size = size.amax(0) if len(size) > 1 else size[0]
         self.jump = size if self.jump is None else self.jump.maximum(size)
 
     def _draw_into_samples(self, variance: Tensor) -> None:
         exact, variance = (x.flatten()[:: self.stride] for x in (self.track.exact, variance))
         noise = Lane(0).scatter(variance.sqrt(), exact, 0)
-        self.samples = [sample + noise for sample in self.samples] or [noise]
+        self.samples = [sample + noise for sample in self.samples] or [noise[None]]
 
     def envelope(self, effort: Effort) -> Envelope:
         exact = self.track.exact
@@ -142,6 +169,6 @@ class _Spread:
             # Past a mere corner the error grows with the noise, so a scout's is scaled back.
             sigmas = _JUMP_SIGMAS if self.track.can_jump else _SCOUT_GAIN
             sigma = sigma.maximum(self.jump / (sigmas if self.is_float else 1))
-        samples = torch.stack(self.samples) if self.samples else torch.zeros(0, 0)
+        samples = torch.cat(self.samples) if self.samples else torch.zeros(0, 0)
         flags = self.track.is_rounded, self.track.can_jump
         return Envelope(exact, sigma, samples, self.stride, self.unsettled, *flags)

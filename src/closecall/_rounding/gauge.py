@@ -1,5 +1,6 @@
 """Measure an output against an envelope: its largest error, its RMS and its bias."""
 
+import cmath
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -68,7 +69,7 @@ class Gauge:
             return torch.where(actual == exact, 0, torch.where(gap.abs() > 0, gap, 1))
         actual = widen(actual)
         gap = actual - exact
-        if gap.sum().isfinite():
+        if cmath.isfinite(gap.sum().item()):
             return gap
         same = (actual == exact) | (actual.isnan() & exact.isnan())
         overflows = exact.abs() + self.limit * self.sigma > self.format.largest

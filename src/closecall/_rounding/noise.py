@@ -1,7 +1,7 @@
 """The size of a rounding error, and its sign in each lane."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,7 @@ _MASK = 2**64 - 1
 MEAN_ULP = math.sqrt(3 / (8 * math.log(2)))
 
 
-@dataclass(frozen=True)
-class Lane:
+class Lane(NamedTuple):
     """One draw of all the rounding errors in a program."""
 
     seed: int
@@ -33,13 +32,16 @@ class Lane:
         return math.copysign(self.gain, self.salt(site))
 
     def scatter(self, sigma: Tensor, exact: Tensor, site: int) -> Tensor:
-        """Uniform noise with RMS `sigma`, by a hash of each value: equal values round alike."""
-        if exact.is_complex():
-            return torch.view_as_complex(
-                self.scatter(sigma.unsqueeze(-1), torch.view_as_real(exact).contiguous(), site)
-            )
-        hashed = (exact.view(torch.int64) * self.salt(site)).add_(self.salt(~site))
-        return hashed.double().mul_(2.0**-64 / ROUNDING_SIGMA).mul_(sigma)
+        return scatter(sigma, exact, self.salt(site), self.salt(~site))
+
+
+def scatter(sigma: Tensor, exact: Tensor, factor: int | Tensor, offset: int | Tensor) -> Tensor:
+    """Uniform noise with RMS `sigma`, by a hash of each value: equal values round alike."""
+    if exact.is_complex():
+        parts = torch.view_as_real(exact).contiguous()
+        return torch.view_as_complex(scatter(sigma.unsqueeze(-1), parts, factor, offset))
+    hashed = (exact.view(torch.int64) * factor).add_(offset)
+    return hashed.double().mul_(2.0**-64 / ROUNDING_SIGMA).mul_(sigma)
 
 
 def magnitude(x: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from .._tape.execute import Results, arguments, run
 from .._tape.program import Node, Program, Value
 from .noise import MEAN_ULP
 from .replay import Replay, Track
-from .rules import Error, Rule, rule_for
+from .rules import Error, Rule
 
 _RESHAPES = ("reshape", "t", "transpose", "permute", "unsqueeze", "squeeze", "sum")
 _UNIT_GAIN = ("add", "sub", "rsub", "neg", "_to_copy", "clone", "detach", "alias")
@@ -108,7 +108,9 @@ class QuickReplay(Replay):
     def _is_plain(self, value: Value) -> bool:
         """Whether it is the rounded result of arithmetic on data, and no cast or table."""
         assert value.node is not None
-        is_arithmetic = not rule_for(value.node).is_exact and value.node.name != "_to_copy"
+        is_arithmetic = (
+            not self.storage.rules[value.node].is_exact and value.node.name != "_to_copy"
+        )
         return is_arithmetic and self.storage.is_from_data(value)
 
     def _run_in_lane(

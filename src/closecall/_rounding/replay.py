@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +11,16 @@ from torch import Tensor
 
 from .._errors import CannotFollow, describe
 from .._formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, format_of
-from .._precision import Precision
 from .._tape.execute import Results, arguments, run, run_exact, widen
-from .._tape.program import Node, Program, Value
+from .._tape.program import Node, Value
 from .counting import exact_elements
 from .noise import Lane, finite, round_to, rounding
-from .rules import Error, Rule, Step, rule_for
+from .rules import Error, Rule, Step
 from .scalars import is_exact_scaling, scalar_errors
 from .storage import Storage
 from .ties import break_ties
+
+Lanes = list[Tensor] | Tensor  # a tensor has them along its first dimension; see `stacked`
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Track:
     """One value in the exact replay and in each lane. `lanes` is None if they all agree."""
 
     exact: Tensor
-    lanes: list[Tensor] | None = None
+    lanes: Lanes | None = None
     is_rounded: bool = False  # whether it may lie between the numbers of its dtype
     can_jump: bool = False
     is_count: bool = False  # see `counting`
@@ -40,9 +41,12 @@ class Track:
 class Replay:
     thorough = True
 
-    def __init__(self, program: Program, contract: Precision, lanes: Sequence[Lane]) -> None:
-        self.program, self.contract, self.lanes = program, contract, lanes
-        self.storage = Storage(program, contract)
+    def __init__(
+        self, storage: Storage, lanes: Sequence[Lane], given: Mapping[Value, Tensor]
+    ) -> None:
+        """`given` holds other data for any of the program's leaves."""
+        self.program, self.contract, self.storage = storage.program, storage.contract, storage
+        self.lanes, self._given = tuple(lanes), given
         self._live: dict[Value, Track] = {}
         self._sites = itertools.count()
 
@@ -60,12 +64,12 @@ class Replay:
     def _track(self, value: Value) -> Track:
         if value not in self._live:
             assert value.data is not None
-            track = self._live[value] = Track(widen(value.data))
+            track = self._live[value] = Track(widen(self._given.get(value, value.data)))
             self._add(track, Error(self._flushed(value, track.exact)))
         return self._live[value]
 
     def _advance(self, node: Node) -> None:
-        rule, inputs = rule_for(node), [self._track(value) for value in node.inputs]
+        rule, inputs = self.storage.rules[node], [self._track(value) for value in node.inputs]
         args, kwargs = arguments(node, lambda value: self._live[value].exact)
         exact = run_exact(node, args, kwargs)
         pairs = zip(node.outputs, exact, strict=False)
@@ -85,13 +89,15 @@ class Replay:
         is_noisy = bool(scalars or shaken) or any(each.lanes is not None for each in inputs)
         lanes = None
         if is_noisy or rule.ties == "always":
-            lanes = self._run_lanes(node, rule, exact, shaken, scalars)
+            lanes = self._run_lanes(
+                node, rule, exact, shaken, scalars, self._new_sites(len(inputs) + 1)
+            )
         is_rounded = bool(scalars) or not rule.is_exact or any(each.is_rounded for each in inputs)
         from_counts = all(self._live[each].is_count for each in node.inputs if each.is_float)
         for index, (value, y) in results.items():
             self._live[value] = Track(
                 y,
-                [lane[index] for lane in lanes] if lanes else None,
+                lanes[index] if lanes else None,
                 is_rounded and node.name != "closecall::quantise",
                 (rule.jumps and lanes is not None) or any(each.can_jump for each in inputs),
             )
@@ -101,7 +107,7 @@ class Replay:
     def _round(self, value: Value, error: Error, from_counts: bool) -> None:
         node, track = value.node, self._live[value]
         assert node is not None
-        moves_only, format = rule_for(node).is_exact, self.storage.stored(value)
+        moves_only, format = self.storage.rules[node].is_exact, self.storage.stored(value)
         counts = exact_elements(node, moves_only, from_counts, track.exact, format)
         track.is_count = counts is not None and bool(counts.all())
         if not (moves_only or track.is_count):
@@ -134,29 +140,47 @@ class Replay:
         exact: Results,
         shaken: dict[int, Tensor],
         scalars: dict[int, Any],
-    ) -> list[Results]:
+        sites: list[int],
+    ) -> list[Lanes]:
+        """For each of the node's outputs. There is a site for each input, and one for the op."""
         tracks = [self._live[value] for value in node.inputs]
-        sites = [next(self._sites) for _ in range(len(tracks) + 1)]
+
+        def inputs(index: int) -> list[Tensor]:
+            return [
+                self._shaken(track, index, shaken[at], sites[at])
+                if at in shaken
+                else track.lane(index)
+                for at, track in enumerate(tracks)
+            ]
+
+        given = map(inputs, range(len(self.lanes)))
+        return self._run_each(node, rule, exact, given, scalars, sites[-1])
+
+    def _run_each(
+        self,
+        node: Node,
+        rule: Rule,
+        exact: Results,
+        given: Iterable[list[Tensor]],
+        scalars: dict[int, Any],
+        site: int,
+    ) -> list[Lanes]:
         found = []
-        for index, lane in enumerate(self.lanes):
-            inputs = [track.lane(index) for track in tracks]
-            for at, sigma in shaken.items():
-                inputs[at] = self._shaken(tracks[at], index, sigma, sites[at])
-            if node.name in ("eq", "ne") and lane.seed % 2:
-                inputs = self._as_stored(node, tracks)
-            remaining = iter(inputs)
+        for lane, inputs in zip(self.lanes, given, strict=True):
+            is_tie_wanted = node.name in ("eq", "ne") and lane.seed % 2
+            remaining = iter(self._as_stored(node) if is_tie_wanted else inputs)
             args, kwargs = arguments(node, lambda _: next(remaining))  # noqa: B023
             if scalars:
-                factor = lane.factor(sites[-1])
+                factor = lane.factor(site)
                 args = tuple(
                     x + factor * scalars[i] if i in scalars else x for i, x in enumerate(args)
                 )
             try:
-                results = self._run_in_lane(node, rule, args, kwargs, exact, lane.salt(sites[-1]))
+                results = self._run_in_lane(node, rule, args, kwargs, exact, lane.salt(site))
             except (RuntimeError, IndexError, ValueError):  # say, a matrix made singular
                 results = [_failed(result) for result in exact]
             found.append([_same_shape(*pair) for pair in zip(results, exact, strict=False)])
-        return found
+        return list(map(list, zip(*found, strict=True)))
 
     def _run_in_lane(
         self, node: Node, rule: Rule, args: Any, kwargs: Any, exact: Results, salt: int
@@ -164,8 +188,9 @@ class Replay:
         results = run(node, args, kwargs)
         return break_ties(node, args, kwargs, results, salt) if rule.ties else results
 
-    def _as_stored(self, node: Node, tracks: list[Track]) -> list[Tensor]:
+    def _as_stored(self, node: Node) -> list[Tensor]:
         """Noise never makes two values equal, but rounding does."""
+        tracks = [self._live[value] for value in node.inputs]
         return [
             round_to(track.exact, self.storage.stored(value)) if value.is_float else track.exact
             for value, track in zip(node.inputs, tracks, strict=True)
@@ -217,9 +242,14 @@ class Replay:
         return lost if lost.any() else None
 
     def _add(self, track: Track, error: Error) -> None:
-        if not error.shrink and all(e is None for e in (error.scattered, error.shared, error.walk)):
-            return
-        first, second, third = (next(self._sites) for _ in range(3))
+        if error.shrink or any(e is not None for e in (error.scattered, error.shared, error.walk)):
+            track.lanes = self._add_to_lanes(track, error, self._new_sites(3))
+
+    def _new_sites(self, count: int) -> list[int]:
+        return list(itertools.islice(self._sites, count))
+
+    def _add_to_lanes(self, track: Track, error: Error, sites: list[int]) -> Lanes:
+        first, second, third = sites
         lanes = []
         for index, lane in enumerate(self.lanes):
             values = track.lane(index)
@@ -233,7 +263,7 @@ class Replay:
             if error.shrink:
                 values = values * (1 + error.shrink * lane.factor(-1))
             lanes.append(values)
-        track.lanes = lanes
+        return lanes
 
     def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
         """One lane of `track`, with noise of RMS `sigma`."""

@@ -15,7 +15,9 @@ class Storage:
     """
 
     def __init__(self, program: Program, contract: Precision) -> None:
-        self.contract = contract
+        self.program, self.contract = program, contract
+        self.rules = {node: rule_for(node) for node in program.nodes}
+        self._stored: dict[Value, Format] = {}
         self._inherited: dict[Value, Format] = {}
         self._operand: dict[Value, Format] = {}
         self._final: dict[Value, Format | None] = {}
@@ -24,6 +26,11 @@ class Storage:
 
     def stored(self, value: Value) -> Format:
         """The coarsest format in which a float value may be written."""
+        if value not in self._stored:
+            self._stored[value] = self._coarsest_allowed(value)
+        return self._stored[value]
+
+    def _coarsest_allowed(self, value: Value) -> Format:
         own = format_of(value.dtype) or FLOAT64
         node, allowed = value.node, self.contract.intermediates
         if node is None or (node.name == "_to_copy" and node.source.op in _CASTS):
@@ -74,7 +81,7 @@ class Storage:
         floats = [value for value in node.results if value.is_float]
         if formats := [self._inherited[v] for v in node.inputs if v in self._inherited]:
             self._inherited.update(dict.fromkeys(floats, coarsest(*formats)))
-        if node.inputs and (rule_for(node).is_exact or node.name == "_to_copy"):
+        if node.inputs and (self.rules[node].is_exact or node.name == "_to_copy"):
             x = node.inputs[0]
             if given := self._operand.get(x) or format_of(x.dtype):
                 self._operand.update(dict.fromkeys(floats, given))
@@ -88,13 +95,14 @@ class Storage:
             for value in node.results:
                 users = program.consumers.get(value, [])
                 onward = [result for user in users for result in user.results]
-                if all(map(_only_moves, users)) and all(each in self._final for each in onward):
+                if all(map(self._only_moves, users)) and all(
+                    each in self._final for each in onward
+                ):
                     ends = [self._final[each] for each in onward]
                     ends += [format_of(value.dtype)] * (value in outputs)
                     self._final[value] = ends[0] if len(set(ends)) == 1 else None
 
-
-def _only_moves(node: Node) -> bool:
-    rule = rule_for(node)
-    moves = (rule.is_exact and not rule.jumps) or node.name == "_to_copy"
-    return moves and all(value.is_float for value in node.results)
+    def _only_moves(self, node: Node) -> bool:
+        rule = self.rules[node]
+        moves = (rule.is_exact and not rule.jumps) or node.name == "_to_copy"
+        return moves and all(value.is_float for value in node.results)

@@ -28,12 +28,13 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[str, Any]]:
-    return substitute(node.args, Value, fetch), substitute(node.kwargs, Value, fetch)
+    args = substitute(node.args, Value, fetch)
+    return args, substitute(node.kwargs, Value, fetch) if node.kwargs else {}
 
 
 def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     """The node's results in float64, from arguments in float64."""
-    checkpoint(0 if node.name in _VIEWS else 8 * sum(value.size for value in node.results))
+    checkpoint(0 if node.name in _VIEWS else 8 * sum(v.size for v in node.outputs if v))
     if node.name == "clone":
         return [args[0].contiguous()]
     if node.name in _COPIES:  # nothing in a replay is ever written to

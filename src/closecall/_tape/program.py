@@ -16,6 +16,7 @@ Op = Any  # torch's OpOverload
 Role = Literal["input", "constant", "random", "opaque"]
 
 _serial_numbers = itertools.count()
+_PLAIN = {int, float, bool, str, type(None)}  # most arguments, which are never swapped
 
 
 @dataclass(eq=False)
@@ -177,7 +178,7 @@ def substitute(tree: Any, kind: Any, swap: Callable[[Any], Any]) -> Any:
     if isinstance(tree, kind):
         return swap(tree)
     if isinstance(tree, (list, tuple)):
-        items = [substitute(item, kind, swap) for item in tree]
+        items = [x if type(x) in _PLAIN else substitute(x, kind, swap) for x in tree]
         return items if isinstance(tree, list) else tuple(items)
     if isinstance(tree, dict):
         return {key: substitute(item, kind, swap) for key, item in tree.items()}

@@ -80,6 +80,7 @@ def run_higher_order(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     raise CannotFollow("it takes functions as arguments", op.name())
 
 
+@cache
 def is_pointwise(op: Op) -> bool:
     return torch.Tag.pointwise in op.tags
 

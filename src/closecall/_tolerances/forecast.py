@@ -81,8 +81,8 @@ class Forecast:
         covered, top = rtols[:, None] * (self.size[is_noisy] / sigma), _MAX_SIGMAS * sigma.max()
 
         def holds(atols: Tensor) -> Tensor:
-            z = (atols[:, None] / sigma + covered).clamp_max_(_MAX_SIGMAS)
-            return two_tails(z).sum(1) * weight <= _CHANCE
+            z = covered.addcdiv(atols[:, None], sigma).clamp_max_(_MAX_SIGMAS)
+            return two_tails(z.float()).sum(1) * weight <= _CHANCE
 
         low, high = torch.full_like(rtols, -_BINADES), torch.zeros_like(rtols)
         for _ in range(_HALVINGS):

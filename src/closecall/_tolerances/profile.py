@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._rounding.gauge import Gauge
+from .._rounding.envelope import Envelope
 
 # One row in a thousand is still met several times.
 _POINTS = 2**13
@@ -25,12 +25,12 @@ class Sampler:
         self._seen = 0
         self._parts: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, gauge: Gauge) -> None:
+    def add(self, envelope: Envelope) -> None:
         chosen = slice(-self._seen % self._stride, None, self._stride)
-        exact, sigma = (each.flatten()[chosen] for each in (gauge.exact, gauge.envelope.sigma))
+        exact, sigma = (each.flatten()[chosen] for each in (envelope.exact, envelope.sigma))
         size = exact.abs() if exact.is_complex() else exact.double().abs()
         self._parts.append((size, sigma.clone()))
-        self._seen += gauge.exact.numel()
+        self._seen += envelope.exact.numel()
 
     def profile(self) -> Profile:
         return Profile(*map(torch.cat, zip(*self._parts, strict=True)))

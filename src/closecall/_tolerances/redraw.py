@@ -1,15 +1,17 @@
 """The same program on other inputs like these, as another seed would give."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from .._errors import CannotFollow
-from .._rounding.envelope import Effort
+from .._rounding.envelope import Effort, envelopes_on
 from .._rounding.noise import finite
-from .._rounding.stages import Terms, gauges
-from .._tape.lower import rewrite
+from .._rounding.stages import Terms
+from .._rounding.storage import Storage
 from .._tape.program import Program, Value
 from .profile import Profile, Sampler
 
@@ -39,11 +41,13 @@ def other_draws(
         return []
     inputs = {v: None for program, _ in programs for v in program.leaves if _can_be_drawn(v)}
     generator = torch.Generator().manual_seed(programs[0][1].seed)
+    sources = {leaf: _like(leaf, generator) for leaf in inputs}
+    storages = [(Storage(program, terms.contract), terms.seed) for program, terms in programs]
     draws = []
     for _ in range(_DRAWS if inputs else 0):
-        drawn = {leaf: _like(leaf, generator) for leaf in inputs}
+        drawn = {v: draw().to(v.dtype).reshape(v.shape) for v, draw in sources.items()}
         try:
-            draws.append([_profiles(rewrite(p, moved=drawn), terms) for p, terms in programs])
+            draws.append([_profiles(drawn, *each) for each in storages])
         except CannotFollow:  # a matrix had to be definite, say
             return []
     levels = [_level(draw) for draw in draws]
@@ -55,23 +59,31 @@ def _can_be_drawn(leaf: Value) -> bool:
     return leaf.role == "input" and leaf.dtype.is_floating_point and leaf.size > 1
 
 
-def _like(leaf: Value, generator: torch.Generator) -> Value:
+def _like(leaf: Value, generator: torch.Generator) -> Callable[[], Tensor]:
+    """What draws as many values as the leaf has, and like them."""
     assert leaf.data is not None
-    x = leaf.data.detach().cpu().double().flatten()
+    x, count = leaf.data.detach().cpu().double().flatten(), leaf.size
     if not x.isfinite().all() or x.round().equal(x):  # a mask, or counts
-        drawn = x[torch.randperm(len(x), generator=generator)]
-    elif x.min() < 0 < x.max():
-        drawn = torch.randn(len(x), generator=generator) * x.square().mean().sqrt()
-    else:  # between two neighbours in rank, so that no value leaves the function's domain
-        ordered, place = x.sort().values, torch.rand(len(x), generator=generator) * (len(x) - 1)
-        drawn = ordered[place.long()].lerp(ordered[place.ceil().long()], place.frac())
-    return Value.leaf(drawn.to(leaf.dtype).reshape(leaf.shape), "input")
+        return lambda: x[torch.randperm(count, generator=generator)]
+    if x.min() < 0 < x.max():
+        rms = x.square().mean().sqrt()
+        return lambda: torch.randn(count, generator=generator) * rms
+    ordered = torch.from_numpy(np.sort(x.numpy()))  # ten times as fast as torch's
+
+    def between_neighbours() -> Tensor:
+        """So that no value leaves the function's domain."""
+        place = torch.rand(count, generator=generator) * (count - 1)
+        return ordered[place.long()].lerp(ordered[place.ceil().long()], place.frac())
+
+    return between_neighbours
 
 
-def _profiles(program: Program, terms: Terms) -> list[Profile]:
-    samplers = [Sampler(value.size) for value in program.outputs]
-    for sampler, gauge in zip(samplers, gauges(program, terms, Effort(8)), strict=True):
-        sampler.add(gauge)
+def _profiles(drawn: dict[Value, Tensor], storage: Storage, seed: int) -> list[Profile]:
+    samplers = [Sampler(value.size) for value in storage.program.outputs]
+    for sampler, envelope in zip(
+        samplers, envelopes_on(drawn, storage, Effort(8), seed), strict=True
+    ):
+        sampler.add(envelope)
     return [sampler.profile() for sampler in samplers]
 
 

@@ -1,0 +1,41 @@
+"""Lanes that share one tensor must err as they would one by one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from closecall import Precision
+from closecall._rounding import stacked
+from closecall._rounding.envelope import Effort, envelopes
+from closecall._rounding.rules import is_primitive
+from closecall._tape.isolation import Call
+from closecall._tape.lower import lower
+from closecall._tape.record import record
+from closecall._tape.settings import replaying
+
+PROGRAMS = {
+    "norm": lambda x: F.layer_norm(x * 0.3, (8,)),
+    "scalar": lambda x: x.exp().sum() * x.sum(-2) + 0.1,
+    "scan": lambda x: (x / 3).cumsum(-1),
+    "product": lambda x: (x / 3) @ x.T.sin(),
+    "choice": lambda x: (x * 1.1).floor() + (x / 3).topk(2).values.sum(),
+    "complex": lambda x: torch.fft.fft(x / 3) * (0.1 + 0.3j),
+    "offset": lambda x: (x / 3).flatten().as_strided_scatter(x[0].exp(), (8,), (2,), 3),
+    "empty": lambda x: (x / 3)[:0].exp(),
+}
+
+
+@pytest.mark.parametrize("effort", [Effort(8), Effort(32, scouts=True)], ids=["plain", "scouts"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_sigma_is_the_same(name, effort, monkeypatch):
+    tape = record(Call(PROGRAMS[name], (torch.randn(8, 8),), {}, 0), set())
+
+    def sigma():
+        with replaying():
+            program = lower(tape.program, is_primitive)
+            return envelopes(program, Precision(matmul_operands="tf32"), effort, 0)[0].sigma
+
+    together = sigma()
+    monkeypatch.setattr(stacked, "_MAX_STACKED", -1)
+    torch.testing.assert_close(together, sigma(), rtol=1e-5, atol=0)
+    assert name == "empty" or together.any()
