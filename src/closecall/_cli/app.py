@@ -10,6 +10,7 @@ import typer
 from .._report.outcome import Outcome
 from .streams import reserve_stdout, warn
 from .triage import triage
+from .usage import Command
 
 # No Rich markup, so that a user's text such as "x[bold]" is printed as it was typed.
 app = typer.Typer(
@@ -24,13 +25,13 @@ PrecisionOption = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="What a correct kernel may do: default, strict, tf32, cuda, tpu or auto."
-        " Names combine, as in cuda+tf32.",
+        help="The contract, which says what a correct kernel may do: default, strict (no step is"
+        " stored in 16 bits), tf32, cuda, tpu or auto. Names combine, as in cuda+tf32.",
     ),
 ]
 HtmlOption = Annotated[
     str | None,
-    typer.Option(metavar="FILE", help="Also write one page that maps the errors."),
+    typer.Option(metavar="FILE", help="Also write a web page that shows where the errors are."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -52,10 +53,13 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Rounding or bug? Verdicts for failing numerical tests of tensor kernels."""
+    """Rounding or bug? Verdicts for failing numerical tests of tensor kernels.
+
+    If you can run the failing test, start with: pytest --closecall
+    """
 
 
-@app.command()
+@app.command(cls=Command)
 def judge(
     actual: Annotated[
         str,
@@ -89,7 +93,7 @@ def judge(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Judge a saved output against its reference.
+    """Judge a saved output against the exact result of its reference.
 
     Exit status: 0 rounding; 1 any other verdict; 2 an unusable input; 3 an internal error.
     """
@@ -102,7 +106,7 @@ def judge(
     _run(work, as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def compare(
     actual: Annotated[
         str,
@@ -113,29 +117,32 @@ def compare(
         ),
     ],
     expected: Annotated[
-        str | None, typer.Argument(metavar="EXPECTED", help="What it should be.")
+        str | None,
+        typer.Argument(metavar="[EXPECTED]", help="What it should be, in any of those forms."),
     ] = None,
     dtype: Annotated[
         str | None,
         typer.Option(
             metavar="NAME",
-            help="Of raw bytes, such as float32, bfloat16 or float8_e4m3fn; and of bfloat16 or"
-            " float8 that was saved as integers.",
+            help="The type of the values in raw bytes, such as float32, bfloat16 or"
+            " float8_e4m3fn. Also for bfloat16 or float8 that was saved as integers.",
         ),
     ] = None,
     shape: Annotated[
         str | None,
         typer.Option(
             metavar="N,N,...",
-            help="Of raw bytes, in row-major order; one length may be -1. If left out, that of"
-            " the other side, or flat.",
+            help="The shape of raw bytes, in row-major order; one length may be -1. If left out,"
+            " they take the shape of the other side, or are flat.",
         ),
     ] = None,
     precision: PrecisionOption = None,
     html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare saved arrays, with no program to go by; or read a saved case.
+    """Compare saved arrays, or read a saved case.
+
+    With no program to go by, it finds patterns but can only guess how much rounding is due.
 
     Exit status: 0 all are rounding; 1 any other verdict; 2 an unusable input; 3 an internal error.
     """
@@ -155,10 +162,10 @@ def compare(
     _run(work, as_json, as_text)
 
 
-app.command()(triage)
+app.command(cls=Command)(triage)
 
 
-@app.command()
+@app.command(cls=Command)
 def locate(
     reference: Annotated[
         str,
@@ -185,7 +192,7 @@ def locate(
     ] = None,
     inputs: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="The model's arguments, as for judge."),
+        typer.Option(metavar="FILE", help="The model's arguments, as for closecall judge."),
     ] = None,
     precision: PrecisionOption = None,
     save: Annotated[
@@ -198,6 +205,8 @@ def locate(
     as_json: JsonOption = False,
 ) -> None:
     """Find the submodule and the op at which a model goes wrong.
+
+    Say what is under test with one of ACTUAL, --backend and --device.
 
     Exit status: 0 rounding; 1 any other verdict; 2 an unusable input; 3 an internal error.
     """

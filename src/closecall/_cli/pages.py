@@ -43,7 +43,7 @@ def _check(path: Path, inputs: Iterable[Path]) -> None:
     if not path.is_file():
         raise InputError(f"{path} is a folder or a device; give --html the name of a file")
     with path.open("rb") as file:
-        start = file.read(256).strip().lower()
+        start = file.read(256).strip().lower()  # room for blank lines before a tag
     if start and not start.startswith(_HTML):
         raise InputError(f"{path} is not a page, and was left as it is; give --html another name")
 

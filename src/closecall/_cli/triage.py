@@ -28,17 +28,20 @@ def triage(
     ] = None,
     cases: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Write a skip list of category,class,test lines."),
+        typer.Option(metavar="FILE", help="Write the failed tests as category,class,test lines."),
     ] = None,
     deselect: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Write a skip list for pytest @FILE."),
+        typer.Option(
+            metavar="FILE",
+            help="Write the arguments with which pytest @FILE skips the failed tests.",
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Sort the failures in logs into probable causes.
 
-    A FILE of - to write to is standard output, in place of the table.
+    It prints a table. To print one of the files below instead, give - as its name.
 
     Exit status: 0 no failure; 1 any failure (with --baseline, a new or worse one); 2 an unusable
     input; 3 an internal error.
