@@ -1,5 +1,6 @@
 import ast
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -117,3 +118,12 @@ def test_opinfo_and_compiled_tests_under_xdist(run_samples):
 def test_a_loop_keeps_only_what_its_last_comparison_needs(run_samples):
     run = run_samples("test_loop.py", "--closecall-memory=1.2")
     assert run.failures["test_loop"]["kind"] == "bug"
+
+
+@pytest.mark.skipif(find_spec("jax") is None, reason="JAX is not installed")
+def test_jax_arrays_and_comparisons(run_samples):
+    found = {
+        name: each["cause"] or each["kind"]
+        for name, each in run_samples("test_jax.py").failures.items()
+    }
+    assert found == {"test_matmul": "rounding", "test_gelu": "formula"}

@@ -1,10 +1,11 @@
-"""NumPy's assert_allclose and its relatives."""
+"""NumPy's assert_allclose and its relatives, and their namesakes in JAX."""
 
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ import numpy as np
 from .._patterns.shapes import wrong_shape
 from .._verdict import Finding
 from .listener import Listener
-from .patching import Function, rebind
+from .patching import Function, patch, rebind
 
 Given = dict[str, Any]  # a call's arguments by name
+Allows = Callable[[Given], Given]
 _MISMATCH = re.compile(r"(shapes|dtypes) .* mismatch")
 
 
@@ -31,7 +33,7 @@ def _exactly(given: Given) -> Given:
 
 
 # What each function allows. Those that count digits or ulp have no rtol and atol.
-_ALLOWS: dict[Function, Callable[[Given], Given]] = {
+_ALLOWS: dict[Function, Allows] = {
     **dict.fromkeys((np.testing.assert_allclose, np.allclose, np.isclose), _as_given),
     **dict.fromkeys(
         (np.testing.assert_array_almost_equal, np.testing.assert_almost_equal), _decimals
@@ -49,10 +51,15 @@ _ALLOWS: dict[Function, Callable[[Given], Given]] = {
 
 
 def install(stack: ExitStack, listener: Listener) -> None:
-    rebind(stack, {function: _listened_to(listener, function) for function in _ALLOWS})
+    # Not under its other names, by which JAX's own code calls it on values that are being traced.
+    if jax_numpy := sys.modules.get("jax.numpy"):
+        for namesake in (np.allclose, np.isclose, np.array_equal):
+            listened_to = partial(_listened_to, listener, _ALLOWS[namesake])
+            patch(stack, jax_numpy, namesake.__name__, listened_to)
+    rebind(stack, {each: _listened_to(listener, allows, each) for each, allows in _ALLOWS.items()})
 
 
-def _listened_to(listener: Listener, function: Function) -> Function:
+def _listened_to(listener: Listener, allows: Allows, function: Function) -> Function:
     signature, raises = inspect.signature(function), function.__name__.startswith("assert")
 
     def tell(args: Any, kwargs: Any, passed: Callable[[], bool], message: str = "") -> None:
@@ -69,7 +76,7 @@ def _listened_to(listener: Listener, function: Function) -> Function:
                 finding = wrong_shape(first.shape, second.shape) if is_shape else finding
                 listener.settled(finding, first, object())
             else:
-                how = _ALLOWS[function](bound.arguments)
+                how = allows(bound.arguments)
                 listener.compared((first, second), passed(), object() if raises else None, **how)
 
     @wraps(function)

@@ -44,8 +44,9 @@ def _approx(listener: Listener, equals: Function) -> Function:
             return equals(approx, actual)
         with listener.paused():
             result = equals(approx, actual)
-        rel = approx.rel or (_REL if approx.abs is None else 0.0)
-        _tell(listener, actual, approx.expected, bool(result), rel, approx.abs or _ABS)
+        rel = approx.rel if approx.rel is not None else _REL if approx.abs is None else 0.0
+        atol = _ABS if approx.abs is None else approx.abs
+        _tell(listener, actual, approx.expected, bool(result), rel, atol)
         return result
 
     return heard
@@ -63,8 +64,8 @@ def _almost_equal(listener: Listener, check: Function) -> Function:
             passed = True
         finally:
             if listener.is_listening:
-                atol = delta or 0.5 * 10.0 ** -(_PLACES if places is None else places)
-                _tell(listener, first, second, passed, 0.0, atol)
+                half_digit = 0.5 * 10.0 ** -(_PLACES if places is None else places)
+                _tell(listener, first, second, passed, 0.0, half_digit if delta is None else delta)
 
     return heard
 
