@@ -85,6 +85,13 @@ def test_a_bad_flag_is_refused_before_any_test_runs(run_samples, flag, words):
     assert run.status == pytest.ExitCode.USAGE_ERROR and words in run.output
 
 
+def test_a_setting_without_the_flag_is_refused_only_if_it_was_typed(run_samples):
+    run = run_samples("test_imports.py", "--closecall-precision=tf32", flagged=False)
+    assert run.status == pytest.ExitCode.USAGE_ERROR and "without --closecall" in run.output
+    configured = "-o", "addopts=--closecall-precision=tf32"
+    assert run_samples("test_imports.py", *configured, flagged=False).status == 0
+
+
 def test_a_report_that_cannot_be_written_leaves_the_status_alone(run_samples):
     run = run_samples("test_imports.py", "--closecall-json=pytest.ini/report.json")
     assert run.status == 0 and "report.json cannot be written" in run.output

@@ -13,7 +13,7 @@ import psutil
 from .. import _budget
 from .._budget import OverBudget
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05  # at some GB/s, memory grows by about 0.1 GB between two looks
 # Work that passes no checkpoint for this long after its budget is spent gets interrupted, and
 # what is unwinding gets as long to clean up.
 _GRACE_SECONDS = 2.0
