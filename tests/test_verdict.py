@@ -10,6 +10,7 @@ import pytest
 
 import closecall
 from closecall import Tolerance, Verdict, compare
+from closecall._verdict import Where
 
 ATTRIBUTES = "kind cause confidence where resolution tolerance precision summary evidence"
 
@@ -55,6 +56,17 @@ def test_a_report_gives_the_verdict_the_evidence_and_the_next_step(bug):
 def test_a_pass_says_how_small_a_fault_it_would_have_seen():
     ones = np.ones(4, np.float16)
     assert "default; a fault of 0.39% would have been seen" in str(compare(ones, ones))
+
+
+def test_a_report_calls_no_element_wrong_without_a_fault():
+    expected = np.random.default_rng(0).standard_normal((2, 4096), np.float32)
+    verdict = compare(expected[0] + 1e-4 * expected[1], expected[0])
+    assert verdict.kind == "undecided" and "elements mismatched" in str(verdict)
+
+
+def test_a_place_is_short_and_says_what_a_bare_number_is():
+    where = Where(module="1", op="gelu", file="/v/site-packages/torch/nn/act.py", line=8)
+    assert "module 1 gelu at torch/nn/act.py:8" in str(Verdict(kind="bug", where=where))
 
 
 def test_a_verdict_can_cross_to_another_process(bug):

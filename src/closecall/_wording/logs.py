@@ -230,7 +230,9 @@ def log_integer_ties(facts: Facts) -> Words:
 
 @topic
 def log_size_lead(facts: Facts) -> Words:
-    text = f"An error near {share(facts['relative'])} is the size of {_name(facts['format'])}"
+    text = (
+        f"A relative error near {share(facts['relative'])} is the size of {_name(facts['format'])}"
+    )
     if facts["format"] != "tf32":
         return Words(f"{text}: look for a cast, autocast, or a setting of matmul precision.")
     switch = 'PyTorch: torch.backends.fp32_precision = "ieee"'

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from .topics import Facts, Words, number, share, short_path, topic
+from .topics import BEYOND_MEASURE, Facts, Words, number, share, short_path, topic
 
 # The odds of a failure are estimated from one seed, so they are given in few and wide steps.
 _ALWAYS, _OFTEN, _SELDOM = 0.95, 0.095, 1e-3
@@ -18,7 +18,10 @@ def side_rows(evidence: Facts) -> Iterator[tuple[str, str]]:
     is_disputed = sides["expected"]["opaque"] and sides["expected"]["kind"] == "bug"
     standings = _DISPUTED if is_disputed else _STANDINGS if parting is None else {}
     for name, side in sides.items():
-        marks = [standings.get(side["kind"]), "opaque" if side["opaque"] else None]
+        marks = [
+            standings.get(side["kind"]),
+            "computed outside PyTorch" if side["opaque"] else None,
+        ]
         if parting and (at := parting.get(name)):
             marks.append(f"diverges at {at['op']}, {short_path(at['file'])}:{at['line']}")
         if side["error"] is not None:
@@ -31,9 +34,10 @@ def _distance(side: Facts, whose: str) -> str:
         return f"equals {whose} exact result"
     if not math.isfinite(side["error"]):
         return f"beyond measure from {whose} exact result"
-    text = f"{share(side['error'])} from {whose} exact result"
+    text = f"relative error {share(side['error'])}"
+    text += "" if whose == "the" else f" against {whose} exact result"
     # An unstable formula is within its own rounding; and some results allow no error at all.
-    is_telling = (1 if side["kind"] == "precision-loss" else 0) < side["rms_z"] < 1e30
+    is_telling = (1 if side["kind"] == "precision-loss" else 0) < side["rms_z"] < BEYOND_MEASURE
     return f"{text}, {number(side['rms_z'])} times typical rounding" if is_telling else text
 
 

@@ -5,11 +5,9 @@ from typing import Any
 
 from . import cases, cutting, locating, pairs
 from .gradients import on_its_side
-from .topics import TOPICS, Facts, Words, count, number, share, short_path
+from .topics import BEYOND_MEASURE, TOPICS, Facts, Words, count, fault, number, share, short_path
 
-_MAX_NOTES = 2
-# Ratios this large come from a NaN, or from an element that allows no error at all.
-_BEYOND_MEASURE = 1e30
+_MAX_NOTES = 2  # so that a report stays within about ten lines
 
 
 def _words(evidence: Facts, where: Facts | None) -> Words:
@@ -47,7 +45,7 @@ def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
         yield from cutting.part_rows(evidence)
     if "sides" in evidence:
         yield from pairs.side_rows(evidence)
-    yield "error", _error(evidence)
+    yield "error", _error(evidence, verdict["kind"])
     yield "worst", _worst(evidence.get("worst"))
     yield "contract", _contract(verdict)
     yield "tolerance", _tolerance(verdict["tolerance"])
@@ -70,21 +68,25 @@ def _place(where: Facts, noun: str) -> str:
     if where.get("ranges"):
         spans = (str(a) if a == b else f"{a}..{b}" for a, b in where["ranges"])
         parts.append(f"[{', '.join(spans)}]")
-    parts += [where[key] for key in ("module", "op") if where.get(key)]
+    if module := where.get("module"):  # in a Sequential its name is a bare number
+        parts.append(module if any(map(str.isalpha, module)) else f"module {module}")
+    if where.get("op"):
+        parts.append(where["op"])
     if where.get("file"):
         parts.append(f"at {short_path(where['file'])}:{where['line']}")
     return " ".join(parts)
 
 
-def _error(evidence: Facts) -> str:
+def _error(evidence: Facts, kind: str) -> str:
     parts = []
     if evidence.get("mismatched"):
-        parts.append(f"{evidence['mismatched']:,} of {count(evidence['total'], 'element')} wrong")
-    if 0 < (evidence.get("relative_error") or 0) < _BEYOND_MEASURE:
+        how = "wrong" if kind in ("bug", "precision-loss") else "mismatched"
+        parts.append(f"{evidence['mismatched']:,} of {count(evidence['total'], 'element')} {how}")
+    if 0 < (evidence.get("relative_error") or 0) < BEYOND_MEASURE:
         size = share(evidence["relative_error"])
         parts.append(f"{size}{'' if size.endswith('times') else ' of'} the result's norm")
-    if 0 < (evidence.get("rms_z") or 0) < _BEYOND_MEASURE:
-        parts.append(f"{number(evidence['rms_z'])} times what rounding may give (RMS)")
+    if 0 < (evidence.get("rms_z") or 0) < BEYOND_MEASURE:
+        parts.append(f"{number(evidence['rms_z'])} times typical rounding")
     return "; ".join(parts)
 
 
@@ -105,7 +107,7 @@ def _distinct(first: Any, second: Any) -> tuple[str, str]:
 def _contract(verdict: Facts) -> str | None:
     text: str | None = verdict["precision"]
     if verdict["kind"] == "rounding" and verdict["resolution"]:
-        return f"{text}; a fault of {share(verdict['resolution'])} would have been seen"
+        return f"{text}; {fault(verdict['resolution'])} would have been seen"
     return text
 
 
@@ -114,4 +116,4 @@ def _tolerance(tolerance: Facts | None) -> str | None:
         return None
     text = f"rtol={tolerance['rtol']:.2g}, atol={tolerance['atol']:.2g}"
     detects = tolerance["detects"]
-    return f"{text} (still fails a fault of {share(detects)})" if detects else text
+    return f"{text} (still fails {fault(detects)})" if detects else text

@@ -1,7 +1,7 @@
 """What the pytest plugin says about a second run, a gradient check and an audit."""
 
 from .pairs import present_row
-from .topics import Facts, Words, share, topic
+from .topics import Facts, Words, fault, topic
 
 # The analysis did not happen, so there is no more to say than one line.
 _ONE_LINE = (
@@ -109,5 +109,5 @@ def audit_remark(facts: Facts) -> str:
     )
     if facts["finding"] == "flaky":
         return f"{present_row(verdict['evidence']['present'])}.{advice}"
-    passes = "all zeros" if facts["zeros_pass"] else f"a fault of {share(facts['detects'])}"
+    passes = "all zeros" if facts["zeros_pass"] else fault(facts["detects"])
     return f"rtol={facts['rtol']:.2g}, atol={facts['atol']:.2g} would pass {passes}.{advice}"

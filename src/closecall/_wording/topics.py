@@ -1,6 +1,7 @@
 """The table of things that a verdict can say, and the small phrases that they share."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any, NamedTuple
 
 # A verdict's evidence, with its `Where` as a dict under "where".
 Facts = Mapping[str, Any]
+
+# Ratios this large come from a NaN, or from an element that allows no error at all.
+BEYOND_MEASURE = 1e30
 
 
 class Words(NamedTuple):
@@ -41,12 +45,20 @@ def share(value: float) -> str:
     return f"{number(value)} times" if 10 <= value < math.inf else number(value)
 
 
+def fault(size: float) -> str:
+    """A bare 2e-6 would be read as an absolute error, as `assert_close` prints them."""
+    text = share(size)
+    return f"a {'' if text.endswith(('%', 'times')) else 'relative '}fault of {text}"
+
+
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def short_path(file: str) -> str:
-    """From the working folder, if it lies under that."""
+    """From its package if it is installed, or from the working folder if it lies under that."""
+    if installed := re.search(r"[\\/](?:site|dist)-packages[\\/](.+)", file):
+        return installed[1]
     with suppress(ValueError, OSError):
         return str(Path(file).relative_to(Path.cwd()))
     return file
