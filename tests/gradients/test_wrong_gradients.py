@@ -27,6 +27,12 @@ def test_the_pattern_and_the_input_are_named(change, cause):
     assert verdict.where.output == 1
 
 
+def test_a_large_gradient_with_no_pattern_is_told_how_far_off_it_is():
+    sine = opaque(np.sin, lambda x, grad: grad * (np.cos(x) + 0.01 * np.cos(3 * x)))
+    verdict = judge_gradients(sine, variable(2000))
+    assert verdict.kind == "bug" and 0.003 < verdict.evidence["relative_error"] < 0.03
+
+
 def test_a_missing_conjugate():
     square = opaque(np.square, lambda z, grad: 2 * z * grad)
     verdict = judge_gradients(square, variable(6, dtype=torch.complex128))

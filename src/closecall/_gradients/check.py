@@ -13,7 +13,7 @@ from .draws import Draws
 from .inquiry import Inquiry
 from .levels import Level
 from .manners import bad_manners
-from .probes import Probe, only
+from .probes import Probe
 from .repeats import Repeats
 from .space import Space, part_of
 from .survey import BLUNT_RESOLUTION, Survey
@@ -142,7 +142,7 @@ class Check:
         self, survey: Survey, probe: Probe, nearby: Tensor, passes_there: bool, step: float
     ) -> Finding:
         def has_kink(span: range) -> bool:
-            found = survey.prober.slope(only(probe.direction, span), probe.noise)
+            _, found = survey.prober.slope_within(probe, span)
             return bool(found.is_kinked.any())
 
         at = bisect(probe.span, lambda left, right: left if has_kink(left) else right)

@@ -48,15 +48,17 @@ class Culprit:
         self.slot, self.span = inputs.owner(moved[worst].start)
 
     def _read(self, direction: Tensor, *weightings: Tensor) -> list[Reading]:
-        prober = self.prober
-        found = prober.slope(direction, self.probe.noise)
-        for weights in weightings if prober.level.is_reverse else ():
-            if id(weights) not in self._claims:
-                self._claims[id(weights)] = prober.claims(prober.x, weights)
-        return [prober.read(direction, found, w, claim=self._claims.get(id(w))) for w in weightings]
+        found = self.prober.slope(direction, self.probe.noise)
+        return [self.prober.read(direction, found, w, claim=self._claim(w)) for w in weightings]
+
+    def _claim(self, weights: Tensor) -> Tensor | None:
+        """A reverse-mode claim serves every direction, so it is worked out once."""
+        if self.prober.level.is_reverse and id(weights) not in self._claims:
+            self._claims[id(weights)] = self.prober.claims(self.prober.x, weights)
+        return self._claims.get(id(weights))
 
     def _excess(self, span: range) -> float:
-        return self._read(only(self.probe.direction, span), self.weights)[0].excess
+        return self.prober.excess_within(self.probe, span, self._claim(self.weights))
 
     def finding(self) -> Finding:
         is_whole = len(self.span) <= _MAX_WHOLE
@@ -69,7 +71,10 @@ class Culprit:
         if not is_whole:
             pattern = pattern or self._place(elements, difference)
             ranges = _ranges(self.slot, elements[0], elements[-1])
-            figures = {"worst": figures["worst"], "sampled": len(elements)}
+            # Only a sample of the whole gradient says how far off that is.
+            is_fair = not self._is_spot_check and self._fails_all_over
+            kept = ("worst", "relative_error") if is_fair else ("worst",)
+            figures = {name: figures[name] for name in kept} | {"sampled": len(elements)}
             if worst := figures["worst"]:
                 worst["index"] = index_in(self.slot, elements[worst["index"][0]] * self.slot.parts)
         facts: dict[str, Any] = {"input": self.slot.name, **figures}
@@ -153,8 +158,7 @@ class Culprit:
         prober = self.prober
         if len(self.span) != prober.level.outputs.size or not prober.level.is_reverse:
             return None
-        direction = only(self.probe.direction, self.span)
-        found = prober.slope(direction, self.probe.noise)
+        direction, found = prober.slope_within(self.probe, self.span)
         claim = part_of(prober.claims(prober.x, part_of(direction, self.span)), self.span)
         allowed = _SIGMAS_PER_BAR * (found.error + prober.claim_error * rms(claim))
         is_sharp = norm(allowed) < _SHARP * norm(found.value)

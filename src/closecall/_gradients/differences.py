@@ -29,6 +29,8 @@ _STEADY = 1.5
 _STEEP_CHANGE = 0.5
 # A jump's gap falls as the step grows, as noise does, so it must stand far clearer of that.
 _KINK_NOISES, _JUMP_NOISES = 2.0, 30.0
+# A step across a kink leaves half its gap as an error, so one with a quarter of that was clear.
+_CLEAR_OF_KINK = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ def slope(path: Path, centre: Tensor, sigma: Tensor, format: Format) -> Slope:
 
 def _is_steep(left: Tensor, centre: Tensor, right: Tensor) -> Tensor:
     """Even the shortest step that 16 bits allow may reach across a pole."""
-    size = centre.abs().clamp_min(rms(finite(centre.abs().clamp_max(centre.abs().median() * 4))))
+    ordinary = centre.abs().clamp_max(4 * centre.abs().median())  # 2.7 sigma, if Gaussian
+    size = centre.abs().clamp_min(rms(finite(ordinary)))
     return (right - centre).abs().maximum((left - centre).abs()) > _STEEP_CHANGE * size
 
 
@@ -111,9 +114,10 @@ class _Best:
             noise = first.noise * ratio**2 / (ratio**2 - 1)
             self._consider(earlier, noise + (later - earlier).abs() / ratio + excess / 2)
         # A kink that the shorter steps stayed clear of is none of this point's concern.
-        is_here = is_kink & (self.error > gap / 8)
+        is_here = is_kink & (self.error > gap * _CLEAR_OF_KINK)
         self.is_kinked |= is_here
         self.error = torch.where(is_here, self.error.maximum(gap), self.error)
+        # Truncation after extrapolating grows with the fourth power of the step.
         is_spent = (self.error >= before) & (change.abs() > ratio**4 * self.error)
         self._is_open &= ~is_kink & ~is_spent
         return bool((self._is_open & ~self.is_still).any() or self.is_still.all())

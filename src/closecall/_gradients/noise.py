@@ -19,7 +19,7 @@ Path = Callable[[float], Tensor]
 
 # Uneven, so that they cannot keep step with a grid, and clear of a kink at the point itself.
 _NODES = (0.07, 0.181, 0.313, 0.409, 0.557, 0.641, 0.773, 0.907, 1.0)
-_DEGREE = 3
+_DEGREE = 3  # which leaves five degrees of freedom for the noise
 # A span of eps^0.55 holds 9 steps of bfloat16 and more of the others, and a cubic follows a
 # smooth function across it to far under one step.
 _SPAN_POWER = 0.55
@@ -108,7 +108,7 @@ def staircase(path: Path, own: Format) -> tuple[Format, Noise] | None:
     for coarse in (FLOAT32, BFLOAT16):
         if coarse.eps <= own.eps:
             continue
-        span = span_for(coarse) * 4
+        span = span_for(coarse) * 4  # so that there are still steps in the shorter span below
         noise = measure(path, span)
         if (format := narrower_format(noise, own)) is not None:
             is_flat = measure(path, span / _SHORTER).share * _PLATEAU > noise.share

@@ -109,6 +109,15 @@ class Prober:
     def slope(self, direction: Tensor, noise: Noise) -> Slope:
         return slope(self.path(direction), self.centre, noise.sigma, self.value_format)
 
+    def slope_within(self, probe: Probe, span: range) -> tuple[Tensor, Slope]:
+        """A probe's direction with only these inputs moving, and the slope along that."""
+        direction = only(probe.direction, span)
+        return direction, self.slope(direction, probe.noise)
+
+    def excess_within(self, probe: Probe, span: range, claim: Tensor | None = None) -> float:
+        """How much of a probe's worst mismatch these inputs show on their own."""
+        return self.read(*self.slope_within(probe, span), probe.worst.weights, claim=claim).excess
+
     def probe(self, span: range, direction: Tensor) -> Probe:
         noise = measure(self.path(direction), max(span_for(self.value_format), self.noise_span))
         found = self.slope(direction, noise)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._formats import FLOAT32, FLOAT64
 from .._rounding.noise import finite
 from .culprit import bisect
-from .probes import Probe, Prober, Reading, only
+from .probes import Probe, Prober, Reading
 from .space import Space, norm, part_of
 
 # Tensors are moved apart, so that a large gradient cannot drown a small one; but no more than
@@ -97,11 +97,7 @@ def _probes(prober: Prober, span: range, done: list[Probe]) -> Iterator[Callable
 
 
 def _worst_element(prober: Prober, probe: Probe) -> range:
-    def excess(span: range) -> float:
-        direction = only(probe.direction, span)
-        found = prober.slope(direction, probe.noise)
-        return prober.read(direction, found, probe.worst.weights).excess
-
+    excess = partial(prober.excess_within, probe)
     at = bisect(probe.span, lambda *halves: max(halves, key=excess))
     return range(at, at + 1)
 
