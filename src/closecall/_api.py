@@ -31,7 +31,7 @@ def judge(
         actual: The output under test: a tensor, a NumPy or JAX array, or nested tuples, lists
             and dicts of them. Or a callable, which is run a few times on copies of `args`.
         reference: An ordinary PyTorch function or Module, in the dtypes that you have.
-        args: Its arguments. A bare tensor is one argument.
+        args: Its arguments, which a callable `actual` gets too. A bare tensor is one argument.
         kwargs: Its keyword arguments.
         precision: What a correct kernel may do: a `Precision`, or a name such as "tf32".
         seed: Seeds the random generators for each call, and the simulated rounding.
@@ -41,11 +41,7 @@ def judge(
         InputError: An argument cannot be used, or a callable raised.
     """
     request = _precision.parse(precision)
-    if not callable(reference):
-        raise InputError(
-            f"reference must be a function or a Module, not {type(reference).__name__};"
-            " to check two arrays against each other, use closecall.compare"
-        )
+    _check_callable(reference, "reference", "; for two arrays, use closecall.compare")
     call = _call(reference, args, kwargs, seed)
     if save is not None:
         from ._cases import check_free
@@ -95,10 +91,7 @@ def tolerance(
         InputError: An argument cannot be used, or the reference raised or cannot be replayed.
     """
     request = _precision.parse(precision)
-    if not callable(reference):
-        raise InputError(
-            f"reference must be a function or a Module, not {type(reference).__name__}"
-        )
+    _check_callable(reference, "reference")
     call = _call(reference, args, kwargs, seed)
     from ._judging.judge import tolerance as run
 
@@ -129,8 +122,7 @@ def judge_gradients(
         InputError: Nothing requires grad, `fn` raised, or it has no derivative in these modes.
     """
     request = _precision.parse(precision)
-    if not callable(fn):
-        raise InputError(f"fn must be a function or a Module, not {type(fn).__name__}")
+    _check_callable(fn, "fn")
     chosen = tuple(modes) if isinstance(modes, list | tuple) else (modes,)
     if not 1 <= len(chosen) <= 3 or any(mode not in ("reverse", "forward") for mode in chosen):
         raise InputError(
@@ -191,10 +183,7 @@ def locate(
         InputError: An argument cannot be used, a model raised, or the models do not match.
     """
     request = _precision.parse(precision)
-    if not callable(reference):
-        raise InputError(
-            f"reference must be a function or a Module, not {type(reference).__name__}"
-        )
+    _check_callable(reference, "reference")
     call = _call(reference, args, kwargs, seed)
     from ._cases import check_free
     from ._locating.locate import locate as run
@@ -214,6 +203,11 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any, seed: int) -> "C
 
     args = tuple(args) if isinstance(args, list | tuple) else (args,)
     return Call(function, args, dict(kwargs or {}), seed)
+
+
+def _check_callable(given: object, name: str, hint: str = "") -> None:
+    if not callable(given):
+        raise InputError(f"{name} must be a function or a Module, not {type(given).__name__}{hint}")
 
 
 def _check_detect(detect: float | None) -> None:

@@ -8,6 +8,8 @@ _MAX_LENGTH = 200  # two lines of a terminal
 class InputError(ValueError):
     """An argument or a file cannot be used. The message names the cause."""
 
+    __module__ = "closecall"  # so that a traceback shows the name to catch it by
+
 
 class CannotFollow(Exception):
     """The reference is sound, but it cannot be recorded or replayed: `undecided`."""

@@ -74,6 +74,7 @@ class Draft:
 def parts_of(line: str, is_marked: bool) -> Iterator[tuple[Stage | None, str]]:
     """The line cut before each part of a message; the text before the first has no stage."""
     stage, start = None, 0
+    # Only a line's start says what it is; one of 400 characters is several lines, joined.
     if _HINT.search(line) and (is_marked or not _NOT_RAISED.search(line[:200]) or len(line) > 400):
         for found in _PARTS.finditer(line):
             if found.lastgroup != "EXCEPTION" or _is_raised(found):

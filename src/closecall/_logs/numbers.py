@@ -44,7 +44,7 @@ def _half_last_place(text: str) -> float:
     if not found:
         return 0.5
     place = int(found[2] or found[3] or 0) - len(found[1] or "")
-    return 0.5 * 10.0 ** min(place, 300)
+    return 0.5 * 10.0 ** min(place, 300)  # a larger power may overflow
 
 
 @dataclass(frozen=True)

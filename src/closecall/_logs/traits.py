@@ -33,7 +33,7 @@ _ON_DEVICE = re.compile(rf"(.+)_(?:{DEVICES})(?:_(?:b?float|complex|u?int|bool|e
 _NAMESPACES = re.compile(
     r"^(_refs_)?(nn_functional|nn|linalg|fft|special|masked|signal_windows|sparse)_"
 )
-_MAX_NAME = 300
+_MAX_NAME = 300  # characters; what follows in a longer name is its parameters
 _NOT_IN_A_NAMESPACE = ("masked_fill", "masked_scatter", "masked_select")
 
 

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from .._formats import FLOAT64, Format, coarsest, format_of
+from .._hypotheses.case import torch_dtype
 from .._tape.lower import rewrite
 from .._tape.program import Node, Program, Value
 from .graph import cast, ends_of, narrows
@@ -52,7 +51,7 @@ def without_losses(program: Program, casts: Casts, against: Format) -> Program:
 
 def with_inputs_cast(program: Program, format: Format) -> Program:
     """The program for a kernel that was given the same inputs in a narrower dtype."""
-    narrow: torch.dtype = getattr(torch, format.name)
+    narrow = torch_dtype(format)
     inputs = (leaf for leaf in program.leaves if leaf.role == "input")
     wide = (v for v in inputs if v.dtype.is_floating_point and v.dtype.itemsize > narrow.itemsize)
     moved: dict[Value, Value] = {leaf: cast(cast(leaf, narrow), leaf.dtype) for leaf in wide}

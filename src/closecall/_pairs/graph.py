@@ -59,5 +59,5 @@ def values_of(program: Program) -> set[Value]:
 
 
 def is_inexact(number: object) -> bool:
-    """Counts, and fractions such as 0.5, are written exactly."""
+    """Counts, and fractions such as 0.5 down to 1/256, are written exactly."""
     return isinstance(number, float) and math.isfinite(number) and number * 2**8 % 1 != 0

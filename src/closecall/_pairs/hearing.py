@@ -18,7 +18,7 @@ from .casts import Casts, with_inputs_cast, without_losses
 from .comparison import History
 from .sides import Side
 
-SEED = 0
+SEED = 0  # of the simulated rounding, so that a failure always gets the same verdict
 
 
 @dataclass(frozen=True)

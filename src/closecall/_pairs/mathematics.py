@@ -116,8 +116,9 @@ def _matched(own: dict[Value, _Sums], others: dict[Value, _Sums], closeness: flo
 
     def has_twin(sums: _Sums) -> bool:
         low, high = (bisect.bisect(squares, sums.squares * (1 + s * closeness)) for s in (-1, 1))
+        reach = 4 * _PHASE * sums.size**0.5  # four sigma of a sum of that many such moves
         return any(
-            each.size == sums.size and abs(each.waves - sums.waves) <= 4 * _PHASE * sums.size**0.5
+            each.size == sums.size and abs(each.waves - sums.waves) <= reach
             for each in ordered[low:high]
         )
 

@@ -24,6 +24,8 @@ _LOSSY_EXCESS = 2.0
 _MIN_DIGITS = 3
 # Fewer values than this can all end at the same decimal by chance.
 _TELLING_VALUES = 8
+# In eps: how far the run whose values were printed may have been from this one.
+_OWN_ROUNDINGS = 4
 
 
 def judge_opaque(
@@ -109,9 +111,10 @@ def _too_few_digits(golden: Side, home: Side) -> Finding | None:
     if not largest:
         return None
     first = _MIN_DIGITS - 1 - math.floor(math.log10(largest))
-    for decimals in range(max(first, 1), math.floor(-math.log10(4 * format.eps * largest)) + 1):
+    noise = _OWN_ROUNDINGS * format.eps * largest
+    for decimals in range(max(first, 1), math.floor(-math.log10(noise)) + 1):
         if (values.round(decimals=decimals) - values).abs().max() <= golden.format.eps * largest:
-            reach = 0.5 * 10.0**-decimals + 4 * format.eps * largest
+            reach = 0.5 * 10.0**-decimals + noise
             if not (home.tensor - values).abs().max() <= reach:
                 return None
             kind = "rounding" if len(values.unique()) >= _TELLING_VALUES else "undecided"

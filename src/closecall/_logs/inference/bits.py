@@ -27,6 +27,7 @@ def steps_of(value: float | None) -> Steps | None:
         return None
     exact = _exact_steps(abs(value))
     slack = min(getattr(value, "slack", 0.0) / abs(value), _MAX_RELATIVE_SLACK)
+    # Printed to float64's last digits, or short enough for float32: then nothing was cut off.
     if slack < 2.0**-50 or exact.amount < 2**24:
         return exact
     fraction, exponent = math.frexp(abs(value))

@@ -2,6 +2,7 @@
 
 The largest relative error says nothing alone, since some result is always near zero. What counts
 is the error beside a typical result: from printed values, or from the largest error's last bit.
+The fractions of the limits below were fitted to benchmarks/triage_verdicts.py.
 """
 
 from ..._formats import BFLOAT16, FLOAT16, FLOAT32
@@ -19,6 +20,7 @@ _NEARLY_ALL = 0.9
 _OVER_ATOL, _RESIDUE = 20, 1e-3  # smaller results may be what cancellation leaves
 # Under a looser rtol only results near zero fail, so the worst of them is no typical one.
 _TIGHT_RTOL = 2e-3
+_LOOSE_RTOL = 1e-2  # over one ulp of bfloat16, so rounding does not fail nearly all elements
 
 
 def gross(measures: Measures) -> Finding | None:
@@ -50,7 +52,7 @@ def _by_figures(measures: Measures, largest: float, share: float) -> bool:
         return False
     is_many = (measures.total or 0) >= MANY_ELEMENTS
     is_nearly_all = is_many and share >= _NEARLY_ALL
-    if is_nearly_all and (measures.rtol or 0) >= 1e-2 and largest >= _ABSOLUTE / 4:
+    if is_nearly_all and (measures.rtol or 0) >= _LOOSE_RTOL and largest >= _ABSOLUTE / 4:
         return True  # nine in ten are off by over 1%: the typical one, by ten times that
     is_large = largest >= _ABSOLUTE and relative >= _RELATIVE and share >= _SHARE
     worst = _share_of_its_element(measures, largest)

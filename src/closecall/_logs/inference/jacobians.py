@@ -14,6 +14,7 @@ _ATOL, _RTOL = 1e-5, 1e-3  # gradcheck's defaults
 # A function that jumps by d gives d / (2 step). From 1e-2 / step on, and a thousand times any
 # analytical entry, that is no slope.
 _JUMP, _JUMP_OVER_SLOPE = 1e-2, 1e3
+_WHOLE = 1e-3  # a number printed with four decimals is this near to the whole one that it is
 _FINGERPRINT_CHANCE = 1e-3  # that values lie on a grid by accident
 # Each of two results is up to a few roundings off, and a sum's terms may be coarser than it.
 _GRID_ERRORS = 4
@@ -84,7 +85,7 @@ def _jump(pairs: Sequence[Pair], step: float) -> Finding | None:
         return None
     jumps = [each for each in sizes if each * step >= _JUMP]
     # Floor, argmax or a coin has no slope, and jumps by whole numbers.
-    is_stepwise = all(abs(math.remainder(each * step * 2, 1)) < 1e-3 for each in jumps)
+    is_stepwise = all(abs(math.remainder(each * step * 2, 1)) < _WHOLE for each in jumps)
     if slope == 0 and not is_stepwise and len(jumps) > len(pairs) / 2 > 1:
         return Finding("bug", "zero-gradient", "log_zero_gradient", {"jumps": True})
     # A threshold is crossed by moving the few inputs near it; new draws move every result.

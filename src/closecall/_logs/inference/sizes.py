@@ -1,4 +1,7 @@
-"""Verdicts from the size of an error. None is more than likely: a bug can have any size."""
+"""Verdicts from the size of an error. None is more than likely: a bug can have any size.
+
+The powers of two beside a format's unit are margins, fitted to benchmarks/triage_verdicts.py.
+"""
 
 import math
 from typing import Any
@@ -34,7 +37,7 @@ def integers(measures: Measures) -> Finding | None:
         return None
     is_quantised = measures.dtype in ("int8", "uint8")
     is_rare = (measures.share or 1.0) <= _FEW
-    if is_rare or (is_quantised and measures.max_abs <= 1.5):
+    if is_rare or (is_quantised and measures.max_abs < 2):  # one level apart
         facts = {"symptom": "a few integers differ", "largest": round(measures.max_abs)}
         return Finding("undecided", None, "log_integer_ties", facts)
     return Finding("bug", None, "log_integers", {"largest": round(measures.max_abs)})

@@ -85,4 +85,4 @@ def _side(label: re.Pattern[str], text: str) -> Values | None:
     if re.match(NUMBER, rest):
         return scalar(rest.partition(" ")[0])
     asked = re.search(_DECIMALS, text)  # assert_almost_equal prints as many as it checked
-    return values_at(rest, decimals=int(asked[1]) if asked else 6)
+    return values_at(rest, decimals=int(asked[1]) if asked else 6)  # NumPy's default
