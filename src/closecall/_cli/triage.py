@@ -48,8 +48,8 @@ def triage(
     """
     # Triage makes many small objects and no cycles; looking for some takes a tenth of its time.
     gc.set_threshold(100_000)
-    from .triage_run import Request, run
+    from .reports import Reports
+    from .triage_run import run
 
     files = {"markdown": markdown, "cases": cases, "deselect": deselect}
-    wanted = {option: file for option, file in files.items() if file is not None}
-    raise typer.Exit(run(Request(logs or [], baseline, wanted, as_json)))
+    raise typer.Exit(run(logs or [], Reports.of("triage", baseline, as_json, **files)))

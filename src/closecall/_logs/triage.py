@@ -10,6 +10,8 @@ from .._report.entry import Entry
 from .._report.grouping import SHARED_WITH_CPU, group, severity
 from .._report.identity import Identity
 from .._report.outcome import Outcome
+from .._report.overrides import overrides
+from .._report.root_causes import with_root_causes
 from .._report.sharing import mark_shared_with_cpu
 from .entries import entries_of
 from .merging import distinct
@@ -24,7 +26,13 @@ def triage(given: list[str], outcome: Outcome, skip: Collection[Path] = ()) -> l
     inferred = _not_among(entries_of(distinct(reading.sightings)), earlier)
     entries = earlier + inferred
     marked = mark_shared_with_cpu(entries)
-    outcome.entries, outcome.groups = group(list(map(_regrouped, entries, marked)))
+    outcome.entries, outcome.groups = group(
+        with_root_causes(list(map(_regrouped, entries, marked)))
+    )
+    if sweeps := [result.left_out for result in reading.results if result.left_out is not None]:
+        by_test = {each["test"]: each for left_out in sweeps for each in left_out}
+        outcome.left_out = [by_test[test] for test in sorted(by_test)]
+        outcome.overrides = overrides(outcome.entries)
     for result in reading.results:
         outcome.audit += [each for each in result.audit if each not in outcome.audit]
         outcome.problems += result.problems  # so a merged result is no cleaner than its parts

@@ -9,6 +9,7 @@ from .baseline import CHANGE, is_news
 from .entry import Entry
 from .grouping import members_of, severity
 from .outcome import Outcome
+from .root_causes import is_swept
 from .writing import printable
 
 # Rows of a verdict's report that add nothing to a group's.
@@ -31,6 +32,7 @@ class Digest:
     headline: str
     sections: list[Section]
     fixed: list[str]
+    coverage: list[str]  # of a sweep: what passed, and what was not judged
 
 
 def digest(outcome: Outcome) -> Digest:
@@ -41,7 +43,24 @@ def digest(outcome: Outcome) -> Digest:
         _section(name, members) for name, members in groups.items() if any(map(is_news, members))
     ]
     fixed = [printable(test) for test in outcome.fixed or ()]
-    return Digest(_headline(failures, len(groups), outcome), sections, fixed)
+    return Digest(_headline(failures, len(groups), outcome), sections, fixed, _coverage(outcome))
+
+
+def _coverage(outcome: Outcome) -> list[str]:
+    if outcome.left_out is None:
+        return []
+    swept = list(filter(is_swept, outcome.entries))
+    ops, passed = len({entry.op for entry in swept}), sum(not entry.is_failure for entry in swept)
+    lines = [f"Judged {count(len(swept), 'sample')} of {count(ops, 'op')}; {passed:,} rounding."]
+    if reasons := Counter(each["reason"] for each in outcome.left_out):
+        told = "; ".join(f"{reason} ({amount:,})" for reason, amount in reasons.most_common())
+        lines.append(printable(f"Left out: {told}."))
+    if needed := len({(each["op"], each["dtype"]) for each in outcome.overrides or ()}):
+        lines.append(
+            f"Right, but too noisy for assert_close's default tolerance: {count(needed, 'op')}."
+            " --overrides FILE gives theirs."
+        )
+    return lines
 
 
 def _headline(failures: list[Entry], groups: int, outcome: Outcome) -> str:
@@ -61,6 +80,11 @@ def _headline(failures: list[Entry], groups: int, outcome: Outcome) -> str:
 def _section(name: str, members: list[Entry]) -> Section:
     verdict = members[0].verdict
     rows = _rows(verdict)
+    if is_swept(first := members[0]):
+        given = {"sample": f"{first.test}: {first.extras.get('arguments')}"}
+        given["alone"] = str(first.extras.get("command"))
+        at = next((at for at, (label, _) in enumerate(rows) if label == "next"), len(rows))
+        rows[at:at] = [(label, printable(text)) for label, text in given.items()]
     if log := verdict.evidence.get("log"):
         rows.append(("log", printable(str(log))))
     tests = [_label(entry) for entry in members if is_news(entry)]

@@ -22,6 +22,7 @@ WORST_FIRST = (
     "rounding",
 )
 SHARED_WITH_CPU = "shared_with_cpu"  # the key in an entry's extras
+PRIMITIVES = "primitives"  # likewise: the ATen ops of a sweep's sample
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,10 @@ def members_of(entries: list[Entry]) -> dict[str, list[Entry]]:
     return {name: members[name] for name in sorted(members, key=rank)}
 
 
-def _weight(entry: Entry) -> tuple[bool, int, bool]:
-    verdict = entry.verdict
-    return _leader(entry) is not None, severity(verdict.kind), verdict.confidence != "firm"
+def _weight(entry: Entry) -> tuple[bool, int, bool, int]:
+    verdict, primitives = entry.verdict, entry.extras.get(PRIMITIVES)
+    parts = len(primitives) if isinstance(primitives, list) else 0  # the plainest case first
+    return _leader(entry) is not None, severity(verdict.kind), verdict.confidence != "firm", parts
 
 
 def _summed_up(name: str, members: list[Entry]) -> Group:
@@ -92,9 +94,12 @@ def _is_shared(entry: Entry) -> bool:
 
 
 def _name(entry: Entry) -> str:
-    verdict = entry.verdict
-    name = verdict.kind + (f", {verdict.cause}" if verdict.cause else "")
-    if subject := _subject(entry):
+    return group_name(entry, _subject(entry), entry.verdict.cause)
+
+
+def group_name(entry: Entry, subject: str | None, cause: str | None) -> str:
+    name = entry.verdict.kind + (f", {cause}" if cause else "")
+    if subject:
         name += f": {subject}"
     return f"{name} (the CPU fails too)" if _is_shared(entry) else name
 

@@ -14,9 +14,9 @@ _MAX_LENGTH = 60_000  # GitHub takes 65,536 characters in an issue
 _MAX_ROWS, _MAX_TESTS = 100, 50
 
 
-def as_markdown(digest: Digest, remarks: Iterable[str] = ()) -> str:
+def as_markdown(digest: Digest, remarks: Iterable[str] = (), command: str = "triage") -> str:
     """`remarks` are warnings and problems, which a reader of the page must see too."""
-    parts = ["## closecall triage", _escaped(digest.headline)]
+    parts = [f"## closecall {command}", *map(_escaped, (digest.headline, *digest.coverage))]
     if told := [printable(remark) for remark in remarks]:
         parts += ["**Not everything could be used:**", _block(_first(told))]
     if digest.sections:

@@ -30,6 +30,9 @@ class Outcome:
     groups: list[Group] = field(default_factory=list)
     audit: list[dict[str, Any]] = field(default_factory=list)
     fixed: list[str] | None = None  # against a baseline: its failing tests that no longer are
+    # Of a sweep: each sample that had no answer to judge by, and the tolerances that ops need.
+    left_out: list[dict[str, str]] | None = None
+    overrides: list[dict[str, Any]] | None = None
 
     @contextmanager
     def using(self, given: object) -> Iterator[None]:
@@ -60,6 +63,7 @@ class Outcome:
         return "".join(f"{entry.verdict}\n" for entry in self.entries)
 
     def as_json(self) -> str:
+        optional = {"fixed": self.fixed, "left_out": self.left_out, "overrides": self.overrides}
         report = {
             "format_version": FORMAT_VERSION,
             "failures": [entry.to_dict() for entry in self.entries if entry.is_failure],
@@ -67,6 +71,6 @@ class Outcome:
             "groups": [group.to_dict() for group in self.groups],
             "audit": plain(self.audit),
             "problems": [asdict(problem) for problem in self.problems],
-            **({} if self.fixed is None else {"fixed": self.fixed}),
+            **{key: plain(value) for key, value in optional.items() if value is not None},
         }
         return json.dumps(report, indent=2, allow_nan=False) + "\n"

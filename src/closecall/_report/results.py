@@ -34,7 +34,13 @@ def parse_result(text: str) -> Outcome:
         entries = [_entry(each, failed=True) for each in report["failures"]]
         entries += [_entry(each, failed=False) for each in report.get("passed", [])]
         problems = [Problem(each["input"], each["message"]) for each in report.get("problems", [])]
-        return Outcome(entries, problems, audit=[dict(each) for each in report.get("audit", [])])
+        outcome = Outcome(entries, problems, audit=[dict(each) for each in report.get("audit", [])])
+        if "left_out" in report:
+            keys = ("test", "reason")
+            outcome.left_out = [
+                {key: str(each[key]) for key in keys} for each in report["left_out"]
+            ]
+        return outcome
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"is a damaged result of closecall ({describe(error)})") from error
 

@@ -5,6 +5,7 @@ from .grouping import members_of
 from .identity import Identity
 
 _CATEGORY = "op_ut"  # torch-xpu-ops's name for its operator tests, where this list comes from
+STANDS_FOR = "pytorch_test"  # in the extras of a sweep's failure: the test to skip for it
 
 
 def case_list(entries: list[Entry]) -> tuple[str, list[str]]:
@@ -34,7 +35,9 @@ def deselect_list(entries: list[Entry]) -> tuple[str, list[str]]:
 
 def _failing(entries: list[Entry]) -> list[tuple[Entry, Identity]]:
     failing = (entry for members in members_of(entries).values() for entry in members)
-    return [(entry, Identity.parse(entry.test)) for entry in failing]
+    return [
+        (entry, Identity.parse(str(entry.extras.get(STANDS_FOR, entry.test)))) for entry in failing
+    ]
 
 
 def _text(lines: list[str]) -> str:

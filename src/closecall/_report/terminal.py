@@ -18,6 +18,7 @@ def as_table(digest: Digest) -> str:
 
 def _lines(digest: Digest) -> Iterator[str]:
     yield digest.headline
+    yield from digest.coverage
     sections = digest.sections
     if len(sections) > 1:
         yield f"\n{'#':>3}  {'tests':>6}  {'confidence':10}  group"

@@ -1,10 +1,11 @@
-"""`closecall triage`: the table, and the files that were asked for."""
+"""`triage` and `sweep`: the table, and the files that were asked for."""
 
 from pathlib import Path
 
 from .._report.digest import digest
 from .._report.markdown import as_markdown
 from .._report.outcome import Outcome
+from .._report.overrides import override_list
 from .._report.skip_lists import case_list, deselect_list
 from .._report.terminal import as_table
 from .._report.writing import STDOUT, write_whole
@@ -14,7 +15,7 @@ from .._wording.topics import count
 _LISTS = {"cases": (case_list, "class"), "deselect": (deselect_list, "file")}
 
 
-def write(files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
+def write(command: str, files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
     """Write the files, and return the text for standard output."""
     texts = {}
     for option, (lister, lacking) in _LISTS.items():
@@ -23,10 +24,12 @@ def write(files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
             if left_out:
                 tests = f"{count(len(left_out), 'test')} whose {lacking} is not in the logs"
                 warnings.append(f"--{option} leaves out {tests}, such as {left_out[0]}")
+    if "overrides" in files:
+        texts["overrides"] = override_list(outcome.entries)
     told = digest(outcome)
     if "markdown" in files:
         remarks = [*(problem.message for problem in outcome.problems), *warnings]
-        texts["markdown"] = as_markdown(told, remarks)
+        texts["markdown"] = as_markdown(told, remarks, command)
     table = as_table(told)
     for option, file in files.items():
         if file == STDOUT:

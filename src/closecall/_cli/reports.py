@@ -1,0 +1,84 @@
+"""What `triage` and `sweep` do with their failures: baseline, table, files and exit status."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._errors import InputError
+from .._logs.reading import read_result
+from .._report.baseline import CHANGE, against_baseline
+from .._report.outcome import Outcome
+from .._report.writing import STDOUT
+from .streams import reserve_stdout, warn
+
+# Fills the outcome, and returns warnings; or None if a problem kept it from starting.
+Work = Callable[[Outcome], list[str] | None]
+
+
+@dataclass(frozen=True)
+class Reports:
+    command: str
+    baseline: str | None
+    files: dict[str, str]  # by the option that asked for each
+    as_json: bool
+
+    @classmethod
+    def of(
+        cls, command: str, baseline: str | None, as_json: bool, **files: str | None
+    ) -> "Reports":
+        wanted = {option: file for option, file in files.items() if file is not None}
+        return cls(command, baseline, wanted, as_json)
+
+    @property
+    def paths(self) -> set[Path]:
+        return {Path(file).resolve() for file in (*self.files.values(), self.baseline) if file}
+
+    def run(self, work: Work, inputs: Sequence[str] = ()) -> int:
+        """The exit status. `inputs` are files that no report may overwrite."""
+        outcome = Outcome()
+        warnings: list[str] | None = None
+        text = ""
+        with reserve_stdout() as stdout:
+            try:
+                with outcome.using(None):
+                    self._check(inputs)
+                    warnings = self._against_baseline(work, outcome)
+                    if warnings is not None and (self.files or not self.as_json):
+                        from .report_texts import write
+
+                        text = write(self.command, self.files, outcome, warnings)
+            except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
+                outcome.add_crash(error)
+            stdout.write(outcome.as_json() if self.as_json else text)
+        for warning in warnings or ():
+            warn(f"warning: {warning}")
+        for problem in outcome.problems:
+            warn(problem.message)
+        if outcome.status == 1 and self.baseline is not None:
+            return int(any(each.extras.get(CHANGE) in ("new", "worse") for each in outcome.entries))
+        return outcome.status
+
+    def _check(self, inputs: Collection[str]) -> None:
+        if list(self.files.values()).count(STDOUT) + self.as_json > 1:
+            raise InputError("only one of --json and the options given - can have standard output")
+        taken = {Path(each).resolve(): "an input" for each in (*inputs, self.baseline) if each}
+        for option, file in self.files.items():
+            if file != STDOUT:
+                if (path := Path(file).resolve()) in taken:
+                    raise InputError(f"--{option} would overwrite {file}, which is {taken[path]}")
+                taken[path] = f"the file for --{option}"
+
+    def _against_baseline(self, work: Work, outcome: Outcome) -> list[str] | None:
+        earlier = None
+        if self.baseline is not None:
+            with outcome.using(self.baseline):
+                earlier = read_result(self.baseline)
+        warnings = work(outcome)
+        if earlier is not None:
+            outcome.entries, gone = against_baseline(outcome.entries, earlier.entries)
+            if outcome.left_out is not None:  # a sweep knows which of them it ran
+                passed = {entry.test for entry in outcome.entries}
+                gone = [test for test in gone if test in passed]
+            # What is missing from logs that could not all be read may still be failing.
+            outcome.fixed = [] if outcome.problems else gone
+        return warnings
