@@ -53,6 +53,15 @@ def resolve(given: Any) -> Backend | None:
     return Backend(getattr(given, "__name__", type(given).__name__), given)
 
 
+def backend_named(text: str) -> Backend:
+    if (backend := _named(text)) is None:
+        raise InputError(
+            f"{text} is no back end; --backend takes {', '.join(NAMES)}, or"
+            " module:function for a function that takes a callable and returns one"
+        )
+    return backend
+
+
 def _named(text: str) -> Backend | None:
     if text in _BUILT_IN:
         backend, modules = _BUILT_IN[text]

@@ -9,6 +9,7 @@ import typer
 
 from .._report.outcome import Outcome
 from .streams import reserve_stdout, warn
+from .sweep import sweep
 from .triage import triage
 from .usage import Command
 
@@ -217,6 +218,9 @@ def locate(
         run(outcome, UnderTest(actual, backend, device), reference, _path(inputs), precision, save)
 
     _run(work, as_json)
+
+
+app.command()(sweep)
 
 
 def _run(

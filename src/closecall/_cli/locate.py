@@ -29,18 +29,11 @@ class UnderTest(NamedTuple):
         return given[0]
 
     def load(self, imported: dict[Path, ModuleType]) -> Any:
-        from .._backends import NAMES, resolve
+        from .._backends import backend_named
 
         if self.actual is not None:
             return references.load(self.actual, "ACTUAL", imported)
-        if self.device is not None:
-            return self.device
-        if (backend := resolve(self.backend)) is None:
-            raise InputError(
-                f"{self.backend} is no back end; --backend takes {', '.join(NAMES)}, or"
-                " module:function for a function that takes a callable and returns one"
-            )
-        return backend
+        return self.device if self.backend is None else backend_named(self.backend)
 
 
 def run(

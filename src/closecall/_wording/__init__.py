@@ -1,6 +1,17 @@
 """The one place that turns findings into words."""
 
-from . import comparing, faults, gradients, judging, logs, logs_gradients, pairs, patterns, reruns
+from . import (
+    comparing,
+    faults,
+    gradients,
+    judging,
+    logs,
+    logs_gradients,
+    pairs,
+    patterns,
+    reruns,
+    sweeping,
+)
 from .report import report, summary
 
 __all__ = [
@@ -15,4 +26,5 @@ __all__ = [
     "report",
     "reruns",
     "summary",
+    "sweeping",
 ]

@@ -1,0 +1,106 @@
+"""`closecall sweep`: check the options, run the sweep, and report on it."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._errors import InputError
+from .._locating.progress import Progress
+from .._precision import parse
+from .._report.grouping import group
+from .._report.outcome import Outcome
+from .._report.overrides import overrides
+from .._report.root_causes import with_root_causes
+from .._report.writing import STDOUT
+from .._sweeping.cluster import connected
+from .._sweeping.journal import Journal
+from .._sweeping.plan import Plan, SampleId, Shard, Target, dtype_named
+from .._sweeping.sweep import Sweep
+from .reports import Reports
+from .streams import warn
+
+# A kernel takes milliseconds. A compiler's first program takes up to a minute on a busy machine.
+_TIMEOUT, _COMPILER_TIMEOUT = 60.0, 300.0
+_MAX_TIMEOUT = 86_400  # timers overflow far beyond this
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    backend: str | None
+    ops: str | None
+    dtypes: str | None
+    gradients: bool
+    samples: str
+    only: str | None
+    precision: str
+    timeout: float | None
+    shard: str
+
+    def plan(self) -> Plan:
+        parse(self.precision)
+        is_compiler = self.backend is not None and ":" not in self.backend
+        usual = _COMPILER_TIMEOUT if is_compiler else _TIMEOUT
+        timeout = usual if self.timeout is None else self.timeout
+        if math.isnan(timeout) or not 0 < timeout <= _MAX_TIMEOUT:
+            raise InputError(f"--timeout takes seconds, up to {_MAX_TIMEOUT:,}; not {timeout:g}")
+        target = Target(self.device, self.backend, self.precision, timeout)
+        if self.only is not None:
+            if self.ops or self.dtypes or Shard.parse(self.shard).parts > 1:
+                raise InputError("--only names its own op and dtype, and cannot be sharded")
+            only = SampleId.parse(self.only)
+            return Plan(target, None, (only.dtype,), only.backward, None, Shard(), only)
+        if self.samples != "all" and not (self.samples.isdecimal() and int(self.samples)):
+            raise InputError(f"--samples takes a number above 0, or all; not {self.samples!r}")
+        dtypes = tuple(
+            dict.fromkeys(map(dtype_named, _names("dtypes", self.dtypes) or ["float32"]))
+        )
+        count = None if self.samples == "all" else int(self.samples)
+        ops, shard = _names("ops", self.ops), Shard.parse(self.shard)
+        return Plan(target, ops, dtypes, self.gradients, count, shard, None)
+
+
+def _names(option: str, text: str | None) -> tuple[str, ...] | None:
+    if text is None:
+        return None
+    if not (names := tuple(text.replace(",", " ").split())):
+        raise InputError(f"--{option} is empty; give names with commas between them")
+    return names
+
+
+def run(
+    options: Options, reports: Reports, scheduler: str | None, workers: int | None, fresh: bool
+) -> int:
+    journals: list[Journal] = []
+
+    def work(outcome: Outcome) -> list[str] | None:
+        plan = options.plan()
+        if workers is not None and (scheduler is not None or workers < 1):
+            raise InputError("--workers takes a number above 0, and is not for a --scheduler")
+        _check_writable(reports)
+        if outcome.problems:
+            return None
+        with Progress() as progress, connected(plan.target, scheduler, workers) as cluster:
+            journals.append(Sweep(plan, cluster, progress.show, warn).run(outcome, fresh))
+        outcome.entries, outcome.groups = group(with_root_causes(outcome.entries))
+        outcome.overrides = overrides(outcome.entries)
+        return []
+
+    try:
+        status = reports.run(work)
+    except KeyboardInterrupt:
+        warn("run the same command again to resume")
+        raise
+    for journal in journals:
+        journal.remove()
+    return status
+
+
+def _check_writable(reports: Reports) -> None:
+    """Now, and not after an hour's work."""
+    for option, file in reports.files.items():
+        path = Path(file)
+        place = path if path.exists() else path.resolve().parent
+        if file != STDOUT and (path.is_dir() or not os.access(place, os.W_OK)):
+            raise InputError(f"--{option}: {file} cannot be written; does its folder exist?")

@@ -1,0 +1,1 @@
+"""The process in which samples are made, run and judged. It may die at any moment."""
