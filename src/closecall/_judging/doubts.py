@@ -32,11 +32,12 @@ _FLIP_WEIGHT = 4.0
 _SHARED_LOSS_EPS = 10
 
 
-def _distance(first: Tensor, second: Tensor) -> float:
-    first, second = (widen(each).to(torch.complex128) for each in (first, second))
-    return float(finite(first - second).norm()) + float(
-        (first.isfinite() != second.isfinite()).sum()
-    )
+def distance(first: Tensor, second: Tensor) -> float:
+    """The norm of the difference. Infinite if only one is finite somewhere."""
+    first, second = (widen(x) if x.is_complex() else widen(x).double() for x in (first, second))
+    gap = first - second
+    is_same = (first == second) | (first.isnan() & second.isnan())
+    return math.inf if (~gap.isfinite() & ~is_same).any() else float(finite(gap).norm())
 
 
 def is_faithful(tape: Tape, lowered: Program, index: int) -> bool:
@@ -48,8 +49,8 @@ def is_faithful(tape: Tape, lowered: Program, index: int) -> bool:
         return False
     with replaying():
         exact = evaluate(Program([lowered.outputs[index]]))[0]
-        error = _distance(tape.outputs[index], exact)
-        return rerun.shape == exact.shape and _distance(rerun, exact) >= _SAME_ERROR * error
+        error = distance(tape.outputs[index], exact)
+        return rerun.shape == exact.shape and distance(rerun, exact) >= _SAME_ERROR * error
 
 
 def _changed(first: list[Tensor], second: list[Tensor]) -> int | None:
@@ -120,9 +121,9 @@ def shared_loss(own: Tensor, difference: Difference) -> Finding | None:
     if format is None or not format.is_half:
         return None
     actual = torch.from_numpy(difference.actual)
-    error = _distance(actual, expected)
-    is_small = error <= _SHARED_LOSS_EPS * format.eps * _distance(expected, torch.zeros(()))
-    if not is_small or _distance(actual, own) > _SAME_ERROR * error:
+    error = distance(actual, expected)
+    is_small = error <= _SHARED_LOSS_EPS * format.eps * float(finite(expected).norm())
+    if not is_small or distance(actual, own) > _SAME_ERROR * error:
         return None
     return Finding("precision-loss", format.name, "loss_shared", {"format": format.name})
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._formats import FLOAT64, coarsest, format_of
+from .._judging.doubts import distance
 from .._pairs.graph import is_arithmetic
-from .._pairs.mathematics import distance, exact_result, leeway, parting, typed_digits
+from .._pairs.mathematics import exact_result, leeway, parting, typed_digits
 from .._rounding.noise import finite
 from .._rounding.rules import is_primitive
 from .._tape.lower import lower

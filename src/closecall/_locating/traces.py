@@ -12,7 +12,7 @@ from torch import Tensor
 from .._arrays.convert import is_array_like
 from .._arrays.nesting import Path, StructureMismatch, align, flatten
 from .._errors import InputError
-from .._pairs.mathematics import distance
+from .._judging.doubts import distance
 from .._rounding.noise import finite
 from .._tape.execute import widen
 from .._tape.tensors import to_tensor

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._formats import FLOAT64, coarsest
+from .._judging.doubts import distance
 from .._rounding.noise import finite
 from .._rounding.rules import is_primitive
 from .._tape.lower import lower
@@ -16,7 +17,7 @@ from .conclusion import conclude
 from .draws import unshared_draw
 from .hearing import Court, Hearing, where_of
 from .inputs import from_shared_inputs
-from .mathematics import distance, exact_result, leeway, parting, typed_digits
+from .mathematics import exact_result, leeway, parting, typed_digits
 from .rulings import overruled, with_note
 from .sides import Side, Sight
 from .stability import beside_formula, unless_stagnant

@@ -34,14 +34,6 @@ def exact_result(program: Program, override: Override | None = None) -> Tensor:
     return torch.cat(parts).reshape(program.outputs[0].shape)
 
 
-def distance(first: Tensor, second: Tensor) -> float:
-    """The norm of the difference. Infinite if only one is finite somewhere."""
-    first, second = (widen(each) * 1.0 for each in (first, second))
-    gap = first - second
-    is_same = (first == second) | (first.isnan() & second.isnan())
-    return math.inf if (~gap.isfinite() & ~is_same).any() else float(finite(gap).norm())
-
-
 def leeway(program: Program, exact: Tensor, own: list[Value], constants: Format) -> float:
     """How far the exact result moves if constants, and `own` tables, were rounded otherwise."""
     if not program.outputs[0].is_float:

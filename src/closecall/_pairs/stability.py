@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .._formats import FLOAT64, Format, coarsest, format_of
+from .._judging.doubts import distance
 from .._rounding.noise import Lane, finite, round_to, rounding
 from .._tape.execute import Results, evaluate, run_exact, widen
 from .._tape.program import Node, Program, Value
 from .._tape.settings import replaying
 from .._verdict import Finding
 from .hearing import Court, Hearing
-from .mathematics import distance
 from .rulings import overruled, with_note
 from .sides import Side
 
