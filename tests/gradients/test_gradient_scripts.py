@@ -9,8 +9,10 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
-def output_of(script):
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+def output_of(*arguments):
+    run = subprocess.run(
+        [sys.executable, *arguments], cwd=HERE.parent, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr
     return run.stdout
 
@@ -33,7 +35,7 @@ def test_the_example_gives_its_verdicts():
 
 
 def test_a_failure_on_a_device_says_whether_the_cpu_shares_it():
-    verdicts = json.loads(output_of(HERE / "second_device.py"))
+    verdicts = json.loads(output_of("-m", "gradients.second_device"))
     found = {name: (v["kind"], v["evidence"].get("cpu_shares")) for name, v in verdicts.items()}
     assert found == {
         "right": ("rounding", None),

@@ -66,8 +66,8 @@ def test_a_used_folder_is_refused_before_any_work(tmp_path):
 
 
 def test_a_faulty_kernel_of_another_device_is_found_in_both_passes():
-    script = Path(__file__).with_name("toy_device.py")
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    command = [sys.executable, "-m", "locate.on_toy_device"]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert json.loads(run.stdout) == {
         "none": [],

@@ -1,16 +1,13 @@
-"""A second device, written in Python, on which one chosen kernel is 1% high. It prints JSON.
+"""A second device, "toy", written in Python. Importing this registers it.
 
-A process can register only one such back end, so this runs as a script.
+A process can register only one such back end, so what uses it runs as a script of its own.
 """
 
-import json
-
 import torch
-from torch import nn
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only
 
-import closecall
+FACTORS = {}  # by which the results of faulty kernels are off, by the op's name
 
 
 class Backend(backend_registration._DummyBackendModule):
@@ -41,8 +38,8 @@ class Toy(torch.Tensor):
         plain, options = tree_map_only(Toy, lambda each: each.host, (args, dict(kwargs or {})))
         stays = (options.pop("device", None) or torch.device("toy")).type == "toy"
         result = op(*plain, **options)
-        if op.overloadpacket.__name__ == faulty:
-            result = result * 1.01
+        if factor := FACTORS.get(op.overloadpacket.__name__):
+            result = result * factor
         if op._schema.is_mutable:
             return args[0]
         return tree_map_only(torch.Tensor, Toy, result) if stays else result
@@ -59,13 +56,3 @@ def empty(size, dtype=None, **_):
 library = torch.library.Library("aten", "IMPL")
 library.impl("empty_strided", empty_strided, "PrivateUse1")
 library.impl("empty.memory_format", empty, "PrivateUse1")
-
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Sigmoid())
-found = {}
-for faulty in ("none", "tanh", "sigmoid_backward"):
-    verdict = closecall.locate("toy", model, torch.randn(4, 8))
-    assert verdict.evidence["gradients_compared"] and bool(verdict) == (faulty == "none"), verdict
-    culprits = verdict.evidence["culprits"]
-    found[faulty] = [[c["where"]["module"], c["where"]["op"], c["pass"]] for c in culprits]
-print(json.dumps(found))
