@@ -78,6 +78,7 @@ _NAMED = {
     "tf32": Precision(matmul_operands="tf32", conv_operands="tf32"),
     "tpu": Precision(matmul_operands="bfloat16", conv_operands="bfloat16", flush_to_zero=True),
 }
+NAMES = (*_NAMED, "auto")
 
 
 def loosest(*contracts: Precision) -> Precision:
@@ -116,7 +117,7 @@ def parse(precision: Precision | str | None) -> Request:
         raise InputError(f"precision must be a name or a Precision, not {type(precision).__name__}")
     names = [name.strip().lower() for name in precision.split("+")]
     for name in names:
-        if name not in (*_NAMED, "auto"):
+        if name not in NAMES:
             raise InputError(
                 f"unknown precision {name!r}; the names are {', '.join(_NAMED)} and auto,"
                 " and they combine as in 'cuda+tf32'"

@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from .._precision import NAMES
 from .._report.outcome import Outcome
 from .streams import reserve_stdout, warn
 from .sweep import sweep
@@ -26,8 +27,8 @@ PrecisionOption = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="The contract, which says what a correct kernel may do: default, strict (no step is"
-        " stored in 16 bits), tf32, cuda, tpu or auto. Names combine, as in cuda+tf32.",
+        help=f"The contract, which says what a correct kernel may do: {', '.join(NAMES)}."
+        " Names combine, as in cuda+tf32.",
     ),
 ]
 HtmlOption = Annotated[

@@ -6,16 +6,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from .message import Message, Stage
-from .messages import STAGES, read_message
+from .messages import HINTS, STAGES, read_message
 from .messages.exceptions import CLASS, CRASH
 
 _NUMERICAL = "|".join(f"(?P<{stage.name}>{words})" for stage, words in STAGES.items())
-# Every part starts with one of these, and a search for them alone is ten times as quick.
-_HINT = re.compile(
-    r"Error|Exception|Failed|FAILED|Unsupported|Mismatch|mismatch|difference|are not |not close"
-    r"|not equal|oleran|compare|Jacobian|reentrant|Found |rtol=|equality|does not match|disagree"
-    r"|do not match|atal |fault|dumped|crashed|CRASHED|Timeout"
-)
+_HINT = re.compile(HINTS)
 _PARTS = re.compile(rf"(?<![\w.])(?P<EXCEPTION>{CLASS}(?::(?!:)|$)|{CRASH})|{_NUMERICAL}")
 # The words of a message in a program, a warning or a log of something that was handled.
 _NOT_RAISED = re.compile(

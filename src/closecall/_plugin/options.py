@@ -31,8 +31,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--closecall-precision",
         metavar="NAME",
         default="auto",
-        help="The contract, which says what a correct kernel may do: default, strict, tf32, cuda or"
-        " tpu. Names combine, as in cuda+tf32. Default: auto, which follows the device and"
+        help="The contract, which says what a correct kernel may do, such as strict, tf32 or"
+        " cuda. Names combine, as in cuda+tf32. Default: auto, which follows the device and"
         " PyTorch's flags.",
     )
     add(

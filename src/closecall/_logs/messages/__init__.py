@@ -9,7 +9,15 @@ from ..message import Message, Stage
 from . import bare, exceptions, googletest, gradcheck, iree, numpy_testing, old_torch, torch_testing
 
 # gradcheck may quote an assert_close, and any of them may stand inside an exception.
-_READERS = (gradcheck, torch_testing, old_torch, iree, googletest, numpy_testing, bare)
+_READERS = (
+    gradcheck,
+    torch_testing,
+    old_torch,
+    iree,
+    googletest,
+    numpy_testing,
+    bare,  # last, since it takes any assertion
+)
 _OF_TORCH = (gradcheck, torch_testing, old_torch)
 # The words with which each part of a numerical message starts.
 STAGES = {
@@ -17,6 +25,10 @@ STAGES = {
     for stage in Stage
     if stage is not Stage.EXCEPTION
 }
+# Each part holds one of its reader's plain words, which are ten times as quick to search for.
+HINTS = "|".join(
+    dict.fromkeys(re.escape(word) for reader in (exceptions, *_READERS) for word in reader.HINTS)
+)
 # pytest's margin, also where lines were joined. No message has a lone E of its own.
 _MARGIN = re.compile(r"E(?<!\SE)(?!\S)")
 

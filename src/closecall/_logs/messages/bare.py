@@ -6,6 +6,7 @@ from ..message import Form, Message, Stage
 from ..numbers import NUMBER, scalar, values_at
 from . import tensorflow_checks
 
+HINTS: tuple[str, ...] = ()
 STAGES: dict[Stage, str] = {}  # these are told by their AssertionError, or pytest's "E   assert"
 _WRAPPED = rf"(?:(?:np\.float\d+|tensor|[aA]rray)\()?({NUMBER})(?:,[^()]{{0,80}})?\)?"
 _BOUND = rf"(?:assert |Error: ){_WRAPPED} (?:<=?|not less than(?: or equal to)?) (.{{1,80}})"

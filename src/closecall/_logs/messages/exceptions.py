@@ -10,6 +10,9 @@ CRASH = (
     r"Fatal Python error: |Windows fatal exception: |Segmentation fault|\(core dumped\)"
     r"|worker '?gw\d+'? crashed|\+ Timeout \+|Failed: Timeout|CRASHED with signal"
 )
+_CRASH_WORDS = ("atal ", "fault", "dumped", "crashed", "CRASHED")
+# One of these is in each match of CLASS or CRASH.
+HINTS = ("Error", "Exception", "Failed", "Unsupported", "Timeout", *_CRASH_WORDS)
 _CRASH = re.compile(CRASH)
 # Any other, such as StopIteration or errors.Flaky, where the text around it shows that it is one.
 ANY_CLASS = r"(?:(?:[a-z_]\w{0,60}\.){1,8}[A-Z]\w{0,60}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})"

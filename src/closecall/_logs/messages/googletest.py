@@ -5,6 +5,7 @@ import re
 from ..message import Form, Message, Stage
 from ..numbers import NUMBER, scalar
 
+HINTS = ("difference",)
 STAGES = {Stage.TITLE: r"The difference between .{1,300}? is \S{1,30} which exceeds"}
 _NEAR = rf"The difference between .{{1,300}}? is ({NUMBER}), which exceeds"
 _OPERANDS = re.compile(rf" evaluates to ({NUMBER})")

@@ -6,6 +6,7 @@ from ..message import Form, Message, Stage
 from ..numbers import NUMBER, Values, values_at
 
 _MISMATCH = r"Jacobian (?:computed with forward mode )?mismatch for output"
+HINTS = ("Jacobian", "reentrant", "compare")
 STAGES = {
     Stage.TITLE: (
         rf"{_MISMATCH}|Backward is not reentrant|Gradients failed to compare equal for grad output"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..message import Form, Message, Stage
 from ..numbers import NUMBER, Values, scalar, values_at
 
+HINTS = ("equality", "FAILED", "disagree", "does not match")
 STAGES = {
     Stage.TITLE: (
         r"Expected (?:near )?equality of these values\. |\[FAILED\] result\[\d"

@@ -6,6 +6,7 @@ from ..message import Form, Message, Stage
 from ..numbers import NUMBER, Values, index_in, scalar, values_at
 from . import jax_checks, tensorflow_checks
 
+HINTS = ("oleran", "are not ", "not close", "not equal", "Mismatch", "mismatch", "difference")
 STAGES = {
     Stage.TITLE: (
         r"Not equal to tolerance rtol=|Arrays are not (?:almost )?equal"

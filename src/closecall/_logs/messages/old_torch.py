@@ -6,6 +6,7 @@ from ..message import Form, Message, Stage
 from ..numbers import NUMBER, index_in, scalar
 from .torch_testing import dtype_by_tolerance
 
+HINTS = ("compare", "oleran", "rtol=", "Found ")
 STAGES = {
     Stage.TITLE: (
         r"Tensors failed to compare as equal|Scalars failed to compare as equal"

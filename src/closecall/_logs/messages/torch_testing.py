@@ -6,6 +6,7 @@ from ..message import Form, Message, Stage
 from ..numbers import NUMBER, index_in, scalar
 
 _TITLE = "(?:Tensor-likes|Tensors|Scalars) are not "
+HINTS = ("are not ", "do not match", "difference")
 STAGES = {
     Stage.TITLE: rf"{_TITLE}(?:close|equal)|The values for attribute '\w+' do not match",
     Stage.ABSOLUTE: "Greatest absolute difference:",
