@@ -77,3 +77,10 @@ def wrong_dtype(facts: Facts) -> Words:
         f"The result is {facts['found']}, where PyTorch gives {facts['wanted']}.",
         "Look for a cast, or a step that lacks this dtype.",
     )
+
+
+@topic
+def seen_in_primitive(facts: Facts) -> Words:
+    return Words(
+        f"The figures are those of {facts['op']} alone, which accounts for the sample's error."
+    )

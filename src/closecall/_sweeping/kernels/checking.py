@@ -1,16 +1,19 @@
-"""One sample: its verdict; and if it fails, whether the CPU does too, and at which primitive."""
+"""One sample: its verdict; and if it fails, at which primitive, and whether the CPU does too."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from torch import Tensor
+
+from ..._report.grouping import severity
 from ..._verdict import Verdict
 from ..._wording import sweeping
 from ..plan import SampleId
 from . import formulas, samples
 from .backward import Backward, as_tuple
 from .device import UnderTest
-from .primitives import Primitives
+from .primitives import Primitives, reproduces
 from .samples import Sample
 from .verdicts import Referee, raised
 
@@ -25,6 +28,13 @@ class LeftOut(Exception):
 
 
 @dataclass(frozen=True)
+class Case:
+    sample: Sample
+    backward: Backward | None
+    referee: Referee
+
+
+@dataclass(frozen=True)
 class Check:
     under_test: UnderTest
     tell: Callable[..., None]
@@ -32,81 +42,96 @@ class Check:
 
     def run(self, which: SampleId) -> bool:
         """Whether the device can still be used."""
-        self.step("reference")
-        sample = samples.make(which)
-        self.tell(arguments=str(sample))
         try:
-            backward, referee, primitives = self._prepare(which, sample)
-            verdict = self._verdict(sample, backward, referee, self.under_test)
+            self.step("reference")
+            self._check(*self._prepare(which))
         except LeftOut as reason:
             self.tell(left_out=str(reason))
-            return self.under_test.is_sound()
-        self.tell(verdict=verdict.to_dict())
-        if verdict:
-            return True
-        if not self.under_test.is_plain_cpu and verdict.kind not in _REFUSALS:
-            on_cpu = self._verdict(sample, backward, referee, self.under_test.on_plain_cpu)
-            self.tell(shared=_is_same(verdict, on_cpu))
-        if verdict.kind in (*_FAULTS, *_REFUSALS) and self.under_test.is_sound():
-            self.tell(suspects=self._suspects(primitives, verdict))
         return self.under_test.is_sound()
 
-    def _prepare(
-        self, which: SampleId, sample: Sample
-    ) -> tuple[Backward | None, Referee, Primitives]:
+    def _prepare(self, which: SampleId) -> tuple[Case, Primitives]:
+        sample = samples.make(which)
+        self.tell(arguments=str(sample))
         if samples.is_uninitialised(which.op, sample):
             raise LeftOut(sweeping.UNINITIALISED)
         if which.backward and self.under_test.is_ahead_of_time:
             raise LeftOut(sweeping.NO_BACKWARD)
-        reference, backward = sample.call(), None
+        reference = sample.call()
         try:
-            if which.backward:
-                if not (backward := Backward.of(reference)).incoming:
-                    raise LeftOut(sweeping.NO_GRADIENT)
+            backward = Backward.of(reference) if which.backward else None
+            if backward and backward.incoming:
                 reference = backward.reference(reference)
             primitives = Primitives(reference)
-        except LeftOut:
-            raise
         except Exception as error:
             raise LeftOut(sweeping.CPU_RAISES) from error
+        if backward and not backward.incoming:
+            raise LeftOut(sweeping.NO_GRADIENT)
         if not (outputs := as_tuple(primitives.outputs)):
             raise LeftOut(sweeping.NO_OUTPUT)
         # A pass with nothing in it clears no primitive.
-        is_empty = not any(each.numel() for each in outputs)
-        self.tell(primitives=[] if is_empty else primitives.names)
-        return backward, Referee(reference, self.under_test), primitives
+        self.tell(primitives=primitives.names if any(each.numel() for each in outputs) else [])
+        return Case(sample, backward, Referee(reference, self.under_test)), primitives
 
-    def _verdict(
-        self, sample: Sample, backward: Backward | None, referee: Referee, under_test: UnderTest
-    ) -> Verdict:
+    def _check(self, case: Case, primitives: Primitives) -> None:
+        verdict, results = self._judged(case, self.under_test)
+        self.tell(verdict=verdict.to_dict())
+        if verdict or not self.under_test.is_sound():
+            return
+        if not self.under_test.is_plain_cpu and verdict.kind not in _REFUSALS:
+            on_cpu, _ = self._judged(case, self.under_test.on_plain_cpu)
+            self.tell(shared=_is_same(verdict, on_cpu))
+        if len(primitives.names) == 1:
+            self.tell(suspects=primitives.names)
+        else:
+            alone = self._failing_alone(primitives, verdict.kind)
+            self.tell(suspects=sorted(alone))
+            causes = {(each.kind, each.cause) for each in alone.values()}
+            is_other = bool(results and causes) and (verdict.kind, verdict.cause) not in causes
+            if is_other and (plainer := self._explaining(case, alone, results)) is not None:
+                self.tell(verdict=(verdict := plainer).to_dict())
+        if (verdict.kind, verdict.cause) == ("ill-posed", "random"):
+            raise LeftOut(sweeping.RANDOM)
+
+    def _judged(self, case: Case, under_test: UnderTest) -> tuple[Verdict, list[Tensor]]:
         self.step("kernel")
         try:
-            results = under_test.run(sample, backward)
+            results = under_test.run(case.sample, case.backward)
         except Exception as error:
-            if backward and not under_test.has_backward:
+            if case.backward and not under_test.has_backward:
                 raise LeftOut(sweeping.NO_BACKWARD) from error
-            return raised(error, str(under_test.request.declared))
+            return raised(error, str(under_test.request.declared)), []
         self.step("judge")
-        verdict = referee.verdict(results)
-        if not verdict and referee.is_random and not under_test.draws_as_the_cpu:
+        verdict = case.referee.verdict(results)
+        if not verdict and case.referee.is_random and not under_test.draws_as_the_cpu:
             raise LeftOut(sweeping.RANDOM)
-        return formulas.checked(verdict, sample, backward, under_test) if backward else verdict
+        if case.backward:
+            verdict = formulas.checked(verdict, case.sample, case.backward, under_test)
+        return verdict, results
 
-    def _suspects(self, primitives: Primitives, verdict: Verdict) -> list[str]:
-        """The primitives that fail alone too, on the inputs that they had in the sample."""
-        if len(primitives.names) == 1:
-            return primitives.names
-        alike = _FAULTS if verdict.kind in _FAULTS else (verdict.kind,)
-        found = []
+    def _failing_alone(self, primitives: Primitives, kind: str) -> dict[str, Verdict]:
+        """Each primitive is run by itself, on the inputs that it had in the sample."""
+        alike = (kind,) if kind in _REFUSALS else _FAULTS
+        found: dict[str, Verdict] = {}
         for views in (False, True):
             for name, call in primitives.calls(views):
                 with suppress(LeftOut):
-                    referee = Referee(call.call(), self.under_test)
-                    if self._verdict(call, None, referee, self.under_test).kind in alike:
-                        found.append(name)
+                    case = Case(call, None, Referee(call.call(), self.under_test))
+                    if (verdict := self._judged(case, self.under_test)[0]).kind in alike:
+                        found[name] = verdict
             if found:
                 break
-        return sorted(found)
+        return found
+
+    def _explaining(
+        self, case: Case, alone: dict[str, Verdict], results: list[Tensor]
+    ) -> Verdict | None:
+        """Later steps can make a small loss look like anything. The primitive shows it plainly."""
+        self.step("kernel")
+        if not reproduces(case.referee.reference, set(alone), self.under_test, results):
+            return None
+        name, worst = min(alone.items(), key=lambda item: severity(item[1].kind))
+        note = {"finding": "seen_in_primitive", "op": name}
+        return replace(worst, evidence=worst.evidence | {"notes": [note]})
 
 
 def _is_same(verdict: Verdict, on_cpu: Verdict) -> bool:
