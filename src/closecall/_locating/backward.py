@@ -3,7 +3,6 @@
 Autograd is cut at each edge, so a call's graph ends with the call and no error is inherited.
 """
 
-import sys
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,7 +20,6 @@ from .following import Arrival, Follower, unseen
 from .visits import ROOT, Point, Run, Visit
 
 _EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 class _Start(torch.autograd.Function):
@@ -62,10 +60,8 @@ class _Exits(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if getattr(function, "__name__", None) in _EXITS and args[0].is_floating_point():
-            frame: Any = sys._getframe()
-            while frame is not None and frame.f_code is not _APPLY:
-                frame = frame.f_back
-            if frame is None:
+            # Only a Function's forward and inference mode switch forward-mode gradients off.
+            if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
                 self._note()
             args = (args[0].detach(), *args[1:])
         return function(*args, **(kwargs or {}))
