@@ -48,8 +48,9 @@ def backward_stable(step: Step) -> Error:
     is_linear_algebra = any(word in step.node.name for word in _LINEAR_ALGEBRA)
     steps = max((_steps(x, y) for x in floats.values()), default=1)
     steps *= _SWEEPS if any(word in step.node.name for word in _ITERATIVE) else 1
-    if "upsample" in step.node.name:  # a coordinate is off in proportion to its size, not its root
-        steps = steps**2
+    if is_resampling := "upsample" in step.node.name:
+        # A coordinate is off in proportion to its size, not its root; and it is rounded thrice.
+        steps = 3 * steps**2
     growth = (1 + _PER_ROOT_STEP * math.sqrt(steps)) * unit(step.accumulator)
     if is_linear_algebra:
         cut = operand_format(step.node, step.contract, step.arithmetic)
@@ -58,6 +59,8 @@ def backward_stable(step: Step) -> Error:
             for index, x in floats.items()
         }
     spread = _rms(y, 2 if is_linear_algebra else y.ndim)
+    if is_resampling:  # that error moves the result by the difference of two neighbours
+        spread = spread.maximum(math.sqrt(2) * _rms(step.inputs[0], step.inputs[0].ndim))
     return Error(finite(y.abs()).hypot(spread) * growth, inputs=inputs)
 
 

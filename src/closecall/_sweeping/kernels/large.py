@@ -103,6 +103,10 @@ def _put(d: Data) -> tuple[Any, ...]:
     return totals, (places,), terms
 
 
+def _bags(d: Data) -> tuple[Tensor, Tensor]:
+    return d(d.length, d.columns), torch.randint(d.length, (d.rows, d.length))
+
+
 def _attention(d: Data) -> tuple[Tensor, ...]:
     return d(1, 1, d.rows, 16), d(1, 1, d.length, 16), d(1, 1, d.length, 16)
 
@@ -134,7 +138,7 @@ _add("index_put", _put, accumulate=True)
 _add("put", _terms, accumulate=True)
 _add("index_select", lambda d: (d(d.rows), 0, d.places(d.length)))  # its backward is a sum
 _add("F.embedding", lambda d: (d(d.rows, d.columns), d.places(d.length)))
-_add("F.embedding_bag", lambda d: (d(d.rows, d.columns), d.places(2, d.length)), mode="sum")
+_add("F.embedding_bag", _bags, mode="sum")
 for _dims in (1, 2, 3):
     _add(f"F.adaptive_avg_pool{_dims}d", partial(lambda n, d: (d.image(n), 2), _dims))
     _add(f"F.avg_pool{_dims}d", partial(lambda n, d: (x := d.image(n), x.shape[-1] - 1, 1), _dims))

@@ -88,7 +88,7 @@ def _tensors(result: Any) -> tuple[Tensor, ...]:
     if isinstance(result, list | tuple):
         return tuple(tensor for each in result for tensor in _tensors(each))
     if isinstance(result, Tensor):
-        return (dense(result),)
+        return (dense(result) if result.requires_grad else result,)
     if isinstance(result, float | complex):
         wide = torch.float64 if isinstance(result, float) else torch.complex128
         return (torch.tensor(result, dtype=wide),)

@@ -13,6 +13,7 @@ from ..._judging.judge import obstacle
 from ..._judging.tolerance import against_the_reference
 from ..._judging.trial import Trial
 from ..._logs.messages.exceptions import read
+from ..._tape.execute import widen
 from ..._tape.isolation import Call
 from ..._tape.record import Tape, record
 from ..._verdict import Finding, Verdict, Where
@@ -81,6 +82,6 @@ def _is_close(results: list[Tensor], expected: list[Tensor]) -> bool:
     """Whether PyTorch's own tests would pass, with room to spare and no override."""
     for result, due in zip(results, expected, strict=True):
         rtol, atol = (_AT_RISK * x for x in torch.testing._comparison.default_tolerances(due))
-        if not (result.equal(due) or torch.allclose(result, due, rtol, atol, equal_nan=True)):
+        if not torch.allclose(widen(result), widen(due), rtol, atol, equal_nan=True):
             return False
     return True
