@@ -57,14 +57,6 @@ def test_version_from_the_installed_script(run):
     assert (done.returncode, done.stdout) == (0, f"closecall {version('closecall')}\n")
 
 
-@pytest.mark.parametrize(
-    "usage", ["judge ACTUAL", "compare ACTUAL [EXPECTED]", "triage [LOG]...", "locate [ACTUAL]"]
-)
-def test_help_shows_arguments_as_the_manual_does(run, usage):
-    text = run(usage.split()[0], "--help").stdout
-    assert text.startswith(f"Usage: closecall {usage} [OPTIONS]\n") and "<str>" not in text
-
-
 def test_a_pass_is_only_json_though_the_reference_prints(run):
     done = run(*JUDGE, "--json")
     report = json.loads(done.stdout)

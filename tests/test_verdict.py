@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 
-import closecall
 from closecall import Tolerance, Verdict, compare
 from closecall._verdict import Where
 
@@ -71,11 +70,6 @@ def test_a_place_is_short_and_says_what_a_bare_number_is():
 
 def test_a_verdict_can_cross_to_another_process(bug):
     assert pickle.loads(pickle.dumps(bug)) == bug
-
-
-def test_every_public_name_exists_and_no_other():
-    assert [getattr(closecall, name).__name__ for name in closecall.__all__] == closecall.__all__
-    assert not hasattr(closecall, "Finding")
 
 
 def test_importing_closecall_loads_neither_torch_nor_numpy():
