@@ -1,6 +1,7 @@
 """The script beside a case: it holds the user's program, and shows the failure."""
 
 import ast
+import warnings
 
 import pytest
 import torch
@@ -110,7 +111,7 @@ def test_it_needs_no_closecall(tmp_path, python):
 def test_a_fault_of_torch_itself_is_run_again_until_it_is_mended(tmp_path, run_script):
     """A kernel that is registered for the CPU stands for a release with a fault."""
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with pytest.warns(UserWarning):
+        with warnings.catch_warnings(action="ignore"):  # some releases warn of an override
             library.impl("hardswish", faulty_hardswish, "CPU")
         assert closecall.judge(F.hardswish, F.hardswish, X, save=tmp_path).kind == "bug"
         assert run_script(tmp_path).status == 1

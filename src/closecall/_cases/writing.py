@@ -117,10 +117,13 @@ def _manifest(case: Case, files: dict[str, Any]) -> dict[str, Any]:
 
 def _versions() -> dict[str, str | None]:
     def of(name: str) -> str | None:
+        # The module's own comes first: PyTorch's metadata may lack the build, such as +cu130.
+        if own := getattr(sys.modules.get(name), "__version__", None):
+            return str(own)
         try:
             return version(name)
         except PackageNotFoundError:
-            return getattr(sys.modules.get(name), "__version__", None)
+            return None
 
     used = [name for module, name in _UNDER_TEST.items() if module in sys.modules]
     return {
