@@ -95,8 +95,10 @@ def _end(client: Any, sweep: str) -> None:
 
 def _local(workers: int | None, stack: ExitStack) -> Any:
     """The workers only watch their children, so threads will do."""
+    import dask.config
     from distributed import Client, LocalCluster
 
+    stack.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
     cluster = LocalCluster(
         n_workers=workers or _default_workers(),
         threads_per_worker=1,

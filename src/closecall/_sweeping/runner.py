@@ -13,6 +13,7 @@ import threading
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import psutil
@@ -52,6 +53,17 @@ class Child:
             start_new_session=True,
             creationflags=own_group,
         )
+        # One thread for its whole life: in Python 3.11, starting one while Dask's profiler reads
+        # the frames can deadlock, and a timer for each step did so within minutes.
+        self._lines: SimpleQueue[str] = SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                self._lines.put(line)
+        self._lines.put("")
 
     @property
     def is_alive(self) -> bool:
@@ -59,39 +71,29 @@ class Child:
 
     def ask(self, request: Reply) -> Reply:
         """All that the child said, later words over earlier ones; under "death", how it died."""
-        stdin, stdout = self._process.stdin, self._process.stdout
-        assert stdin and stdout
-        start, reply = os.fstat(self._log.fileno()).st_size, Reply()
-        is_overdue, timer = threading.Event(), None
-
-        def give_up() -> None:
-            is_overdue.set()
-            self.kill()
-
+        start, reply, is_overdue = os.fstat(self._log.fileno()).st_size, Reply(), False
         with suppress(OSError):  # it is dead already, which the reading below finds
-            print(json.dumps(request), file=stdin, flush=True)
+            print(json.dumps(request), file=self._process.stdin, flush=True)
         try:
-            while (line := stdout.readline()).endswith("\n"):
-                reply |= (news := json.loads(line))
-                if news.get("done"):
+            limit = None
+            while (line := self._lines.get(timeout=limit)).endswith("\n"):
+                reply |= json.loads(line)
+                if reply.get("done"):
                     return reply
-                if "seconds" in news:
-                    _cancel(timer)
-                    timer = threading.Timer(news["seconds"] + _GRACE_SECONDS, give_up)
-                    timer.daemon = True
-                    timer.start()
-            status = self._process.wait()
-        finally:
-            _cancel(timer)
+                limit = reply["seconds"] + _GRACE_SECONDS
+        except Empty:
+            is_overdue = self.is_alive  # else it died, and a process of its own holds the pipe
+            self.kill()
+        status = self._process.wait()
         self._log.seek(max(start, os.fstat(self._log.fileno()).st_size - _LAST_WORDS))
         said = self._log.read().decode("utf-8", "replace")
-        hung = is_overdue.is_set() or (status == 1 and "Timeout (" in said)
+        hung = is_overdue or (status == 1 and "Timeout (" in said)
         return reply | {"death": {"status": status, "hung": hung, "said": said}}
 
     def stop(self) -> None:
         self.kill()
         self._process.wait()
-        for file in (self._process.stdin, self._process.stdout, self._log):
+        for file in (self._process.stdin, self._log):
             with suppress(OSError):
                 assert file
                 file.close()
@@ -102,11 +104,6 @@ class Child:
             for each in psutil.Process(self._process.pid).children(recursive=True):
                 each.kill()
         self._process.kill()
-
-
-def _cancel(timer: threading.Timer | None) -> None:
-    if timer:
-        timer.cancel()
 
 
 _lock = threading.Lock()

@@ -18,7 +18,7 @@ Results = list[Any]  # one entry for each of a node's outputs
 # Gets a node and its arguments, and gives its results, or None to leave it alone.
 Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
 
-_COPIES = ("detach", "alias", "closecall::allow")
+_COPIES = ("detach", "alias", "_to_dense", "closecall::allow")
 _VIEWS = (*_COPIES, "expand", "t", "transpose", "permute", "slice", "select", "unsqueeze")
 _DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
 

@@ -1,0 +1,95 @@
+"""One sample at a time, in this process."""
+
+import pytest
+import torch
+from sweep_tools import backend
+
+from closecall._sweeping.entries import entry_of
+from closecall._sweeping.kernels import samples
+from closecall._sweeping.kernels.checking import Check
+from closecall._sweeping.kernels.device import UnderTest
+from closecall._sweeping.kernels.large import _BUILDERS
+from closecall._sweeping.plan import SampleId, Target
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def told(name, sample):
+    target = Target("cpu", name and backend(name), "auto", 60)
+    reply = {}
+    Check(UnderTest.of(target), lambda **news: reply.update(news), lambda step: None).run(sample)
+    return target, reply
+
+
+def entry(name, text):
+    sample = SampleId.parse(text)
+    target, reply = told(name, sample)
+    return entry_of(reply, sample, sample.op, target).to_dict()
+
+
+def test_a_lost_tail_shows_only_in_a_large_sample():
+    assert entry("tail_lost", "mm/float32/0")["kind"] == "rounding"
+    found = entry("tail_lost", "matmul/float32/over-tile")
+    assert (found["kind"], found["suspects"], found["shared_with_cpu"]) == ("bug", ["mm"], False)
+
+
+def test_the_backward_runs_through_the_back_end():
+    assert entry("wrong_backward", "sigmoid/float32/0")["kind"] == "rounding"
+    found = entry("wrong_backward", "sigmoid/float32/0/backward")
+    assert (found["kind"], found["cause"]) == ("bug", "scale")
+    assert found["suspects"] == ["sigmoid_backward"]
+    assert entry("sound", "sigmoid/float32/0/backward")["kind"] == "rounding"
+
+
+def test_a_wrong_formula_of_pytorch_is_found_and_is_not_the_back_ends(monkeypatch):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(context, grad):
+            return grad * 2 * context.saved_tensors[0] ** 2
+
+    monkeypatch.setattr(samples._OPS["sin"], "op", Cube.apply)
+    found = entry("sound", "sin/float64/0/backward")
+    assert (found["kind"], found["shared_with_cpu"]) == ("bug", True)
+    assert entry(None, "sin/float64/0/backward")["shared_with_cpu"] is False
+
+
+def test_a_missing_kernel_is_traced_to_its_primitive():
+    found = entry("no_softmax", "nn.functional.softmin/float32/0")
+    assert (found["kind"], found["suspects"]) == ("unsupported", ["_softmax"])
+
+
+def test_sound_primitives_are_cleared():
+    found = entry("scales_outputs", "nn.functional.triplet_margin_loss/float32/0")
+    assert found["kind"] != "rounding"
+    assert len(found["primitives"]) > 3 and found["suspects"] == []
+
+
+def test_a_narrower_output_is_not_rounding():
+    found = entry("narrow_output", "sin/float32/0")
+    assert (found["kind"], found["cause"]) == ("precision-loss", "float16")
+
+
+def test_a_tolerance_is_derived_only_where_the_default_would_fail():
+    assert entry("sound", "sum/float32/long")["tolerance"] is None
+    found = entry("plain_loop", "sum/float32/long")
+    assert found["kind"] == "rounding" and 1.3e-6 < found["tolerance"]["detects"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("sample", "reason"),
+    [("empty_like/float32/0", "uninitialised"), ("jiterator_unary/float32/0", "cannot run it")],
+)
+def test_a_sample_with_no_answer_is_left_out(sample, reason):
+    assert reason in told(None, SampleId.parse(sample))[1]["left_out"]
+
+
+@pytest.mark.parametrize("op", _BUILDERS)
+def test_each_large_sample_fits_its_op(op):
+    call = samples.make(SampleId(op, "float32", "under-tile", False)).call()
+    outputs, _ = call.run(op)
+    assert outputs and all(output.isfinite().all() for output in outputs.values())
