@@ -152,14 +152,13 @@ def reordered(facts: Facts) -> Words:
 def scaled(facts: Facts) -> Words:
     factor = facts["factor"]
     text = number(factor, 4)
+    advice = "Look for a constant that is missing, repeated or inexact, or a wrong count in a mean."
     if isinstance(factor, complex):
         text = f"{number(abs(factor), 4)} at a phase of {number(cmath.phase(factor), 4)} radians"
     elif abs(factor - 1) < 0.01:
         text = f"1 {'+' if factor > 1 else '-'} {number(abs(factor - 1), 3)}"
-    return Words(
-        f"The output is the expected result times {text}.",
-        "Look for a constant that is missing, repeated or inexact, or a wrong count in a mean.",
-    )
+        advice = "Look for a wrong epsilon, a count that is off by one, or an inexact constant."
+    return Words(f"The output is the expected result times {text}.", advice)
 
 
 @topic
