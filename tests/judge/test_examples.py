@@ -28,8 +28,17 @@ def test_an_example_gives_its_verdicts(name, verdicts, phrases):
         assert phrase in run.stdout
 
 
-def test_the_demo_gives_the_verdicts_that_the_readme_shows():
+def test_the_demo_gives_the_verdicts_that_the_manual_shows():
     command = [sys.executable, "-m", "pytest", EXAMPLES / "test_kernels.py", "--closecall"]
     run = subprocess.run([*command, "-p", "no:cacheprovider"], capture_output=True, text=True)
     verdicts = re.findall(r"^closecall: (.*) \(", run.stdout, re.MULTILINE)
     assert verdicts == ["rounding", "bug, scale", "precision-loss, float16"]
+    for page in ("README.md", "docs/reports.md"):
+        text = (EXAMPLES.parent / page).read_text("utf-8")
+        (shown,) = re.findall(r"^closecall: .*\n(?:  .*\n)+", text, re.MULTILINE)
+        assert without_figures(shown) in without_figures(run.stdout)
+
+
+def without_figures(text):
+    """Their last digits depend on the processor."""
+    return re.sub(r"-?\d[\d.,]*(e-?\d+)?", "#", text)
