@@ -11,11 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from ._errors import InputError, describe
+from ._progress import Progress
 
 
 def require_torch(purpose: str) -> None:
     try:
-        import_module("torch")
+        with Progress("loading PyTorch"):
+            import_module("torch")
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             reason = "is not installed: pip install torch"

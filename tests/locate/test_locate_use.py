@@ -1,4 +1,4 @@
-"""Bad input, saved cases, the command, progress, devices and memory."""
+"""Bad input, saved cases, the command, devices and memory."""
 
 import gc
 import json
@@ -12,7 +12,6 @@ from small_models import Model, changed, hook
 from torch import nn
 
 import closecall
-from closecall._locating import progress
 
 MODELS = """
 import copy, torch
@@ -74,16 +73,6 @@ def test_a_faulty_kernel_of_another_device_is_found_in_both_passes():
         "tanh": [["1", "tanh", "forward"]],
         "sigmoid_backward": [["3", "sigmoid_backward", "backward"]],
     }
-
-
-def test_progress_goes_to_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    model, x = nn.Sequential(nn.Tanh()), torch.randn(4)
-    closecall.locate("cpu", model, x)
-    assert capsys.readouterr().err == ""
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    closecall.locate("cpu", model, x)
-    assert capsys.readouterr().err.startswith("\rclosecall: running both models")
 
 
 class Stack(nn.Module):

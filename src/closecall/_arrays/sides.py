@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._formats import FLOAT32, Format, coarsest, format_of
+from .._progress import counted
 from .convert import Array
 from .mapping import release, take
 
@@ -41,7 +42,9 @@ class Sides:
         # Once glibc has freed a block this large it keeps smaller ones for reuse. Otherwise each
         # temporary is mapped and zeroed afresh, which makes a pass up to six times slower.
         np.empty(_HEAP, np.uint8)
-        for window in windows(self.actual.shape, _box(self.actual, self.expected)):
+        shape, box = self.actual.shape, _box(self.actual, self.expected)
+        total = math.prod(-(-length // step) for length, step in zip(shape, box, strict=True))
+        for window in counted(windows(shape, box), total, "block"):
             yield window
             release(self.actual[window])
             release(self.expected[window])

@@ -16,11 +16,11 @@ from .._formats import format_of
 from .._patterns.agreement import agreement
 from .._patterns.difference import Difference
 from .._precision import Precision
+from .._progress import counted
 from .._report.entry import Entry
 from .._report.outcome import Outcome
 from .compare import Options
 from .pages import open_page, save_page
-from .streams import progress
 
 if TYPE_CHECKING:
     from .._pages.fields import Field
@@ -38,7 +38,7 @@ def run(outcome: Outcome, given: Path, options: Options) -> None:
         return
     has_program = any((folder / "exact.safetensors").exists() for folder in folders)
     page = open_page(outcome, options.html, [given], str(given), has_program)
-    for folder in progress(folders):
+    for folder in counted(folders, len(folders), "case"):
         with outcome.using(folder):
             _add(outcome, folder, read_case(folder), page)
     save_page(outcome, options.html, page)

@@ -12,12 +12,12 @@ from .._errors import InputError
 from .._patterns.agreement import agreement
 from .._patterns.compare import compare_arrays, verdict_of
 from .._precision import Precision, parse
+from .._progress import Progress, counted
 from .._report.entry import Entry
 from .._report.outcome import Outcome
 from .._verdict import Finding
 from . import dumps
 from .pages import open_page, save_page
-from .streams import progress
 
 if TYPE_CHECKING:
     from .._pages.page import Page
@@ -41,7 +41,7 @@ def run(outcome: Outcome, actual: Path, expected: Path, options: Options) -> Non
     inputs = [actual, expected, *(path for pair in pairs for path in pair)]
     page = open_page(outcome, options.html, inputs, f"{actual} against {expected}", False)
     comparison = _Comparison(outcome, contract, raw, page)
-    for pair in progress(pairs):
+    for pair in counted(pairs, len(pairs), "file"):
         try:
             comparison.add_files(*pair)
         except Exception as error:  # noqa: BLE001 - reported, and the other files are still read
@@ -74,14 +74,15 @@ class _Comparison:
         outcome, loaded = self.outcome, []
         reported = len(outcome.entries) + len(outcome.problems)
         for path in (actual, expected):
-            with outcome.using(path):
+            with outcome.using(path), Progress(f"opening {path}"):
                 loaded.append(dumps.load(path, self.raw))
         if len(loaded) < 2:
             return
         with outcome.using(actual):
             pairing = pair_arrays(*loaded)
             for pair in dumps.array_pairs(outcome, loaded[0], loaded[1], pairing, self.raw):
-                self._add_arrays(pair)
+                with Progress(f"comparing {pair.test}"):
+                    self._add_arrays(pair)
             if pairing.missing or pairing.extra:
                 self._add(Entry(str(actual), verdict_of(_unpaired(pairing), self.contract)), None)
             if len(outcome.entries) + len(outcome.problems) == reported:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._errors import InputError
+from .._progress import Progress
 from .._report.outcome import Outcome
 from .._report.writing import write_whole
 
@@ -50,5 +51,5 @@ def _check(path: Path, inputs: Iterable[Path]) -> None:
 
 def save_page(outcome: Outcome, path: Path | None, page: "Page | None") -> None:
     if path and page:
-        with outcome.using(path):
+        with outcome.using(path), Progress("drawing the page"):
             write_whole(path, page.render(outcome))

@@ -1,17 +1,16 @@
-"""Keep standard output for the report, whatever the user's code prints."""
+"""Keep standard output for the report, whatever the user's code prints; and hear Ctrl-C."""
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import StringIO
-from typing import TypeVar
 
 import typer
 
+from .._progress import Progress, make_room
 from .._report.writing import printable
-
-Item = TypeVar("Item")
+from .interrupts import MESSAGE, heard_reliably
 
 _STDOUT, _STDERR = 1, 2
 
@@ -22,6 +21,8 @@ def reserve_stdout() -> Iterator[StringIO]:
 
     The descriptor itself is moved, since C extensions and child processes print too. It is
     never moved back, since C buffers and atexit handlers are heard only as the process ends.
+
+    The work inside shows its progress. If Ctrl-C stops it, no report is printed.
     """
     encoding = sys.stdout.encoding
     sys.stdout.flush()
@@ -29,7 +30,12 @@ def reserve_stdout() -> Iterator[StringIO]:
     os.dup2(_STDERR, _STDOUT)
     sys.stdout = sys.stderr
     report = StringIO()
-    yield report
+    try:
+        with heard_reliably(), Progress():
+            yield report
+    except KeyboardInterrupt:
+        warn(MESSAGE)
+        raise  # Typer gives it the status 130
     with (
         suppress(BrokenPipeError),  # as under `| head`
         os.fdopen(reserved, "w", encoding=encoding, errors="backslashreplace") as stdout,
@@ -38,13 +44,5 @@ def reserve_stdout() -> Iterator[StringIO]:
 
 
 def warn(message: str) -> None:
+    make_room()
     typer.echo(f"closecall: {printable(message)}", err=True)
-
-
-def progress(items: Sequence[Item]) -> Iterator[Item]:
-    """With a bar, if there are several and someone is watching."""
-    if len(items) < 2 or not sys.stderr.isatty():
-        yield from items
-        return
-    with typer.progressbar(items, file=sys.stderr, show_pos=True) as bar:
-        yield from bar

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import InputError
-from .._locating.progress import Progress
 from .._precision import parse
+from .._progress import Progress
 from .._report.grouping import group
 from .._report.outcome import Outcome
 from .._report.overrides import overrides

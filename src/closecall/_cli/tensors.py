@@ -12,11 +12,13 @@ import torch
 from .._arrays import files
 from .._arrays.convert import Array
 from .._errors import InputError
+from .._progress import Progress
 from .._tape.tensors import to_tensor
 
 
 def load(path: Path) -> files.Saved:
-    return files.load(path, read_pt)
+    with Progress(f"opening {path}"):
+        return files.load(path, read_pt)
 
 
 def read_pt(path: Path, device: str = "cpu") -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._arrays.nesting import Path, flatten
 from .._errors import CannotFollow, InputError, describe
 from .._precision import Request
+from .._progress import Progress
 from .._tape.isolation import Call
 from .._tape.record import Tape, record
 from .._tape.settings import replaying
@@ -41,13 +42,15 @@ def judge_results(
     watch: Callable[[Trial], None] | None = None,
 ) -> Verdict:
     try:
-        reference, tape = recorded(reference, devices)
-        verdicts = []
-        for result in results:
-            trial = Trial(tape, request, reference.seed, reference)
-            verdicts.append(_tried(trial, result))
-            if watch:
-                watch(trial)
+        with Progress("running the reference") as progress:
+            reference, tape = recorded(reference, devices)
+            progress.show("judging")
+            verdicts = []
+            for result in results:
+                trial = Trial(tape, request, reference.seed, reference)
+                verdicts.append(_tried(trial, result))
+                if watch:
+                    watch(trial)
     except InputError:
         raise
     except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault

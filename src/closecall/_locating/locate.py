@@ -11,6 +11,7 @@ from torch import Tensor
 from .._backends import NAMES, resolve
 from .._errors import InputError
 from .._precision import Request
+from .._progress import Progress
 from .._saving import save_case
 from .._tape.execute import evaluate_as_recorded
 from .._tape.isolation import Call
@@ -23,7 +24,6 @@ from .conclusion import Findings, conclude
 from .merging import merge, outside
 from .ops import inspect
 from .passes import Backward, Forward, Models
-from .progress import Progress
 from .spool import Spool
 from .subjects import Raised, in_dtype_of, on_device, subjects
 from .traces import Pairing

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from .._errors import CannotFollow
 from .._pairs.graph import values_of
+from .._progress import Progress
 from .._tape.program import Program, Value
 from .._tape.recorder import Recorder
 from .._verdict import Finding
 from .backward import Differentiator
 from .checks import Check, Judge
 from .following import Arrival, Follower, computes
-from .progress import Progress
 from .spool import Stored, same_bits
 from .subjects import Raised, Subject
 from .traces import Pairing

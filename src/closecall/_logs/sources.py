@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from .._errors import InputError, describe
+from .._progress import Progress
 
 STDIN = "-"
 # Logs of identical lines pack about 300 to 1, and a bomb comes near deflate's limit of 1,032.
@@ -83,14 +84,22 @@ class _Input:
     def __init__(self, read: Reader, complain: Complain) -> None:
         self._read, self._complain = read, complain
         self._packed = self._unpacked = self._members = 0
+        self._progress = Progress()
 
     def open_file(self, name: str) -> None:
         with self._guarded(name, is_outermost=True), Path(name).open("rb") as stream:
-            self._open(name, stream, 0)
+            self._open_outermost(name, stream)
 
     def open_stdin(self) -> None:
         with self._guarded("standard input", is_outermost=True):
-            self._open("standard input", sys.stdin.buffer, 0)
+            self._open_outermost("standard input", sys.stdin.buffer)
+
+    def _open_outermost(self, name: str, stream: IO[bytes]) -> None:
+        if stream.isatty():  # someone is pasting
+            self._open(name, stream, 0)
+            return
+        with Progress(f"reading {name}"), self._progress:
+            self._open(name, stream, 0)
 
     @contextmanager
     def _guarded(self, name: str, is_outermost: bool = False) -> Iterator[None]:
@@ -155,6 +164,7 @@ class _Input:
     def _count(self, size: int, depth: int) -> None:
         if depth == 0:
             self._packed += size
+            self._progress.show(f"{self._packed // 10**6:,} MB so far")
         else:
             self._unpacked += size
             self._check(self._unpacked)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from .._progress import Progress
 from .._report.baseline import CHANGE
 from .._report.entry import Entry
 from .._report.grouping import SHARED_WITH_CPU, group, severity
@@ -23,12 +24,13 @@ def triage(given: list[str], outcome: Outcome, skip: Collection[Path] = ()) -> l
     reading = Reading(problems=outcome.problems)
     reading.read(given, skip)
     earlier = _merged(reading.results)
-    inferred = _not_among(entries_of(distinct(reading.sightings)), earlier)
-    entries = earlier + inferred
-    marked = mark_shared_with_cpu(entries)
-    outcome.entries, outcome.groups = group(
-        with_root_causes(list(map(_regrouped, entries, marked)))
-    )
+    with Progress("grouping the failures"):
+        inferred = _not_among(entries_of(distinct(reading.sightings)), earlier)
+        entries = earlier + inferred
+        marked = mark_shared_with_cpu(entries)
+        outcome.entries, outcome.groups = group(
+            with_root_causes(list(map(_regrouped, entries, marked)))
+        )
     if sweeps := [result.left_out for result in reading.results if result.left_out is not None]:
         by_test = {each["test"]: each for left_out in sweeps for each in left_out}
         outcome.left_out = [by_test[test] for test in sorted(by_test)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._progress import counted
 from .program import Node, Program, Source, Value, call
 from .schemas import is_pointwise
 
@@ -47,7 +48,7 @@ def chunks(program: Program) -> Iterator[Chunk]:
     if count <= 1:
         yield Chunk(program, [() for _ in program.outputs])
         return
-    for index in range(count):
+    for index in counted(range(count), count, "block"):
         yield plan.chunk(plan.grains * index // count, plan.grains * (index + 1) // count)
 
 

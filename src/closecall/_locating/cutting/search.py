@@ -13,11 +13,11 @@ from ..._backends import Backend
 from ..._errors import CannotFollow
 from ..._judging.judge import obstacle
 from ..._precision import Request
+from ..._progress import Progress
 from ..._saving import save_case
 from ..._tape.isolation import Call, isolated
 from ..._tape.tensors import to_tensor
 from ..._verdict import Verdict
-from ..progress import Progress
 from .capture import Scope, capture
 from .conclusion import conclude
 from .context import in_context
