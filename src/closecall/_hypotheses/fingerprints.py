@@ -11,7 +11,16 @@ from torch import Tensor
 
 from .._rounding.noise import finite
 from .._verdict import Finding
-from . import accumulators, constants, formulas, intermediates, lost_terms, miscounted, operands
+from . import (
+    accumulators,
+    constants,
+    formulas,
+    intermediates,
+    lost_terms,
+    miscounted,
+    narrow_loops,
+    operands,
+)
 from .case import Case, Guess
 from .likeness import is_as_even, looks_like
 
@@ -24,6 +33,7 @@ _FAMILIES: Families = (
     intermediates.broad_guesses,
     formulas.unstable_guesses,
     accumulators.guesses,
+    narrow_loops.guesses,
     lost_terms.guesses,
     miscounted.guesses,
     intermediates.site_guesses,
