@@ -33,7 +33,7 @@ def sweep(
         typer.Option(
             metavar="N|all", help="How many of OpInfo's samples to take for each op and dtype."
         ),
-    ] = "6",
+    ] = "20",
     only: Annotated[
         str | None,
         typer.Option(metavar="TEST", help="Run one sample alone, such as sum/float32/long."),

@@ -71,7 +71,8 @@ class Sweep:
         found = [each for each in found if plan.only in (None, each)]
         if not found:
             raise InputError(sweeping.no_samples(plan.only and str(plan.only), plan.dtypes))
-        if plan.ops and (bare := sorted(set(ops) - {each.op for each in found})):
+        bare = sorted({names[op] for op in ops} - {names[each.op] for each in found})
+        if plan.ops and bare:
             self.warn(f"OpInfo has no samples in {' or '.join(plan.dtypes)} for {', '.join(bare)}")
         return {each: names[each.op] for each in found if plan.shard.holds(each)}
 

@@ -21,7 +21,7 @@ _MISSING = re.compile(
     r"NotImplemented|UNIMPLEMENTED|Unimplemented|NOT_IMPLEMENTED|\bNYI\b"
     r"|(?i:not (?:yet |currently )?(?:implemented|supported)|unsupported"
     r"|(?:doesn't|does not) support|no (?:registered |\w+ )?(?:op)?kernel"
-    r"|could not run '|missing kernel|failed to legalize)"
+    r"|\bonly .{1,80} (?:is|are) supported|could not run '|missing kernel|failed to legalize)"
 )
 # Python's own complaints, and tests of error messages, use the same words.
 _MISUSE = re.compile(

@@ -103,6 +103,11 @@ def _put(d: Data) -> tuple[Any, ...]:
     return totals, (places,), terms
 
 
+def _factors(d: Data) -> tuple[Tensor]:
+    """Their product stays near 1."""
+    return (replace(d, is_same_sign=False).table(scale=d.length**-0.5, offset=1),)
+
+
 def _bags(d: Data) -> tuple[Tensor, Tensor]:
     return d(d.length, d.columns), torch.randint(d.length, (d.rows, d.length))
 
@@ -121,7 +126,7 @@ _add(
 )
 # A mean well above the spread shows a variance taken in one pass.
 _add("var std var_mean std_mean", lambda d: (d.table(offset=8),), dim=1)
-_add("prod cumprod", lambda d: (d.table(scale=1 / d.length, offset=1),), dim=1)
+_add("prod cumprod", _factors, dim=1)
 _add("linalg.vector_norm norm F.normalize", lambda d: (d.table(),), dim=1)
 _add("sum_to_size", lambda d: (d.table(), (d.rows, 1)))
 _add("cov corrcoef", lambda d: (d.table(),))
