@@ -6,17 +6,15 @@ It is read before every test, so it must be quick; and it imports nothing that t
 import ctypes
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 # Generators that outlive a test, in a module's globals or a fixture, by a name that stays.
 Shared = Mapping[object, Any]
 
 _MT19937_BYTES = 4 * (624 + 1)  # its words, and its place among them
-# They follow the object's header, in the one instance behind the functions of `random`.
-_PYTHONS_MEMORY = id(random._inst) + object.__basicsize__, _MT19937_BYTES
 
 
 class State(NamedTuple):
@@ -33,7 +31,7 @@ def read(shared: Shared) -> State:
     device = torch and _device_module(torch)
     return State(
         _python_state(),
-        numpy and _numpy_state(numpy),
+        numpy and _numpy_reader(numpy, numpy.get_bit_generator())(),
         torch and torch.default_generator.get_state(),
         device and [device.get_rng_state(index) for index in range(device.device_count())],
         torch and (torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled()),
@@ -75,31 +73,34 @@ def generators_in(names: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
     return ((name, item) for name, item in names.items() if type(item) in kinds)
 
 
-# Copying a Mersenne Twister out takes 10 to 40 microseconds, and most tests use neither of these
-# two. So each is asked for its state only if its bytes have changed.
+class _Twister:
+    """Copying a Mersenne Twister out takes 10 to 40 microseconds, and most tests use neither
+    Python's nor NumPy's. So each is asked for its state only if its bytes have changed.
+    """
+
+    def __init__(self, address: int, get_state: Callable[[], Any]) -> None:
+        self._memory: Any = (ctypes.c_char * _MT19937_BYTES).from_address(address)
+        self._get_state, self._seen, self._state = get_state, bytearray(), None
+
+    def __call__(self) -> Any:
+        if self._seen != self._memory:
+            self._seen, self._state = bytearray(self._memory), self._get_state()
+        return self._state
 
 
-def _python_state() -> Any:
-    if sys.implementation.name != "cpython":
-        return random.getstate()
-    return _python_state_with(ctypes.string_at(*_PYTHONS_MEMORY))
+# Its bytes follow the object's header, in the one instance behind the functions of `random`.
+_python_state = (
+    _Twister(id(random._inst) + object.__basicsize__, random.getstate)
+    if sys.implementation.name == "cpython"
+    else random.getstate
+)
 
 
-def _numpy_state(numpy: Any) -> Any:
-    source = numpy.get_bit_generator()
-    if type(source) is not numpy.MT19937:
-        return numpy.get_state(legacy=False)
-    return _numpy_state_with(ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES))
-
-
-@lru_cache(maxsize=1)
-def _python_state_with(_: bytes) -> Any:
-    return random.getstate()
-
-
-@lru_cache(maxsize=1)
-def _numpy_state_with(_: bytes) -> Any:
-    return sys.modules["numpy.random"].get_state(legacy=False)
+@lru_cache(maxsize=1)  # which also keeps the source, and so its memory, alive
+def _numpy_reader(numpy: Any, source: Any) -> Callable[[], Any]:
+    get_state = partial(numpy.get_state, legacy=False)
+    is_twister = type(source) is numpy.MT19937
+    return _Twister(source.ctypes.state_address, get_state) if is_twister else get_state
 
 
 def _device_module(torch: Any) -> Any:
