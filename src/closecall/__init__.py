@@ -1,4 +1,7 @@
-"""Rounding or bug? Verdicts for failing numerical tests of tensor kernels."""
+"""Rounding or bug? Verdicts for failing numerical tests of tensor kernels.
+
+PYTEST_DONT_REWRITE, or pytest would warn whenever this was imported before it started.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
