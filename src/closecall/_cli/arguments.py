@@ -10,6 +10,7 @@ import torch
 
 from .._arrays.convert import Array
 from .._arrays.files import Saved, position
+from .._arrays.pairing import listing
 from .._errors import InputError
 from .tensors import as_tensor
 
@@ -39,7 +40,7 @@ def unpack(saved: Saved, path: Path) -> Arguments:
     numbered = {index: content[key] for key in content if (index := position(key)) is not None}
     named = {str(key): content[key] for key in content if position(key) is None}
     if sorted(numbered) != list(range(len(content) - len(named))):
-        keys = _listing([key for key in content if position(key) is not None])
+        keys = listing([key for key in content if position(key) is not None])
         raise InputError(f"{path} numbers its arrays {keys}; they must run from 0 with no gap")
     return Arguments(tuple(numbered[index] for index in sorted(numbered)), named)
 
@@ -106,8 +107,4 @@ def _written(parameter: inspect.Parameter) -> str:
 def _holding(given: Arguments) -> str:
     amount = len(given.args)
     unnamed = f"{amount} unnamed value{'' if amount == 1 else 's'}" if amount else ""
-    return " and ".join(filter(None, [unnamed, _listing(list(given.kwargs))])) or "nothing"
-
-
-def _listing(keys: list[Any]) -> str:
-    return ", ".join(map(repr, keys[:8])) + (f" and {len(keys) - 8} more" if keys[8:] else "")
+    return " and ".join(filter(None, [unnamed, listing(list(given.kwargs))])) or "nothing"
