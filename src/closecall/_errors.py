@@ -11,6 +11,21 @@ class InputError(ValueError):
     __module__ = "closecall"  # so that a traceback shows the name to catch it by
 
 
+class TooLarge(InputError):
+    """The work would take more memory than there is."""
+
+    def __init__(self, purpose: str, needed: int, free: int) -> None:
+        super().__init__(purpose, needed, free)
+
+    def __str__(self) -> str:
+        purpose, needed, free = self.args
+        return (
+            f"{purpose} needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is"
+            " free; judge a smaller batch or a slice of the inputs, or save both outputs and use"
+            " closecall compare, which takes any size"
+        )
+
+
 class CannotFollow(Exception):
     """The reference is sound, but it cannot be recorded or replayed: `undecided`."""
 

@@ -11,8 +11,7 @@ from closecall import compare
 from closecall._arrays import mapping
 from closecall._arrays.sides import WINDOW, Sides, windows
 from closecall._patterns import census, ruler
-from closecall._patterns.marks import Marks
-from closecall._patterns.measures import bounds
+from closecall._patterns.marks import Marks, bounds
 
 at = np.s_
 SHAPE = (3, 210, 260)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._budget import require
 from .._formats import FLOAT32, Format, coarsest, format_of
 from .._progress import counted
 from .convert import Array
@@ -72,6 +73,18 @@ class Sides:
         return piece.astype(self.dtype, copy=False)
 
 
+def copied(array: Array) -> Array:
+    """In row-major order. The pages of a mapped file are given back as they are read."""
+    if array.size <= WINDOW:
+        return array.copy()
+    require(array.nbytes, "loading an array")
+    twin = np.empty(array.shape, array.dtype)
+    for window in windows(array.shape, _box(array, twin)):
+        twin[window] = array[window]
+        release(array[window])
+    return twin
+
+
 def _fits_float32(format: Format | None) -> bool:
     return bool(format and format.eps >= FLOAT32.eps and format.tiny >= FLOAT32.tiny)
 
@@ -107,6 +120,13 @@ def _box(*arrays: Array) -> list[int]:
         if wanted > room:
             break
     return box
+
+
+def within(window: Window, index: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+    """Which of these coordinates lie in a window, and where they lie in it."""
+    pairs = list(zip(index, window, strict=True))
+    inside = np.asarray(np.all([(s.start <= at) & (at < s.stop) for at, s in pairs], axis=0))
+    return inside, tuple(at[inside] - span.start for at, span in pairs)
 
 
 def positions_in(window: Window, local: Array, shape: tuple[int, ...]) -> Array:

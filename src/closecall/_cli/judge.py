@@ -97,7 +97,7 @@ def _judge_files(
 def _field(trial: "Trial", verdict: Verdict) -> "Field":
     """Of the output that the verdict names, or else of the one nearest to failing."""
     from .._arrays.nesting import label
-    from .._pages.fields import of_difference
+    from .._pages.fields import of_pieces
     from .._tape.settings import replaying
 
     assert trial.examination is not None
@@ -105,4 +105,5 @@ def _field(trial: "Trial", verdict: Verdict) -> "Field":
     named = verdict.where.output if verdict.where else None
     index = labels.index(named) if named in labels else trial.examination.worst_output
     with replaying():
-        return replace(of_difference(trial.examination.difference(index)), output=labels[index])
+        field = of_pieces(trial.examination.pieces(index), trial.tape.program.outputs[index].shape)
+    return replace(field, output=labels[index])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from .._formats import FLOAT64
-from .._patterns.measures import bounds
+from .._patterns.marks import bounds
 from .._precision import Precision
 from .._verdict import Finding, Where
 from .culprit import Culprit, bisect, index_in

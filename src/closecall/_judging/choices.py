@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._formats import format_of
-from .._patterns.measures import bounds
+from .._patterns.marks import bounds
 from .._rounding.envelope import Effort
 from .._rounding.stages import Terms, gauges
 from .._tape.execute import evaluate

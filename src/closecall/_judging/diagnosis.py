@@ -66,7 +66,7 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
         or _plainer(match, _relation(difference, case))
         or trials.partial_match()
         or (None if is_half else faint.other_algebra(case))
-        or (place if difference.wrong.mean() < _CONFINED_SHARE else None)
+        or (place if difference.wrong_share < _CONFINED_SHARE else None)
         or trials.lookalike()
         or place
         or contracts.lower_precision(case)

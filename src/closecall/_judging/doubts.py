@@ -1,11 +1,12 @@
 """Reasons why the replay may not stand for the reference, or the test may decide nothing."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from .._arrays.convert import as_array
 from .._errors import InputError
 from .._formats import FLOAT64, format_of
 from .._patterns.difference import Difference
@@ -20,6 +21,8 @@ from .._tape.lower import lower
 from .._tape.program import Program
 from .._tape.record import Tape
 from .._tape.settings import replaying
+from .._tape.split import chunks
+from .._tape.tensors import to_tensor
 from .._verdict import Finding
 
 # A rerun of the recorded ops that has this share of the reference's error has its cause too.
@@ -30,6 +33,10 @@ _RANDOM_CHANGE = 0.01
 _FLIP_WEIGHT = 4.0
 # A thousand roundings of 0.29 ulp give about this many.
 _SHARED_LOSS_EPS = 10
+# So many elements show a change in any ten-thousandth of an output.
+_MAX_COMPARED = 2**18
+# Another run holds the arguments and the outputs a third time. Above this, it needs a reason.
+_COSTLY_BYTES = 2**25
 
 
 def distance(first: Tensor, second: Tensor) -> float:
@@ -47,32 +54,57 @@ def is_faithful(tape: Tape, lowered: Program, index: int) -> bool:
             rerun = evaluate_as_recorded(Program([tape.program.outputs[index]]))[0]
     except Exception:  # noqa: BLE001 - whatever stops the rerun leaves the tape unconfirmed
         return False
+    own = tape.outputs[index]
+    if rerun.shape != own.shape:
+        return False
+    errors = [0.0, 0.0]
     with replaying():
-        exact = evaluate(Program([lowered.outputs[index]]))[0]
-        error = distance(tape.outputs[index], exact)
-        return rerun.shape == exact.shape and distance(rerun, exact) >= _SAME_ERROR * error
+        for chunk in chunks(Program([lowered.outputs[index]])):
+            (exact,), (window,) = evaluate(chunk.program), chunk.windows
+            gaps = (distance(each[window], exact) for each in (rerun, own))
+            errors = list(map(math.hypot, errors, gaps))
+    return errors[0] >= _SAME_ERROR * errors[1]
 
 
-def _changed(first: list[Tensor], second: list[Tensor]) -> int | None:
-    """How many elements differ by far more than rounding. None if the shapes do."""
+@dataclass(frozen=True)
+class _Sample:
+    """Evenly spaced elements of one output."""
+
+    values: Tensor
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, output: Tensor) -> "_Sample":
+        return cls(output.flatten()[:: output.numel() // _MAX_COMPARED | 1].clone(), output.shape)
+
+    def changed(self, other: "_Sample") -> int:
+        """How many of the output's elements differ by far more than rounding."""
+        a, b = (widen(each.values).to(torch.complex128) for each in (self, other))
+        count = int(((a - b).abs() > _RANDOM_CHANGE * finite(a).abs().mean()).sum())
+        return count * self.shape.numel() // max(len(a), 1)
+
+
+def _changed(first: list[_Sample], second: list[_Sample]) -> int | None:
+    """None if the shapes differ."""
     if [each.shape for each in first] != [each.shape for each in second]:
         return None
-    pairs = (
-        [widen(each).to(torch.complex128) for each in pair]
-        for pair in zip(first, second, strict=True)
-    )
-    return sum(
-        int(((a - b).abs() > _RANDOM_CHANGE * finite(a).abs().mean()).sum()) for a, b in pairs
-    )
+    return sum(map(_Sample.changed, first, second))
+
+
+def _can_vary(reference: Call, tape: Tape) -> bool:
+    """Whether it shows any source of chance, or a module, which may have a second path."""
+    has_module = isinstance(reference.function, torch.nn.Module)
+    has_module |= any(node.source.module for node in tape.program.nodes)
+    return has_module or tape.may_have_drawn or any(v.role != "input" for v in tape.program.leaves)
 
 
 def unrepeatable(reference: Call, tape: Tape, finding: Finding, wrong: int) -> Finding | None:
     """Whether the reference itself can differ from its tape as `wrong` elements of output do."""
+    if sum(each.nbytes for each in tape.outputs) > _COSTLY_BYTES and not _can_vary(reference, tape):
+        return None
     try:
-        same, other = (
-            list(replace(reference, seed=reference.seed + step).run("the reference")[0].values())
-            for step in (0, 1)
-        )
+        runs = (replace(reference, seed=reference.seed + step) for step in (0, 1))
+        same, other = (list(each.run("the reference", _Sample.of)[0].values()) for each in runs)
     except InputError:
         return None
 
@@ -84,7 +116,7 @@ def unrepeatable(reference: Call, tape: Tape, finding: Finding, wrong: int) -> F
     if accounts_for_it(_changed(same, other)):
         return Finding("ill-posed", "random", "random_reference")
     is_half = any((format_of(each.dtype) or FLOAT64).is_half for each in tape.outputs)
-    if not is_half and accounts_for_it(_changed(tape.outputs, same)):
+    if not is_half and accounts_for_it(_changed([*map(_Sample.of, tape.outputs)], same)):
         return Finding("undecided", None, "other_path")
     return None
 
@@ -121,6 +153,7 @@ def shared_loss(own: Tensor, difference: Difference) -> Finding | None:
     if format is None or not format.is_half:
         return None
     actual = torch.from_numpy(difference.actual)
+    own = to_tensor(difference.pick(as_array(own, "the reference's result")), "its result")
     error = distance(actual, expected)
     is_small = error <= _SHARED_LOSS_EPS * format.eps * float(finite(expected).norm())
     if not is_small or distance(actual, own) > _SAME_ERROR * error:

@@ -1,25 +1,30 @@
 """Measure one result against a program, chunk by chunk, and keep only what a verdict needs."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-import torch
 from torch import Tensor
 
+from .._arrays.sides import Window
 from .._formats import format_of
 from .._patterns.difference import Difference
+from .._patterns.excerpt import Gatherer
 from .._rounding import stages
 from .._rounding.bottlenecks import without_bottlenecks
 from .._rounding.gauge import Gauge, Score, element_limit
 from .._rounding.stages import Reading, Terms
-from .._tape.execute import widen
 from .._tape.program import Program
 from .._tape.split import Chunk, chunks
 from .._tolerances.profile import Sampler
+from .pieces import gatherer_for, joined, piece_of
 
 # A fault of three times the RMS noise fails the RMS test in any output of some size.
 _SEEN_SIGMAS = 3.0
+# Diagnosing every element takes about 160 bytes each. A larger output is given an excerpt.
+_MAX_WHOLE = 2**20
 
 
 @dataclass
@@ -82,21 +87,42 @@ class Examination:
     can_jump: bool = False
     # For each output, the chunk in which it is worst, once that has failed.
     worst: dict[int, tuple[Chunk, Gauge]] = field(default_factory=dict)
-    _failed: dict[int, Reading] = field(default_factory=dict)
+    # Of the chunks that failed, by chunk and output, where the output is small enough.
+    _kept: dict[tuple[int, int], Gauge] = field(default_factory=dict)
+    # For each larger one, what has been gathered, and from which chunk on.
+    _gatherers: dict[int, tuple[Gatherer, int]] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls, program: Program, actual: list[Tensor], own: list[Tensor] | None, terms: Terms
     ) -> "Examination":
-        samplers = [Sampler(value.size) for value in program.outputs]
+        samplers = [Sampler(value.shape) for value in program.outputs]
         tallies, own_tallies = [Tally() for _ in actual], [Tally() for _ in actual]
         self = cls(program, actual, own, terms, samplers, tallies, own_tallies)
         for number, chunk in enumerate(chunks(self._to_cut)):
-            reading = stages.read(chunk.program, chunk.take(actual), terms, bool(self._failed))
-            if reading.excess > 1:
-                self._failed[number] = reading
+            reading = stages.read(chunk.program, chunk.take(actual), terms, not self.passes)
             self._add(chunk, reading, chunk.take(own) if own else None)
+            for index in range(len(actual)):
+                self._keep(number, chunk, reading, index)
         return self
+
+    def _keep(self, number: int, chunk: Chunk, reading: Reading, index: int) -> None:
+        actual, gauge = self.actual[index], reading.gauges[index]
+        is_cut = gauge.exact.numel() < actual.numel()
+        # The free signs of singular vectors show only in whole rows and columns.
+        if not is_cut or actual.numel() <= _MAX_WHOLE or self._has_free_signs:
+            if reading.excess > 1:
+                self._kept[number, index] = gauge
+        elif index in self.worst:
+            if index not in self._gatherers:
+                own = self.own[index] if self.own else None
+                self._gatherers[index] = gatherer_for(actual, own), number
+            window = chunk.windows[index]
+            self._gatherers[index][0].add(window, piece_of(actual[window], gauge))
+
+    @cached_property
+    def _has_free_signs(self) -> bool:
+        return any(node.recorded for node in self.program.nodes)
 
     @cached_property
     def _to_cut(self) -> Program:
@@ -111,7 +137,7 @@ class Examination:
             self.can_jump |= gauge.envelope.can_jump
             if own:
                 self.own_tallies[index].add(gauge, gauge.score(own[index]))
-            self.samplers[index].add(gauge.envelope)
+            self.samplers[index].add(gauge.envelope, chunk.windows[index])
 
     @property
     def passes(self) -> bool:
@@ -145,20 +171,27 @@ class Examination:
         return Examination.of(self.program, self.actual, self.own, terms)
 
     def difference(self, index: int) -> Difference:
-        """One whole output beside its envelope. Chunks that passed are worked out again."""
-        actual, format = self.actual[index], self.terms.formats[index]
-        if format is not None:
-            actual = widen(actual)
-        elif actual.is_floating_point():
-            actual = actual.double()
-        exact, sigma = torch.empty_like(actual), torch.empty(actual.shape, dtype=torch.float64)
+        """One output beside its envelope: all of it, or an `Excerpt` if it is large and fails."""
+        if index not in self._gatherers:
+            return self.whole_difference(index)
+        gatherer, first = self._gatherers[index]
+        for piece in itertools.islice(self.pieces(index), first):
+            gatherer.add(*piece)
+        self._gatherers[index] = gatherer, 0
+        return gatherer.excerpt(partial(self.pieces, index))
+
+    def whole_difference(self, index: int) -> Difference:
+        return joined(self.pieces(index), self.program.outputs[index].shape)
+
+    def pieces(self, index: int) -> Iterator[tuple[Window, Difference]]:
+        """The difference of one output in each chunk. Those not kept are worked out again."""
+        worst, worst_gauge = self.worst.get(index, (None, None))
         for number, chunk in enumerate(chunks(self._to_cut)):
-            reading = self._failed.get(number) or stages.read(
-                chunk.program, chunk.take(self.actual), self.terms, has_failed=True
-            )
-            gauge, window = reading.gauges[index], chunk.windows[index]
-            is_right = gauge.error(actual[window]) == 0  # such as an overflow that was due
-            exact[window] = torch.where(is_right, actual[window], gauge.exact.to(actual.dtype))
-            sigma[window] = gauge.sigma * (math.sqrt(2) if actual.is_complex() else 1)
-        limit = element_limit(self.terms.total)
-        return Difference(actual.numpy(), exact.numpy(), sigma.numpy(), limit, format)
+            actual, window = chunk.take(self.actual), chunk.windows[index]
+            is_worst = worst and worst.windows[index] == window
+            gauge = worst_gauge if is_worst else self._kept.get((number, index))
+            if gauge is None:
+                gauge = stages.read(chunk.program, actual, self.terms, has_failed=True).gauges[
+                    index
+                ]
+            yield window, piece_of(actual[index], gauge)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._arrays.nesting import Path, flatten
-from .._errors import CannotFollow, InputError, describe
+from .._budget import require
+from .._errors import CannotFollow, InputError, TooLarge, describe
 from .._precision import Request
 from .._progress import Progress
 from .._tape.isolation import Call
@@ -41,6 +42,8 @@ def judge_results(
     request: Request,
     watch: Callable[[Trial], None] | None = None,
 ) -> Verdict:
+    outputs = sum(tensor.nbytes for tensor in results[0].values())
+    require(reference.argument_bytes + outputs, "running the reference on copies of its arguments")
     try:
         with Progress("running the reference") as progress:
             reference, tape = recorded(reference, devices)
@@ -91,6 +94,8 @@ def recorded(reference: Call, devices: set[torch.device]) -> tuple[Call, Tape]:
 
 def obstacle(error: Exception) -> Finding:
     facts = {"reason": str(error), "traceback": "".join(traceback.format_exception(error))}
+    if isinstance(error, TooLarge):
+        return Finding("undecided", None, "too_large", facts)
     if isinstance(error, CannotFollow):
         return Finding("undecided", None, "cannot_follow", facts, where=Where(op=error.op))
     return Finding("undecided", None, "analysis_failed", facts | {"reason": describe(error)})
@@ -115,7 +120,7 @@ def results_of(actual: Any, reference: Call) -> tuple[list[Result], set[torch.de
 
 def _identical(first: Result, second: Result) -> bool:
     def bits(tensor: Tensor) -> Tensor:
-        return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
     return first.keys() == second.keys() and all(
         a.shape == b.shape and bits(a).equal(bits(b))

@@ -1,14 +1,16 @@
 """The errors of one array as a picture needs them, from `compare` or from the judge."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from .._arrays.convert import Array
+from .._arrays.mapping import release, scratch
 from .._arrays.sides import Sides, Window
 from .._patterns.difference import Difference
+from .._patterns.marks import whole
 from .._patterns.ruler import SIGMA_PER_MEAN, FloatRuler, Ruler
 from .._precision import Precision
 
@@ -50,20 +52,27 @@ def of_arrays(sides: Sides, contract: Precision) -> Field:
 
 
 def of_difference(difference: Difference) -> Field:
-    sides = Sides(difference.actual, difference.expected)
-    if difference.format is None:
-        return _of_integers(sides)
-    sigma = np.broadcast_to(difference.sigma, sides.actual.shape)
+    shape = difference.actual.shape
+    return of_pieces([(whole(shape), difference)], shape)
+
+
+def of_pieces(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...]) -> Field:
+    """Only each error's size in sigma is kept, in a temporary file if there are many."""
+    sizes = scratch(shape or (1,))
+    for window, piece in pieces:
+        if piece.format is None:
+            sizes[window] = np.where(piece.actual != piece.expected, BOUNDLESS, 0)
+        else:
+            sizes[window] = _bounded(piece.z, piece.error)
+        release(sizes[window])
+    limit = piece.limit if piece.format else 1.0
 
     def read(window: Window) -> tuple[Array, Array]:
-        piece = Difference(*sides.read(window), sigma[window], difference.limit, difference.format)
-        z = _bounded(piece.z, piece.error)
-        return z / difference.limit, z
+        return sizes[window] / limit, sizes[window]
 
-    tail = _complex_tail if difference.actual.dtype.kind == "c" else _real_tail
-    return Field(
-        sides.actual.shape, sides.windows, read, Yardstick("sigma", difference.limit, tail)
-    )
+    tail = _complex_tail if piece.actual.dtype.kind == "c" else _real_tail
+    yardstick = Yardstick("sigma", limit, tail) if piece.format else None
+    return Field(sizes.shape, Sides(sizes, sizes).windows, read, yardstick)
 
 
 def _of_integers(sides: Sides) -> Field:
@@ -75,7 +84,7 @@ def _of_integers(sides: Sides) -> Field:
 
 
 def _bounded(values: Array, error: Array) -> Array:
-    if values.max() < BOUNDLESS:
+    if values.max(initial=0) < BOUNDLESS:
         return values
     return np.where(np.isfinite(error), np.minimum(values, BOUNDLESS), np.inf)
 

@@ -1,7 +1,9 @@
 """Count and place the wrong elements of two arrays, and keep enough of them for a pattern."""
 
+import copy
 import heapq
 import math
+from collections import Counter
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +15,7 @@ from .._arrays.sides import Window, positions_in
 from .._verdict import Ranges
 from .digest import Digest, Stratum
 from .marks import Marks, whole
-from .measures import figures, norm
+from .measures import figures, norm, strays
 from .ruler import SMALL, Errors, Ruler
 from .scene import BARELY, Scene, finite
 
@@ -66,6 +68,8 @@ class Census:
     def __init__(self, ruler: Ruler) -> None:
         self.ruler, shape = ruler, ruler.sides.actual.shape
         self.wrong, self._clear = Marks(shape, _LONGEST), Marks(shape, _LONGEST)
+        # The wrong elements that are not finite on both sides.
+        self.strays, self.stray_counts = Marks(shape, 0), Counter[str]()
         self._reservoirs = _Reservoir(shape, seed=1), _Reservoir(shape, seed=2)
         self.is_sampled = ruler.sides.size > SMALL
         self._records: dict[str, tuple[tuple[bool, float], Window, int]] = {}
@@ -85,6 +89,10 @@ class Census:
         self.wrong.add(window, wrong)
         if not self.is_sampled:
             return
+        if not errors.is_finite:
+            odd, counts = strays(errors.actual, errors.expected, wrong)
+            self.strays.add(window, odd)
+            self.stray_counts.update(counts)
         if worst > BARELY:
             self._clear.add(window, errors.ratio > BARELY)
         if worst > 0:
@@ -134,10 +142,24 @@ class Census:
             seen = self.ruler.within(whole(self.wrong.shape)).difference()
             arrays = {name: getattr(seen, name) for name in ("actual", "expected", "sigma")}
             return Scene(replace(seen, **{k: v.reshape(sides.shape) for k, v in arrays.items()}))
-        extremes = [self._position(window, local) for _, window, local in self._records.values()]
-        extremes += [-position for _, position in self._peaks]
         strata = [reservoir.stratum() for reservoir in self._reservoirs]
-        return Digest(self.ruler, strata, np.array(extremes), (self.wrong, self._clear))
+        return Digest(self.ruler, strata, self._extremes(), (self.wrong, self._clear))
+
+    def _extremes(self) -> Array:
+        records = [self._position(window, local) for _, window, local in self._records.values()]
+        return np.array(records + [-position for _, position in self._peaks])
+
+    def held(self) -> Array:
+        """The positions so far of which the scene may want the values."""
+        return np.concatenate(
+            [self._extremes(), *(r.stratum().positions for r in self._reservoirs)]
+        )
+
+    def under(self, ruler: Ruler) -> "Census":
+        """The same counts, with the values to be read by another ruler."""
+        twin = copy.copy(self)
+        twin.ruler = ruler
+        return twin
 
     @property
     def ranges(self) -> Ranges | None:

@@ -15,7 +15,7 @@ _SLACK = 1 + 2.0**-7
 def cutoff(difference: Difference) -> Finding | None:
     """Nothing else is wrong, so this is no cast, which would have rounded the rest too."""
     wrong, stored = difference.wrong, difference.format
-    amount = int(wrong.sum())
+    amount = difference.wrong_amount
     if stored is None or amount < _MIN_ZEROED or difference.actual[wrong].any():
         return None
     size = np.abs(difference.expected)

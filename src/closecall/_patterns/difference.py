@@ -7,6 +7,8 @@ import numpy as np
 
 from .._arrays.convert import Array
 from .._formats import Format
+from .._verdict import Ranges
+from .marks import bounds
 
 
 @dataclass(frozen=True)
@@ -39,3 +41,22 @@ class Difference:
     @cached_property
     def wrong(self) -> Array:
         return np.asarray(self.z > self.limit)
+
+    # An `Excerpt` answers these for elements that it does not hold, too.
+
+    @property
+    def wrong_amount(self) -> int:
+        return int(np.count_nonzero(self.wrong))
+
+    @property
+    def wrong_share(self) -> float:
+        return float(self.wrong.mean())
+
+    @property
+    def ranges(self) -> Ranges | None:
+        """The first and last wrong index along each axis."""
+        return bounds(self.wrong)
+
+    def pick(self, whole: Array) -> Array:
+        """The same elements of another array."""
+        return whole

@@ -5,17 +5,18 @@ stand well clear of the worst of the others. And naming the region must shorten 
 which elements are wrong: a saving of b bits arises by chance at most once in 2^b times.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .._arrays.convert import Array
-from .._verdict import Finding, Where
+from .._verdict import Finding, Ranges, Where
+from . import measures
 from .difference import Difference
+from .excerpt import Excerpt, scene_of
 from .marks import Marks
-from .measures import extent, figures
 from .regions import Region, log_choose, regions
 from .scene import BARELY, Scene
-
-__all__ = ["extent", "figures", "locate", "locate_in"]
 
 # The k largest of a diffuse error and the next k differ by a factor of about 1.1 if it is
 # Gaussian, and of 3 even if its tail is as heavy as 1/x (the medians' ranks are k/2 and 3k/2).
@@ -33,9 +34,22 @@ _MAX_SCATTERED_SHARE = 0.01
 _FIRM_PEERS = 16
 
 
+def extent(difference: Difference) -> Ranges | None:
+    return difference.ranges
+
+
+def figures(difference: Difference) -> dict[str, Any]:
+    """The numbers that a report prints."""
+    return (
+        difference.census.figures
+        if isinstance(difference, Excerpt)
+        else measures.figures(difference)
+    )
+
+
 def locate(difference: Difference) -> Finding | None:
     """A bug confined to an element, a block, a tail, rows or columns. None if it is diffuse."""
-    return locate_in(Scene(difference))
+    return locate_in(scene_of(difference))
 
 
 def locate_in(scene: Scene) -> Finding | None:

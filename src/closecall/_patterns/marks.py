@@ -7,7 +7,6 @@ import numpy as np
 from .._arrays.convert import Array
 from .._arrays.sides import Window, positions_in
 from .._verdict import Ranges
-from .measures import along
 
 _EARLIEST = 3  # as many as a report lists
 
@@ -80,6 +79,19 @@ class Marks:
 
 def whole(shape: tuple[int, ...]) -> Window:
     return tuple(slice(0, length) for length in shape)
+
+
+def bounds(mask: Array) -> Ranges | None:
+    """The first and last true index along each axis. None for a scalar, or if none is true."""
+    if mask.ndim == 0 or not mask.any():
+        return None
+    hits = (np.flatnonzero(along(mask, axis)) for axis in range(mask.ndim))
+    return tuple((int(each[0]), int(each[-1])) for each in hits)
+
+
+def along(mask: Array, axis: int) -> Array:
+    """For each index along `axis`, whether its slice holds a true element."""
+    return np.asarray(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
 
 
 def first_true(mask: Array, most: int) -> list[int]:

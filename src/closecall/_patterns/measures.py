@@ -1,4 +1,4 @@
-"""The size and the extent of a difference, as plain Python numbers."""
+"""The size of a difference, as plain Python numbers."""
 
 import math
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from .._arrays.convert import Array, widen
-from .._verdict import Ranges
 from .difference import Difference
 
 # In a sum this large, a square that vanished in float32 counted for less than 1e-18 of it.
@@ -35,22 +34,12 @@ def rms(values: Array) -> float:
     return norm(values) / math.sqrt(values.size) if values.size else 0.0
 
 
-def bounds(mask: Array) -> Ranges | None:
-    """The first and last true index along each axis. None for a scalar, or if none is true."""
-    if mask.ndim == 0 or not mask.any():
-        return None
-    hits = (np.flatnonzero(along(mask, axis)) for axis in range(mask.ndim))
-    return tuple((int(each[0]), int(each[-1])) for each in hits)
-
-
-def along(mask: Array, axis: int) -> Array:
-    """For each index along `axis`, whether its slice holds a true element."""
-    return np.asarray(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
-
-
-def extent(difference: Difference) -> Ranges | None:
-    """The first and last wrong index along each axis, for `Where.ranges`."""
-    return bounds(difference.wrong)
+def strays(actual: Array, expected: Array, wrong: Array) -> tuple[Array, dict[str, Any]]:
+    """The wrong elements that are not finite on both sides, and how many hold what."""
+    finite, nan = np.isfinite(actual), np.isnan(actual)
+    odd = np.asarray(wrong & ~(finite & np.isfinite(expected)))
+    holding = {"nans": nan, "infinities": ~finite & ~nan, "finite": finite}
+    return odd, {name: int(np.count_nonzero(odd & mask)) for name, mask in holding.items()}
 
 
 def figures(difference: Difference) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from .._arrays.convert import Array
 from .._verdict import Finding
 from .difference import Difference
+from .excerpt import scene_of
 from .fitting import FIRM_VALUES, MIN_VALUES, REMAINING, Fitting, Guess
 from .layouts import layouts, reordered
 from .scene import Scene
@@ -19,7 +20,7 @@ _MAX_RATIO = 128
 
 def relation(difference: Difference) -> Finding | None:
     """A wrong sign, conjugate, layout, scale or offset that accounts for the error."""
-    return relation_in(Scene(difference))
+    return relation_in(scene_of(difference))
 
 
 def relation_in(scene: Scene) -> Finding | None:

@@ -1,21 +1,19 @@
 """One pass over two floating-point arrays that differ, for all that a verdict needs of them."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from .._arrays.convert import Array, ulp
 from .._arrays.sides import Window
 from .._formats import FLOAT32, FORMATS
-from .._verdict import Finding, Where
+from .._verdict import Finding
 from . import values
 from .census import Census
 from .difference import Difference
+from .excerpt import Excerpt
 from .location import locate_in
-from .marks import Marks
 from .relations import relation_in
 from .ruler import SIGMA_PER_MEAN, SIGMAS, FloatErrors, FloatRuler
 from .scan import CLOSE_ULP
@@ -36,7 +34,6 @@ class Survey:
         self.largest_ulp = 0.0
         # Whether some error is too large for rounding even if its whole row has cancelled.
         self.is_beyond_rounding = False
-        self._strays, self._stray_counts = Marks(ruler.sides.actual.shape, 0), Counter[str]()
         self._swamped = self._excused = self._too_high = self._too_large = 0
         for window, errors in ruler.windows():
             self._add(window, errors)
@@ -49,10 +46,6 @@ class Survey:
             overall = limits.each * ulp(np.array(self.ruler.typical.overall), limits.format)
             beyond = (errors.in_ulp > limits.beyond) & (errors.error > overall)
             self.is_beyond_rounding = bool((beyond & (errors.ratio > 1)).any())
-        if largest == math.inf:
-            odd, counts = values.strays(errors.actual, errors.expected, errors.ratio > 1)
-            self._strays.add(window, odd)
-            self._stray_counts.update(counts)
         if not self.census.wrong.amount:
             self._count_doubts(errors)
 
@@ -112,11 +105,8 @@ class Survey:
         return locate_in(Census.of(ruler).scene)
 
     def _gross(self) -> Finding | None:
-        found = values.gross(self.census.scene.difference)
-        if found and found.cause == "non-finite" and self.census.is_sampled:
-            facts = found.facts | self._stray_counts
-            return replace(found, facts=facts, where=Where(ranges=self._strays.ranges))
-        return found
+        census = self.census
+        return values.gross(Excerpt.of(census) if census.is_sampled else census.scene.difference)
 
     def _flushed(self) -> Finding | None:
         if not values.flushed(self.census.scene.difference):

@@ -1,24 +1,25 @@
 """What the values themselves give away, wherever they are."""
 
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from .._arrays.convert import Array, ulp
 from .._arrays.sides import Window
-from .._formats import BFLOAT16, FLOAT16, FLOAT32, TF32, Format
+from .._formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, TF32, Format
 from .._verdict import Finding, Where
 from .difference import Difference
-from .marks import Marks, whole
-from .measures import bounds, rms
+from .excerpt import Excerpt
+from .marks import Marks, bounds, whole
+from .measures import rms, strays
 from .relations import relation
 
-__all__ = ["flushed", "flushed_in", "gross", "is_on", "narrow_grid", "relation", "strays"]
+__all__ = ["flushed", "flushed_in", "gross", "is_on", "narrow_grid", "relation"]
 
 # Coarsest first, since a coarse grid lies on the finer ones. TF32 has float16's grid and a
 # wider range, so it is named only for values that float16 cannot hold.
-_GRIDS = (BFLOAT16, FLOAT16, TF32, FLOAT32)
+_GRIDS = (FORMATS["float8_e5m2"], FORMATS["float8_e4m3fn"], BFLOAT16, FLOAT16, TF32, FLOAT32)
 # Each distinct value ends in b zero bits by a chance of 2^-b. One float32 value on float16's
 # grid has 13 such bits; 30 is one chance in a billion.
 _GRID_BITS, _FIRM_GRID_BITS = 13, 30
@@ -26,6 +27,9 @@ _GRID_BITS, _FIRM_GRID_BITS = 13, 30
 _MIN_RMS_ULP = 0.01
 # A whole computation in the narrow format: 200 roundings give 4 ulp RMS, with peaks 5 times that.
 _MAX_RMS_ULP, _MAX_ULP = 4.0, 20.0
+# Any small whole number lies on a float8 grid, and a few of its ulp are the whole value. So only
+# one rounding to the nearest will do: half an ulp, and a little for the steps before it.
+_MAX_FLOAT8_ULP = 0.6
 
 
 def gross(difference: Difference) -> Finding | None:
@@ -36,20 +40,15 @@ def gross(difference: Difference) -> Finding | None:
     if difference.format is not None:
         odd, counts = strays(actual, difference.expected, wrong)
         if odd.any():
-            facts = counts | {"format": difference.format.name}
             where = Where(ranges=bounds(odd))
+            if isinstance(difference, Excerpt):
+                census = difference.census
+                counts, where = dict(census.stray_counts), Where(ranges=census.strays.ranges)
+            facts = counts | {"format": difference.format.name}
             return Finding("bug", "non-finite", "stray_non_finite", facts, True, where)
     if actual.any() or flushed(difference):
         return None
     return Finding("bug", "zeros", "all_zeros", firm=int(wrong.sum()) > 1)
-
-
-def strays(actual: Array, expected: Array, wrong: Array) -> tuple[Array, dict[str, Any]]:
-    """The wrong elements that are not finite on both sides, and how many hold what."""
-    finite, nan = np.isfinite(actual), np.isnan(actual)
-    odd = np.asarray(wrong & ~(finite & np.isfinite(expected)))
-    holding = {"nans": nan, "infinities": ~finite & ~nan, "finite": finite}
-    return odd, {name: int(np.count_nonzero(odd & mask)) for name, mask in holding.items()}
 
 
 def flushed(difference: Difference) -> Finding | None:
@@ -57,7 +56,11 @@ def flushed(difference: Difference) -> Finding | None:
     if difference.format is None or not difference.wrong.any():
         return None
     shape = difference.wrong.shape
-    return flushed_in([(whole(shape), difference)], shape, difference.format)
+    found = flushed_in([(whole(shape), difference)], shape, difference.format)
+    if found is None:
+        return None
+    facts = found.facts | {"amount": difference.wrong_amount}
+    return replace(found, facts=facts, where=Where(ranges=difference.ranges))
 
 
 def flushed_in(
@@ -119,6 +122,8 @@ def _rounded_to(grid: Format, stored: Format, actual: Array, expected: Array) ->
     # Earlier steps in the narrow format leave errors as large in small elements as in typical ones.
     pooled = error / ulp(np.maximum(np.abs(expected), rms(expected)), grid)
     if rms(own[telling]) < _MIN_RMS_ULP or rms(pooled) > _MAX_RMS_ULP or pooled.max() > _MAX_ULP:
+        return None
+    if grid.is_float8 and (bits < _FIRM_GRID_BITS or own.max() > _MAX_FLOAT8_ULP):
         return None
     once = bool(pooled.max() <= 1)
     facts = {"grid": grid.name, "format": stored.name, "once": once}

@@ -5,8 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 import psutil
 
@@ -23,14 +22,10 @@ _STUCK_SECONDS = 120.0
 _FREE_SHARE = 0.8
 # Garbage of less than this share of the budget is not worth a collection of its own.
 _NOTABLE_SHARE = 0.02
-_CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
 def default_memory(processes: int) -> float:
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit, which psutil does not see
-        limit = int((_CONTROL_GROUP / "memory.max").read_text())
-        free = min(free, limit - processes * psutil.Process().memory_info().rss)
+    free = _budget.free_memory()
     return _FREE_SHARE * free / processes
 
 

@@ -39,18 +39,17 @@ def without_bottlenecks(program: Program, terms: Terms) -> Program:
 def _stand_in(value: Value, storage: Storage, terms: Terms) -> Value | None:
     format = storage.stored(value)
     own = replace(terms, formats=[format])
-    parts: list[tuple[Tensor, Tensor]] = []
+    exact, sigma = (torch.empty(value.shape, dtype=torch.float64) for _ in range(2))
     shortfall, bias = 1.0, 0.0
-    for chunk in chunks(Program([value])):
+    for number, chunk in enumerate(chunks(Program([value]))):
         (gauge,) = gauges(chunk.program, own, Effort(1, thorough=False))
-        if not parts:  # one thorough look shows what the quick ones leave out
+        if not number:  # one thorough look shows what the quick ones leave out
             (thorough,) = gauges(chunk.program, own, Effort(8))
             shortfall = max(1.0, float(finite(thorough.sigma.norm() / gauge.sigma.norm())))
             bias = _shared_error(thorough)
         if gauge.envelope.can_jump or gauge.envelope.unsettled is not None:
             return None
-        parts.append((gauge.exact.flatten(), gauge.sigma.flatten() * shortfall))
-    exact, sigma = (torch.cat(each).reshape(value.shape) for each in zip(*parts, strict=True))
+        exact[chunk.windows[0]], sigma[chunk.windows[0]] = gauge.exact, gauge.sigma * shortfall
     noisy = _noisy(value, exact, sigma, format, terms, storage.is_from_data(value))
     one = torch.ones((), dtype=torch.float64)
     factor = _noisy(value, one, one * bias, finest(format, FLOAT32), terms, False)

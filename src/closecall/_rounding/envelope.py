@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._budget import require
 from .._precision import Precision
+from .._tape.execute import VIEWS
 from .._tape.program import Program, Value
+from .._tape.split import sizes
 from . import quick
 from .noise import Lane, finite, magnitude
 from .pooling import pooled
@@ -21,8 +24,12 @@ _SCOUT_GAIN = 4.0
 # A jump counts as two sigma: well inside the limit, while many jumps together stay near the
 # truth, since four times the noise makes four times as many and so twice their RMS.
 _JUMP_SIGMAS = 2.0
-# Lanes run together while their tensors take about 1 GB.
-_LANE_ELEMENTS = 2**27
+# Lanes run together while their tensors take 32 MB. Each group repeats the exact replay and the
+# rules, which cost as much as a few lanes, so that many may take up to 1 GB.
+_LANE_ELEMENTS, _FEW_LANES, _MAX_LANE_ELEMENTS = 2**22, 8, 2**27
+# As measured: a thorough rule holds about this many tensors like its input, and the statistics
+# this many like the output.
+_RULE_TEMPORARIES, _OUTPUT_TEMPORARIES = 9, 7
 # Enough elements to tell how alike the lanes' errors are across an output.
 _SAMPLE_SIZE = 2**13
 
@@ -66,7 +73,13 @@ def envelopes_on(
 
 def _groups(program: Program, effort: Effort, seed: int) -> Iterator[list[Lane]]:
     gains = (1.0, _SCOUT_GAIN) if effort.scouts else (1.0,)
-    together = max(1, _LANE_ELEMENTS // (len(gains) * max(_peak_size(program), 1)))
+    peak, largest = _peak_size(program), max(sizes(program), default=0)
+    each = len(gains) * max(peak, 1)
+    together = max(1, min(_FEW_LANES, _MAX_LANE_ELEMENTS // each), _LANE_ELEMENTS // each)
+    temporaries = _RULE_TEMPORARIES if effort.thorough else 1
+    in_hand = min(together, effort.lanes) * each + peak + temporaries * largest
+    in_hand += _OUTPUT_TEMPORARIES * sum(value.size for value in program.outputs)
+    require(8 * in_hand, f"a step of {largest:,} elements, which cannot be cut into blocks,")
     seeds = range(seed << 8, (seed << 8) + effort.lanes)
     for start in range(0, effort.lanes, together):
         yield [Lane(each, gain) for each in seeds[start : start + together] for gain in gains]
@@ -75,10 +88,10 @@ def _groups(program: Program, effort: Effort, seed: int) -> Iterator[list[Lane]]
 def _peak_size(program: Program) -> int:
     live = peak = 0
     for node in program.nodes:
-        live += sum(value.size for value in node.results if node.name not in ("t", "transpose"))
+        live += sum(value.size for value in node.results if node.name not in VIEWS)
         peak = max(peak, live)
         for value in program.last_uses[node]:
-            if value.node is not None and value.node.name not in ("t", "transpose"):
+            if value.node is not None and value.node.name not in VIEWS:
                 live -= value.size
     return peak
 

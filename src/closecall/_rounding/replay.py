@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import CannotFollow, describe
+from .._errors import CannotFollow, TooLarge, describe
 from .._formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, format_of
 from .._tape.execute import Results, arguments, run, run_exact, widen
 from .._tape.program import Node, Value
@@ -54,6 +54,8 @@ class Replay:
         for node in self.program.nodes:
             try:
                 self._advance(node)
+            except TooLarge:
+                raise
             except (RuntimeError, IndexError, TypeError, ValueError) as error:
                 reason = f"its rounding could not be modelled ({describe(error)})"
                 raise CannotFollow(reason, node.source.op) from error
@@ -177,6 +179,8 @@ class Replay:
                 )
             try:
                 results = self._run_in_lane(node, rule, args, kwargs, exact, lane.salt(site))
+            except TooLarge:
+                raise
             except (RuntimeError, IndexError, ValueError):  # say, a matrix made singular
                 results = [_failed(result) for result in exact]
             found.append([_same_shape(*pair) for pair in zip(results, exact, strict=False)])

@@ -115,7 +115,7 @@ def _with_exact(case: Case, examination: Examination) -> Case:
     exact, sigma, limit = {}, {}, None
     for index, output in enumerate(case.outputs[: len(examination.actual)]):
         with replaying():
-            difference = examination.difference(index)
+            difference = examination.whole_difference(index)
         exact[output.key], sigma[output.key] = difference.expected, difference.sigma
         limit = float(np.ceil(100 * difference.limit) / 100)
     return replace(case, arrays=case.arrays | {"exact": exact, "sigma": sigma}, limit=limit)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._budget import checkpoint
-from .._errors import CannotFollow, describe
+from .._errors import CannotFollow, TooLarge, describe
 from . import phases
 from .independent import independent_kernel
 from .program import Node, Program, Value, argument, leaves, substitute, wide
@@ -19,7 +19,10 @@ Results = list[Any]  # one entry for each of a node's outputs
 Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
 
 _COPIES = ("detach", "alias", "_to_dense", "closecall::allow")
-_VIEWS = (*_COPIES, "expand", "t", "transpose", "permute", "slice", "select", "unsqueeze")
+VIEWS = {
+    *(*_COPIES, "expand", "t", "transpose", "permute", "slice", "select", "squeeze", "unsqueeze"),
+    *("unfold", "split", "split_with_sizes", "unbind"),
+}
 _DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
 
 
@@ -34,7 +37,7 @@ def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[s
 
 def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     """The node's results in float64, from arguments in float64."""
-    checkpoint(0 if node.name in _VIEWS else 8 * sum(v.size for v in node.outputs if v))
+    checkpoint(0 if node.name in VIEWS else 8 * sum(v.size for v in node.outputs if v))
     if node.name == "clone":
         return [args[0].contiguous()]
     if node.name in _COPIES:  # nothing in a replay is ever written to
@@ -57,6 +60,8 @@ def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
 def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     try:
         results = run(node, args, kwargs)
+    except TooLarge:
+        raise
     except Exception as error:
         reason = f"it does not run in float64 on the CPU ({describe(error)})"
         raise CannotFollow(reason, node.source.op) from error

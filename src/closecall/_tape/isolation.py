@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._arrays.convert import is_array_like
 from .._arrays.nesting import Path, flatten
+from .._budget import require
 from .._errors import InputError, describe
 from .memory import Layout
 from .program import substitute
@@ -36,6 +37,14 @@ class Call:
         leaves = flatten((self.args, self.kwargs)).values()
         return {leaf.device for leaf in leaves if isinstance(leaf, Tensor)}
 
+    @property
+    def argument_bytes(self) -> int:
+        """What the copies for one run take of the CPU's memory."""
+        leaves = flatten((self.args, self.kwargs)).values()
+        on_cpu = (x for x in leaves if isinstance(x, Tensor) and x.is_cpu and _is_plain(x))
+        storages = (tensor.untyped_storage() for tensor in on_cpu)
+        return sum({StorageWeakRef(each): each.nbytes() for each in storages}.values())
+
     def on_cpu(self) -> "Call":
         """With copies of the arguments, and of the function if it is a Module."""
         moved: dict[int, Tensor] = {}
@@ -50,8 +59,13 @@ class Call:
             function = copy.deepcopy(function).cpu()
         return Call(function, args, kwargs, self.seed)
 
-    def run(self, name: str) -> tuple[dict[Path, Tensor], set[torch.device]]:
-        """Copies of the outputs of one plain run, and the devices that they were on."""
+    def run(
+        self, name: str, keep: Callable[[Tensor], Any] = torch.clone
+    ) -> tuple[dict[Path, Any], set[torch.device]]:
+        """Copies of the outputs of one plain run, and the devices that they were on.
+
+        `keep` makes the copy, and may take less than the whole.
+        """
         with isolated(self, keep_weights=True) as (args, kwargs):
             try:
                 results = flatten(self.function(*args, **kwargs))
@@ -59,7 +73,7 @@ class Call:
                 raise InputError(f"{name} raised {describe(error)}") from error
             results = {path: leaf for path, leaf in results.items() if is_array_like(leaf)}
             devices = {leaf.device for leaf in results.values() if isinstance(leaf, Tensor)}
-            return {p: to_tensor(leaf, name).clone() for p, leaf in results.items()}, devices
+            return {p: keep(to_tensor(leaf, name)) for p, leaf in results.items()}, devices
 
 
 @contextmanager
@@ -86,6 +100,7 @@ def isolated(call: Call, keep_weights: bool = False) -> Iterator[tuple[Any, Any]
                     _keep_attributes(module, stack)
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
             _keep_tensor(tensor, stack, keep_weights)
+        require(call.argument_bytes, "a copy of the arguments")
         yield Copier().copy((call.args, call.kwargs))
 
 
@@ -100,6 +115,12 @@ def _seeded(seed: int) -> Iterator[None]:
                 stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
         seed_generators(seed)
         yield
+
+
+def library_generators() -> tuple[object, ...]:
+    """The states of Python's and NumPy's, whose draws no tape shows."""
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), *rest
 
 
 def seed_generators(seed: int) -> None:
@@ -177,6 +198,11 @@ def _keep_tensor(tensor: Tensor, stack: ExitStack, keep_values: bool) -> None:
         stack.callback(put_back, tensor.detach().clone())
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_quantized or tensor.is_nested)
+
+
 class Copier:
     """Deep copies that keep strides, and keep aliases aliased.
 
@@ -212,8 +238,7 @@ class Copier:
         return item
 
     def _tensor(self, tensor: Tensor) -> Tensor:
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        if is_plain and not (tensor.is_quantized or tensor.is_nested):
+        if _is_plain(tensor):
             key = StorageWeakRef(storage := tensor.untyped_storage())
             if key not in self._storages:
                 self._storages[key] = storage.clone()

@@ -13,7 +13,7 @@ from .._arrays.convert import is_array_like
 from .._arrays.nesting import Path, flatten
 from .._errors import CannotFollow, InputError, describe
 from .._precision import Precision
-from .isolation import Call, isolated
+from .isolation import Call, isolated, library_generators
 from .program import Program, Source, Value, call
 from .recorder import Recorder
 from .settings import observed_precision
@@ -35,6 +35,7 @@ class Tape:
     decisions: list[tuple[Value, Tensor]]
     reads_floats: bool  # whether a computed float became a Python number
     inputs: list[Value]  # the tensors among the arguments
+    may_have_drawn: bool = True  # from Python's or NumPy's generator
 
 
 class _Exits(TorchFunctionMode):
@@ -95,6 +96,7 @@ def _record(reference: Call, devices: set[torch.device]) -> Tape:
         for tensor in tensors:
             recorder.memory.adopt(tensor, "input")
         inputs = list(map(recorder.memory.read, tensors))
+        before = library_generators()
         try:
             results = _results(run_reference(recorder, reference.function, args, kwargs))
             values = [_value(recorder, result) for result in results.values()]
@@ -102,9 +104,10 @@ def _record(reference: Call, devices: set[torch.device]) -> Tape:
             observed = observed_precision(recorder.devices | devices)
         finally:
             recorder.restore()
+        drew = library_generators() != before
     reads_floats = any(value.node for value, _ in recorder.read_as_numbers)
     program, paths = Program(values), list(results)
-    return Tape(program, paths, outputs, observed, recorder.decisions, reads_floats, inputs)
+    return Tape(program, paths, outputs, observed, recorder.decisions, reads_floats, inputs, drew)
 
 
 def run_reference(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

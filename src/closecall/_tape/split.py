@@ -1,4 +1,4 @@
-"""Cut a program into programs for blocks of rows, which fit in the processor's cache."""
+"""Cut a program into programs for blocks of its outputs, which fit in the processor's cache."""
 
 import math
 from collections.abc import Iterator
@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._arrays.sides import Window
 from .._progress import counted
+from .cut_rules import input_dims, resized
+from .execute import VIEWS
 from .program import Node, Program, Source, Value, call
-from .schemas import is_pointwise
 
 aten = torch.ops.aten
 
@@ -21,14 +23,10 @@ _MIN_RESULTS, _MAX_CHUNK_ELEMENTS = 256, 2**22
 _SAMPLE_ELEMENTS = 2**14
 # With fewer chunks than this behind it, a value is cheap enough to work out for each chunk.
 _MIN_BOTTLENECK_CHUNKS = 4
-_LIKE_POINTWISE = {
-    *("_to_copy", "detach", "alias", "expand", "_conj", "zeros_like", "ones_like", "full_like"),
-    *("closecall::allow", "closecall::quantise"),
-}
-_REDUCTIONS = {"sum", "amax", "amin", "prod"}
-_ALONG_ONE_DIM = {"slice", "cat", "cumsum"}
-_RESHAPES = {"reshape", "unsqueeze", "squeeze"}
+# Halving must leave at most this share of the elements. A cube's halves have 2/3 of its faces.
+_WORTH_HALVING = 0.8
 
+_Dims = tuple[int | None, ...]  # along which each output is cut
 # A value and the dimension along which it is cut, or None if it is needed whole.
 _Cut = tuple[Value, int | None]
 
@@ -36,20 +34,74 @@ _Cut = tuple[Value, int | None]
 @dataclass(frozen=True)
 class Chunk:
     program: Program
-    windows: list[tuple[slice, ...]]  # where each of its outputs lies in the whole one
+    windows: list[Window]  # where each of its outputs lies in the whole one
 
     def take(self, wholes: list[Tensor]) -> list[Tensor]:
         return [whole[window] for whole, window in zip(wholes, self.windows, strict=True)]
 
 
 def chunks(program: Program) -> Iterator[Chunk]:
-    plan = _Plan(program)
-    count = plan.count()
-    if count <= 1:
-        yield Chunk(program, [() for _ in program.outputs])
+    cuts = _cuts(program)
+    windows = [tuple(slice(0, length) for length in value.shape) for value in program.outputs]
+    return counted(_tiles(Chunk(program, windows), cuts), math.prod(n for _, n in cuts), "block")
+
+
+def _tiles(whole: Chunk, cuts: list[tuple[_Dims, int]]) -> Iterator[Chunk]:
+    if not cuts:
+        yield whole
         return
-    for index in counted(range(count), count, "block"):
-        yield plan.chunk(plan.grains * index // count, plan.grains * (index + 1) // count)
+    plan = _Plan(whole.program, cuts[0][0])
+    count = min(cuts[0][1], plan.grains)
+    for index in range(count):
+        part = plan.chunk(plan.grains * index // count, plan.grains * (index + 1) // count)
+        windows = list(map(_within, whole.windows, part.windows))
+        yield from _tiles(Chunk(part.program, windows), cuts[1:])
+
+
+def _within(outer: Window, inner: Window) -> Window:
+    pairs = zip(outer, inner, strict=True)
+    return tuple(slice(a.start + b.start, a.start + b.stop) for a, b in pairs)
+
+
+def _cuts(program: Program) -> list[tuple[_Dims, int]]:
+    """Into how many parts along which dimensions: rows, and in a huge program others too."""
+    if max(sizes(program), default=0) < 2 * _CHUNK_ELEMENTS:
+        return []
+    plan = _Plan(program)
+    count, cuts = plan.count(), {}
+    is_huge = max(sizes(program)) > _MAX_CHUNK_ELEMENTS
+    if count > 1:
+        cuts[plan.dims], program = count, plan.last_of(count)
+    while is_huge and _is_unwieldy(program) and (halving := _best_halving(program)):
+        dims, program = halving
+        cuts[dims] = 2 * cuts.get(dims, 1)
+    return list(cuts.items())
+
+
+def sizes(program: Program, with_leaves: bool = True) -> list[int]:
+    """Of the values that take memory of their own."""
+    results = (v for node in program.nodes if node.name not in VIEWS for v in node.results)
+    return [value.size for value in (*results, *program.leaves * with_leaves)]
+
+
+def _is_unwieldy(program: Program) -> bool:
+    if max(sizes(program)) > _MAX_CHUNK_ELEMENTS:
+        return True
+    has_enough = min(value.size for value in program.outputs) >= 2 * _MIN_RESULTS
+    return has_enough and max(sizes(program, False), default=0) > 2 * _CHUNK_ELEMENTS
+
+
+def _best_halving(program: Program) -> tuple[_Dims, Program] | None:
+    """A product's operand is needed whole by its rows, and a batch's statistics by its samples."""
+    long = [_long_dims(value) for value in program.outputs]
+    if not all(long):
+        return None
+    places = (*range(min(map(len, long)) - 1), -1)
+    choices = (tuple(dims[at] for dims in long) for at in places)
+    plans = (_Plan(program, dims) for dims in choices)
+    halves = [(plan.dims, plan.last_of(2)) for plan in plans if plan.can_be_halved()]
+    best = min(halves, key=lambda half: sum(sizes(half[1])), default=None)
+    return best if best and sum(sizes(best[1])) <= _WORTH_HALVING * sum(sizes(program)) else None
 
 
 def sample(program: Program) -> Chunk:
@@ -77,9 +129,9 @@ def bottlenecks(program: Program) -> list[Value]:
 class _Plan:
     """Each cut dimension is divided into `grains` equal parts, and a chunk takes some of them."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.outputs: list[_Cut] = [(value, _first_long_dim(value)) for value in program.outputs]
+    def __init__(self, program: Program, dims: _Dims | None = None) -> None:
+        self.dims = dims or tuple(next(iter(_long_dims(v)), None) for v in program.outputs)
+        self.outputs: list[_Cut] = list(zip(program.outputs, self.dims, strict=True))
         self.needs: dict[Value, set[int | None]] = {}
         self.input_dims: dict[_Cut, list[int | None]] = {}
         for value, dim in self.outputs:
@@ -94,7 +146,7 @@ class _Plan:
     def _pass_back(self, node: Node, value: Value) -> None:
         needs = self.needs.get(value, set())
         for dim in needs - {None}:
-            dims = _input_dims(node, dim) if dim is not None else None
+            dims = input_dims(node, dim) if dim is not None else None
             if dims is None:
                 needs.add(None)
                 continue
@@ -114,6 +166,15 @@ class _Plan:
         allowed = max(results // _MIN_RESULTS, largest // _MAX_CHUNK_ELEMENTS)
         wanted = min(largest // _CHUNK_ELEMENTS, allowed)
         return min(wanted, self.grains, sum(self.cut_sizes) // max(repeated, 1))
+
+    def can_be_halved(self) -> bool:
+        """Not if a huge value would be worked out whole, only to be cut."""
+        both = (value for value, dims in self.needs.items() if None in dims and len(dims) > 1)
+        return self.grains > 1 and all(v.size <= _MAX_CHUNK_ELEMENTS or not v.node for v in both)
+
+    def last_of(self, count: int) -> Program:
+        """No other of that many chunks is larger."""
+        return self.chunk(self.grains * (count - 1) // count, self.grains).program
 
     def chunk(self, first: int, last: int) -> Chunk:
         made: dict[_Cut, Value] = {}
@@ -146,51 +207,13 @@ class _Plan:
         for (value, dim), dims in reversed(self.input_dims.items()):
             assert value.node is not None and dim is not None
             parts = [part(*cut) for cut in zip(value.node.inputs, dims, strict=True)]
-            made[value, dim] = _resized(value.node, parts, shape(value, dim))
-        windows = [(*[slice(None)] * (d or 0), window(v, d or 0)) for v, d in self.outputs]
+            made[value, dim] = resized(value, parts, shape(value, dim))
+        windows = [
+            tuple(window(v, d) if d == dim else slice(0, n) for d, n in enumerate(v.shape))
+            for v, dim in self.outputs
+        ]
         return Chunk(Program([part(*cut) for cut in self.outputs]), windows)
 
 
-def _resized(whole: Node, inputs: list[Value], shape: tuple[int, ...]) -> Value:
-    remaining = iter(inputs)
-    node = whole.copy(lambda _: next(remaining))
-    if whole.name == "expand":
-        node.args = inputs[0], list(shape)
-    elif whole.name in _RESHAPES:
-        node.become(aten.reshape.default, (inputs[0], list(shape)), {})
-    return node.add_output(shape, whole.results[0].dtype)
-
-
-def _first_long_dim(value: Value) -> int | None:
-    return next((dim for dim, size in enumerate(value.shape) if size > 1 and value.size), None)
-
-
-def _input_dims(node: Node, dim: int) -> list[int | None] | None:
-    """How to cut the node's inputs so as to cut its result along `dim`; None if one cannot."""
-    if len(node.outputs) != 1 or not node.inputs or not all(v.size for v in node.inputs):
-        return None
-    out, x, name = node.results[0], node.inputs[0], node.name
-    rank = len(x.shape)
-    if is_pointwise(node.op) or name in _LIKE_POINTWISE:
-        dims = [dim - len(out.shape) + len(value.shape) for value in node.inputs]
-        pairs = zip(node.inputs, dims, strict=True)
-        return [d if d >= 0 and value.shape[d] > 1 else None for value, d in pairs]
-    if name in ("mm", "bmm"):
-        return [None if dim == rank - 1 else dim, None if dim == rank - 2 else dim]
-    if name in _RESHAPES:
-        before = math.prod(out.shape[:dim])
-        same = (d for d in range(rank) if math.prod(x.shape[:d]) == before and x.shape[d] > 1)
-        return [next(same)] if any(math.prod(x.shape[:d]) == before for d in range(rank)) else None
-    if name in _REDUCTIONS:
-        reduced = node.get("dim")
-        reduced = {d % rank for d in ([reduced] if isinstance(reduced, int) else reduced or ())}
-        kept = [d for d in range(rank) if d not in reduced]
-        return [dim if len(out.shape) == rank else kept[dim]]
-    if name in _ALONG_ONE_DIM:
-        return None if node.get("dim") % rank == dim else [dim] * len(node.inputs)
-    if name == "permute":
-        return [node.get("dims")[dim] % rank]
-    if name in ("t", "transpose"):
-        a, b = (0, rank - 1) if name == "t" else (node.get("dim0") % rank, node.get("dim1") % rank)
-        return [{a: b, b: a}.get(dim, dim)]
-    return None
+def _long_dims(value: Value) -> list[int]:
+    return [dim for dim, size in enumerate(value.shape) if size > 1 and value.size]

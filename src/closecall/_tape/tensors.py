@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays.convert import to_numpy
+from .._arrays.sides import copied
 from .._errors import InputError
 
 
@@ -19,7 +19,9 @@ def to_tensor(value: Any, name: str) -> Tensor:
         # To the CPU before any widening: the device may have no float64.
         tensor = value.detach().cpu().resolve_conj().resolve_neg()
         return tensor if tensor.layout == torch.strided else tensor.to_dense()
-    array = np.require(to_numpy(value, name), requirements=["C", "W"])
+    array = to_numpy(value, name)
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        array = copied(array)
     if array.dtype.isbuiltin == 2:  # one of ml_dtypes, which torch knows by the same name
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name))

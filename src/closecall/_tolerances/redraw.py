@@ -79,11 +79,11 @@ def _like(leaf: Value, generator: torch.Generator) -> Callable[[], Tensor]:
 
 
 def _profiles(drawn: dict[Value, Tensor], storage: Storage, seed: int) -> list[Profile]:
-    samplers = [Sampler(value.size) for value in storage.program.outputs]
+    samplers = [Sampler(value.shape) for value in storage.program.outputs]
     for sampler, envelope in zip(
         samplers, envelopes_on(drawn, storage, Effort(8), seed), strict=True
     ):
-        sampler.add(envelope)
+        sampler.add(envelope, ())
     return [sampler.profile() for sampler in samplers]
 
 

@@ -107,6 +107,12 @@ def cannot_follow(facts: Facts) -> Words:
 
 
 @topic
+def too_large(facts: Facts) -> Words:
+    need, _, advice = facts["reason"].partition("; ")
+    return Words(f"This is too large to judge: {need}.", f"{advice.capitalize()}.")
+
+
+@topic
 def analysis_failed(facts: Facts) -> Words:
     return Words(
         f"closecall could not finish its analysis ({facts['reason']}).",
