@@ -40,8 +40,13 @@ COMMANDS = "judge compare triage locate sweep"
 USAGE = {
     "judge": "ACTUAL --reference --inputs --precision --html --save --json",
     "compare": "ACTUAL [EXPECTED] --dtype --shape --precision --html --json",
-    "triage": "[LOG]... --baseline --markdown --cases --deselect --json",
+    "triage": "[LOG]... --baseline --markdown --cases --deselect --overrides --json",
     "locate": "[ACTUAL] --reference --backend --device --inputs --precision --save --json",
+    "sweep": (
+        "--device --backend --ops --dtypes --gradients --samples --only --precision --timeout"
+        " --workers --scheduler --shard --fresh --baseline --markdown --cases --deselect"
+        " --overrides --json"
+    ),
 }
 PYTEST_FLAGS = "json save audit precision seconds audit-seconds memory"
 
@@ -61,6 +66,12 @@ def test_wrong():
 
 def test_loose():
     np.testing.assert_allclose(X / 3 * 3, X, atol=10)
+"""
+
+# Wrong for exp's sample of 20 elements; for a long sum, only as noisy as a plain loop.
+PORT = """
+def nudged(function):
+    return lambda *x: function(*x) * {(20,): 2, (3, 8209): 1 + 1e-6}.get(x[0].shape, 1)
 """
 
 
@@ -176,6 +187,19 @@ def test_a_baseline(run, tmp_path):
     assert (set(result), set(result["groups"][0])) == (names(f"{RESULT} fixed"), names(GROUP))
     fixed = run("closecall triage passed.log --baseline before.json --json")
     assert (fixed.returncode, json.loads(fixed.stdout)["fixed"]) == (0, ["test_a.py::test_a"])
+
+
+def test_what_a_sweep_writes(run, tmp_path):
+    (tmp_path / "port.py").write_text(PORT)
+    done = run("closecall sweep --backend port:nudged --ops exp,sum,empty_like --workers 1 --json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, set(result)) == (1, names(f"{RESULT} left_out overrides"))
+    swept = f"{ENTRY} variant sample backward backend arguments primitives"
+    assert set(result["passed"][0]) == names(swept)
+    failed = f"{swept} suspects shared_with_cpu command pytorch_test"
+    assert set(result["failures"][0]) == names(failed)
+    assert set(result["left_out"][0]) == names("test reason")
+    assert set(result["overrides"][0]) == names("target op dtype samples atol rtol code")
 
 
 def test_what_the_plugin_writes(run, tmp_path):

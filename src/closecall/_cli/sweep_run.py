@@ -23,6 +23,7 @@ from .streams import warn
 # A kernel takes milliseconds. A compiler's first program takes up to a minute on a busy machine.
 _TIMEOUT, _COMPILER_TIMEOUT = 60.0, 300.0
 _MAX_TIMEOUT = 86_400  # timers overflow far beyond this
+_INTERNAL_ERROR = 3  # as an exit status; the results are then kept
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,8 @@ def run(
     except KeyboardInterrupt:
         warn("run the same command again to resume")
         raise
-    for journal in journals:
-        journal.remove()
+    if journals and status != _INTERNAL_ERROR:
+        journals[0].remove()
     return status
 
 

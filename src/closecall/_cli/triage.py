@@ -37,6 +37,10 @@ def triage(
             help="Write the arguments with which pytest @FILE skips the failed tests.",
         ),
     ] = None,
+    overrides: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write the toleranceOverride entries of merged sweeps."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Sort the failures in logs into probable causes.
@@ -51,5 +55,5 @@ def triage(
     from .reports import Reports
     from .triage_run import run
 
-    files = {"markdown": markdown, "cases": cases, "deselect": deselect}
+    files = {"markdown": markdown, "cases": cases, "deselect": deselect, "overrides": overrides}
     raise typer.Exit(run(logs or [], Reports.of("triage", baseline, as_json, **files)))

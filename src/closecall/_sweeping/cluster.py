@@ -36,7 +36,7 @@ class Cluster:
             worker: self.client.submit(runner.ask, request, self.job, workers=[worker], pure=False)
             for worker in self.client.nthreads()
         }
-        return {worker: _result(future) for worker, future in futures.items()}
+        return {worker: future.result() for worker, future in futures.items()}
 
     def ask_all(self, requests: Sequence[Reply]) -> Iterator[tuple[int, Reply]]:
         """Each request's position and its reply, as they come."""
@@ -55,26 +55,14 @@ class Cluster:
         top_up()
         for batch in running.batches():
             for future in batch:
-                yield positions.pop(future.key), _result(future)
+                yield positions.pop(future.key), future.result()
             top_up()
-
-
-def _result(future: Any) -> Reply:
-    from distributed import KilledWorker
-
-    try:
-        reply: Reply = future.result()
-    except (CancelledError, KilledWorker, OSError) as error:
-        raise InputError(
-            f"the cluster failed ({describe(error)}); run the same command again to resume"
-        ) from error
-    return reply
 
 
 @contextmanager
 def connected(target: Target, scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
     try:
-        import distributed  # noqa: F401 - only to see that it is there
+        from distributed import KilledWorker
     except ImportError as error:
         raise InputError(
             "a sweep needs Dask's distributed, which is not installed. Install closecall with its"
@@ -85,7 +73,12 @@ def connected(target: Target, scheduler: str | None, workers: int | None) -> Ite
         stack.enter_context(_quiet())
         client = _remote(scheduler, stack) if scheduler else _local(workers, stack)
         stack.callback(_end, client, job.sweep)
-        yield Cluster(client, job)
+        try:
+            yield Cluster(client, job)
+        except (CancelledError, KilledWorker, OSError) as error:
+            raise InputError(
+                f"the cluster failed ({describe(error)}); run the same command again to resume"
+            ) from error
 
 
 def _end(client: Any, sweep: str) -> None:
