@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -43,8 +45,11 @@ def crash(op, x):
 
 
 def hang(op, x):
-    while x.numel() > 1:
-        time.sleep(1)
+    if x.numel() > 1:  # as a compiler that never ends does
+        stuck = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        Path("stuck.pid").write_text(str(stuck.pid))
+        while True:
+            time.sleep(1)
     return op(x)
 
 

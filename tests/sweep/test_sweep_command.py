@@ -27,6 +27,13 @@ def until(condition):
     return found
 
 
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
@@ -69,6 +76,8 @@ def test_a_crash_and_a_hang_cost_one_sample_each(tmp_path):
     ]
     assert "in hang, at " in errors[1]["summary"] and errors[0]["group"] == "error, crash: cos"
     assert {each["op"] for each in result["passed"]} >= {"cos", "tanh", "sin"}
+    if os.name == "posix":
+        assert is_gone(int((tmp_path / "stuck.pid").read_text()))
 
 
 def test_merged_shards_are_one_run(plain, tmp_path):
@@ -120,7 +129,7 @@ def test_an_interrupted_sweep_listens_on_loopback_and_resumes(plain, tmp_path):
         said = process.communicate()[1]
     assert process.returncode == 130 and "resume" in said and "Traceback" not in said
     assert not (tmp_path / "page.md").exists()
-    assert not [each for each in family if each.is_running() and each.status() != "zombie"]
+    assert all(is_gone(each.pid) for each in family)
     with next(tmp_path.glob(".closecall_cache/*.jsonl")).open("a") as journal:
         journal.write('\n["sin/float32/0", {"verd')  # as if the power had failed
 

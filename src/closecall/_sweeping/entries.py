@@ -19,6 +19,7 @@ from .runner import Reply
 DEFAULT_PRECISION = "auto"
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
+_STANDARD = re.compile(r"(/lib/python3|\\Lib\\)(?!.*-packages)")  # Python's own library
 
 
 def why_left_out(reply: Reply) -> str | None:
@@ -52,8 +53,10 @@ def entry_of(reply: Reply, sample: SampleId, op: str, target: Target) -> Entry:
 def _death(reply: Reply, target: Target) -> Verdict:
     death = reply["death"]
     facts = {"seconds": reply["seconds"]} if death["hung"] else {"how": _how(death["status"])}
-    if frame := _FRAME.search(death["said"]):
-        facts["frame"] = f"{frame[3]}, at {frame[1]}:{frame[2]}"
+    # faulthandler lists the main thread last.
+    frames = _FRAME.findall(death["said"].rpartition("(most recent call first)")[2])
+    if frame := next((each for each in frames if not _STANDARD.search(each[0])), None):
+        facts["frame"] = f"{frame[2]}, at {frame[0]}:{frame[1]}"
     if reply["step"] == "judge":
         finding = Finding("undecided", None, "judge_stopped", facts)
     else:

@@ -6,6 +6,7 @@ nanny. A child needs no setting of the team's cluster.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -99,7 +100,10 @@ class Child:
                 file.close()
 
     def kill(self) -> None:
-        """With the compilers that it started."""
+        """With the compilers that it started. Once it is dead, only its group finds those."""
+        if hasattr(os, "killpg"):
+            with suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(psutil.Error):
             for each in psutil.Process(self._process.pid).children(recursive=True):
                 each.kill()
