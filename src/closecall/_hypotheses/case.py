@@ -45,6 +45,10 @@ class Guess:
     log_choices: float = 0.0  # of the number of guesses among which it was the best fit
 
 
+# Guesses at one fault, from the smallest to the largest.
+Series = list[Guess]
+
+
 class Case:
     def __init__(self, program: Program, actual: Tensor, gauge: Gauge, terms: Terms) -> None:
         self.program, self.actual, self.gauge, self.terms = program, actual, gauge, terms

@@ -48,7 +48,7 @@ UNMISTAKABLE: Families = (
     intermediates.foreign_guesses,
 )
 # A fingerprint leaves less than this share of the error, or only what rounding may leave.
-_MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
+MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
 # A wrong guess leaves a share r of an error in n elements by a chance of about r^n, and a
 # hundred guesses are tried.
 _MAX_CHANCE = 1e-3
@@ -114,7 +114,7 @@ class Trials:
             and looks_like(case.z, z[None], case.gauge.exact)
             and is_as_even(case.z, z, case.actual.shape)
         )
-        if is_alike and guess.redraw and correlation < 1 - _MAX_LEFT**2:
+        if is_alike and guess.redraw and correlation < 1 - MAX_LEFT**2:
             correlation, expected = self._against_draws(z, guess.redraw)
             needed = min(needed, max(expected / 2, _MIN_DRAWN_CORRELATION))
         is_real = left < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(guess, rest)
@@ -123,7 +123,7 @@ class Trials:
         only_rounding = rest.max() <= case.gauge.limit and rest.square().mean() <= 2
         if only_rounding and is_real:
             self._complete = trial
-        return self._complete is not None and self._complete.left < _MAX_LEFT
+        return self._complete is not None and self._complete.left < MAX_LEFT
 
     @cached_property
     def _correlation_by_chance(self) -> float:
@@ -154,10 +154,10 @@ class Trials:
 
     def match(self) -> Finding | None:
         """A fault that reproduces the output."""
-        close = [t for t in self.tried if t.left < _MAX_LEFT and t.is_no_accident]
+        close = [t for t in self.tried if t.left < MAX_LEFT and t.is_no_accident]
         best = _likeliest(close, lambda trial: math.log(trial.left + _SMALLEST_SHARE), _SAME_LEFT)
         best = best or self._complete
-        return _with(best, firm=best.left < _MAX_LEFT, explained=1 - best.left) if best else None
+        return _with(best, firm=best.left < MAX_LEFT, explained=1 - best.left) if best else None
 
     def partial_match(self) -> Finding | None:
         """A loss of precision that has the size of the error, and foretells part of it."""

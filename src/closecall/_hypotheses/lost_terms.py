@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -9,30 +10,39 @@ from torch import Tensor
 from .._rounding.rules.sums import as_rows
 from .._tape.program import Node, argument
 from .._verdict import Finding
-from .case import Case, Guess, kinds_of, place
+from .case import Case, Guess, Series, kinds_of, place
 
 # The usual tiles and vector widths; 1 stands for a loop bound that is off by one.
 _BLOCKS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def guesses(case: Case) -> Iterator[Guess]:
-    sums = [node for node in case.nodes("sum", "mm", "bmm") if _length(node) > 1]
+    return chain.from_iterable(series(case))
+
+
+def series(case: Case) -> Iterator[Series]:
+    sums = [node for node in case.nodes("sum", "mm", "bmm") if length(node) > 1]
     for nodes in filter(None, dict.fromkeys(map(tuple, [sums, *kinds_of(sums)]))):
-        tried = set()
-        for block in _BLOCKS:
-            for whole in (False, True):  # what a block leaves over, or the whole last block
-                lost = tuple(_length(n) % block or (block if whole else 1) for n in nodes)
-                if lost in tried or any(k >= _length(n) for k, n in zip(lost, nodes, strict=True)):
-                    continue
-                tried.add(lost)
-                facts = {"lost": lost[-1], "terms": _length(nodes[-1])}
-                finding = Finding("bug", "tail", "lost_terms", facts, where=place(list(nodes)))
-                yield Guess(
-                    finding, {n: partial(_without, k) for k, n in zip(lost, nodes, strict=True)}
-                )
+        losses = {
+            tuple(length(node) % block or (block if whole else 1) for node in nodes)
+            for block in _BLOCKS
+            for whole in (False, True)  # what a block leaves over, or the whole last block
+        }
+        each = (dict(zip(nodes, lost, strict=True)) for lost in sorted(losses, key=sum))
+        yield [
+            Guess(finding(lost), {node: partial(_without, k) for node, k in lost.items()})
+            for lost in each
+            if all(k < length(node) for node, k in lost.items())
+        ]
 
 
-def _length(node: Node) -> int:
+def finding(lost: dict[Node, int]) -> Finding:
+    *_, last = lost
+    facts = {"lost": lost[last], "terms": length(last)}
+    return Finding("bug", "tail", "lost_terms", facts, where=place(list(lost)))
+
+
+def length(node: Node) -> int:
     x = node.inputs[0]
     return x.size // node.results[0].size if node.name == "sum" else x.shape[-1]
 

@@ -22,6 +22,11 @@ def _step(facts: Facts) -> str:
 def _proof(facts: Facts) -> str:
     if "explained" in facts:
         return f"replaying that gives {min(facts['explained'], 0.999):.1%} of the error"
+    if "amplitude" in facts:
+        return (
+            f"averaged over {count(facts['elements'], 'element')}, the error holds"
+            f" {facts['amplitude']:.2f} times what that would add, and rounding would average out"
+        )
     if "correlation" in facts:
         return f"a replay of that has the error's size, and correlates {facts['correlation']:.2f}"
     return "the error has that size and shape, but no replay matched it exactly"
@@ -222,6 +227,27 @@ def wrong_constant(facts: Facts) -> Words:
         what += " what it should be"
     return Words(
         f"{what}: {_proof(facts)}.", "Check the constants there: an epsilon, a scale, N or N - 1."
+    )
+
+
+@topic
+def wrong_count(facts: Facts) -> Words:
+    return Words(
+        f"The kernel divides by {facts['used']:,} where the reference divides by"
+        f" {facts['due']:,}: {_proof(facts)}.",
+        "Check the divisor there: N or N - 1 (`correction` in torch.var, `ddof` in NumPy).",
+    )
+
+
+@topic
+def wrong_epsilon(facts: Facts) -> Words:
+    due, used = number(facts["due"]), facts["used"]
+    what = f"The epsilon of {due} is missing, or far smaller"
+    if used:
+        what = f"The epsilon is about {number(used)} where the reference has {due}"
+    return Words(
+        f"{what}: {_proof(facts)}.",
+        "Pass the reference's epsilon to the kernel, and add it at the same step (under the root).",
     )
 
 
