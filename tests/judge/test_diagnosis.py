@@ -81,6 +81,17 @@ def test_a_float16_accumulator():
     assert "accumulat" in str(verdict)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_bug_in_float16_is_no_bfloat16_accumulator(seed):
+    def attention(q, k, v):
+        return (q @ k.mT * 32**-0.5).softmax(-1) @ v
+
+    torch.manual_seed(seed)
+    q, (k, v) = torch.randn(4, 32).half(), torch.randn(2, 192, 32).half()
+    one_key_too_many = attention(q.float(), k.float(), v.float()).half()
+    assert judge(one_key_too_many, attention, (q, k[:191], v[:191])).kind == "bug"
+
+
 def test_a_one_pass_variance():
     x = torch.randn(64, 256) + 300
     verdict = judge(x.square().mean(1) - x.mean(1).square(), lambda x: x.var(1, correction=0), x)

@@ -103,6 +103,7 @@ def test_one_rounded_statistic_is_no_wrong_count():
     assert judge((x.float() / root.bfloat16() * weight).bfloat16(), rms_norm, (x, weight))
 
 
-def test_a_wider_output_has_no_fault():
+def test_an_output_in_a_wider_dtype_is_searched_too():
     x, weight = inputs(128, 256)
-    assert judge(rms_norm(x.float(), weight.float()), rms_norm, (x, weight))
+    actual = kernel(x.float(), weight.float(), per_term=1 / 255)
+    assert "divides by 255" in judge(actual, rms_norm, (x, weight)).summary

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._formats import FORMATS, Format
+from .._formats import FORMATS, Format, format_of
 from .._rounding.rules.sums import as_rows
 from .._tape.program import Node, argument
 from .._verdict import Finding
@@ -59,8 +59,15 @@ def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:
             for format in formats:
                 case.work_left -= roundings + 10_000 * sum(steps)
                 change = partial(_simulate, torch_dtype(format), width, block)
-                size_tells = list(nodes) in broad or len(kinds) <= _FEW_KINDS
+                is_one_of_few = list(nodes) in broad or len(kinds) <= _FEW_KINDS
+                size_tells = is_one_of_few and is_plausible(case, format)
                 yield Guess(finding(list(nodes), format), dict.fromkeys(nodes, change), size_tells)
+
+
+def is_plausible(case: Case, format: Format) -> bool:
+    """A 16-bit kernel that keeps too narrow a sum keeps it in its own dtype, not in the other."""
+    given = {format_of(leaf.dtype) for leaf in case.program.leaves}
+    return format in given or not any(each and each.is_half for each in given)
 
 
 def finding(nodes: list[Node], format: Format) -> Finding:

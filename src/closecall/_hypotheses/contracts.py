@@ -70,7 +70,8 @@ def _candidates(case: Case) -> Iterator[Candidate]:
     unsimulated = [node for node in nodes if node.name not in accumulators.SIMULATED]
     if sums := [node for node in unsimulated if not is_pointwise(node.op)]:
         for format in case.narrower:
-            yield accumulators.finding(sums, format), {"accumulator": format.name}
+            if accumulators.is_plausible(case, format):
+                yield accumulators.finding(sums, format), {"accumulator": format.name}
 
 
 def _fits(case: Case, changes: dict[str, Any]) -> bool:

@@ -1,6 +1,9 @@
 """Why an output failed. The stronger the kind of evidence, the earlier it is asked."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from enum import IntEnum, auto
+from functools import cache
 
 from .._hypotheses import contracts, faint, overflow
 from .._hypotheses.case import Case
@@ -20,6 +23,16 @@ _CONFINED_SHARE = 0.05
 # A search for relations takes over 100 bytes an element. Misplaced values that are unrelated to
 # the right ones are off by 140%.
 _MAX_RELATED, _SCRAMBLED = 2**20, 0.3
+
+
+class _Rank(IntEnum):
+    """Kinds of evidence, the strongest first. Within one, the order is that of the table."""
+
+    PLAIN = auto()  # to be seen in the values themselves
+    REPLAYED = auto()  # a concrete fault gives this very output
+    FITTED = auto()  # with a free number, or only in part
+    ALIKE = auto()  # it has the size and the shape of the error
+    SIZE_ALONE = auto()
 
 
 def diagnose(examination: Examination, index: int, difference: Difference) -> Finding:
@@ -50,28 +63,37 @@ def _case(examination: Examination, index: int, contract: Precision) -> Case:
 
 
 def _explain(case: Case, difference: Difference, place: Finding | None) -> Finding | None:
-    plain = values.flushed(difference) or overflow.out_of_range(case) or values.gross(difference)
-    plain = plain or cutoff(difference) or faint.truncated_store(case)
-    if plain or (place and place.firm):
-        return plain or place
+    trials = cache(lambda: Trials(case))
     # In 16 bits, narrow accumulators and small bugs also come to a few ulp, and are likelier.
     is_half = difference.format is not None and difference.format.is_half
-    trials = Trials(case)
-    match = trials.match()
-    if match and (match.kind == "precision-loss" or match.topic != "wrong_constant"):
-        return match
-    return (
-        values.narrow_grid(difference)
-        or contracts.hardware_habit(case)
-        or _plainer(match, _relation(difference, case))
-        or trials.partial_match()
-        or (None if is_half else faint.other_algebra(case))
-        or (place if difference.wrong_share < _CONFINED_SHARE else None)
-        or trials.lookalike()
-        or place
-        or contracts.lower_precision(case)
-        or faint.other_algebra(case)
-    )
+    explanations: list[tuple[_Rank, Callable[[], Finding | None]]] = [
+        (_Rank.PLAIN, lambda: values.flushed(difference)),
+        (_Rank.PLAIN, lambda: overflow.out_of_range(case)),
+        (_Rank.PLAIN, lambda: values.gross(difference)),
+        (_Rank.PLAIN, lambda: cutoff(difference)),
+        (_Rank.PLAIN, lambda: faint.truncated_store(case)),
+        (_Rank.REPLAYED, lambda: _unless_fitted(trials().match())),
+        (_Rank.FITTED, lambda: values.narrow_grid(difference)),
+        (_Rank.FITTED, lambda: contracts.hardware_habit(case)),
+        (_Rank.FITTED, lambda: _plainer(trials().match(), _relation(difference, case))),
+        (_Rank.FITTED, lambda: trials().partial_match()),
+        (_Rank.ALIKE, lambda: trials().lookalike()),
+        (_Rank.SIZE_ALONE, lambda: contracts.lower_precision(case)),
+        (_Rank.SIZE_ALONE if is_half else _Rank.FITTED, lambda: faint.other_algebra(case)),
+        (_rank_of_place(place, difference), lambda: place),
+    ]
+    ranked = sorted(explanations, key=lambda entry: entry[0])
+    return next(filter(None, (explain() for _, explain in ranked)), None)
+
+
+def _rank_of_place(place: Finding | None, difference: Difference) -> _Rank:
+    if place is None or place.firm:
+        return _Rank.PLAIN
+    return _Rank.FITTED if difference.wrong_share < _CONFINED_SHARE else _Rank.ALIKE
+
+
+def _unless_fitted(match: Finding | None) -> Finding | None:
+    return None if match and match.topic == "wrong_constant" else match
 
 
 def _relation(difference: Difference, case: Case) -> Finding | None:
