@@ -103,6 +103,19 @@ def test_one_rounded_statistic_is_no_wrong_count():
     assert judge((x.float() / root.bfloat16() * weight).bfloat16(), rms_norm, (x, weight))
 
 
+def test_a_sum_that_is_rounded_toward_zero_has_no_wrong_count():
+    """Tensor cores lose 0.4u in each block of 16, which for this depth is one term in all."""
+    depth = 26_000
+    a, b = torch.rand(32, depth).half(), torch.rand(depth, 32).half()
+    actual = (a.double() @ b.double() * (1 - 0.4 / 16 * 2**-24 * depth) / depth).half()
+
+    def mean_product(a, b):
+        return a @ b / depth
+
+    assert judge(actual, mean_product, (a, b), precision="cuda")
+    assert judge(actual, mean_product, (a, b)).kind != "rounding"
+
+
 def test_an_output_in_a_wider_dtype_is_searched_too():
     x, weight = inputs(128, 256)
     actual = kernel(x.float(), weight.float(), per_term=1 / 255)

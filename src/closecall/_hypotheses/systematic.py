@@ -55,7 +55,7 @@ def fault(case: Case, families: tuple[Family, ...]) -> Finding | None:
         return None
     suspects = list(_suspects(meter, (series for family in families for series in family(case))))
     best = min(suspects, key=lambda each: each.trace.left, default=None)
-    if best is None or not _is_confirmed(best):
+    if best is None or not _is_confirmed(best.trace):
         return None
     trace, finding = best.trace, best.guess.finding
     facts = {"amplitude": trace.amplitude, "elements": case.actual.numel()}
@@ -84,10 +84,9 @@ def _suspects(meter: Meter, all_series: Iterable[Series]) -> Iterator[_Suspect]:
             is_loss = guess.finding.kind == "precision-loss"
             if not is_loss:  # it is added to the origin's rounding, and does not replace it
                 output = _on_origin(meter, output)
-            direction = meter.weighted(output - meter.origin)
-            if float(direction.square().sum()) > _TOO_LARGE * meter.energy:
+            trace = Trace(meter, output)
+            if float(trace.direction.square().sum()) > _TOO_LARGE * meter.energy:
                 break
-            trace = Trace(meter, output, direction)
             # A loss rounds in part as a correct kernel does, so only a full match tells.
             is_present = _LEAST < trace.amplitude < _MOST and (not is_loss or trace.left < MAX_LEFT)
             if is_present and trace.is_beyond_luck():
@@ -98,19 +97,15 @@ def _on_origin(meter: Meter, output: Tensor) -> Tensor:
     return meter.origin + finite(output - meter.case.gauge.exact)
 
 
-def _is_confirmed(suspect: _Suspect) -> bool:
-    trace = suspect.trace
-    if not (trace.could_be(1.0) and trace.is_beyond_shared_noise()):
-        return False
-    return _is_more_than_a_factor(trace) and not any(map(trace.could_be, _innocent(trace)))
-
-
-def _is_more_than_a_factor(trace: Trace) -> bool:
-    """Whatever the fault does besides scaling the whole output must be there too."""
-    scale = trace.meter.weighted(trace.meter.origin)
-    along = finite((trace.direction * scale).sum() / scale.square().sum())
-    besides = replace(trace, direction=trace.direction - along * scale)
-    return besides.is_too_faint or besides.could_be(1.0)
+def _is_confirmed(trace: Trace) -> bool:
+    return (
+        trace.could_be(1.0)
+        # Whatever the fault does besides scaling the output must be there too.
+        and replace(trace, ignores_factor=True).could_be(1.0)
+        and trace.is_beyond_shared_noise()
+        and not any(map(trace.could_be, _innocent(trace)))
+        and trace.is_beyond_drift()
+    )
 
 
 def _innocent(trace: Trace) -> Iterator[float]:
