@@ -17,12 +17,13 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
 
 
+# Others' faults come and go with their versions and with the processor.
+MENDED = pytest.mark.xfail(raises=(AssertionError, pytest.fail.Exception), reason="fault is gone")
 EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}")
+    pytest.param(code, id=f"{page.stem}-{number}", marks=[MENDED] * ("found-in" in page.stem))
     for page in PAGES
     for number, code in enumerate(blocks(page, "python"))
-    # Faults of PyTorch's own come and go with its version and with the processor.
-    if code.startswith("import") and page.stem != "found-in-pytorch"
+    if code.startswith("import")
 ]
 
 
