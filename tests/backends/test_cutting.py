@@ -14,6 +14,7 @@ from torch.nn import functional
 import closecall
 from closecall._locating.cutting.capture import Scope, capture
 from closecall._tape.isolation import Call
+from closecall._tape.recorder import Recorder
 
 WRONG_GELU = faults.under(faults.SigmoidGelu)
 
@@ -148,3 +149,11 @@ def test_activations_outside_a_stretch_are_not_kept():
     stretch = capture(call, Scope(50, lambda steps: len(steps) == 5))
     assert ([step.index for step in stretch.part.steps], stretch.total) == ([*range(50, 55)], 100)
     assert alive == [1]
+
+
+def test_a_recording_does_not_keep_the_headers_of_dead_storages():
+    with Recorder() as recorder:
+        x = torch.ones(2**18)
+        for _ in range(100):
+            x = x.tanh()
+    assert len(recorder.memory._storages) < 10

@@ -16,6 +16,8 @@ from .program import Role, Source, Value, call
 
 aten = torch.ops.aten
 _SOURCE = Source("as_strided")
+# Writing this much takes about as long as pruning the thousand storages of a large model.
+_BYTES_BETWEEN_PRUNINGS = 2**22
 
 
 class Layout(NamedTuple):
@@ -66,6 +68,7 @@ class Memory:
         self._storages: dict[StorageWeakRef, _Contents] = {}
         self._unstrided: dict[int, tuple[Tensor, Value]] = {}
         self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self._unpruned_bytes = 0
 
     def knows(self, tensor: Tensor) -> bool:
         return _has_storage(tensor) and _key(tensor) in self._storages
@@ -83,7 +86,12 @@ class Memory:
             del self._storages[_key(tensor)]
 
     def prune(self) -> None:
-        """Let go of what only dead tensors held."""
+        """Let go of what only dead tensors held.
+
+        A weak reference keeps a storage's small header. Those split up the C heap, which then
+        cannot reuse the memory between them and grows with every tensor.
+        """
+        self._unpruned_bytes = 0
         self._storages = {key: each for key, each in self._storages.items() if not key.expired()}
 
     def read(self, tensor: Tensor) -> Value:
@@ -107,6 +115,9 @@ class Memory:
             return
         contents, layout = self._storages.setdefault(_key(tensor), _Contents()), Layout.of(tensor)
         storage = tensor.untyped_storage()
+        self._unpruned_bytes += storage.nbytes()
+        if self._unpruned_bytes > _BYTES_BETWEEN_PRUNINGS:
+            self.prune()
         if layout.fills(storage.nbytes()):
             contents.original, contents.flat, contents.writes = None, None, []
         contents.writes.append((layout, value))
