@@ -7,11 +7,11 @@
 Only the cases whose titles hold every WORD are run. The pretrained models are downloaded.
 """
 
+import os
 import resource
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -104,11 +104,16 @@ PLANTED = {
 }
 
 
+def cpu_seconds():
+    """With those of the compilers that have run as child processes."""
+    return sum(os.times()[:4])
+
+
 def timed(title, *args, **kwargs):
-    start = time.perf_counter()
+    start = cpu_seconds()
     verdict = closecall.locate(*args, **kwargs)
-    seconds, compiles = time.perf_counter() - start, verdict.evidence["graph"]["compiles"]
-    print(f"\n{title}: {seconds:.0f} s, {compiles} compiles\n{verdict}", flush=True)
+    seconds, compiles = cpu_seconds() - start, verdict.evidence["graph"]["compiles"]
+    print(f"\n{title}: {seconds:.0f} s of CPU, {compiles} compiles\n{verdict}", flush=True)
     return verdict
 
 
@@ -144,11 +149,12 @@ def planted(*words):
 def memory(layers=None):
     if layers is None:
         command = [sys.executable, __file__, "memory"]
-        return not any(subprocess.call([*command, str(count)]) for count in (6, 24))
+        return not any(subprocess.call([*command, str(count)]) for count in (6, 48))
     model, _ = transformer(int(layers), width=64)
     verdict = closecall.locate(lambda function: function, model, torch.randn(32, 128, 64))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"{layers} layers: {verdict.kind}, peak {peak:.0f} MB")
+    weights = sum(each.nbytes for each in model.parameters()) / 2**20
+    print(f"{layers} layers, {weights:.0f} MiB of weights: {verdict.kind}, peak {peak:.0f} MiB")
     return True
 
 

@@ -16,6 +16,12 @@ from .._errors import InputError
 _BYTES_PER_TRIM = 2**24
 
 
+def trim_heap() -> None:
+    """glibc keeps the holes that freed tensors leave, which came to two for each layer."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class Stored(NamedTuple):
     offset: int
     shape: tuple[int, ...]
@@ -46,12 +52,10 @@ class Spool:
         return Stored(offset, tuple(tensor.shape), tensor.dtype)
 
     def _count(self, amount: int) -> None:
-        """glibc keeps the holes that freed tensors leave, which came to two for each layer."""
         self._moved += amount
-        if self._moved > _BYTES_PER_TRIM and sys.platform == "linux":
+        if self._moved > _BYTES_PER_TRIM:
             self._moved = 0
-            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-                trim(0)
+            trim_heap()
 
     def _write(self, data: Any) -> None:
         self._count(data.nbytes)

@@ -1,11 +1,13 @@
 """Go through the model a stretch at a time: each op alone, and then the ops together."""
 
+import gc
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..._tape.isolation import Call
+from ..spool import trim_heap
 from .capture import Scope, capture
 from .court import BATCH_BYTES, Court
 from .graph import Part, Step
@@ -20,6 +22,8 @@ _OVERLAP = 12
 _FUSED_DEPTH = 3
 # Each takes some six compiles. The same fault in another layer needs no search of its own.
 _SEARCHES_PER_STRETCH = 4
+# A collection takes about 0.1 s, which is little beside judging this many bytes.
+_WORTH_COLLECTING = 2**24
 
 
 class DependsOnPlace(Exception):
@@ -52,6 +56,9 @@ class Walk:
         scope = Scope(max(0, done - _OVERLAP), is_full, self.keeps_own_modules)
         stretch = capture(self.reference, scope)
         self.ledger.frozen.update(stretch.frozen)
+        if stretch.part.nbytes > _WORTH_COLLECTING:
+            gc.collect()  # graphs are cyclic, so the last stretch's still hold their tensors
+            trim_heap()
         fresh = [step for step in stretch.part.steps if step.index >= done]
         if not fresh:
             return done, done
