@@ -118,6 +118,7 @@ def test_a_fault_of_torch_itself_is_run_again_until_it_is_mended(tmp_path, run_s
     mended = run_script(tmp_path)
     assert mended.status == 0
     assert "run now on cpu:\n  output: 0 of 64 wrong" in mended.output
+    assert "does not come back here" in mended.output
 
 
 def faulty_hardswish(x):
