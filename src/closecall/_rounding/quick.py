@@ -2,20 +2,22 @@
 
 Independent errors are not drawn at each op. Their variance is carried through sums and
 products, and drawn only where it meets another kind of op. What reaches the output that way
-is known exactly for each element, so that one lane is enough for the rest.
+is known exactly for each element, so that one lane is enough for the rest. Where there is a lane
+already and the output is out of reach, carrying would gain nothing, and each error is drawn.
 
 It leaves out what only unusual data has: subnormals, and equal values that round alike. A
 result that needs those fails here, and gets the thorough replay.
 """
 
-from functools import cache
+import math
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._formats import FLOAT64, ROUNDING_SIGMA, format_of
-from .._tape.execute import Results, arguments, run
+from .._tape.execute import VIEWS, Results, arguments, run
 from .._tape.program import Node, Program, Value
 from .noise import MEAN_ULP
 from .replay import Replay, Track
@@ -88,30 +90,64 @@ class QuickReplay(Replay):
         relative = error.relative**2
         if self._is_stored(value):
             relative += (self.storage.stored(value).eps * MEAN_ULP * ROUNDING_SIGMA) ** 2
-        for size, factor in ((y, relative), (error.scattered, 1.0)):
-            if size is None or not factor:
-                continue
-            if track.variance is None:
-                track.variance = torch.addcmul(y.new_zeros(()), size, size, value=factor)
-            else:
-                track.variance.addcmul_(size, size, value=factor)
+        sources = (y, relative), (error.scattered, 1.0)
+        terms = [(size, factor) for size, factor in sources if size is not None and factor]
+        if terms and self._gains_nothing_by_waiting(value):
+            self._draw(value, terms)
+        else:
+            for size, factor in terms:
+                if track.variance is None:
+                    track.variance = torch.addcmul(y.new_zeros(()), size, size, value=factor)
+                else:
+                    track.variance.addcmul_(size, size, value=factor)
         self._add(track, Error(shared=error.shared, walk=error.walk, shrink=error.shrink))
 
+    def _draw(self, value: Value, terms: list[tuple[Tensor, float]]) -> None:
+        """Each term has the variance factor * size^2."""
+        track = self._live[value]
+        assert value.node is not None
+        lane = track.lane(0)
+        may_be_a_view = value.node.name in VIEWS or self.storage.rules[value.node].is_fallback
+        is_borrowed = may_be_a_view or lane is track.exact
+        for size, factor in terms:
+            noise, out = self._noise(lane, 0, next(self._sites)), None if is_borrowed else lane
+            lane = torch.addcmul(lane, size, noise, value=math.sqrt(factor), out=out)
+            is_borrowed = False
+        track.lanes = [lane]
+
+    def _gains_nothing_by_waiting(self, value: Value) -> bool:
+        track = self._live[value]
+        if track.lanes is None or len(self.lanes) > 1 or value in self._carried_to_an_output:
+            return False
+        # Noise in proportion to a mask's -inf would make it NaN.
+        return value.size <= _MAX_TABLE and math.isfinite(track.exact.sum())
+
+    @cached_property
+    def _carried_to_an_output(self) -> set[Value]:
+        found = set(self.program.outputs)
+        for node in reversed(self.program.nodes):
+            if node.results[0] in found:
+                found.update(v for at, v in enumerate(node.inputs) if self._carries(node, at))
+        return found
+
     def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
-        count = track.exact.numel()
-        if count > _MAX_TABLE:
+        if track.exact.numel() > _MAX_TABLE:
             return super()._shaken(track, index, sigma, site)
-        start = self.lanes[index].salt(site) % _OFFSETS
-        noise = _unit_noise(count.bit_length())[start : start + count]
-        return torch.addcmul(track.lane(index), sigma, noise.view(track.exact.shape))
+        return torch.addcmul(track.lane(index), sigma, self._noise(track.exact, index, site))
+
+    def _noise(self, like: Tensor, index: int, site: int) -> Tensor:
+        count, start = like.numel(), self.lanes[index].salt(site) % _OFFSETS
+        return _unit_noise(count.bit_length())[start : start + count].view(like.shape)
 
     def _is_plain(self, value: Value) -> bool:
         """Whether it is the rounded result of arithmetic on data, and no cast or table."""
         assert value.node is not None
-        is_arithmetic = (
-            not self.storage.rules[value.node].is_exact and value.node.name != "_to_copy"
+        rounds_nothing = self.storage.rules[value.node].is_exact
+        return (
+            not rounds_nothing
+            and value.node.name != "_to_copy"
+            and self.storage.is_from_data(value)
         )
-        return is_arithmetic and self.storage.is_from_data(value)
 
     def _run_in_lane(
         self, node: Node, rule: Rule, args: Any, kwargs: Any, exact: Results, salt: int

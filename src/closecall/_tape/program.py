@@ -16,6 +16,7 @@ Op = Any  # torch's OpOverload
 Role = Literal["input", "constant", "random", "opaque"]
 
 _serial_numbers = itertools.count()
+_CONTAINERS = list, tuple, dict
 _PLAIN = {int, float, bool, str, type(None)}  # most arguments, which are never swapped
 
 
@@ -166,11 +167,14 @@ def now() -> int:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
-    else:
+    if not isinstance(tree, _CONTAINERS):
         yield tree
+        return
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(item, _CONTAINERS):
+            yield from leaves(item)
+        else:
+            yield item
 
 
 def substitute(tree: Any, kind: Any, swap: Callable[[Any], Any]) -> Any:
