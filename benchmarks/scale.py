@@ -2,8 +2,9 @@
 
     python scale.py [growth|huge] [--only SUBSTRING] [--elements N]
 
-`growth` runs each command at a usual size and at ten times that. Time is CPU time, and memory is
-the peak of the process; what the same command takes on a tiny job is subtracted from both.
+`growth` runs each command at a usual size and at ten times that. Time is CPU time once PyTorch is
+imported, and memory is the peak of the process. For the factors, what the same command takes on a
+tiny job is subtracted from both.
 
 `huge` judges passing and failing outputs, from Python and from files. Its memory is the peak, less
 that of a process that has judged four numbers. It includes the inputs and the output themselves,
@@ -25,8 +26,14 @@ from pathlib import Path
 
 MAX_GROWTH, MAX_MULTIPLE = 13.0, 3.0
 # Differences between two processes are good to about this much, so less counts as this.
-LEAST_SECONDS, LEAST_MB = 1.0, 30.0
+LEAST_SECONDS, LEAST_MB = 0.2, 30.0
 JOBS = Path(__file__).with_name("scale_jobs.py")
+TIMED = """
+import atexit, pathlib, sys, time{imports}
+start = time.process_time()
+atexit.register(lambda: pathlib.Path("seconds").write_text(str(time.process_time() - start)))
+{script}
+"""
 # The size of each one's usual job, and its unit.
 USUAL = {
     "judge-passes": (4_000_000, "elements"),
@@ -44,14 +51,14 @@ def measure(folder, *job):
     made = subprocess.run([sys.executable, JOBS, folder, *map(str, job)], stdout=subprocess.PIPE)
     made.check_returncode()
     plan = json.loads(made.stdout)
-    command = [sys.executable, *plan["command"]]
+    command = [sys.executable, "-c", TIMED.format(**plan), *plan["arguments"]]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as child:
         printed = child.stdout.read()
         usage = os.wait4(child.pid, 0)[2]
     if not all(words in printed for words in plan["says"]):
         sys.exit(f"{job} should say {plan['says']}, and said:\n{printed[:2000]}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    return usage.ru_utime + usage.ru_stime, peak, plan["bytes"] / 1e6
+    return float(Path(folder, "seconds").read_text()), peak, plan["bytes"] / 1e6
 
 
 def growth(folder, only):

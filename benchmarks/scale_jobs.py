@@ -1,4 +1,4 @@
-"""The jobs of scale.py. This writes one's files, and prints its command and its right answer.
+"""The jobs of scale.py. This writes one's files, and prints its script and its right answer.
 
     python scale_jobs.py FOLDER JOB SIZE [DETAILS...]
 
@@ -19,7 +19,7 @@ def norm(x): return F.layer_norm(x, x.shape[-1:])
 def matmul(a, b): return a @ b
 """
 FROM_PYTHON = """
-import sys, torch, closecall, references
+import closecall, references
 actual, args = torch.load("actual.pt"), torch.load("inputs.pt")
 print(closecall.judge(actual, getattr(references, sys.argv[1]), args))
 """
@@ -34,12 +34,13 @@ port = copy.deepcopy(reference)
 port[-1][2] = nn.GELU("tanh")
 """
 GRADIENTS = """
-import sys, torch, closecall
+import closecall
 torch.manual_seed(0)
 weight, x = torch.randn(100, 100) / 10, torch.randn(int(sys.argv[1]), 100, requires_grad=True)
 print(closecall.judge_gradients(lambda x: (x @ weight).tanh(), x))
 """
-COMMAND = ["-m", "closecall"]
+COMMAND = "from closecall._cli.app import main; main()"
+WITHOUT_TORCH = ("compare", "triage")
 
 
 def tensors(elements, op, dtype, fault):
@@ -69,12 +70,12 @@ def huge(folder, elements, source, op, dtype, fault):
     if source == "python":
         torch.save(actual, folder / "actual.pt")
         torch.save(args, folder / "inputs.pt")
-        command = ["-c", FROM_PYTHON, op]
+        command = [FROM_PYTHON, op]
     else:
         save_file({"0": actual}, folder / "actual.safetensors")
         save_file({str(n): arg for n, arg in enumerate(args)}, folder / "inputs.safetensors")
         files = "actual.safetensors", "--inputs", "inputs.safetensors"
-        command = [*COMMAND, "judge", *files, "--reference", f"references.py:{op}"]
+        command = [COMMAND, "judge", *files, "--reference", f"references.py:{op}"]
     says = {
         "none": ["closecall: rounding"],
         "tile": ["closecall: bug", "128..191, 256..383"],
@@ -90,7 +91,7 @@ def compare(folder, elements):
     np.save(folder / "expected.npy", expected)
     expected[TILE] = 0
     np.save(folder / "actual.npy", expected)
-    return [*COMMAND, "compare", "actual.npy", "expected.npy"], ["bug"], 2 * expected.nbytes
+    return [COMMAND, "compare", "actual.npy", "expected.npy"], ["bug"], 2 * expected.nbytes
 
 
 def triage(folder, failures):
@@ -99,7 +100,7 @@ def triage(folder, failures):
     failures = max(failures, 1)
     with (folder / "run.log").open("w") as log:
         log.writelines(lines_of(10_000 * failures, failures))
-    return [*COMMAND, "triage", "run.log", "--json"], [name_of(failures - 1)], 0
+    return [COMMAND, "triage", "run.log", "--json"], [name_of(failures - 1)], 0
 
 
 def locate(folder, layers):
@@ -108,13 +109,13 @@ def locate(folder, layers):
     (folder / "models.py").write_text(MODELS.format(layers := max(layers, 1)))
     np.save(folder / "x.npy", np.random.default_rng(0).standard_normal((256, 256), "f4"))
     models = "models.py:port", "--reference", "models.py:reference"
-    return [*COMMAND, "locate", *models, "--inputs", "x.npy"], ["bug", f"{layers - 1}.2"], 0
+    return [COMMAND, "locate", *models, "--inputs", "x.npy"], ["bug", f"{layers - 1}.2"], 0
 
 
 JOBS = {
     "judge-passes": lambda folder, size: huge(folder, size, "files", "norm", "float32", "none"),
     "judge-fails": lambda folder, size: huge(folder, size, "files", "norm", "float32", "loss"),
-    "judge_gradients": lambda _, size: (["-c", GRADIENTS, str(size // 100 + 1)], ["rounding"], 0),
+    "judge_gradients": lambda _, size: ([GRADIENTS, str(size // 100 + 1)], ["rounding"], 0),
     "compare": compare,
     "triage": triage,
     "locate": locate,
@@ -123,5 +124,7 @@ JOBS = {
 
 if __name__ == "__main__":
     folder, job, size, *details = sys.argv[1:]
-    command, says, nbytes = JOBS[job](Path(folder), int(size), *details)
-    print(json.dumps({"command": command, "says": says, "bytes": nbytes}))
+    (script, *arguments), says, nbytes = JOBS[job](Path(folder), int(size), *details)
+    imports = "" if job in WITHOUT_TORCH else ", torch._dynamo"  # as a first recording does
+    plan = {"imports": imports, "script": script, "arguments": arguments}
+    print(json.dumps(plan | {"says": says, "bytes": nbytes}))

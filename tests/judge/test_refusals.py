@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from closecall import InputError, _budget, judge, tolerance
+from closecall import InputError, _budget, judge, judge_gradients, tolerance
 
 TRILLION = 10**12
 
@@ -19,6 +19,12 @@ def test_only_a_program_that_cannot_be_cut_is_refused(monkeypatch):
         judge(x.cumsum(0), lambda x: x.cumsum(0), x)
     with pytest.raises(InputError, match=refusal):
         tolerance(lambda x: x.cumsum(0), x)
+
+
+def test_gradients(monkeypatch):
+    monkeypatch.setattr(_budget, "free_memory", lambda: 10**8)
+    with pytest.raises(InputError, match=r"checking these gradients needs about 1\.0 GB"):
+        judge_gradients(torch.sin, torch.randn(10**6, requires_grad=True))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its files are not sparse by default")

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from .._budget import require
 from .._errors import InputError, describe
 from .._judging.judge import obstacle
 from .._precision import Request
+from .._progress import Progress
 from .._tape.isolation import Call, isolated
 from .._tape.settings import observed_precision
 from .._verdict import Finding, Verdict
@@ -16,6 +18,9 @@ from .check import Check, Outcome
 from .draws import Draws
 from .levels import levels
 from .survey import BLUNT_RESOLUTION
+
+# For each element, as measured: the tables of differences at many steps, in float64.
+_INPUT_BYTES, _OUTPUT_BYTES = 300, 700
 
 
 def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Verdict:
@@ -31,7 +36,10 @@ def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Ver
         with torch.inference_mode(False), isolated(call, keep_weights=True):
             draws, outcomes = Draws(call.seed), []
             for level in levels(bound, modes, draws):
-                outcomes.append(Check(level, level.point, contract, draws).outcome())
+                need = _INPUT_BYTES * level.inputs.size + _OUTPUT_BYTES * level.outputs.size
+                require(need, "checking these gradients")
+                with Progress("checking the gradients"):
+                    outcomes.append(Check(level, level.point, contract, draws).outcome())
                 if outcomes[-1].finding.kind != "rounding":
                     break
     except InputError:

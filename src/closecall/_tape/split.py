@@ -88,7 +88,7 @@ def _is_unwieldy(program: Program) -> bool:
     if max(sizes(program)) > _MAX_CHUNK_ELEMENTS:
         return True
     has_enough = min(value.size for value in program.outputs) >= 2 * _MIN_RESULTS
-    return has_enough and max(sizes(program, False), default=0) > 2 * _CHUNK_ELEMENTS
+    return has_enough and max(sizes(program, False), default=0) > 1.5 * _CHUNK_ELEMENTS
 
 
 def _best_halving(program: Program) -> tuple[_Dims, Program] | None:
