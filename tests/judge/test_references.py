@@ -220,3 +220,10 @@ def test_a_swallowed_nan_is_a_bug():
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 def test_huge_and_tiny_values(scale):
     check(lambda x: (x * 0.3).sum(1), torch.randn(16, 16) * scale)
+
+
+def test_float64_values_too_small_to_square_keep_their_noise():
+    x = torch.linspace(-200, 0, 64, dtype=torch.float64)
+    assert closecall.judge((x / 3 * 10).exp(), lambda x: (x * (10 / 3)).exp(), x)
+    spoilt = (x * (10 / 3)).exp() * (1 + 1e-9 * (x == -200))
+    assert not closecall.judge(spoilt, lambda x: (x * (10 / 3)).exp(), x)

@@ -93,3 +93,7 @@ def test_each_large_sample_fits_its_op(op):
     call = samples.make(SampleId(op, "float32", "under-tile", False)).call()
     outputs, _ = call.run(op)
     assert outputs and all(output.isfinite().all() for output in outputs.values())
+
+
+def test_a_gradient_that_assumes_symmetry_is_checked_on_symmetric_matrices():
+    assert entry(None, "linalg.eigh/float64/4/backward")["kind"] == "rounding"

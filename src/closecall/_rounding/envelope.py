@@ -32,6 +32,8 @@ _LANE_ELEMENTS, _FEW_LANES, _MAX_LANE_ELEMENTS = 2**22, 8, 2**27
 _RULE_TEMPORARIES, _OUTPUT_TEMPORARIES = 9, 7
 # Enough elements to tell how alike the lanes' errors are across an output.
 _SAMPLE_SIZE = 2**13
+# The error of a float64 value under this has a square that underflows: (1e-140 * 1e-16)^2.
+_UNSQUARABLE = 1e-140
 
 
 @dataclass(frozen=True)
@@ -103,18 +105,22 @@ class _Spread:
         self.track = Track(track.exact, None, track.is_rounded, track.can_jump)
         self.is_float = track.exact.is_floating_point() or track.exact.is_complex()
         self.stride = (track.exact.numel() // _SAMPLE_SIZE) | 1  # odd, to visit every column
-        self.scale = self._scale(track.exact)
+        self.scale, self.has_tiny_values = self._range(track.exact)
+        self.widest: Tensor | None = None  # error of each element, where squares will not do
         self.squares: Tensor | None = None
         self.jump: Tensor | None = None
         self.unsettled: Tensor | None = None
         self.samples: list[Tensor] = []  # each of some lanes by elements
         self.known_variance = track.variance if track.variance is None else finite(track.variance)
 
-    def _scale(self, exact: Tensor) -> float:
-        """A divisor that keeps the squares of float64 errors within range."""
-        sample = finite(exact.flatten()[:: self.stride].abs()) if self.is_float else None
-        size = sample.max().item() if sample is not None and sample.numel() else 1.0
-        return size if size and not 1e-60 < size < 1e60 else 1.0
+    def _range(self, exact: Tensor) -> tuple[float, bool]:
+        """A divisor that keeps the squares of float64 errors in range; and if it fails some."""
+        if not (self.is_float and exact.numel()):
+            return 1.0, False
+        sample = finite(exact.flatten()[:: self.stride].abs())
+        size = sample.max().item()
+        scale = size if size and not 1e-60 < size < 1e60 else 1.0
+        return scale, bool(((sample > 0) & (sample < _UNSQUARABLE * scale)).any())
 
     def add(self, track: Track, has_scouts: bool) -> None:
         for error, far in self._errors([] if track.lanes is None else track.lanes, has_scouts):
@@ -126,6 +132,9 @@ class _Spread:
             )
             if far is not None:
                 self._widen_jump((far - _SCOUT_GAIN * error).abs().minimum(far.abs()))
+            if self.has_tiny_values:
+                widest = error.abs().amax(0)
+                self.widest = widest if self.widest is None else self.widest.maximum(widest)
             self._add_squares(magnitude(error if self.scale == 1 else error / self.scale))
 
     def _errors(self, lanes: Lanes, has_scouts: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
@@ -178,6 +187,10 @@ class _Spread:
             variance = self.known_variance if variance is None else variance + self.known_variance
         if variance is not None:
             sigma = variance.sqrt() if self.scale == 1 else variance.sqrt() * self.scale
+        if self.widest is not None:
+            sigma = sigma.where(
+                exact.abs() >= _UNSQUARABLE * self.scale, sigma.maximum(self.widest)
+            )
         if self.jump is not None:
             # Past a mere corner the error grows with the noise, so a scout's is scaled back.
             sigmas = _JUMP_SIGMAS if self.track.can_jump else _SCOUT_GAIN

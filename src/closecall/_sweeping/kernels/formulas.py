@@ -20,6 +20,7 @@ _MAX_ELEMENTS = 2000
 
 def checked(verdict: Verdict, sample: Sample, backward: Backward, under_test: UnderTest) -> Verdict:
     """`verdict` is the judge's, on the gradients that the back end gave."""
+    sample = sample.for_differences
     forward = sample.call()
     if sum(each.numel() for each in forward.args) > _MAX_ELEMENTS:
         return verdict

@@ -8,7 +8,7 @@ import random
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -44,6 +44,12 @@ class Sample:
     seed: int
     # For a backward pass: the part of the output that has a gradient, free of arbitrary signs.
     defined_part: Callable[[Any], Any] | None = None
+    # Keeps the arguments where the gradient is defined: a symmetric matrix stays symmetric.
+    wrapper: Callable[..., Any] | None = None
+
+    @property
+    def for_differences(self) -> "Sample":
+        return replace(self, op=partial(self.wrapper, self.op)) if self.wrapper else self
 
     def call(self, device: torch.device | None = None) -> Call:
         """What is not a tensor is fixed in the function, as compilers want."""
@@ -154,7 +160,8 @@ def make(which: SampleId) -> Sample:
     if which.sample.isdigit():
         given = _own_samples(which.op, which.dtype, which.backward)[int(which.sample)]
         part = given.output_process_fn_grad if which.backward else None
-        return Sample(op.op, (given.input, *given.args), dict(given.kwargs), seed, part)
+        args = (given.input, *given.args)
+        return Sample(op.op, args, dict(given.kwargs), seed, part, op.gradcheck_wrapper)
     seed_generators(seed)
     args, kwargs = large_samples(which.op, dtype)[which.sample](which.backward)
     return Sample(op.op, args, kwargs, seed)
