@@ -224,6 +224,6 @@ def test_huge_and_tiny_values(scale):
 
 def test_float64_values_too_small_to_square_keep_their_noise():
     x = torch.linspace(-200, 0, 64, dtype=torch.float64)
-    assert closecall.judge((x / 3 * 10).exp(), lambda x: (x * (10 / 3)).exp(), x)
+    assert judge((x / 3 * 10).exp(), lambda x: (x * (10 / 3)).exp(), x)
     spoilt = (x * (10 / 3)).exp() * (1 + 1e-9 * (x == -200))
-    assert not closecall.judge(spoilt, lambda x: (x * (10 / 3)).exp(), x)
+    assert not judge(spoilt, lambda x: (x * (10 / 3)).exp(), x)
