@@ -225,5 +225,5 @@ def test_huge_and_tiny_values(scale):
 def test_float64_values_too_small_to_square_keep_their_noise():
     x = torch.linspace(-200, 0, 64, dtype=torch.float64)
     assert judge((x / 3 * 10).exp(), lambda x: (x * (10 / 3)).exp(), x)
-    spoilt = (x * (10 / 3)).exp() * (1 + 1e-9 * (x == -200))
+    spoilt = (x * (10 / 3)).exp() * (1 + 1e-9 * (x == -200).double())
     assert not judge(spoilt, lambda x: (x * (10 / 3)).exp(), x)

@@ -97,3 +97,10 @@ def test_each_large_sample_fits_its_op(op):
 
 def test_a_gradient_that_assumes_symmetry_is_checked_on_symmetric_matrices():
     assert entry(None, "linalg.eigh/float64/4/backward")["kind"] == "rounding"
+
+
+@pytest.mark.parametrize(
+    "sample", ["corrcoef/bfloat16/long", "cov/bfloat16/under-tile", "native_batch_norm/float16/3"]
+)
+def test_a_stored_mean_is_not_taken_for_a_fault(sample):
+    assert entry(None, sample)["kind"] == "rounding"

@@ -48,8 +48,7 @@ def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:
     products = [node for node in sums if node.name in ("mm", "bmm")]
     broad, kinds = [sums, products, [node for node in sums if node not in products]], kinds_of(sums)
     groups = [*broad, *kinds]
-    allowed = FORMATS.get(case.terms.contract.accumulator or "", case.arithmetic)
-    formats = [each for each in case.narrower if each.fraction_bits < allowed.fraction_bits]
+    formats = narrower_than_allowed(case)
     for nodes in filter(None, dict.fromkeys(map(tuple, groups))):
         for width, block in zip(_WIDTHS, _BLOCKS, strict=True):
             steps = [_terms(node) // (block if node in products else width) for node in nodes]
@@ -62,6 +61,13 @@ def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:
                 is_one_of_few = list(nodes) in broad or len(kinds) <= _FEW_KINDS
                 size_tells = is_one_of_few and is_plausible(case, format)
                 yield Guess(finding(list(nodes), format), dict.fromkeys(nodes, change), size_tells)
+
+
+def narrower_than_allowed(case: Case) -> list[Format]:
+    """The plausible ones first: sums that have stopped growing can match in either format."""
+    allowed = FORMATS.get(case.terms.contract.accumulator or "", case.arithmetic)
+    formats = [each for each in case.narrower if each.fraction_bits < allowed.fraction_bits]
+    return sorted(formats, key=lambda format: not is_plausible(case, format))
 
 
 def is_plausible(case: Case, format: Format) -> bool:

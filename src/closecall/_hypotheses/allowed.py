@@ -14,6 +14,7 @@ from .._rounding.scalars import rounded, scalar_positions
 from .._tape.program import Node, substitute
 from . import plain_loops
 from .case import Case, Change, kinds_of, unchanged
+from .fingerprints import MAX_LEFT
 
 
 def whole_kernels(case: Case) -> Iterator[Mapping[Node, Change]]:
@@ -40,6 +41,13 @@ def roundings(case: Case) -> Iterator[Mapping[Node, Change]]:
     ):
         for group in filter(None, dict.fromkeys(map(tuple, [*kinds_of(nodes), nodes]))):
             yield {node: partial(change, formats[node]) for node in group}
+
+
+def gives_the_error(case: Case) -> bool:
+    """A few rounded statistics move whole rows, and some fault among a hundred then fits too."""
+    outputs = (case.predict(changes) for changes in roundings(case))
+    errors = (case.in_sigma(case.stored(output)) for output in outputs if output is not None)
+    return any((case.z - error).norm() < MAX_LEFT * case.size for error in errors)
 
 
 def _divides_by_constant(node: Node) -> bool:

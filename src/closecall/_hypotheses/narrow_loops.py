@@ -11,7 +11,7 @@ from torch import Tensor
 from .._rounding.rules import rule_for
 from .._rounding.rules.sums import as_rows, average, scattered_sum
 from .._tape.program import Node, argument, leaves, substitute
-from .accumulators import finding
+from .accumulators import finding, narrower_than_allowed
 from .case import Case, Guess, kinds_of, torch_dtype, unchanged
 
 # Beyond these a simulation would take seconds.
@@ -25,7 +25,7 @@ def guesses(case: Case) -> Iterator[Guess]:
         if nodes[0].get("reduce") == "mean":
             ways.append(partial(_sum, counts_too=True))
         for way in ways:
-            for format in sorted(case.narrower, key=lambda each: each != case.gauge.format):
+            for format in narrower_than_allowed(case):
                 case.work_left -= 100 * sum(value.size for node in nodes for value in node.inputs)
                 change = partial(way, torch_dtype(format))
                 yield Guess(finding(nodes, format), dict.fromkeys(nodes, change), way is _product)

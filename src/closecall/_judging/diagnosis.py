@@ -5,7 +5,7 @@ from dataclasses import replace
 from enum import IntEnum, auto
 from functools import cache
 
-from .._hypotheses import contracts, faint, overflow
+from .._hypotheses import allowed, contracts, faint, overflow
 from .._hypotheses.case import Case
 from .._hypotheses.fingerprints import UNMISTAKABLE, Trials
 from .._patterns import location, values
@@ -48,8 +48,9 @@ def diagnose(examination: Examination, index: int, difference: Difference) -> Fi
 
 def fingerprint(sharper: Examination, contract: Precision) -> Finding | None:
     """A fault that `contract` forbids and that gives the very output, although it is so small."""
-    match = Trials(_case(sharper, sharper.worst_output, contract), UNMISTAKABLE).match()
-    return match if match and match.firm else None
+    case = _case(sharper, sharper.worst_output, contract)
+    match = Trials(case, UNMISTAKABLE).match()
+    return match if match and match.firm and not allowed.gives_the_error(case) else None
 
 
 def _case(examination: Examination, index: int, contract: Precision) -> Case:
