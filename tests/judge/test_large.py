@@ -66,3 +66,13 @@ def test_a_statistic_that_every_chunk_needs_is_worked_out_first(monkeypatch):
     assert verdict and verdict.resolution < 1e-5 and stand_ins
     actual[128:256] *= 1.001
     assert judge(actual, weight_gradient, args).where.ranges == ((128, 255),)
+
+
+def test_no_stray_from_a_later_block_hides_a_tile():
+    """One lane may show next to no noise in the few elements that have cancelled most."""
+    torch.manual_seed(0)
+    a, b = torch.randn(6000, 256), torch.randn(256, 4000)
+    actual = a @ b
+    actual[:32, 64:128] += 1
+    verdict = judge(actual, torch.mm, (a, b))
+    assert (verdict.where.ranges, verdict.evidence["mismatched"]) == (((0, 31), (64, 127)), 2048)

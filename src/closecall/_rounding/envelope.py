@@ -41,6 +41,7 @@ class Effort:
     lanes: int
     thorough: bool = True
     scouts: bool = False
+    errs_wide: bool = False  # for a map of the errors, in which a false stray would hide a place
 
 
 @dataclass
@@ -181,7 +182,7 @@ class _Spread:
         variance = None
         if self.squares is not None:
             variance = self.squares.div_(effort.lanes) if effort.lanes > 1 else self.squares
-            variance = pooled(variance, exact, effort.lanes)
+            variance = pooled(variance, exact, effort.lanes, effort.errs_wide)
         if self.known_variance is not None and self.scale == 1:
             self._draw_into_samples(self.known_variance)
             variance = self.known_variance if variance is None else variance + self.known_variance

@@ -74,7 +74,7 @@ def read(program: Program, actual: list[Tensor], terms: Terms, has_failed: bool 
         return _is_beyond_doubt(reading, terms, has_corner(program))
 
     if terms.is_large:
-        reading = attempt(Effort(1, thorough=False))
+        reading = attempt(Effort(1, thorough=False, errs_wide=has_failed))
         is_clear = reading.excess <= 1 or (has_failed and is_beyond_doubt(reading))
         if is_clear and all(map(_fits_its_lane, reading.gauges)):
             return reading
