@@ -193,7 +193,7 @@ def operands_too(facts: Facts) -> Words:
 
 @topic
 def small_fault(facts: Facts) -> Words:
-    return Words("The error is no larger than rounding may give, but rounding does not give it.")
+    return Words("The error is no larger than rounding may give, but it has this fault's pattern.")
 
 
 @topic
