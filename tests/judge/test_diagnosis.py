@@ -164,3 +164,17 @@ def test_any_wrong_element_is_found(row, column, error):
     actual[row, column] += error
     verdict = judge(actual, torch.mm, (a, b))
     assert (verdict.kind, verdict.where.ranges) == ("bug", ((row, row), (column, column)))
+
+
+def test_an_epsilon_on_the_wrong_side_of_the_root():
+    def under(x):
+        return x * (x.square().mean(-1, True) + 1e-5).rsqrt()
+
+    def outside(x):
+        return x / (x.square().mean(-1, True).sqrt() + 1e-5)
+
+    x = torch.randn(64, 256) * torch.logspace(-2, 0, 64)[:, None]
+    for actual, reference, place in ((outside, under, "outside"), (under, outside, "under")):
+        verdict = judge(actual(x), reference, x)
+        assert (verdict.kind, verdict.cause, verdict.confidence) == ("bug", "formula", "firm")
+        assert f"added {place} the square root" in verdict.summary

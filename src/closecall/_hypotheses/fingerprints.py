@@ -30,6 +30,7 @@ Families = tuple[Callable[[Case], Iterable[Guess]], ...]
 _FAMILIES: Families = (
     operands.guesses,
     formulas.twin_guesses,
+    formulas.epsilon_guesses,
     intermediates.broad_guesses,
     formulas.unstable_guesses,
     narrow_loops.guesses,

@@ -12,7 +12,7 @@ from .._rounding.rules.sums import as_rows
 from .._tape.parts.elementwise import GELU_CUBIC
 from .._tape.program import Node, argument
 from .._verdict import Finding
-from .case import Case, Guess, place, sites, torch_dtype
+from .case import Case, Guess, kinds_of, place, sites, torch_dtype
 
 _ROOT_2 = 2**0.5
 _TANH_SCALE: float = (2 / torch.pi) ** 0.5
@@ -59,6 +59,41 @@ def twin_guesses(case: Case) -> Iterator[Guess]:
                 facts = {"used": used, "due": due}
                 finding = Finding("bug", "formula", "other_gelu", facts, where=place(nodes))
                 yield Guess(finding, dict.fromkeys(nodes, partial(_apply, function, torch.float64)))
+
+
+def epsilon_guesses(case: Case) -> Iterator[Guess]:
+    """sqrt(v) + eps for sqrt(v + eps), as in a norm; or the reverse, as in Adam."""
+    roots = [node for node in case.nodes("sqrt", "rsqrt") if _epsilon(node.inputs[0].node)]
+    sums = [n for n in case.nodes("add") if _epsilon(n) and _is_root(n.inputs[0].node)]
+    for found, change, used, due in (
+        (roots, _epsilon_outside, "outside", "under"),
+        (sums, _epsilon_inside, "under", "outside"),
+    ):
+        for nodes in kinds_of(found):
+            facts = {"used": used, "due": due}
+            finding = Finding("bug", "formula", "misplaced_epsilon", facts, where=place(nodes))
+            yield Guess(finding, dict.fromkeys(nodes, change), repeats_exactly=True)
+
+
+def _epsilon(node: Node | None) -> float:
+    """The positive constant that it adds, or else 0."""
+    added = node.args[1] if node and node.name == "add" else None
+    return max(added, 0.0) if isinstance(added, float) else 0.0
+
+
+def _is_root(node: Node | None) -> bool:
+    return node is not None and node.name == "sqrt"
+
+
+def _epsilon_outside(node: Node, args: Any, kwargs: Any) -> Tensor:
+    epsilon = _epsilon(node.inputs[0].node)
+    root: Tensor = (args[0] - epsilon).sqrt() + epsilon
+    return root if node.name == "sqrt" else 1 / root
+
+
+def _epsilon_inside(node: Node, args: Any, kwargs: Any) -> Tensor:
+    root: Tensor = (args[0] ** 2 + args[1]).sqrt()
+    return root
 
 
 def unstable_guesses(case: Case) -> Iterator[Guess]:

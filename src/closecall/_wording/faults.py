@@ -177,6 +177,15 @@ def other_gelu(facts: Facts) -> Words:
 
 
 @topic
+def misplaced_epsilon(facts: Facts) -> Words:
+    return Words(
+        f"The epsilon is added {facts['used']} the square root, and the reference adds it"
+        f" {facts['due']}: {_proof(facts)}.",
+        "Add it in the same place on both sides.",
+    )
+
+
+@topic
 def lost_terms(facts: Facts) -> Words:
     lost = "term" if facts["lost"] == 1 else count(facts["lost"], "term")
     return Words(
@@ -208,6 +217,7 @@ def small_values_zeroed(facts: Facts) -> Words:
 
 @topic
 def wrong_constant(facts: Facts) -> Words:
+    """The factor is a fit, good to a few percent of its distance from 1, or to 1e-3 near 0."""
     factor, due = facts["factor"], facts["due"]
     is_count = due is not None and due > 1 and due % 1 == 0
     if is_count and abs(abs(math.log(abs(factor) or 1)) / math.log(due / (due - 1)) - 1) < 0.03:
