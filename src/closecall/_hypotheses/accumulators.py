@@ -12,7 +12,7 @@ from .._formats import FORMATS, Format, format_of
 from .._rounding.rules.sums import as_rows
 from .._tape.program import Node, argument
 from .._verdict import Finding
-from .case import Case, Guess, kinds_of, place, torch_dtype, unchanged
+from .case import ELEMENTS_PER_CALL, Case, Guess, kinds_of, place, torch_dtype, unchanged
 from .intermediates import narrow_result
 
 SIMULATED = ("sum", "cumsum", "mm", "bmm", "index_add", "scatter_add")
@@ -56,7 +56,7 @@ def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:
             if max(steps) < min_steps or sum(steps) > _MAX_STEPS or roundings > _MAX_ROUNDINGS:
                 continue
             for format in formats:
-                case.work_left -= roundings + 10_000 * sum(steps)
+                case.work_left -= roundings + ELEMENTS_PER_CALL * sum(steps)
                 change = partial(_simulate, torch_dtype(format), width, block)
                 is_one_of_few = list(nodes) in broad or len(kinds) <= _FEW_KINDS
                 size_tells = is_one_of_few and is_plausible(case, format)

@@ -26,7 +26,7 @@ Change = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tensor]
 # Exact values are kept for reuse while they take at most 2 GB.
 _MAX_KEPT_ELEMENTS = 2**28
 # A call into PyTorch takes about as long as this many elements do.
-_ELEMENTS_PER_CALL = 10_000
+ELEMENTS_PER_CALL = 10_000
 # Some seconds of replays in all; but never so few that a large model gets no diagnosis.
 _TOTAL_WORK, _MIN_REPLAYS = 3 * 10**9, 60
 
@@ -55,7 +55,7 @@ class Case:
         self.storage = Storage(program, terms.contract)
         self.z = gauge.z(gauge.error(actual)).flatten()
         self.size = self.z.norm().item()
-        self._replay_work = program.work + _ELEMENTS_PER_CALL * len(program.nodes)
+        self._replay_work = program.work + ELEMENTS_PER_CALL * len(program.nodes)
         self.work_left = max(_TOTAL_WORK, _MIN_REPLAYS * self._replay_work)
         self.is_costly = self.work_left > _TOTAL_WORK  # too much so to try everything
 
@@ -104,7 +104,7 @@ class Case:
                 _keep(node, changed(node, *call) or run_exact(node, *call), values)
                 stale.update(node.results)
                 sizes = (value.size for value in (*node.inputs, *node.results))
-                self.work_left -= _ELEMENTS_PER_CALL + sum(sizes)
+                self.work_left -= ELEMENTS_PER_CALL + sum(sizes)
             for value in self.program.last_uses[node]:
                 del values[value]
         return values[self.program.outputs[0]]

@@ -20,6 +20,7 @@ from .case import Case, Change, Guess, place, sites, unchanged
 _SMALLEST_PROBE, _LARGEST_PROBE = 1e-7, 1e-2
 # A direction this close to the error's is worth following; a curved path needs a few steps.
 _PROMISING, _STEPS = 0.6, 5
+_SETTLED = 1e-3  # a report prints three digits of the factor's distance from 1
 
 
 def guesses(case: Case) -> Iterator[Guess]:
@@ -67,7 +68,7 @@ def _fit(case: Case, nodes: list[Node], is_constant: bool) -> float | None:
         last, last_z, factor = factor, z, factor + along * (factor - last)
         if nodes[0].name == "add" and is_constant and factor < 0 < last:
             factor = 0.0  # an epsilon is more often missing than negative, and may be under a root
-        if step and abs(factor - last) <= 1e-3 * abs(factor - 1):
+        if step and abs(factor - last) <= _SETTLED * abs(factor - 1):
             break
     return factor
 

@@ -10,7 +10,7 @@ from .._rounding.corners import has_corner
 from .._rounding.envelope import Effort
 from .._rounding.gauge import Gauge
 from .._rounding.rules import rule_for
-from .._rounding.stages import gauges
+from .._rounding.stages import FIRST_LANES, gauges
 from .._tape.schemas import is_pointwise
 from .._verdict import Finding
 from . import accumulators, intermediates, operands
@@ -78,7 +78,7 @@ def _fits(case: Case, changes: dict[str, Any]) -> bool:
     contract = replace(case.terms.contract, **changes)
     if contract == case.terms.contract:
         return False
-    effort = Effort(8, scouts=case.gauge.envelope.can_jump or has_corner(case.program))
+    effort = Effort(FIRST_LANES, scouts=case.gauge.envelope.can_jump or has_corner(case.program))
     (gauge,) = gauges(case.program, replace(case.terms, contract=contract), effort)
     score = gauge.score(case.actual)
     is_sharp = math.sqrt(gauge.signal / gauge.exact.numel()) >= _MIN_SIGNAL

@@ -11,6 +11,7 @@ from .case import Case
 _TRUNCATED_SHARE, _MIN_VALUES = 0.95, 32
 # Another algebraic form rounds a few more times, at the size of the result's larger elements.
 _RMS_EPS, _MAX_EPS = 3.0, 8.0
+_SMALL_SHARE = 0.75  # "larger" is the top quarter of the sizes
 
 
 def truncated_store(case: Case) -> Finding | None:
@@ -34,7 +35,7 @@ def other_algebra(case: Case) -> Finding | None:
         return None
     error, size = case.gauge.error(case.actual).abs(), finite(case.gauge.exact).abs()
     is_wrong = case.z.abs().reshape(size.shape) > case.gauge.limit
-    is_small = size <= torch.quantile(case.gauge.sampled(size), 0.75)
+    is_small = size <= torch.quantile(case.gauge.sampled(size), _SMALL_SHARE)
     is_confined = is_wrong.any() and not (is_wrong & ~is_small).any()
     if not is_confined or error.max() > _MAX_EPS * format.eps * size.max():
         return None

@@ -16,6 +16,7 @@ from .case import Case, Guess, kinds_of, torch_dtype, unchanged
 
 # Beyond these a simulation would take seconds.
 _MAX_STEPS, _MAX_TERMS = 2**16, 2**24
+_PASSES = 100  # over the terms, mostly to sort them
 _EXACT = 1e-6  # of float64 arithmetic on positions below _MAX_TERMS, with room to spare
 
 
@@ -26,7 +27,7 @@ def guesses(case: Case) -> Iterator[Guess]:
             ways.append(partial(_sum, counts_too=True))
         for way in ways:
             for format in narrower_than_allowed(case):
-                case.work_left -= 100 * sum(value.size for node in nodes for value in node.inputs)
+                case.work_left -= _PASSES * sum(v.size for node in nodes for v in node.inputs)
                 change = partial(way, torch_dtype(format))
                 yield Guess(finding(nodes, format), dict.fromkeys(nodes, change), way is _product)
 

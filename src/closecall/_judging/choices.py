@@ -6,7 +6,7 @@ from torch import Tensor
 from .._formats import format_of
 from .._patterns.marks import bounds
 from .._rounding.envelope import Effort
-from .._rounding.stages import Terms, gauges
+from .._rounding.stages import FIRST_LANES, Terms, gauges
 from .._tape.execute import evaluate
 from .._tape.program import Node, Program, Value
 from .._verdict import Finding, Where
@@ -35,7 +35,7 @@ def wrong_choice(output: Value, actual: Tensor, terms: Terms) -> Finding | None:
         return None
     source = node.inputs[0]
     own = Terms.of(Program([source]), terms.contract, [format_of(source.dtype)], terms.seed)
-    (gauge,) = gauges(Program([source]), own, Effort(8))
+    (gauge,) = gauges(Program([source]), own, Effort(FIRST_LANES))
     x, sigma, dim = gauge.exact.double(), gauge.sigma, node.get("dim")
     if dim is None:
         x, sigma, dim = x.flatten(), sigma.flatten(), 0

@@ -14,6 +14,7 @@ from .._precision import Precision
 from .._rounding.envelope import Effort, envelopes
 from .._rounding.noise import finite
 from .._rounding.rules import is_primitive, rule_for
+from .._rounding.stages import FIRST_LANES
 from .._tape.execute import evaluate, evaluate_as_recorded, widen
 from .._tape.independent import independent_kernel
 from .._tape.isolation import Call
@@ -127,7 +128,7 @@ def reach_of_close_decisions(tape: Tape, contract: Precision, seed: int) -> floa
         return 0.0
     with replaying():
         program = lower(Program([value for value, _ in tape.decisions]), is_primitive)
-        found = envelopes(program, contract, Effort(8, scouts=True), seed)
+        found = envelopes(program, contract, Effort(FIRST_LANES, scouts=True), seed)
     flips = [
         (each.sigma > 0) | (each.exact != taken.cpu())
         for each, (_, taken) in zip(found, tape.decisions, strict=True)

@@ -213,7 +213,3 @@ class FloatRuler(Ruler):
         sigma = SIGMA_PER_MEAN * float(np.median(self._sampled.in_ulp))
         ruler.background_ulp = max(SIGMAS * sigma, self.limits.each)
         return ruler
-
-
-def ruler_for(sides: Sides, contract: Precision) -> Ruler:
-    return FloatRuler(sides, sides.format, contract) if sides.format else Ruler(sides)

@@ -19,7 +19,7 @@ from .._tape.split import bottlenecks, chunks
 from .envelope import Effort
 from .gauge import Gauge
 from .noise import finite, unit
-from .stages import Terms, gauges
+from .stages import FIRST_LANES, Terms, gauges
 from .storage import Storage
 
 # Below this, the eight lanes of a whole program take some seconds and a few GB. They are then
@@ -44,7 +44,7 @@ def _stand_in(value: Value, storage: Storage, terms: Terms) -> Value | None:
     for number, chunk in enumerate(chunks(Program([value]))):
         (gauge,) = gauges(chunk.program, own, Effort(1, thorough=False))
         if not number:  # one thorough look shows what the quick ones leave out
-            (thorough,) = gauges(chunk.program, own, Effort(8))
+            (thorough,) = gauges(chunk.program, own, Effort(FIRST_LANES))
             shortfall = max(1.0, float(finite(thorough.sigma.norm() / gauge.sigma.norm())))
             bias = _shared_error(thorough)
         if gauge.envelope.can_jump or gauge.envelope.unsettled is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._errors import CannotFollow
 from .._rounding.envelope import Effort, envelopes_on
 from .._rounding.noise import finite
-from .._rounding.stages import Terms
+from .._rounding.stages import FIRST_LANES, Terms
 from .._rounding.storage import Storage
 from .._tape.program import Program, Value
 from .profile import Profile, Sampler
@@ -81,7 +81,7 @@ def _like(leaf: Value, generator: torch.Generator) -> Callable[[], Tensor]:
 def _profiles(drawn: dict[Value, Tensor], storage: Storage, seed: int) -> list[Profile]:
     samplers = [Sampler(value.shape) for value in storage.program.outputs]
     for sampler, envelope in zip(
-        samplers, envelopes_on(drawn, storage, Effort(8), seed), strict=True
+        samplers, envelopes_on(drawn, storage, Effort(FIRST_LANES), seed), strict=True
     ):
         sampler.add(envelope, ())
     return [sampler.profile() for sampler in samplers]

@@ -163,7 +163,8 @@ def average(step: Step) -> Error:
 
 def _uneven_sum(step: Step, count: Tensor, squares: Tensor) -> Error:
     size, format = step.result.abs(), step.accumulator
-    # By Cauchy-Schwarz, total^2 reaches count * squares only if the terms are equal.
+    # By Cauchy-Schwarz, total^2 reaches count * squares only if the terms are equal; and 98% of it
+    # if they differ by a seventh of their size.
     alike = (size.square() > 0.98 * (count - 1) * squares) & (count >= MIN_BIASED_TERMS)
     bias = finite(alike * count * size) * (_EQUAL_TERMS_DRIFT * BIAS_SHARE * unit(format))
     return Error(from_partials(any_order(count, squares, size), format), bias)
