@@ -11,12 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import nesting
 from .._arrays.files import Saved, position
 from .._errors import InputError
+from .._tape.program import substitute
 from .._tape.tensors import to_tensor
 
 Result = dict[nesting.Path, Tensor]
@@ -95,7 +97,11 @@ def unpack(saved: Saved, path: Path) -> Output:
     output = Output(content, path, saved.format)
     if not output.tensors:
         raise InputError(f"{path} holds no arrays")
-    return output
+    if saved.format == "pt":
+        return output
+    # A mapped array is copied to become a tensor, and once is enough.
+    made = {id(leaf): output.tensors[at] for at, leaf in nesting.flatten(content).items()}
+    return replace(output, content=substitute(content, np.ndarray, lambda leaf: made[id(leaf)]))
 
 
 def _dtype(tensor: Tensor) -> str:
