@@ -115,7 +115,7 @@ def write_pair(folder, make, blocks):
 def run_command(folder):
     """Its answer and its peak memory in MB. A child's rusage would start from its parent's."""
     script = (
-        "import atexit, sys; from closecall._cli.app import main;"
+        "import atexit, sys; from closecall.__main__ import main;"
         "atexit.register(lambda: print(open('/proc/self/status').read(), file=sys.stderr)); main()"
     )
     options = f"a.bin e.bin --dtype float32 --shape -1,{SIDE} --json --html page.html".split()

@@ -39,7 +39,7 @@ torch.manual_seed(0)
 weight, x = torch.randn(100, 100) / 10, torch.randn(int(sys.argv[1]), 100, requires_grad=True)
 print(closecall.judge_gradients(lambda x: (x @ weight).tanh(), x))
 """
-COMMAND = "from closecall._cli.app import main; main()"
+COMMAND = "from closecall.__main__ import main; main()"
 WITHOUT_TORCH = ("compare", "triage")
 
 

@@ -49,7 +49,7 @@ def run(tmp_path):
 
 
 def python_with(prelude):
-    return sys.executable, "-c", f"{prelude}; from closecall._cli.app import main; main()"
+    return sys.executable, "-c", f"{prelude}; from closecall.__main__ import main; main()"
 
 
 def test_version_from_the_installed_script(run):

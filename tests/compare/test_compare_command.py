@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-NO_TORCH = "import sys; sys.modules['torch'] = None; from closecall._cli.app import main; main()"
+NO_TORCH = "import sys; sys.modules['torch'] = None; from closecall.__main__ import main; main()"
 X = np.random.default_rng(0).standard_normal(16384).astype(ml_dtypes.bfloat16)
 BAD = X.copy()
 BAD[9856:9984] += 1

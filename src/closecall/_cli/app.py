@@ -243,7 +243,3 @@ def _run(
 
 def _path(text: str | None) -> Path | None:
     return None if text is None else Path(text)
-
-
-def main() -> None:
-    app(prog_name="closecall")
