@@ -1,11 +1,12 @@
 """closecall's own JSON, read back."""
 
 import json
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from .._errors import InputError, describe
-from .._verdict import Tolerance, Verdict, Where
+from .._verdict import Tolerance, Verdict, Where, plain
 from .entry import FIGURES, Entry
 from .outcome import FORMAT_VERSION, Outcome, Problem
 
@@ -74,8 +75,21 @@ def parse_verdict(data: dict[str, Any]) -> Verdict:
         tolerance=_tolerance(data["tolerance"]) if data.get("tolerance") else None,
         precision=data.get("precision"),
         summary=data.get("summary") or "",
-        evidence=dict(data.get("evidence") or {}),
+        evidence=_revived(dict(data.get("evidence") or {})),
     )
+
+
+def _revived(value: Any) -> Any:
+    """With the numbers that strict JSON holds as text."""
+    if isinstance(value, dict):
+        return {key: _revived(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_revived, value))
+    if isinstance(value, str) and (value in ("nan", "inf", "-inf") or value.endswith(("j", "j)"))):
+        with suppress(ValueError):
+            number = complex(value) if "j" in value else float(value)
+            return number if plain(number) == value else value
+    return value
 
 
 def _number(value: Any) -> float | None:
