@@ -88,3 +88,43 @@ narrow_output = kernels(sin=lambda op, x: op(x).half())
 def scales_outputs(function):
     """Only where a sample has three tensors, which none of its primitives alone has."""
     return lambda *tensors: function(*tensors) * (1.01 if len(tensors) == 3 else 1)
+
+
+def zeroing(op, x):
+    result = op(x)
+    x.zero_()
+    return result
+
+
+class Doubled(torch.autograd.Function):
+    """The backward is wrong, and makes its incoming gradient wrong to match."""
+
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad.mul_(2)
+
+
+def doubles_in_place(function):
+    def run(*tensors):
+        result = function(*tensors)
+        return Doubled.apply(result) if torch.is_tensor(result) else result
+
+    return run
+
+
+def ahead_of_time(function):
+    from functorch.compile import aot_function, nop
+
+    return aot_function(function, nop)
+
+
+overwrites = kernels(tanh=zeroing)
+other_draws = kernels(
+    rand_like=lambda op, x, **_: op(x).flip(0) / 2,
+    bernoulli=lambda op, x: 1 - op(x),
+    randn_like=lambda op, x, **_: op(x) * torch.nan,
+)

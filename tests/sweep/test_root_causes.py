@@ -1,6 +1,8 @@
 import random
+from dataclasses import replace
 
 from closecall import Tolerance, Verdict
+from closecall._report.baseline import against_baseline
 from closecall._report.entry import Entry
 from closecall._report.grouping import group
 from closecall._report.overrides import overrides
@@ -37,8 +39,8 @@ def test_a_primitive_that_fails_alone_is_guilty_though_small_samples_pass():
 
 def test_no_primitive_is_named_without_evidence():
     assert groups(entry("gelu", "error", "erf mul"), entry("fused", "bug", "exp sum", [])) == {
-        "bug: fused": ["fused"],
-        "error: gelu": ["gelu"],
+        "bug: fused as a whole": ["fused"],
+        "error: gelu as a whole": ["gelu"],
     }
 
 
@@ -69,3 +71,26 @@ def test_an_override_covers_every_sample_and_is_withheld_from_a_faulty_op():
     )
     assert found["op"] == "a"
     assert found["code"] == "toleranceOverride({torch.float32: tol(atol=0.001, rtol=2e-05)})"
+
+
+def test_an_ops_only_primitive_is_blamed_unless_it_passes_elsewhere():
+    wrong = entry("matmul", "bug", "mm", [])
+    assert list(groups(wrong, entry("mm", "rounding", "mm", backward=True))) == ["bug: mm"]
+    assert list(groups(wrong, entry("mm", "rounding", "mm"))) == ["bug: matmul as a whole"]
+
+
+def test_a_crash_in_large_samples_is_one_cause():
+    assert groups(
+        entry("sum", "rounding", "sum"),
+        entry("sum", "error", "sum", sample="long"),
+        entry("masked.sum", "error", "sum where", sample="long"),
+    ) == {"error: sum": ["masked.sum", "sum"]}
+
+
+def test_a_known_fault_that_has_grown_is_worse():
+    def sized(error):
+        known = entry("a", "bug", "exp")
+        return replace(known, verdict=Verdict(kind="bug", evidence={"relative_error": error}))
+
+    changes = [against_baseline([sized(now)], [sized(1e-4)])[0][0] for now in (2e-4, 0.5)]
+    assert [each.extras["change"] for each in changes] == ["same", "worse"]

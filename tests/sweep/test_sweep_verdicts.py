@@ -1,14 +1,19 @@
 """One sample at a time, in this process."""
 
+import os
+import sys
+
 import pytest
 import torch
 from sweep_tools import backend
 
+from closecall._report.results import parse_verdict
 from closecall._sweeping.entries import entry_of
 from closecall._sweeping.kernels import samples
 from closecall._sweeping.kernels.checking import Check
 from closecall._sweeping.kernels.device import UnderTest
 from closecall._sweeping.kernels.large import _BUILDERS
+from closecall._sweeping.kernels.loading import Loaded
 from closecall._sweeping.plan import SampleId, Target
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -104,3 +109,48 @@ def test_a_gradient_that_assumes_symmetry_is_checked_on_symmetric_matrices():
 )
 def test_a_stored_mean_is_not_taken_for_a_fault(sample):
     assert entry(None, sample)["kind"] == "rounding"
+
+
+def test_a_backward_that_writes_to_its_incoming_gradient_does_not_change_the_reference():
+    found = entry("doubles_in_place", "sin/float32/0/backward")
+    assert (found["kind"], found["suspects"]) == ("bug", ["sin's backward"])
+
+
+def test_a_backward_that_was_compiled_with_its_forward_is_not_compiled_again():
+    assert entry("ahead_of_time", "exp/float32/0/backward")["kind"] == "rounding"
+
+
+def test_a_kernel_may_change_only_the_arguments_that_pytorch_does():
+    assert entry("overwrites", "tanh/float32/0")["cause"] == "in-place"
+    assert entry("sound", "nn.functional.batch_norm/float32/0")["kind"] == "rounding"
+
+
+def test_other_random_numbers_excuse_only_the_values():
+    assert "random" in told("other_draws", SampleId.parse("bernoulli/float32/3"))[1]["left_out"]
+    found = entry("other_draws", "randn_like/float32/1")
+    assert found["cause"] == "non-finite" and "worst:     nan" in str(parse_verdict(found))
+
+
+def test_an_override_of_a_cpu_kernel_is_not_its_own_reference(tmp_path):
+    (port := tmp_path / "port.py").write_text(
+        "import torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
+        "library.impl('tanh', torch.sigmoid, 'CPU')\nbackend = lambda function: function\n"
+    )
+    under_test, reply = UnderTest.of(Target("cpu", f"{port}:backend", "auto", 60)), {}
+    Check(under_test, lambda **news: reply.update(news), str).run(SampleId.parse("tanh/float32/0"))
+    assert (reply["verdict"]["kind"], reply["shared"]) == ("bug", False)
+    assert torch.zeros(1).tanh() == 0
+
+
+def test_an_edited_back_end_is_another_build(tmp_path):
+    def build(factor):
+        (port := tmp_path / "edited.py").write_text(
+            "class Port:\n    def __call__(self, function):\n"
+            f"        return lambda *x: function(*x) * {factor}\nbackend = Port()\n"
+        )
+        os.utime(port, (factor, factor))
+        sys.modules.pop("edited", None)
+        return Loaded.of(f"{port}:backend").build
+
+    build(1)  # whatever else a first import brings
+    assert build(1) == build(1) != build(2)

@@ -51,6 +51,8 @@ class Options:
             if self.ops or self.dtypes or Shard.parse(self.shard).parts > 1:
                 raise InputError("--only names its own op and dtype, and cannot be sharded")
             only = SampleId.parse(self.only)
+            if self.gradients and not only.backward:
+                raise InputError("--only runs one pass; for the backward, end it with /backward")
             return Plan(target, None, (only.dtype,), only.backward, None, Shard(), only)
         if self.samples != "all" and not (self.samples.isdecimal() and int(self.samples)):
             raise InputError(f"--samples takes a number above 0, or all; not {self.samples!r}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from .entry import Entry
 from .grouping import severity
 from .identity import Identity
+from .root_causes import is_swept
 
 CHANGE = "change"  # the key in an entry's extras: new, worse, changed or same
 _GROWTH = 10  # other random inputs move a test's largest error by a factor of 2 or 3
@@ -44,11 +45,15 @@ def _change(entry: Entry, before: list[Entry]) -> str:
     alike = [each for each in before if (each.verdict.kind, each.verdict.cause) == (kind, cause)]
     if alike:
         # The kind says nothing of an undecided failure's size, so a new fault could hide in it.
+        # A sweep's samples are the same each time, so there any growth is real.
         has_grown = all(_largest(entry) > _GROWTH * _largest(each) > 0 for each in alike)
-        return "worse" if kind == "undecided" and has_grown else "same"
+        return "worse" if (kind == "undecided" or is_swept(entry)) and has_grown else "same"
     is_worse = severity(kind) < min(severity(each.verdict.kind) for each in before)
     return "worse" if is_worse else "changed"
 
 
 def _largest(entry: Entry) -> float:
+    if is_swept(entry):
+        size = entry.verdict.evidence.get("relative_error")
+        return size if isinstance(size, float) else 0.0
     return (entry.figures or {}).get("max_abs", 0.0)

@@ -65,7 +65,8 @@ def _coverage(outcome: Outcome) -> list[str]:
 
 def _headline(failures: list[Entry], groups: int, outcome: Outcome) -> str:
     if not failures:
-        text = "No failures in what could be read" if outcome.problems else "No failures"
+        verb = "read" if outcome.left_out is None else "run"
+        text = f"No failures in what could be {verb}" if outcome.problems else "No failures"
     else:
         kinds = Counter(entry.verdict.kind for entry in failures)
         shares = ", ".join(f"{kinds[kind]:,} {kind}" for kind in sorted(kinds, key=severity))

@@ -22,13 +22,13 @@ def with_root_causes(entries: list[Entry]) -> list[Entry]:
     alike: defaultdict[tuple[object, ...], list[Entry]] = defaultdict(list)
     for entry in swept:
         if not entry.is_failure:
-            cleared[_setting(entry)] |= _names(entry, PRIMITIVES)
+            cleared[_setting(entry), _is_backward(entry)] |= _names(entry, PRIMITIVES)
         elif entry.verdict.kind in _KINDS:
             shared = bool(entry.extras.get(SHARED_WITH_CPU))
             alike[_setting(entry), entry.verdict.kind, shared].append(entry)
     groups: dict[str, str] = {}
-    for (setting, *_), failures in alike.items():
-        for subject, members in _cover(failures, cleared[setting]).items():
+    for failures in alike.values():
+        for subject, members in _cover(failures, cleared).items():
             causes = {entry.verdict.cause for entry in members}
             name = group_name(members[0], subject, causes.pop() if len(causes) == 1 else None)
             groups |= {entry.test: name for entry in members}
@@ -36,19 +36,25 @@ def with_root_causes(entries: list[Entry]) -> list[Entry]:
     return [replace(entry, group=groups.get(entry.test)) for entry in swept] + others
 
 
-def _cover(failures: list[Entry], cleared: set[str]) -> dict[str, list[Entry]]:
-    """By the name of each root cause.
+def _cover(failures: list[Entry], cleared: dict[object, set[str]]) -> dict[str, list[Entry]]:
+    """By the name of each root cause. `cleared` has the primitives of the passing tests."""
 
-    A primitive that fails alone is guilty even if other tests pass with it, since many faults
-    need a long sum. Where none was tried alone, one that no passing test has is taken. Failing
-    that too, the op as a whole is at fault, as when a compiler fuses its parts wrongly.
-    """
-    guilty = {name for entry in failures for name in _names(entry, SUSPECTS)}
+    def lacking(entry: Entry) -> set[str]:
+        return _names(entry, PRIMITIVES) - cleared.get(
+            (_setting(entry), _is_backward(entry)), set()
+        )
+
+    def convicted(entry: Entry) -> set[str]:
+        """Even if other tests pass with it, since many faults need a long sum."""
+        primitives = _names(entry, PRIMITIVES)
+        is_sole = len(primitives) == 1 and (not _was_tried(entry) or lacking(entry))
+        return _names(entry, SUSPECTS) or (primitives if is_sole else set())
+
+    guilty = {name for entry in failures for name in convicted(entry)}
 
     def candidates(entry: Entry) -> set[str]:
-        primitives = _names(entry, PRIMITIVES)
-        untried = primitives - cleared if entry.extras.get(SUSPECTS) is None else set()
-        return _names(entry, SUSPECTS) or primitives & guilty or untried
+        untried = set() if _was_tried(entry) else lacking(entry)
+        return convicted(entry) or _names(entry, PRIMITIVES) & guilty or untried
 
     found: defaultdict[str, list[Entry]] = defaultdict(list)
     pending = [(entry, candidates(entry)) for entry in failures]
@@ -63,16 +69,25 @@ def _cover(failures: list[Entry], cleared: set[str]) -> dict[str, list[Entry]]:
         if best in guilty or len(rivals) == 1:
             subject = best
         else:  # nothing tells these apart, and to pick one would be to accuse a sound one
-            subject = ops.pop() if len(ops) == 1 else " or ".join(sorted(rivals))
+            subject = f"{ops.pop()} as a whole" if len(ops) == 1 else " or ".join(sorted(rivals))
         found[subject] += [entry for entry, _ in members]
-    for entry, _ in pending:
-        found[str(entry.op)].append(entry)
+    for entry, _ in pending:  # as when a compiler fuses sound parts wrongly
+        found[f"{entry.op} as a whole"].append(entry)
     return found
 
 
 def _names(entry: Entry, key: str) -> set[str]:
     names = entry.extras.get(key)
     return set(map(str, names)) if isinstance(names, list) else set()
+
+
+def _was_tried(entry: Entry) -> bool:
+    return entry.extras.get(SUSPECTS) is not None
+
+
+def _is_backward(entry: Entry) -> bool:
+    """A backward pass runs its forward's primitives, and may pass although they are wrong."""
+    return bool(entry.extras.get("backward"))
 
 
 def _setting(entry: Entry) -> tuple[str, str | None]:

@@ -14,6 +14,7 @@ DTYPES = (
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
 )
 _ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_ALIASES |= {"double": "float64", "float": "float32", "half": "float16"}
 _BACKWARD = "backward"
 
 

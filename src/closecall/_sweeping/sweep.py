@@ -74,6 +74,8 @@ class Sweep:
         bare = sorted({names[op] for op in ops} - {names[each.op] for each in found})
         if plan.ops and bare:
             self.warn(f"OpInfo has no samples in {' or '.join(plan.dtypes)} for {', '.join(bare)}")
+        if plan.gradients and not any(each.backward for each in found):
+            self.warn("--gradients checks nothing here: these ops have no backward in these dtypes")
         return {each: names[each.op] for each in found if plan.shard.holds(each)}
 
     def _judge(self, samples: dict[SampleId, str], journal: Journal) -> None:

@@ -84,3 +84,24 @@ def seen_in_primitive(facts: Facts) -> Words:
     return Words(
         f"The figures are those of {facts['op']} alone, which accounts for the sample's error."
     )
+
+
+@topic
+def no_tensor(facts: Facts) -> Words:
+    return Words(f"The back end gave a {facts['type']} in place of a tensor.")
+
+
+@topic
+def writes_argument(facts: Facts) -> Words:
+    return Words(
+        f"It changes its tensor argument {facts['position']}, which PyTorch leaves alone.",
+        "Look for an in-place step, or an output that shares the input's memory.",
+    )
+
+
+@topic
+def detached(facts: Facts) -> Words:
+    return Words(
+        "Its result has no gradient, although its input requires one.",
+        "Give the op a backward, or look for a detach.",
+    )

@@ -1,26 +1,27 @@
 """Run a sample on the device and through the back end under test, forward or backward."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
-from torch.autograd.function import BackwardCFunction
 
-from ..._backends import Backend, backend_named
+from ..._arrays.convert import is_array_like
+from ..._backends import Backend
 from ..._errors import InputError, describe
 from ..._precision import Request, parse
+from ..._tape.execute import widen
 from ..._tape.isolation import Call, isolated
 from ..._tape.tensors import to_tensor
+from ..._verdict import Finding
 from ..plan import Target
 from .backward import Backward, as_tuple
+from .loading import Loaded
 from .samples import Sample
 
 CPU = torch.device("cpu")
@@ -30,17 +31,25 @@ class NothingCompiled(NotImplementedError):
     pass
 
 
+class BadManners(Exception):
+    """The kernel ran, and broke a rule that has nothing to do with its numbers."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
 @dataclass(frozen=True)
 class UnderTest:
     device: torch.device
     backend: Backend | None
     request: Request
+    loaded: Loaded
 
     @classmethod
     def of(cls, target: Target) -> "UnderTest":
         # The back end comes first, since importing it may be what registers the device.
-        backend = backend_named(target.backend) if target.backend else None
-        return cls(_device_named(target.device), backend, parse(target.precision))
+        loaded = Loaded.of(target.backend)
+        return cls(_device_named(target.device), loaded.backend, parse(target.precision), loaded)
 
     @property
     def is_plain_cpu(self) -> bool:
@@ -59,28 +68,30 @@ class UnderTest:
     def torch_version(self) -> str:
         return str(torch.__version__)
 
-    @property
-    def build(self) -> str:
-        """It changes when PyTorch is rebuilt, or the back end's file is edited."""
-        files = sorted((Path(torch.__file__).parent / "lib").glob("*torch*"))
-        with suppress(TypeError):  # a builtin, or an object
-            files += [Path(inspect.getfile(self.backend.compile))] if self.backend else []
-        stamps = (f"{file.name}@{file.stat().st_mtime_ns}" for file in files if file.exists())
-        return " ".join([self.torch_version, *stamps])
+    def run(
+        self, sample: Sample, backward: Backward | None = None, written: set[int] | None = None
+    ) -> list[Tensor]:
+        """The outputs or the gradients, on the CPU. Raises whatever the kernel raises.
 
-    def run(self, sample: Sample, backward: Backward | None = None) -> list[Tensor]:
-        """The outputs or the gradients, on the CPU. Raises whatever the kernel raises."""
+        `written` has the arguments that the op changes. If it is given, no other may change.
+        """
         try:
-            return self._run(self.moved(sample), backward)
+            return self._run(self.moved(sample), backward, written)
         except Exception as error:
             if self.device == CPU or not re.search("(?i)to be on (the )?cpu", str(error)):
                 raise
-            return self._run(self.moved(sample, but_for_indices=True), backward)
+            return self._run(self.moved(sample, but_for_indices=True), backward, written)
 
-    def _run(self, call: Call, backward: Backward | None) -> list[Tensor]:
+    def _run(self, call: Call, backward: Backward | None, written: set[int] | None) -> list[Tensor]:
         with self.compiled(call.function) as function, isolated(call) as (args, _):
             outputs = as_tuple(function(*args))
-            results = self.gradients(backward, args, outputs) if backward else outputs
+            results = self._gradients(backward, args, outputs) if backward else outputs
+            if strays := [each for each in results if not is_array_like(each)]:
+                facts = {"type": type(strays[0]).__name__}
+                raise BadManners(Finding("bug", None, "no_tensor", facts, firm=True))
+            if written is not None and (spoilt := changed(call.args, args) - written):
+                facts = {"position": str(min(spoilt))}
+                raise BadManners(Finding("bug", "in-place", "writes_argument", facts, firm=True))
             return [to_tensor(each, "its result").clone() for each in results]
 
     def moved(self, sample: Sample, but_for_indices: bool = False) -> Call:
@@ -99,38 +110,40 @@ class UnderTest:
             yield function
             return
         counters.clear()
-        with self.backend.running():
+        with self.backend.running(), self.loaded.overriding():
             yield self.backend.compile(function)
         if counters["graph_break"] and not counters["stats"]["unique_graphs"]:
             reason = next(iter(counters["graph_break"])).strip().partition("\n")[0]
             raise NothingCompiled(f"torch.compile left it all to eager PyTorch: {reason}")
 
-    def gradients(
+    def _gradients(
         self, backward: Backward, args: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
         """Through the back end as well, for one that acts only while it is being called."""
         if not any(getattr(each, "requires_grad", False) for each in outputs):
-            raise RuntimeError("its results do not require grad, although its inputs do")
-        incoming = [each.to(outputs[i].device) for i, each in backward.incoming.items()]
+            raise BadManners(Finding("bug", "zero-gradient", "detached", firm=True))
+        incoming = [each.to(outputs[i].device, copy=True) for i, each in backward.incoming.items()]
 
         def pull(*given: Tensor) -> tuple[Tensor, ...]:
             return backward.pull(args, outputs, given)
 
-        # Such a node is the back end's own backward, as torch.compile's is.
-        is_own = all(isinstance(outputs[i].grad_fn, BackwardCFunction) for i in backward.incoming)
-        is_compiled = is_own and counters["stats"]["unique_graphs"]
-        return (pull if self.backend is None or is_compiled else self.backend.compile(pull))(
-            *incoming
-        )
+        # AOTAutograd, which torch.compile uses, has compiled the backward with the forward.
+        nodes = (outputs[position].grad_fn for position in backward.incoming)
+        is_compiled = any(node and node.name() == "CompiledFunctionBackward" for node in nodes)
+        if self.backend is None or is_compiled:
+            return pull(*incoming)
+        return as_tuple(self.backend.compile(pull)(*incoming))
 
     @cached_property
-    def has_backward(self) -> bool:
+    def lacks_backward(self) -> bool:
+        """Whether no result has a gradient, and not just that of one faulty op."""
         x = torch.ones(2, requires_grad=True)
-        with suppress(Exception):  # a fault of the probe's own op says nothing of the others
-            call = self.moved(Sample(torch.mul, (x, x), {}, 0))
-            with self.compiled(call.function) as function:
-                return bool(getattr(function(*call.args), "requires_grad", False))
-        return False
+        for op in (torch.mul, torch.add, torch.sub):
+            call = self.moved(Sample(op, (x, x), {}, 0))
+            with suppress(Exception), self.compiled(call.function) as function:
+                if getattr(function(*call.args), "requires_grad", False):
+                    return False
+        return True
 
     @cached_property
     def draws_as_the_cpu(self) -> bool:
@@ -146,6 +159,16 @@ class UnderTest:
             return self.device == CPU or bool(torch.ones(1).to(self.device).cpu() == 1)
         except Exception:  # noqa: BLE001 - a broken device may raise anything
             return False
+
+
+def changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> set[int]:
+    """The positions of the tensors that differ."""
+
+    def is_same(first: Tensor, second: Tensor) -> bool:
+        first, second = (widen(to_tensor(each, "an argument")) for each in (first, second))
+        return first.shape == second.shape and first.allclose(second, 0, 0, equal_nan=True)
+
+    return {at for at, pair in enumerate(zip(before, after, strict=True)) if not is_same(*pair)}
 
 
 def _device_named(name: str) -> torch.device:

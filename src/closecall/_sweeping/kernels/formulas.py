@@ -1,5 +1,6 @@
 """A backward pass is judged against PyTorch's own. Is that, or the back end's, the derivative?"""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..._errors import InputError
 from ..._gradients.judge import judge_gradients
 from ..._tape.isolation import Call
 from ..._verdict import Verdict
-from .backward import Backward, as_tuple
+from .backward import Backward
 from .device import UnderTest
 from .samples import Sample
 
@@ -49,19 +50,23 @@ def _opaque(sample: Sample, backward: Backward, under_test: UnderTest) -> Call:
     """The back end as one autograd Function on the CPU, with both passes run through it."""
     forward = sample.call()
 
+    def at(given: Sequence[Tensor]) -> Sample:
+        pairs = zip(given, forward.args, strict=True)
+        return sample.on([x.detach().requires_grad_(like.requires_grad) for x, like in pairs])
+
     class Through(torch.autograd.Function):
         @staticmethod
         def forward(context: Any, *given: Tensor) -> tuple[Tensor, ...]:
             context.save_for_backward(*given)
             with torch.utils._python_dispatch._disable_current_modes():
-                outputs = under_test.run(sample.on(given))
+                outputs = under_test.run(at(given))
             return tuple(outputs[position] for position in backward.incoming)
 
         @staticmethod
         def backward(context: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
             pulled = Backward(dict(zip(backward.incoming, incoming, strict=True)))
             with torch.utils._python_dispatch._disable_current_modes(), torch.enable_grad():
-                found = iter(as_tuple(under_test.run(sample.on(context.saved_tensors), pulled)))
+                found = iter(under_test.run(at(context.saved_tensors), pulled))
             return tuple(next(found) if each.requires_grad else None for each in forward.args)
 
     return replace(forward, function=Through.apply)

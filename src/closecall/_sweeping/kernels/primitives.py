@@ -1,9 +1,9 @@
 """The ATen ops that a sample is made of, each with a call that can be run by itself."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -11,42 +11,57 @@ from torch.utils._pytree import tree_leaves
 from ..._tape.execute import widen
 from ..._tape.isolation import Call, Copier, isolated
 from ..._tape.program import Op, op_name, substitute
-from .device import UnderTest
+from .device import UnderTest, changed
 from .samples import Sample, is_uninitialised
 
 _BOOKKEEPING = ("detach", "alias", "lift_fresh", "_local_scalar_dense", "is_same_size")
 _MAX_LEFT = 0.3  # of the error, as for any fingerprint
 
 
+@dataclass(frozen=True)
+class Primitive:
+    sample: Sample  # its largest call, which is the likeliest to show a fault
+    size: int
+    variables: list[bool]  # which of its tensors required grad, if the forward pass made it
+
+    @property
+    def is_view(self) -> bool:
+        return bool(getattr(self.sample.op, "is_view", False))
+
+    @property
+    def with_gradients(self) -> Sample:
+        pairs = zip(self.sample.call().args, self.variables, strict=True)
+        return self.sample.on([x.detach().requires_grad_(needs) for x, needs in pairs])
+
+
 class Primitives(TorchDispatchMode):
     def __init__(self, reference: Call) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._seed = reference.seed
-        # Each op's largest call, which is the likeliest to show a fault.
-        self._calls: dict[str, tuple[int, Sample]] = {}
-        with isolated(reference) as (args, _), self:
-            self.outputs = reference.function(*args)
+        self.found: dict[str, Primitive] = {}  # in the order in which they first ran
+        with isolated(reference) as (args, _):
+            with self:
+                self.outputs = reference.function(*args)
+            self.written = changed(reference.args, args)
 
     def __torch_dispatch__(
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, op_name(op)
-        size = sum(x.numel() for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
-        if name not in _BOOKKEEPING and size > self._calls.get(name, (-1,))[0]:
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        size, known = sum(x.numel() for x in tensors), self.found.get(name)
+        if name not in _BOOKKEEPING and (known is None or size > known.size):
             given, named = Copier().copy(substitute((args, kwargs), Tensor, Tensor.detach))
             if not is_uninitialised(name, call := Sample(op, given, named, self._seed)):
-                self._calls[name] = size, call
+                is_forward = torch._C._current_graph_task_id() == -1
+                variables = [is_forward and x.requires_grad for x in tensors]
+                self.found[name] = Primitive(call, size, variables)
         return op(*args, **kwargs)
 
     @property
     def names(self) -> list[str]:
-        return sorted(self._calls)
-
-    def calls(self, views: bool) -> Iterator[tuple[str, Sample]]:
-        """Those of the views, or of the others, in the order in which they first ran."""
-        for name, (_, call) in self._calls.items():
-            if getattr(call.op, "is_view", False) == views:
-                yield name, call
+        """Views count only where there is nothing else."""
+        return sorted([name for name, each in self.found.items() if not each.is_view] or self.found)
 
 
 class _Borrowing(TorchDispatchMode):

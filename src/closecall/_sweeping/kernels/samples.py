@@ -71,13 +71,9 @@ class Sample:
         return Call(function, tensors, {}, self.seed)
 
     def on(self, tensors: Sequence[Tensor]) -> "Sample":
-        """With other values in its tensors."""
+        """With these in place of its own."""
         rest = iter(tensors)
-
-        def swap(old: Tensor) -> Tensor:
-            return next(rest).detach().requires_grad_(old.requires_grad)
-
-        args, kwargs = pytree.tree_map_only(Tensor, swap, (self.args, self.kwargs))
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(rest), (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def __str__(self) -> str:

@@ -56,7 +56,7 @@ class Server:
         from .checking import Check
 
         if request["ask"] == "setting":
-            build = f"{version('closecall')} {under_test.build}"
+            build = f"{version('closecall')} {under_test.loaded.build}"
             return {"torch": under_test.torch_version, "build": build, "names": samples.names()}
         if request["ask"] == "samples":
             asked = (request[key] for key in ("op", "dtypes", "gradients", "count"))

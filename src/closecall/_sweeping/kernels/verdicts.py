@@ -17,7 +17,7 @@ from ..._tape.execute import widen
 from ..._tape.isolation import Call
 from ..._tape.record import Tape, record
 from ..._verdict import Finding, Verdict, Where
-from .device import UnderTest
+from .device import BadManners, UnderTest
 
 # An error that takes this share of assert_close's tolerance will pass it on another seed.
 _AT_RISK = 0.5
@@ -28,6 +28,8 @@ def raised(error: BaseException, precision: str) -> Verdict:
     chain = [error.__cause__ or error] if isinstance(error, CompileError) else [error]
     while cause := getattr(chain[-1], "inner_exception", None) or chain[-1].__cause__:
         chain.append(cause)
+    if isinstance(chain[0], BadManners):
+        return chain[0].finding.verdict(precision)
     messages = [read(describe(each), str(each).strip()) for each in chain]
     missing = [each for each in messages if each.detail.get("missing")]
     is_missing = bool(missing) or any(isinstance(each, NotImplementedError) for each in chain)
