@@ -7,8 +7,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from .._precision import NAMES
 from .._report.outcome import Outcome
+from .options import HtmlOption, JsonOption, PrecisionOption
 from .streams import reserve_stdout, warn
 from .sweep import sweep
 from .triage import triage
@@ -22,20 +22,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-PrecisionOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help=f"The contract, which says what a correct kernel may do: {', '.join(NAMES)}."
-        " Names combine, as in cuda+tf32.",
-    ),
-]
-HtmlOption = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="Also write a web page that shows where the errors are."),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def _show_version(wanted: bool) -> None:

@@ -4,6 +4,17 @@ from typing import Annotated
 
 import typer
 
+from .._sweeping.plan import DEFAULT_PRECISION
+from .options import (
+    BaselineOption,
+    CasesOption,
+    DeselectOption,
+    JsonOption,
+    MarkdownOption,
+    OverridesOption,
+    PrecisionOption,
+)
+
 
 def sweep(
     device: Annotated[
@@ -38,14 +49,7 @@ def sweep(
         str | None,
         typer.Option(metavar="TEST", help="Run one sample alone, such as sum/float32/long."),
     ] = None,
-    precision: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME",
-            help="What a correct kernel may do: default, strict, tf32, cuda or tpu; auto follows"
-            " the device.",
-        ),
-    ] = "auto",
+    precision: PrecisionOption = DEFAULT_PRECISION,
     timeout: Annotated[
         float | None,
         typer.Option(
@@ -71,37 +75,12 @@ def sweep(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Do not resume an interrupted sweep; start over.")
     ] = False,
-    baseline: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="An earlier --json result. Show only what is new, changed or fixed.",
-        ),
-    ] = None,
-    markdown: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write Markdown, for an issue or a CI summary."),
-    ] = None,
-    cases: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Write PyTorch's tests of what failed as category,class,test lines.",
-        ),
-    ] = None,
-    deselect: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE", help="Write the arguments with which pytest @FILE skips those tests."
-        ),
-    ] = None,
-    overrides: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE", help="Write a toleranceOverride for each right op that needs one."
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    baseline: BaselineOption = None,
+    markdown: MarkdownOption = None,
+    cases: CasesOption = None,
+    deselect: DeselectOption = None,
+    overrides: OverridesOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Judge every PyTorch operator on a device or a compiler.
 

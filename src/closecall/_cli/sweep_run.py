@@ -15,7 +15,7 @@ from .._report.root_causes import with_root_causes
 from .._report.writing import STDOUT
 from .._sweeping.cluster import connected
 from .._sweeping.journal import Journal
-from .._sweeping.plan import Plan, SampleId, Shard, Target, dtype_named
+from .._sweeping.plan import DEFAULT_PRECISION, Plan, SampleId, Shard, Target, dtype_named
 from .._sweeping.sweep import Sweep
 from .reports import Reports
 from .streams import warn
@@ -35,7 +35,7 @@ class Options:
     gradients: bool
     samples: str
     only: str | None
-    precision: str
+    precision: str | None
     timeout: float | None
     shard: str
 
@@ -46,7 +46,7 @@ class Options:
         timeout = usual if self.timeout is None else self.timeout
         if math.isnan(timeout) or not 0 < timeout <= _MAX_TIMEOUT:
             raise InputError(f"--timeout takes seconds, up to {_MAX_TIMEOUT:,}; not {timeout:g}")
-        target = Target(self.device, self.backend, self.precision, timeout)
+        target = Target(self.device, self.backend, self.precision or DEFAULT_PRECISION, timeout)
         if self.only is not None:
             if self.ops or self.dtypes or Shard.parse(self.shard).parts > 1:
                 raise InputError("--only names its own op and dtype, and cannot be sharded")

@@ -5,6 +5,15 @@ from typing import Annotated
 
 import typer
 
+from .options import (
+    BaselineOption,
+    CasesOption,
+    DeselectOption,
+    JsonOption,
+    MarkdownOption,
+    OverridesOption,
+)
+
 
 def triage(
     logs: Annotated[
@@ -15,33 +24,12 @@ def triage(
             " of them. With none, or with -, standard input.",
         ),
     ] = None,
-    baseline: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="An earlier --json result. Show only what is new, changed or fixed.",
-        ),
-    ] = None,
-    markdown: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write Markdown, for an issue or a CI summary."),
-    ] = None,
-    cases: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write the failed tests as category,class,test lines."),
-    ] = None,
-    deselect: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Write the arguments with which pytest @FILE skips the failed tests.",
-        ),
-    ] = None,
-    overrides: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write the toleranceOverride entries of merged sweeps."),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    baseline: BaselineOption = None,
+    markdown: MarkdownOption = None,
+    cases: CasesOption = None,
+    deselect: DeselectOption = None,
+    overrides: OverridesOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Sort the failures in logs into probable causes.
 

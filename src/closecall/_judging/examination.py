@@ -191,7 +191,6 @@ class Examination:
             is_worst = worst and worst.windows[index] == window
             gauge = worst_gauge if is_worst else self._kept.get((number, index))
             if gauge is None:
-                gauge = stages.read(chunk.program, actual, self.terms, has_failed=True).gauges[
-                    index
-                ]
+                reading = stages.read(chunk.program, actual, self.terms, has_failed=True)
+                gauge = reading.gauges[index]
             yield window, piece_of(actual[index], gauge)

@@ -13,10 +13,8 @@ from .._report.results import parse_verdict
 from .._report.root_causes import SUSPECTS
 from .._report.skip_lists import STANDS_FOR
 from .._verdict import Finding, Verdict
-from .plan import SampleId, Target
+from .plan import DEFAULT_PRECISION, SampleId, Target
 from .runner import Reply
-
-DEFAULT_PRECISION = "auto"
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 _STANDARD = re.compile(r"(/lib/python3|\\Lib\\)(?!.*-packages)")  # Python's own library

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .._errors import InputError
 
+DEFAULT_PRECISION = "auto"
 DTYPES = (
     *("float64", "float32", "float16", "bfloat16", "complex128", "complex64"),
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
