@@ -60,7 +60,10 @@ def sweep(
     ] = None,
     workers: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Processes on this machine. If left out, one a core."),
+        typer.Option(
+            metavar="N",
+            help="Processes on this machine. If left out, one a core, as memory allows.",
+        ),
     ] = None,
     scheduler: Annotated[
         str | None,

@@ -21,8 +21,8 @@ _WORKER_SECONDS = 60  # workers that were started with the sweep have this long 
 # Tasks in flight for each thread: enough to hide the round trip, and few enough that a worker
 # meets each op's samples together, and makes them once.
 _AHEAD = 4
-# Measured: 0.45 GB for PyTorch and OpInfo, and up to 1 GB more for a compiler.
-_WORKER_BYTES = 1.5e9
+# Measured: 0.45 GB for PyTorch and OpInfo, and up to 3 GB at the largest 16-bit samples.
+_WORKER_BYTES = 3e9
 
 
 @dataclass(frozen=True)
