@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .._rounding.rules import rule_for
-from .._rounding.rules.sums import as_rows, average, scattered_sum
+from .._rounding.rules.scatters import average, scattered_sum
+from .._rounding.rules.sums import as_rows
 from .._tape.program import Node, argument, leaves, substitute
 from .accumulators import finding, narrower_than_allowed
 from .case import Case, Guess, kinds_of, torch_dtype, unchanged

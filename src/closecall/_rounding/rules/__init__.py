@@ -1,6 +1,6 @@
 """How a correct kernel may err at each primitive op. One module holds one family."""
 
-from . import elementwise, exact, fallback, products, sums
+from . import elementwise, exact, fallback, products, scatters, sums
 from .registry import Error, Rule, Step
 from .selection import is_primitive, rule_for
 
@@ -14,5 +14,6 @@ __all__ = [
     "is_primitive",
     "products",
     "rule_for",
+    "scatters",
     "sums",
 ]

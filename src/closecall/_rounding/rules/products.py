@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..._tape.program import Node, Value
 from ..noise import finite, magnitude, round_to, rounding, unit
 from .folding import folded_operand
 from .registry import Error, Step, model_of
-from .sums import BIAS_SHARE, MIN_BIASED_TERMS, any_order, drift, from_partials
+from .sums import BIAS_SHARE, MIN_BIASED_TERMS, any_order, drift, from_partials, interleaved
 
 # Truncation takes half an ulp from each operand, on average 0.36 eps of it, and both shrink.
 _TRUNCATION_SHRINK = 0.72
@@ -25,7 +26,9 @@ _FLOAT8_ACCUMULATOR_UNIT = 2.0**-14
 # Split-K kernels add up to about this many partial sums, and give each at least 32 terms.
 _MAX_SPLITS, _MIN_SPLIT_TERMS = 8, 32
 # Partial sums are sampled at this many points, and the drift in this many rows and columns.
-_CHECKPOINTS, _SAMPLED_LINES = 4, 4
+_CHECKPOINTS, _SAMPLED_LINES = 6, 4
+# Evenly spaced points would all meet a wave at its zeros. Multiples of this keep step with none.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def is_convolution(node: Node) -> bool:
@@ -59,6 +62,9 @@ def _as_written(step: Step) -> Error:
     if step.thorough and depth >= MIN_BIASED_TERMS:
         for operands in _likely_orders(step.node, a, b):
             partials = partials.maximum(_real_partials(*operands))
+        partials = partials.maximum(
+            interleaved(a.shape[-1], lambda some: a[..., some] @ b[..., some, :])
+        )
         if bias := _relative_drift(a, b, step.accumulator) * BIAS_SHARE:
             error.shared = finite(y) * bias
     error.scattered = from_partials(partials, step.accumulator)
@@ -117,13 +123,13 @@ def _outer_length(rows: Value) -> int | None:
 
 def _real_partials(a: Tensor, b: Tensor) -> Tensor:
     """The sum of the squared partial sums in the given order, in which they may be large."""
-    length = -(-a.shape[-1] // _CHECKPOINTS)
-    pieces = zip(a.split(length, -1), b.split(length, -2), strict=True)
+    depth = a.shape[-1]
+    ends = sorted(round(depth * (turn * _GOLDEN_RATIO % 1)) for turn in range(1, _CHECKPOINTS + 1))
     running = squares = torch.zeros(())
-    for left, right in list(pieces)[:-1]:
-        running = running + left @ right
+    for start, end in pairwise([0, *ends]):
+        running = running + a[..., start:end] @ b[..., start:end, :]
         squares = squares + magnitude(running).square()
-    return squares * length
+    return squares * (depth / _CHECKPOINTS)
 
 
 def _relative_drift(a: Tensor, b: Tensor, format: Format) -> float:

@@ -1,15 +1,16 @@
 """Sums in any order, and their relatives."""
 
 import math
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._formats import Format
-from ..._tape.execute import run
 from ..._tape.parts.products import STEP_ERROR
-from ..._tape.program import Value, substitute
+from ..._tape.program import Value
 from ..noise import finite, rounding, ulp, unit
 from .registry import Error, Step, model_of
 
@@ -18,17 +19,42 @@ BIAS_SHARE = 0.5
 # Shorter sums cannot drift further than their scatter.
 MIN_BIASED_TERMS = 16
 # A running sum spends 15/16 of its steps in its top four binades.
-_BINADES = 4
+BINADES = 4
 # A bias counts only beyond this many standard deviations of what chance would give.
-_CHANCE = 4
-# Equal terms lose the same quarter of an ulp, on average, at each of n steps: about 0.2 n u.
-_EQUAL_TERMS_DRIFT = 0.2
+CHANCE = 4
+# A loop keeps this many running sums side by side: from one SSE register to four of AVX-512.
+_MIN_WAYS, _MAX_WAYS = 4, 64
 _SCALINGS = ("mul", "div", "neg", "masked_fill", "reshape", "squeeze", "detach", "clone")
 
 
 def any_order(count: Any, squares: Tensor, total: Tensor) -> Tensor:
     """The sum of the squared partial sums, averaged over all orders of the terms."""
     return (squares / 2).addcmul_(total, total, value=1 / 3).mul_(count)
+
+
+def interleaved(count: int, part: Callable[[slice], Tensor]) -> Tensor:
+    """The sum of the squared partial sums in a vector unit, where `part` adds up some terms.
+
+    Each of its running sums takes every fourth or eighth term, and so on. If the signs
+    repeat, as in a Fourier or Hadamard transform, those grow large and cancel only at the end.
+    """
+    # w sums of terms x reach n^3 x^2 / 3 w^2, which any order has too once w^2 nears n.
+    most = min(_MAX_WAYS, math.sqrt(count / 2))
+    if most < _MIN_WAYS:
+        return torch.zeros(())
+    squares: dict[int, Tensor] = {}
+
+    def total(first: int, ways: int) -> Tensor:
+        if 2 * ways > most:
+            found = part(slice(first, None, ways))
+        else:
+            found = total(first, 2 * ways) + total(first + ways, 2 * ways)
+        squares[ways] = found.abs().square() + squares.get(ways, 0)
+        return found
+
+    for first in range(_MIN_WAYS):
+        total(first, _MIN_WAYS)
+    return reduce(torch.maximum, (each * (count / ways / 3) for ways, each in squares.items()))
 
 
 def from_partials(squared_partials: Tensor, format: Format) -> Tensor:
@@ -41,10 +67,10 @@ def drift(terms: Tensor, format: Format) -> Tensor:
     if terms.is_complex():
         return drift(terms.real, format).hypot(drift(terms.imag, format))
     worst = torch.zeros_like(spacing)
-    for _ in range(_BINADES):
+    for _ in range(BINADES):
         lost = (terms / spacing).round_().mul_(spacing).sub_(terms)
         total = lost.sum(-1, keepdim=True).abs()
-        by_chance = _CHANCE * lost.square_().sum(-1, keepdim=True).sqrt()
+        by_chance = CHANCE * lost.square_().sum(-1, keepdim=True).sqrt()
         worst = worst.maximum(torch.where(total > by_chance, total, 0))
         spacing = spacing / 2
     return worst.squeeze(-1)
@@ -70,6 +96,7 @@ def total(step: Step) -> Error:
     if not step.thorough or count < MIN_BIASED_TERMS:
         return Error(from_partials(partials, format).reshape(y.shape))
     partials = partials.maximum(torch.linalg.vector_norm(terms.cumsum(-1), dim=-1).square_())
+    partials = partials.maximum(interleaved(count, lambda some: terms[:, some].sum(-1)))
     bias = finite(drift(terms, format)) * BIAS_SHARE
     return Error(from_partials(partials, format).reshape(y.shape), bias.reshape(y.shape))
 
@@ -122,52 +149,6 @@ def chain_of_products(step: Step) -> Error:
     if not is_scan:
         return Error(each * math.sqrt(x.numel() / y.numel()))
     return Error(each * torch.ones_like(each).cumsum(step.get("dim")).sqrt())
-
-
-def _applied_to(step: Step, change: Any) -> Tensor:
-    """The op on other terms. It is linear in its float inputs, taken together."""
-
-    def swap(x: Tensor) -> Tensor:
-        return change(x.abs()) if x.is_floating_point() or x.is_complex() else x
-
-    args, kwargs = substitute((step.args, step.kwargs), Tensor, swap)
-    kwargs = {name: abs(item) ** 2 if name == "alpha" else item for name, item in kwargs.items()}
-    result: Tensor = run(step.node, args, kwargs)[0]
-    return result.abs()
-
-
-@model_of("""
-    index_add scatter_add index_put _index_put_impl _unsafe_index_put put bincount col2im
-    unfold_backward reflection_pad1d_backward reflection_pad2d_backward
-    reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward
-    replication_pad3d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward
-    adaptive_max_pool2d_backward adaptive_max_pool3d_backward upsample_nearest1d_backward
-    upsample_nearest2d_backward upsample_nearest3d_backward
-""")
-def scattered_sum(step: Step) -> Error:
-    count, squares = _applied_to(step, torch.ones_like), _applied_to(step, torch.square)
-    return _uneven_sum(step, count, squares)
-
-
-@model_of("""
-    avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
-    avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
-""")
-def average(step: Step) -> Error:
-    x, y, window = step.inputs[0], step.result, step.get("kernel_size") or [1]
-    rank = 3 if "3d" in step.node.name else 2
-    count = max(math.prod(window) ** (rank // len(window)), x.numel() / y.numel(), 2**rank)
-    squares = _applied_to(step, torch.square) * _applied_to(step, torch.ones_like) / count
-    return _uneven_sum(step, torch.full_like(squares, count), squares)
-
-
-def _uneven_sum(step: Step, count: Tensor, squares: Tensor) -> Error:
-    size, format = step.result.abs(), step.accumulator
-    # By Cauchy-Schwarz, total^2 reaches count * squares only if the terms are equal; and 98% of it
-    # if they differ by a seventh of their size.
-    alike = (size.square() > 0.98 * (count - 1) * squares) & (count >= MIN_BIASED_TERMS)
-    bias = finite(alike * count * size) * (_EQUAL_TERMS_DRIFT * BIAS_SHARE * unit(format))
-    return Error(from_partials(any_order(count, squares, size), format), bias)
 
 
 @model_of("_fft_c2c _fft_r2c _fft_c2r")
