@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._formats import FORMATS, Format, format_of
+from .._formats import FORMATS, Format
 from .._rounding.rules.sums import as_rows
 from .._tape.program import Node, argument
 from .._verdict import Finding
@@ -59,7 +59,7 @@ def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:
                 case.work_left -= roundings + ELEMENTS_PER_CALL * sum(steps)
                 change = partial(_simulate, torch_dtype(format), width, block)
                 is_one_of_few = list(nodes) in broad or len(kinds) <= _FEW_KINDS
-                size_tells = is_one_of_few and is_plausible(case, format)
+                size_tells = is_one_of_few and format in case.formats_at_hand
                 yield Guess(finding(list(nodes), format), dict.fromkeys(nodes, change), size_tells)
 
 
@@ -72,8 +72,7 @@ def narrower_than_allowed(case: Case) -> list[Format]:
 
 def is_plausible(case: Case, format: Format) -> bool:
     """A 16-bit kernel that keeps too narrow a sum keeps it in its own dtype, not in the other."""
-    given = {format_of(leaf.dtype) for leaf in case.program.leaves}
-    return format in given or not any(each and each.is_half for each in given)
+    return format in case.formats_at_hand or not any(f.is_half for f in case.formats_at_hand)
 
 
 def finding(nodes: list[Node], format: Format) -> Finding:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CannotFollow
-from .._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ROUNDING_SIGMA, Format
+from .._formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ROUNDING_SIGMA, Format, format_of
 from .._rounding.gauge import Gauge
 from .._rounding.noise import finite, round_to, ulp
 from .._rounding.rules import rule_for
@@ -134,6 +134,12 @@ class Case:
         """The formats in which precision could have been lost, the finest first."""
         halves = [FLOAT16, BFLOAT16]
         return [FLOAT32, *halves] if self.arithmetic is FLOAT64 else halves
+
+    @cached_property
+    def formats_at_hand(self) -> set[Format]:
+        """Those that a kernel may fall into by a slip: the program's own, and C's `float`."""
+        values = (*self.program.leaves, *(v for node in self.program.nodes for v in node.results))
+        return {FLOAT32, *filter(None, (format_of(value.dtype) for value in values))}
 
     @cached_property
     def relative_error(self) -> float:

@@ -65,11 +65,13 @@ def _candidates(case: Case) -> Iterator[Candidate]:
         hidden = [node for node in case.program.nodes if rule_for(node).is_fallback]
         if hidden and not products:
             yield operands.finding(hidden, TF32, None), {"matmul_operands": "tf32"}
-    for format in case.narrower:
+    # In float64 a bug of any size is likelier than a 16-bit step that no replay has found.
+    formats = [f for f in case.narrower if case.arithmetic is FLOAT32 or f in case.formats_at_hand]
+    for format in formats:
         yield intermediates.finding(nodes, format, "somewhere"), {"intermediates": format.name}
     unsimulated = [node for node in nodes if node.name not in accumulators.SIMULATED]
     if sums := [node for node in unsimulated if not is_pointwise(node.op)]:
-        for format in case.narrower:
+        for format in formats:
             if accumulators.is_plausible(case, format):
                 yield accumulators.finding(sums, format), {"accumulator": format.name}
 

@@ -18,6 +18,7 @@ from . import (
     intermediates,
     lost_terms,
     miscounted,
+    mutations,
     narrow_loops,
     operands,
 )
@@ -25,6 +26,14 @@ from .case import Case, Guess
 from .likeness import is_as_even, looks_like
 
 Families = tuple[Callable[[Case], Iterable[Guess]], ...]
+
+
+def _wrong_steps(case: Case) -> Iterator[Guess]:
+    """One family, so that the rarer faults get only the work that the constants leave."""
+    yield from constants.guesses(case)
+    yield from constants.added_epsilons(case)
+    yield from mutations.guesses(case)
+
 
 # The likeliest and the cheapest come first, since the work is limited.
 _FAMILIES: Families = (
@@ -38,7 +47,7 @@ _FAMILIES: Families = (
     lost_terms.guesses,
     miscounted.guesses,
     intermediates.site_guesses,
-    constants.guesses,
+    _wrong_steps,
 )
 # These have no free number, and no way to mimic the rounding that a correct kernel may do.
 UNMISTAKABLE: Families = (
@@ -50,6 +59,8 @@ UNMISTAKABLE: Families = (
 )
 # A fingerprint leaves less than this share of the error, or only what rounding may leave.
 MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
+# A factor fitted to the wrong step can take up three quarters of a smooth error.
+_MAX_LEFT_OF_FIT = 0.1
 # A wrong guess leaves a share r of an error in n elements by a chance of about r^n, and a
 # hundred guesses are tried.
 _MAX_CHANCE = 1e-3
@@ -158,7 +169,11 @@ class Trials:
         close = [t for t in self.tried if t.left < MAX_LEFT and t.is_no_accident]
         best = _likeliest(close, lambda trial: math.log(trial.left + _SMALLEST_SHARE), _SAME_LEFT)
         best = best or self._complete
-        return _with(best, firm=best.left < MAX_LEFT, explained=1 - best.left) if best else None
+        if best is None:
+            return None
+        is_rough_fit = "factor" in best.guess.finding.facts and best is not self._complete
+        limit = _MAX_LEFT_OF_FIT if is_rough_fit else MAX_LEFT
+        return _with(best, firm=best.left < limit, explained=1 - best.left)
 
     def partial_match(self) -> Finding | None:
         """A loss of precision that has the size of the error, and foretells part of it."""

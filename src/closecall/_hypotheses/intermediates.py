@@ -18,7 +18,7 @@ from .case import Case, Guess, place, sites, unchanged
 
 
 def finding(nodes: list[Node], format: Format, what: str) -> Finding:
-    """`what` is "result", "inputs", "constant", "epilogue" or "all"."""
+    """`what` is "result", "inputs", "constant", "factor", "epilogue", "all" or "somewhere"."""
     step = nodes[0].name if nodes and all(n.name == nodes[0].name for n in nodes) else None
     facts = {"place": "intermediate", "format": format.name, "what": what, "step": step}
     return Finding("precision-loss", format.name, "narrow_intermediate", facts, where=place(nodes))

@@ -12,14 +12,14 @@ from .._verdict import Finding
 from .case import Case, Guess, Series, kinds_of, place, unchanged
 
 # Libraries' epsilons run from 1e-12 (BERT's layer norm) to 1e-3 (Keras's).
-_LARGEST_EPSILON = 1e-3
+LARGEST_EPSILON = 1e-3
 # Under this, a divisor is more often part of a formula than the length of a sum.
 _MIN_COUNT = 8
 
 
 def counts(case: Case) -> Iterator[Series]:
     divisions = [node for node in case.nodes("div") if _is_count(node.args[1])]
-    for nodes in _with_one_constant(divisions):
+    for nodes in with_one_constant(divisions):
         due = int(nodes[0].args[1])
         for used in (due - 1, due + 1):
             yield [_guess(nodes, "scale", "wrong_count", due, used)]
@@ -27,10 +27,10 @@ def counts(case: Case) -> Iterator[Series]:
 
 def epsilons(case: Case) -> Iterator[Series]:
     additions = [node for node in case.nodes("add") if _is_epsilon(node.args[1])]
-    for nodes in _with_one_constant(additions):
+    for nodes in with_one_constant(additions):
         due = nodes[0].args[1]
         power = round(math.log10(due))
-        larger = [10.0**each for each in range(power + 1, round(math.log10(_LARGEST_EPSILON)) + 1)]
+        larger = [10.0**each for each in range(power + 1, round(math.log10(LARGEST_EPSILON)) + 1)]
         for values in ([10.0 ** (power - 1), 0.0], larger):
             yield [_guess(nodes, "offset", "wrong_epsilon", due, used) for used in values]
 
@@ -40,10 +40,10 @@ def _is_count(item: Any) -> bool:
 
 
 def _is_epsilon(item: Any) -> bool:
-    return isinstance(item, float) and 0 < item <= _LARGEST_EPSILON
+    return isinstance(item, float) and 0 < item <= LARGEST_EPSILON
 
 
-def _with_one_constant(nodes: list[Node]) -> Iterator[list[Node]]:
+def with_one_constant(nodes: list[Node]) -> Iterator[list[Node]]:
     for constant in dict.fromkeys(node.args[1] for node in nodes):
         yield from kinds_of([node for node in nodes if node.args[1] == constant])
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from enum import IntEnum, auto
 from functools import cache
 
-from .._hypotheses import allowed, contracts, faint, overflow
+from .._formats import FLOAT32
+from .._hypotheses import allowed, constants, contracts, faint, intermediates, overflow
 from .._hypotheses.case import Case
 from .._hypotheses.fingerprints import UNMISTAKABLE, Trials
 from .._patterns import location, values
@@ -23,6 +24,8 @@ _CONFINED_SHARE = 0.05
 # A search for relations takes over 100 bytes an element. Misplaced values that are unrelated to
 # the right ones are off by 140%.
 _MAX_RELATED, _SCRAMBLED = 2**20, 0.3
+# A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
+_WRONG_STEPS = ("wrong_constant", "added_epsilon", "skipped_step", "stops_early", "swapped_values")
 
 
 class _Rank(IntEnum):
@@ -76,7 +79,7 @@ def _explain(case: Case, difference: Difference, place: Finding | None) -> Findi
         (_Rank.REPLAYED, lambda: _unless_fitted(trials().match())),
         (_Rank.FITTED, lambda: values.narrow_grid(difference)),
         (_Rank.FITTED, lambda: contracts.hardware_habit(case)),
-        (_Rank.FITTED, lambda: _plainer(trials().match(), _relation(difference, case))),
+        (_Rank.FITTED, lambda: _plainer(case, trials().match(), _relation(difference, case))),
         (_Rank.FITTED, lambda: trials().partial_match()),
         (_Rank.ALIKE, lambda: trials().lookalike()),
         (_Rank.SIZE_ALONE, lambda: contracts.lower_precision(case)),
@@ -94,25 +97,26 @@ def _rank_of_place(place: Finding | None, difference: Difference) -> _Rank:
 
 
 def _unless_fitted(match: Finding | None) -> Finding | None:
-    return None if match and match.topic == "wrong_constant" else match
+    return None if match and match.topic in _WRONG_STEPS else match
 
 
 def _relation(difference: Difference, case: Case) -> Finding | None:
     """Of a large output, evenly spaced elements will do, unless it could be a wrong layout."""
     step = difference.actual.size // _MAX_RELATED | 1
-    if step == 1 or case.relative_error > _SCRAMBLED:
-        return values.relation(difference)
-    actual, expected, sigma = (
-        each.ravel()[::step] for each in (difference.actual, difference.expected, difference.sigma)
-    )
-    return values.relation(replace(difference, actual=actual, expected=expected, sigma=sigma))
+    if step > 1 and case.relative_error <= _SCRAMBLED:
+        whole = difference.actual, difference.expected, difference.sigma
+        actual, expected, sigma = (each.ravel()[::step] for each in whole)
+        difference = replace(difference, actual=actual, expected=expected, sigma=sigma)
+    return values.relation(difference)
 
 
-def _plainer(constant: Finding | None, relation: Finding | None) -> Finding | None:
+def _plainer(case: Case, step: Finding | None, relation: Finding | None) -> Finding | None:
     """A factor on the whole output says most plainly what a factor on one step does."""
-    if constant and relation and constant.facts["due"] is not None and not relation.firm:
-        return constant
-    return relation or constant
+    if relation is None or (step and step.facts.get("due") is not None and not relation.firm):
+        return step
+    if relation.cause == "scale" and constants.is_float32_rounding(case, relation.facts["factor"]):
+        return intermediates.finding([], FLOAT32, "factor")
+    return relation
 
 
 def _unexplained(difference: Difference, topic: str) -> Finding:

@@ -10,6 +10,7 @@ from . import (
     pairs,
     patterns,
     reruns,
+    steps,
     sweeping,
 )
 from .report import report, summary
@@ -25,6 +26,7 @@ __all__ = [
     "patterns",
     "report",
     "reruns",
+    "steps",
     "summary",
     "sweeping",
 ]

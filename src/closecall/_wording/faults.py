@@ -1,8 +1,6 @@
-"""What the judge says about a fault that it has traced to a step of the program."""
+"""What the judge says about lost precision, and about faults that it cannot trace to a step."""
 
-import math
-
-from .topics import Facts, Words, count, number, topic
+from .topics import Facts, Words, count, topic
 
 _TF32_SWITCHES = {
     "matmul": "torch.backends.cuda.matmul.allow_tf32 = False",
@@ -15,11 +13,11 @@ _STEPS = {
 }
 
 
-def _step(facts: Facts) -> str:
+def step_name(facts: Facts) -> str:
     return str(_STEPS.get(facts["step"], facts["step"] or "step"))
 
 
-def _proof(facts: Facts) -> str:
+def proof(facts: Facts) -> str:
     if "explained" in facts:
         return f"replaying that gives {min(facts['explained'], 0.999):.1%} of the error"
     if "amplitude" in facts:
@@ -30,6 +28,12 @@ def _proof(facts: Facts) -> str:
     if "correlation" in facts:
         return f"a replay of that has the error's size, and correlates {facts['correlation']:.2f}"
     return "the error has that size and shape, but no replay matched it exactly"
+
+
+def _unless_absent(advice: str, facts: Facts) -> str:
+    """Size and shape are all that speak for a loss that no replay gave."""
+    is_replayed = {"explained", "amplitude", "correlation"} & facts.keys()
+    return advice if is_replayed else f"{advice} If that is not it, treat this as a bug."
 
 
 @topic
@@ -48,7 +52,7 @@ def narrow_operands(facts: Facts) -> Words:
     else:
         advice = f"Look for autocast, or a cast to {format} before the product."
     subject = " and ".join(products).capitalize()
-    return Words(f"{subject} operands are {how} to {name}: {_proof(facts)}.", advice)
+    return Words(f"{subject} operands are {how} to {name}: {proof(facts)}.", advice)
 
 
 @topic
@@ -57,24 +61,28 @@ def narrow_accumulator(facts: Facts) -> Words:
     wider = "float64" if format == "float32" else "float32"
     switch = " On CUDA, check allow_fp16_accumulation." if format == "float16" else ""
     return Words(
-        f"A sum is accumulated in {format}: {_proof(facts)}.",
-        f"Keep the running sum in {wider}, and round once at the end.{switch}",
+        f"A sum is accumulated in {format}: {proof(facts)}.",
+        _unless_absent(
+            f"Keep the running sum in {wider}, and round once at the end.{switch}", facts
+        ),
     )
 
 
 @topic
 def narrow_intermediate(facts: Facts) -> Words:
-    format, step = facts["format"], _step(facts)
+    format, step = facts["format"], step_name(facts)
     what = {
         "result": f"The result of the {step} passes through {format}",
         "inputs": f"An input of the {step} passes through {format}",
         "constant": f"A constant is held in {format}",
+        "factor": f"A factor that all elements share passes through {format}",
         "epilogue": f"The steps after the last sum are done in {format}",
         "all": f"The work is done in {format}",
         "somewhere": f"Some step passes through {format}",
     }[facts["what"]]
     suspect = "literal or scalar argument" if facts["what"] == "constant" else "cast or variable"
-    return Words(f"{what}: {_proof(facts)}.", f"Look for a {format} {suspect} in the kernel.")
+    advice = _unless_absent(f"Look for a {format} {suspect} in the kernel.", facts)
+    return Words(f"{what}: {proof(facts)}.", advice)
 
 
 @topic
@@ -111,8 +119,8 @@ def loss_shared(facts: Facts) -> Words:
 @topic
 def kernel_overflows(facts: Facts) -> Words:
     return Words(
-        f"The {_step(facts)} leaves the range of {facts['format']}, which accounts for every wrong"
-        " element. The reference does that step in a wider format.",
+        f"The {step_name(facts)} leaves the range of {facts['format']}, which accounts for every"
+        " wrong element. The reference does that step in a wider format.",
         "Cast to float32 before that step.",
     )
 
@@ -162,102 +170,8 @@ def fast_math(facts: Facts) -> Words:
 @topic
 def cancelling_formula(facts: Facts) -> Words:
     return Words(
-        f"The kernel seems to compute {facts['formula']}, which cancels: {_proof(facts)}.",
+        f"The kernel seems to compute {facts['formula']}, which cancels: {proof(facts)}.",
         "Use a form that does not subtract nearly equal numbers, as the reference does.",
-    )
-
-
-@topic
-def other_gelu(facts: Facts) -> Words:
-    return Words(
-        f"GELU is computed in its {facts['used']} form, and the reference uses {facts['due']}:"
-        f" {_proof(facts)}.",
-        "Use the same form on both sides (the `approximate` argument in PyTorch).",
-    )
-
-
-@topic
-def misplaced_epsilon(facts: Facts) -> Words:
-    return Words(
-        f"The epsilon is added {facts['used']} the square root, and the reference adds it"
-        f" {facts['due']}: {_proof(facts)}.",
-        "Add it in the same place on both sides.",
-    )
-
-
-@topic
-def lost_terms(facts: Facts) -> Words:
-    lost = "term" if facts["lost"] == 1 else count(facts["lost"], "term")
-    return Words(
-        f"A sum of {facts['terms']:,} leaves out its last {lost}: {_proof(facts)}.",
-        "Check the loop bound, and the mask or loop that handles the remainder.",
-    )
-
-
-@topic
-def miscounted_terms(facts: Facts) -> Words:
-    amount, first, last = facts["amount"], facts["first"], facts["last"]
-    which = f"term {first}" if amount == 1 else f"terms {first}..{last}"
-    if amount != last - first + 1:
-        which = f"{amount:,} of the {which}"
-    what = f"takes {which} twice" if facts["twice"] else f"leaves out {which}"
-    return Words(
-        f"A sum of {facts['terms']:,} {what}: {_proof(facts)}.",
-        "Check where one block or split of the sum ends and the next begins.",
-    )
-
-
-@topic
-def small_values_zeroed(facts: Facts) -> Words:
-    return Words(
-        f"Every value up to {number(facts['below'])} has become zero; the rest is right.",
-        "Look for a threshold, a clamp or an early exit for small values.",
-    )
-
-
-@topic
-def wrong_constant(facts: Facts) -> Words:
-    """The factor is a fit, good to a few percent of its distance from 1, or to 1e-3 near 0."""
-    factor, due = facts["factor"], facts["due"]
-    is_count = due is not None and due > 1 and due % 1 == 0
-    if is_count and abs(abs(math.log(abs(factor) or 1)) / math.log(due / (due - 1)) - 1) < 0.03:
-        what = f"The {_step(facts)} is off by the ratio of {due:,.0f} to {due - 1:,.0f}"
-    elif due is not None and not (is_count and 0.1 < due * factor % 1 < 0.9):
-        digits = next((n for n in range(3, 12) if abs(factor - 1) > 10.0 ** (2 - n)), 12)
-        used = 0 if abs(factor) < 1e-3 else due * factor
-        what = f"The {_step(facts)} uses {number(used, digits)} for {number(due, digits)}"
-    elif abs(factor) < 1e-2:
-        what = f"The term that the {_step(facts)} gives is missing"
-    else:
-        near_one = abs(factor - 1) < 1e-2
-        text = f"1 {'+' if factor > 1 else '-'} {number(abs(factor - 1), 3)}"
-        what = (
-            f"The result of the {_step(facts)} is {text if near_one else number(factor, 4)} times"
-        )
-        what += " what it should be"
-    return Words(
-        f"{what}: {_proof(facts)}.", "Check the constants there: an epsilon, a scale, N or N - 1."
-    )
-
-
-@topic
-def wrong_count(facts: Facts) -> Words:
-    return Words(
-        f"The kernel divides by {facts['used']:,} where the reference divides by"
-        f" {facts['due']:,}: {_proof(facts)}.",
-        "Check the divisor there: N or N - 1 (`correction` in torch.var, `ddof` in NumPy).",
-    )
-
-
-@topic
-def wrong_epsilon(facts: Facts) -> Words:
-    due, used = number(facts["due"]), facts["used"]
-    what = f"The epsilon of {due} is missing, or far smaller"
-    if used:
-        what = f"The epsilon is about {number(used)} where the reference has {due}"
-    return Words(
-        f"{what}: {_proof(facts)}.",
-        "Pass the reference's epsilon to the kernel, and add it at the same step (under the root).",
     )
 
 
