@@ -12,7 +12,7 @@ from ..._tape.execute import run
 from ..._tape.program import substitute
 from ..noise import finite, ulp, unit
 from .registry import Error, Step, model_of
-from .sums import BIAS_SHARE, BINADES, CHANCE, MIN_BIASED_TERMS, any_order, from_partials
+from .sums import BIAS_SHARE, BINADES, CHANCE, MIN_BIASED_TERMS, any_order, from_partials, lost_at
 
 Change = Callable[[Tensor], Tensor]
 # The size of each result, had the terms been changed first.
@@ -68,10 +68,11 @@ def bags(step: Step) -> Error:
         return torch.zeros_like(y).index_add_(0, bag, change(terms)).abs()
 
     divisor = add_up(torch.ones_like).clamp_min(1) if step.get("mode") == _MEAN_MODE else 1
-    error = _gathered(step, add_up, y * divisor)
+    total = y * divisor
+    error = _gathered(step, add_up, total)
     assert error.scattered is not None and error.shared is not None
     # A weighted term, or the sum before its division, may be stored.
-    stored = (y * divisor).square() if weights is None else add_up(torch.square)
+    stored = total.square() if weights is None else add_up(torch.square)
     scattered = error.scattered.hypot(from_partials(stored, step.inside))
     return Error(scattered / divisor, error.shared / divisor)
 
@@ -114,12 +115,12 @@ def _drift(add_up: AddUp, size: Tensor, is_long: Tensor, format: Format) -> Tens
     tops = own[is_long].unique().tolist()
     spacings = {top / 2**lower for top in tops for lower in range(BINADES)}
     for spacing in sorted(spacings)[-_MAX_SPACINGS:]:
-        total = add_up(partial(_lost, spacing))
-        by_chance = CHANCE * add_up(partial(_lost, spacing, power=2)).sqrt()
+        total = add_up(partial(lost_at, spacing))
+        by_chance = CHANCE * add_up(partial(_squared_loss, spacing)).sqrt()
         is_passed = is_long & (own >= spacing) & (own < spacing * 2**BINADES)
         worst = worst.maximum(torch.where(is_passed & (total > by_chance), total, 0))
     return finite(worst)
 
 
-def _lost(spacing: float, x: Tensor, power: int = 1) -> Tensor:
-    return (x / spacing).round_().mul_(spacing).sub_(x).pow_(power)
+def _squared_loss(spacing: float, x: Tensor) -> Tensor:
+    return lost_at(spacing, x).square_()

@@ -61,6 +61,11 @@ def from_partials(squared_partials: Tensor, format: Format) -> Tensor:
     return finite(squared_partials.sqrt_().mul_(STEP_ERROR * unit(format)))
 
 
+def lost_at(spacing: Tensor | float, terms: Tensor) -> Tensor:
+    """The error of adding each term to a total whose neighbours lie this far apart."""
+    return (terms / spacing).round_().mul_(spacing).sub_(terms)
+
+
 def drift(terms: Tensor, format: Format) -> Tensor:
     """The error that does not average out along the last dimension: repeated or tiny terms."""
     spacing = ulp(terms.cumsum(-1).abs().amax(-1, keepdim=True), format)
@@ -68,7 +73,7 @@ def drift(terms: Tensor, format: Format) -> Tensor:
         return drift(terms.real, format).hypot(drift(terms.imag, format))
     worst = torch.zeros_like(spacing)
     for _ in range(BINADES):
-        lost = (terms / spacing).round_().mul_(spacing).sub_(terms)
+        lost = lost_at(spacing, terms)
         total = lost.sum(-1, keepdim=True).abs()
         by_chance = CHANCE * lost.square_().sum(-1, keepdim=True).sqrt()
         worst = worst.maximum(torch.where(total > by_chance, total, 0))
@@ -135,9 +140,7 @@ def running_total(step: Step) -> Error:
     tree = x.abs().square().cumsum(dim) * math.log2(y.shape[dim] + 1)
     error = Error(from_partials(tree, format), walk=(finite(rounding(y, format)), dim))
     if step.thorough and not y.is_complex():
-        spacing = ulp(y, format)
-        lost = finite((x / spacing).round_().mul_(spacing).sub_(x))
-        error.shared = lost.cumsum(dim) * BIAS_SHARE
+        error.shared = finite(lost_at(ulp(y, format), x)).cumsum(dim) * BIAS_SHARE
     return error
 
 
