@@ -116,9 +116,14 @@ class Case:
     def stored(self, output: Tensor) -> Tensor:
         return round_to(output, self.gauge.format or FLOAT64)
 
+    @cached_property
+    def changeable(self) -> list[Node]:
+        """The nodes with one float result."""
+        return [n for n in self.program.nodes if len(n.outputs) == 1 and n.results[0].is_float]
+
     def nodes(self, *names: str) -> list[Node]:
-        """The nodes with one float result and one of these names; with no names, all that round."""
-        single = (n for n in self.program.nodes if len(n.outputs) == 1 and n.results[0].is_float)
+        """The changeable nodes with one of these names; with no names, all that round."""
+        single = self.changeable
         if names:
             return [node for node in single if node.name in names and node.results[0].size]
         return [n for n in single if not rule_for(n).is_exact and n.name not in _NO_ARITHMETIC]
@@ -161,6 +166,12 @@ def _keep(node: Node, results: Results, values: dict[Value, Tensor]) -> None:
 def unchanged(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     result: Tensor = run_exact(node, args, kwargs)[0]
     return result
+
+
+def with_argument(
+    position: int, item: Any, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    return unchanged(node, (*args[:position], item, *args[position + 1 :]), kwargs)
 
 
 def kinds_of(nodes: list[Node]) -> list[list[Node]]:

@@ -14,7 +14,7 @@ from .._rounding.scalars import scalar_positions
 from .._tape.program import Node, Value
 from .._verdict import Finding
 from . import intermediates, slips
-from .case import Case, Change, Guess, place, sites, unchanged
+from .case import Case, Change, Guess, place, sites, unchanged, with_argument
 
 # The probe must stand clear of float64 rounding, and stay where the response is linear.
 _SMALLEST_PROBE, _LARGEST_PROBE = 1e-7, 1e-2
@@ -74,9 +74,8 @@ def _smallest_guarded(node: Node, values: dict[Value, Tensor]) -> float:
 
 
 def _with_epsilon(unit: float, factor: float, node: Node, args: Any, kwargs: Any) -> Tensor:
-    position, epsilon = _GUARDED[node.name], (factor - 1) * unit
-    args = tuple(x + epsilon if index == position else x for index, x in enumerate(args))
-    return unchanged(node, args, kwargs)
+    position = _GUARDED[node.name]
+    return with_argument(position, args[position] + (factor - 1) * unit, node, args, kwargs)
 
 
 def _constant(node: Node) -> float | None:
@@ -87,7 +86,7 @@ def _constant(node: Node) -> float | None:
 
 def _scaled(is_constant: bool, factor: float, node: Node, args: Any, kwargs: Any) -> Tensor:
     if is_constant:
-        return unchanged(node, (args[0], args[1] * factor, *args[2:]), kwargs)
+        return with_argument(1, args[1] * factor, node, args, kwargs)
     return unchanged(node, args, kwargs) * factor
 
 

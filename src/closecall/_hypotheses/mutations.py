@@ -30,9 +30,10 @@ def guesses(case: Case) -> Iterator[Guess]:
     if (values := case.exact_values) is None:
         return
     yield from _shifted_masks(case, values)
-    yield from _early_results(case, values)
+    steps = _whole_steps(case)
+    yield from _early_results(case, values, steps)
     yield from _swaps(case, values)
-    yield from _skipped_steps(case, values)
+    yield from _skipped_steps(values, steps)
 
 
 def _guess(
@@ -82,12 +83,12 @@ def _with_moved_edge(is_wider: bool, node: Node, args: Any, kwargs: Any) -> Tens
     return unchanged(node, substitute(args, Tensor, moved), kwargs)
 
 
-def _early_results(case: Case, values: Values) -> Iterator[Guess]:
+def _early_results(case: Case, values: Values, steps: list[Node]) -> Iterator[Guess]:
     """The output is some earlier value, as after a loop that is one turn short."""
     output = case.program.outputs[0]
     earlier = [
         node
-        for node in _whole_steps(case)
+        for node in steps
         if node is not output.node and _can_stand_for(node.results[0], output)
     ]
     if not earlier or output.node is None or len(output.node.outputs) > 1:
@@ -136,10 +137,9 @@ def _with_values(swap: Values, node: Node, args: Any, kwargs: Any) -> Tensor:
     return unchanged(node, tuple(put(node.args, args)), kwargs)
 
 
-def _skipped_steps(case: Case, values: Values) -> Iterator[Guess]:
+def _skipped_steps(values: Values, steps: list[Node]) -> Iterator[Guess]:
     """One call passes an input on as it is. A constant that is left out is a wrong constant."""
-    steps = [n for n in _whole_steps(case) if n.source.part or not scalar_positions(n)]
-    for nodes in sites(steps):
+    for nodes in sites([n for n in steps if n.source.part or not scalar_positions(n)]):
         starts = [_inputs_of_call(node) for node in nodes]
         # What several calls pass on may itself have changed, and only a direct input shows that.
         if len(nodes) > 1 and nodes[0].source.part:
@@ -159,10 +159,9 @@ def _passed_on(value: Value, exact: Tensor, node: Node, args: Any, kwargs: Any) 
 
 def _whole_steps(case: Case) -> list[Node]:
     """The last part of each call that changes values."""
-    single = (n for n in case.program.nodes if len(n.outputs) == 1 and n.results[0].is_float)
     return [
         node
-        for node in single
+        for node in case.changeable
         if (node.source.part or _changes_values(node))
         and not any(_is_same_call(node, n) for n in case.program.consumers.get(node.results[0], ()))
     ]

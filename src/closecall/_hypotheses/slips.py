@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from .._tape.program import Node
 from .._verdict import Finding
-from .case import Case, Guess, Series, kinds_of, place, unchanged
+from .case import Case, Guess, Series, kinds_of, place, with_argument
 
 # Libraries' epsilons run from 1e-12 (BERT's layer norm) to 1e-3 (Keras's).
 LARGEST_EPSILON = 1e-3
@@ -50,8 +48,4 @@ def with_one_constant(nodes: list[Node]) -> Iterator[list[Node]]:
 
 def _guess(nodes: list[Node], cause: str, topic: str, due: float, used: float) -> Guess:
     finding = Finding("bug", cause, topic, {"due": due, "used": used}, where=place(nodes))
-    return Guess(finding, dict.fromkeys(nodes, partial(_with_constant, used)))
-
-
-def _with_constant(used: float, node: Node, args: Any, kwargs: Any) -> Tensor:
-    return unchanged(node, (args[0], used, *args[2:]), kwargs)
+    return Guess(finding, dict.fromkeys(nodes, partial(with_argument, 1, used)))
