@@ -24,8 +24,8 @@ from pathlib import Path
 import numpy as np
 
 import closecall
+from closecall._arrays.compare.agreement import agreement
 from closecall._arrays.sides import Sides
-from closecall._patterns.agreement import agreement
 
 ROUNDS = 3
 SIDE = 4096

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from closecall._cli import judge, references
-from closecall._report.outcome import Outcome
+from closecall._output.results.outcome import Outcome
 
 X, W = torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0))
 AFFINE = "def f(x, w, /, scale=1.0, *, shift=0): return (x - 2 * w) * scale + shift"

@@ -14,10 +14,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from torch.nn import functional
 
 from closecall import InputError, compare
+from closecall._arrays.compare.scan import all_close, within_ulp
 from closecall._arrays.convert import widen
 from closecall._arrays.sides import Sides
-from closecall._formats import format_of
-from closecall._patterns.scan import all_close, within_ulp
+from closecall._core.formats import format_of
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 NUMPY_DTYPES = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from closecall import compare
-from closecall._formats import FLOAT32
-from closecall._patterns.difference import Difference
-from closecall._patterns.location import locate
-from closecall._patterns.values import narrow_grid, relation
+from closecall._arrays.compare.difference import Difference
+from closecall._arrays.compare.location import locate
+from closecall._arrays.compare.values import narrow_grid, relation
+from closecall._core.formats import FLOAT32
 
 
 def normal(*shape, seed=0):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from closecall import InputError, Precision
-from closecall._formats import FORMATS
+from closecall._core.formats import FORMATS
 from closecall._precision import parse
 
 NAMED = {

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ._api import assert_gradients, assert_matches, judge, judge_gradients, locate, tolerance
-    from ._errors import InputError
-    from ._patterns.compare import compare
+    from ._arrays.compare.pair import compare
+    from ._core.errors import InputError
     from ._precision import Precision
     from ._verdict import Tolerance, Verdict
 
@@ -29,13 +29,13 @@ __all__ = [
 
 # Imported on first use, so that importing closecall loads neither NumPy nor torch.
 _HOMES = {
-    "InputError": "_errors",
+    "InputError": "_core.errors",
     "Precision": "_precision",
     "Tolerance": "_verdict",
     "Verdict": "_verdict",
     "assert_gradients": "_api",
     "assert_matches": "_api",
-    "compare": "_patterns.compare",
+    "compare": "_arrays.compare.pair",
     "judge": "_api",
     "judge_gradients": "_api",
     "locate": "_api",

@@ -5,14 +5,14 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from . import _precision
-from ._errors import InputError
-from ._importing import require_torch
+from ._core.errors import InputError
+from ._core.importing import require_torch
+from ._messages.judge import too_blunt
 from ._precision import Precision
 from ._verdict import Tolerance, Verdict
-from ._wording.judging import too_blunt
 
 if TYPE_CHECKING:
-    from ._tape.isolation import Call
+    from ._program.capture.isolation import Call
 
 
 def judge(
@@ -44,11 +44,11 @@ def judge(
     _check_callable(reference, "reference", "; for two arrays, use closecall.compare")
     call = _call(reference, args, kwargs, seed)
     if save is not None:
-        from ._cases import check_free
-        from ._saving import judge_and_save
+        from ._output.cases import check_free
+        from ._output.repro import judge_and_save
 
         return judge_and_save(check_free(save), actual, call, request)
-    from ._judging.judge import judge as run
+    from ._workflows.judge import judge as run
 
     return run(actual, call, request)
 
@@ -93,7 +93,7 @@ def tolerance(
     request = _precision.parse(precision)
     _check_callable(reference, "reference")
     call = _call(reference, args, kwargs, seed)
-    from ._judging.judge import tolerance as run
+    from ._workflows.judge import tolerance as run
 
     return run(call, request)
 
@@ -129,7 +129,7 @@ def judge_gradients(
             f"modes must hold 'reverse' or 'forward' one to three times, not {modes!r}"
         )
     call = _call(fn, args, kwargs, seed)
-    from ._gradients.judge import judge_gradients as run
+    from ._workflows.gradients.judge import judge_gradients as run
 
     return run(call, tuple(map(str, chosen)), request)
 
@@ -185,8 +185,8 @@ def locate(
     request = _precision.parse(precision)
     _check_callable(reference, "reference")
     call = _call(reference, args, kwargs, seed)
-    from ._cases import check_free
-    from ._locating.locate import locate as run
+    from ._output.cases import check_free
+    from ._workflows.locate.modules.search import locate as run
 
     return run(actual, call, request, None if save is None else check_free(save))
 
@@ -199,7 +199,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any, seed: int) -> "C
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**63:
         raise InputError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
     require_torch("judging")
-    from ._tape.isolation import Call
+    from ._program.capture.isolation import Call
 
     args = tuple(args) if isinstance(args, list | tuple) else (args,)
     return Call(function, args, dict(kwargs or {}), seed)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from itertools import combinations
 from typing import Any
 
-from ._errors import InputError
+from ._core.errors import InputError
 
 _OPERANDS = (None, "float32", "bfloat16x3", "tf32", "float16", "bfloat16")
 _NARROWER = ("float32", "float16", "bfloat16")

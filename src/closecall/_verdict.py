@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from . import _wording
+from . import _messages
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -52,7 +52,7 @@ class Verdict:
         return self.kind == "rounding"
 
     def __str__(self) -> str:
-        return _wording.report(asdict(self))
+        return _messages.report(asdict(self))
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes as strict JSON: non-finite numbers are "nan", "inf" and "-inf"."""
@@ -98,6 +98,6 @@ class Finding:
             resolution=resolution,
             tolerance=tolerance,
             precision=precision,
-            summary=_wording.summary(evidence, asdict(self.where)),
+            summary=_messages.summary(evidence, asdict(self.where)),
             evidence=evidence,
         )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from closecall import InputError
-from closecall._backends import resolve
+from closecall._workflows.backends import resolve
 
 LAYER = torch.nn.Linear(2, 2)
 

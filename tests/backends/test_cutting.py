@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 import closecall
-from closecall._locating.cutting.capture import Scope, capture
-from closecall._tape.isolation import Call
-from closecall._tape.recorder import Recorder
+from closecall._program.capture.isolation import Call
+from closecall._program.capture.recorder import Recorder
+from closecall._workflows.locate.graph.capture import Scope, capture
 
 WRONG_GELU = faults.under(faults.SigmoidGelu)
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import closecall
-from closecall._backends import resolve
+from closecall._workflows.backends import resolve
 
 
 def network():

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import closecall
-from closecall._cases import check_free
-from closecall._cases.placing import name_for
-from closecall._cases.reading import read_case
-from closecall._tape.tensors import to_tensor
+from closecall._output.cases import check_free
+from closecall._output.cases.placing import name_for
+from closecall._output.cases.reading import read_case
+from closecall._program.tensors import to_tensor
 
 X = torch.linspace(-2, 2, 48).reshape(6, 8)
 DTYPES = [

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from closecall._cases import checksums
-from closecall._cases.reading import read_case
 from closecall._cli import cases, judge
 from closecall._cli.compare import Options
-from closecall._report.outcome import Outcome
+from closecall._output.cases import checksums
+from closecall._output.cases.reading import read_case
+from closecall._output.results.outcome import Outcome
 
 PINNED = Path(__file__).with_name("version_1")
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch._higher_order_ops.while_loop import while_loop_op
 
 import closecall
-from closecall._saving import save_case
-from closecall._tape.isolation import Call
+from closecall._output.repro import save_case
+from closecall._program.capture.isolation import Call
 
 
 def randn(*shape, **options):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from closecall._cli import compare
-from closecall._report.outcome import Outcome
+from closecall._output.results.outcome import Outcome
 
 
 @pytest.fixture

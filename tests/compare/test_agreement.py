@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from closecall._arrays.compare.agreement import agreement
 from closecall._arrays.convert import to_numpy
 from closecall._arrays.sides import Sides
-from closecall._patterns.agreement import agreement
 
 
 def measured(actual, expected):

@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from closecall._arrays import mapping, numpy_files
+from closecall._arrays import mapping
+from closecall._arrays.io import numpy_files
 from closecall._cli import dumps
 
 X = np.random.default_rng(0).standard_normal((400, 512), np.float32)

@@ -9,9 +9,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from closecall import compare
 from closecall._arrays import mapping
+from closecall._arrays.compare import census, ruler
+from closecall._arrays.compare.marks import Marks, bounds
 from closecall._arrays.sides import WINDOW, Sides, windows
-from closecall._patterns import census, ruler
-from closecall._patterns.marks import Marks, bounds
 
 at = np.s_
 SHAPE = (3, 210, 260)

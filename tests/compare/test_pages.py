@@ -15,8 +15,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from closecall._cli import judge
-from closecall._pages.page import MAX_DRAWN
-from closecall._report.outcome import Outcome
+from closecall._output.html.page import MAX_DRAWN
+from closecall._output.results.outcome import Outcome
 
 
 class Markup(HTMLParser):

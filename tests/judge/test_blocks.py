@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from closecall import judge
-from closecall._judging import examination
-from closecall._rounding.rules import is_primitive
-from closecall._tape import split
-from closecall._tape.execute import evaluate
-from closecall._tape.isolation import Call
-from closecall._tape.lower import lower
-from closecall._tape.record import record
+from closecall._analysis.error_model.rules import is_primitive
+from closecall._analysis.measure import measurement
+from closecall._program import chunks
+from closecall._program.capture.isolation import Call
+from closecall._program.capture.trace import record
+from closecall._program.execute import evaluate
+from closecall._program.lower import lower
 
 PROGRAMS = {
     "two long rows": (lambda x: x.exp() + 1, (2, 8192)),
@@ -28,15 +28,15 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_small_blocks_make_up_the_whole(name, monkeypatch):
-    monkeypatch.setattr(split, "_CHUNK_ELEMENTS", 2**10)
-    monkeypatch.setattr(split, "_MAX_CHUNK_ELEMENTS", 2**12)
+    monkeypatch.setattr(chunks, "_CHUNK_ELEMENTS", 2**10)
+    monkeypatch.setattr(chunks, "_MAX_CHUNK_ELEMENTS", 2**12)
     function, *shapes = PROGRAMS[name]
     tape = record(Call(function, tuple(map(torch.randn, shapes)), {}, 0), set())
     program = lower(tape.program, is_primitive)
     wholes = evaluate(program)
     joined = [torch.zeros_like(each) for each in wholes]
-    for chunk in split.chunks(program):
-        assert max(split.sizes(chunk.program)) <= 2**12
+    for chunk in chunks.chunks(program):
+        assert max(chunks.sizes(chunk.program)) <= 2**12
         for window, part in zip(chunk.take(joined), evaluate(chunk.program), strict=True):
             window += part
     torch.testing.assert_close(joined, wholes)
@@ -69,7 +69,7 @@ def test_an_excerpt_gives_the_verdict_of_the_whole(name, monkeypatch):
     x = torch.randn(1024, 1024)
     actual = FAULTS[name](x.sin())
     whole = judge(actual, torch.sin, x)
-    monkeypatch.setattr(examination, "_MAX_WHOLE", 2**18)
+    monkeypatch.setattr(measurement, "_MAX_WHOLE", 2**18)
     excerpt = judge(actual, torch.sin, x)
     assert whole.kind in ("bug", "precision-loss")
     assert (excerpt.kind, excerpt.cause, excerpt.where) == (whole.kind, whole.cause, whole.where)

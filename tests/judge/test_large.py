@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from closecall import judge
-from closecall._rounding import bottlenecks
+from closecall._analysis.measure import bottlenecks
 
 ROWS, WIDTH = 2048, 2304
 

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from closecall import Precision
-from closecall._rounding import stacked
-from closecall._rounding.envelope import Effort, envelopes
-from closecall._rounding.rules import is_primitive
-from closecall._tape.isolation import Call
-from closecall._tape.lower import lower
-from closecall._tape.record import record
-from closecall._tape.settings import replaying
+from closecall._analysis.error_model import stacked
+from closecall._analysis.error_model.estimate import Effort, envelopes
+from closecall._analysis.error_model.rules import is_primitive
+from closecall._program.capture.isolation import Call
+from closecall._program.capture.trace import record
+from closecall._program.lower import lower
+from closecall._program.settings import replaying
 
 PROGRAMS = {
     "norm": lambda x: F.layer_norm(x * 0.3, (8,)),

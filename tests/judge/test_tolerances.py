@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import closecall
-from closecall._formats import FLOAT16, FLOAT32
-from closecall._tolerances.forecast import Forecast
-from closecall._tolerances.odds import Odds
+from closecall._analysis.tolerance.distribution import Forecast
+from closecall._analysis.tolerance.probability import Odds
+from closecall._core.formats import FLOAT16, FLOAT32
 
 
 def split_product(a, b):

@@ -2,11 +2,11 @@ import random
 from dataclasses import replace
 
 from closecall import Tolerance, Verdict
-from closecall._report.baseline import against_baseline
-from closecall._report.entry import Entry
-from closecall._report.grouping import group
-from closecall._report.overrides import overrides
-from closecall._report.root_causes import with_root_causes
+from closecall._output.results.baseline import against_baseline
+from closecall._output.results.entry import Entry
+from closecall._output.results.grouping import group
+from closecall._output.results.overrides import overrides
+from closecall._output.results.root_causes import with_root_causes
 
 
 def entry(op, kind, primitives, suspects=None, sample="0", tolerance=None, **extras):

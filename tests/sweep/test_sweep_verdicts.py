@@ -7,14 +7,14 @@ import pytest
 import torch
 from sweep_tools import backend
 
-from closecall._report.results import parse_verdict
-from closecall._sweeping.entries import entry_of
-from closecall._sweeping.kernels import samples
-from closecall._sweeping.kernels.checking import Check
-from closecall._sweeping.kernels.device import UnderTest
-from closecall._sweeping.kernels.large import _BUILDERS
-from closecall._sweeping.kernels.loading import Loaded
-from closecall._sweeping.plan import SampleId, Target
+from closecall._output.results.results import parse_verdict
+from closecall._workflows.sweep.entries import entry_of
+from closecall._workflows.sweep.plan import SampleId, Target
+from closecall._workflows.sweep.worker import samples
+from closecall._workflows.sweep.worker.checking import Check
+from closecall._workflows.sweep.worker.device import UnderTest
+from closecall._workflows.sweep.worker.large import _BUILDERS
+from closecall._workflows.sweep.worker.loading import Loaded
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triage_tools import answers, command, failed, only, read, read_text, torch_message
 
-from closecall._logs import sieve, sources
-from closecall._report.digest import digest
-from closecall._report.markdown import as_markdown
-from closecall._report.terminal import as_table
+from closecall._output.results.digest import digest
+from closecall._output.results.markdown import as_markdown
+from closecall._output.results.terminal import as_table
+from closecall._triage import prefilter, sources
 
 FAILURE = failed("t.py::test_a", torch_message(3, 64, 0.5, 0.125)).encode()
 NOISE = random.Random(0).randbytes(5000)
@@ -86,7 +86,7 @@ def test_one_bad_member_does_not_hide_the_others():
 
 
 def test_limits_refuse_and_say_so(monkeypatch):
-    monkeypatch.setattr(sieve, "MAX_LINE", 1 << 20)
+    monkeypatch.setattr(prefilter, "MAX_LINE", 1 << 20)
     monkeypatch.setattr(sources, "ALWAYS_ALLOWED", 1 << 20)
     for content, cause in (
         (FAILURE + b"a" * (2 << 20), "has a line of more than"),

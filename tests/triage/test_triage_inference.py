@@ -5,10 +5,10 @@ import pytest
 import torch
 from triage_tools import failed, only, torch_message
 
-from closecall._logs.inference.bits import steps_of
-from closecall._logs.numbers import Printed
-from closecall._logs.traits import dtype_of, op_of
-from closecall._report.identity import Identity
+from closecall._output.results.identity import Identity
+from closecall._triage.infer.bits import steps_of
+from closecall._triage.numbers import Printed
+from closecall._triage.traits import dtype_of, op_of
 
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 

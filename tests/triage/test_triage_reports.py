@@ -8,14 +8,14 @@ import pytest
 from markdown_it import MarkdownIt
 from triage_tools import PLAIN_ENVIRONMENT, command, failed, read, read_text, torch_message
 
-from closecall._report.baseline import against_baseline
-from closecall._report.digest import digest
-from closecall._report.entry import Entry
-from closecall._report.grouping import group
-from closecall._report.markdown import as_markdown
-from closecall._report.outcome import Outcome
-from closecall._report.skip_lists import case_list
-from closecall._report.terminal import as_table
+from closecall._output.results.baseline import against_baseline
+from closecall._output.results.digest import digest
+from closecall._output.results.entry import Entry
+from closecall._output.results.grouping import group
+from closecall._output.results.markdown import as_markdown
+from closecall._output.results.outcome import Outcome
+from closecall._output.results.skip_lists import case_list
+from closecall._output.results.terminal import as_table
 from closecall._verdict import Tolerance, Verdict, Where
 
 NEAR = torch_message(3, 64, 2.0**-21, 2.384185791015625e-07, atol=0, rtol=0)
@@ -218,4 +218,4 @@ def test_triage_imports_neither_torch_nor_numpy(logs):
     arguments = [sys.executable, "-X", "importtime", "-m", "closecall", "triage", logs / "auto.log"]
     imported = subprocess.run(arguments, capture_output=True, text=True, check=False).stderr
     names = {line.rpartition("|")[2].strip() for line in imported.splitlines()}
-    assert names & {"closecall._logs.triage", "numpy", "torch"} == {"closecall._logs.triage"}
+    assert names & {"closecall._triage.triage", "numpy", "torch"} == {"closecall._triage.triage"}

@@ -13,7 +13,7 @@ import zipfile
 import pytest
 from triage_tools import answers, command, only, read, read_text, torch_message
 
-from closecall._logs import sieve, transcript
+from closecall._triage import prefilter, transcript
 
 
 def prefixed(prefix):
@@ -146,5 +146,5 @@ def test_lines_keep_their_numbers_however_the_text_arrives(size):
     lines[299] = "ValueError: here"
     text = "\n".join(lines)
     pieces = (text[start : start + size] for start in range(0, len(text), size))
-    sifted = list(sieve.sift(pieces, lambda: False))
+    sifted = list(prefilter.sift(pieces, lambda: False))
     assert sifted == list(enumerate(lines, 1))[199:302]

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from closecall._logs.triage import triage
-from closecall._report.outcome import Outcome
+from closecall._output.results.outcome import Outcome
+from closecall._triage.triage import triage
 
 # pytest prints differently under CI, with other plugins, and in a terminal of another width.
 PLAIN_ENVIRONMENT = {

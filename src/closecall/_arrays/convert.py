@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import InputError, describe
-from .._formats import Format, format_of
+from .._core.errors import InputError, describe
+from .._core.formats import Format, format_of
 
 Array = NDArray[Any]
 

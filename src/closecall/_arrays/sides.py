@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .._budget import require
-from .._formats import FLOAT32, Format, coarsest, format_of
-from .._progress import counted
+from .._core.budget import require
+from .._core.formats import FLOAT32, Format, coarsest, format_of
+from .._core.progress import counted
 from .convert import Array
 from .mapping import release, take
 

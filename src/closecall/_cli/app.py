@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from .._report.outcome import Outcome
+from .._output.results.outcome import Outcome
 from .options import HtmlOption, JsonOption, PrecisionOption
 from .streams import reserve_stdout, warn
 from .sweep import sweep

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from .._arrays.convert import Array
-from .._arrays.files import Saved, position
-from .._arrays.pairing import listing
-from .._errors import InputError
+from .._arrays.io.files import Saved, position
+from .._arrays.io.pairing import listing
+from .._core.errors import InputError
 from .tensors import as_tensor
 
 _PYTHON_SCALARS = (np.bool_, np.int64, np.float64, np.complex128)

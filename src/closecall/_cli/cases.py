@@ -5,26 +5,26 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._arrays.compare.agreement import agreement
+from .._arrays.compare.difference import Difference
 from .._arrays.convert import Array, widen
-from .._arrays.folders import natural
-from .._arrays.nesting import label
+from .._arrays.io.folders import natural
 from .._arrays.sides import Sides
-from .._cases.case import MANIFEST, Case
-from .._cases.reading import is_case, read_case
-from .._errors import InputError
-from .._formats import format_of
-from .._patterns.agreement import agreement
-from .._patterns.difference import Difference
+from .._core.errors import InputError
+from .._core.formats import format_of
+from .._core.progress import counted
+from .._core.tree import label
+from .._output.cases.case import MANIFEST, Case
+from .._output.cases.reading import is_case, read_case
+from .._output.results.entry import Entry
+from .._output.results.outcome import Outcome
 from .._precision import Precision
-from .._progress import counted
-from .._report.entry import Entry
-from .._report.outcome import Outcome
 from .compare import Options
 from .pages import open_page, save_page
 
 if TYPE_CHECKING:
-    from .._pages.fields import Field
-    from .._pages.page import Page
+    from .._output.html.fields import Field
+    from .._output.html.page import Page
 
 
 def run(outcome: Outcome, given: Path, options: Options) -> None:
@@ -91,7 +91,7 @@ def _telling_output(case: Case, observed: dict[str, Array], due: dict[str, Array
 
 
 def _field(case: Case, key: str, sides: Sides) -> "Field":
-    from .._pages.fields import of_arrays, of_difference
+    from .._output.html.fields import of_arrays, of_difference
 
     observed: Array = case.part("observed")[key]
     format = format_of(observed.dtype)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from .._cases import check_free
+from .._output.cases import check_free
+from .._output.results.outcome import Outcome
 from .._precision import parse
-from .._report.outcome import Outcome
 from . import references
 
 

@@ -5,22 +5,22 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._arrays.pairing import Pairing, listing, pair_arrays
-from .._arrays.raw import Raw, parse_dtype, parse_shape
+from .._arrays.compare.agreement import agreement
+from .._arrays.compare.pair import compare_arrays, verdict_of
+from .._arrays.io.pairing import Pairing, listing, pair_arrays
+from .._arrays.io.raw import Raw, parse_dtype, parse_shape
 from .._arrays.sides import Sides
-from .._errors import InputError
-from .._patterns.agreement import agreement
-from .._patterns.compare import compare_arrays, verdict_of
+from .._core.errors import InputError
+from .._core.progress import Progress, counted
+from .._output.results.entry import Entry
+from .._output.results.outcome import Outcome
 from .._precision import Precision, parse
-from .._progress import Progress, counted
-from .._report.entry import Entry
-from .._report.outcome import Outcome
 from .._verdict import Finding
 from . import dumps
 from .pages import open_page, save_page
 
 if TYPE_CHECKING:
-    from .._pages.page import Page
+    from .._output.html.page import Page
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class _Comparison:
     def _add(self, entry: Entry, sides: Sides | None) -> None:
         self.outcome.entries.append(replace(entry, extras={"agreement": None} | entry.extras))
         if self.page:
-            from .._pages.fields import of_arrays
+            from .._output.html.fields import of_arrays
 
             field = partial(of_arrays, sides, self.contract) if sides and sides.size else None
             self.page.offer(len(self.outcome.entries) - 1, entry, field)

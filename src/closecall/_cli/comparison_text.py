@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from .._report.entry import Entry
-from .._report.outcome import Outcome
-from .._report.writing import printable
-from .._wording import agreement as words
-from .._wording.report import headline
-from .._wording.topics import count
+from .._messages import agreement as words
+from .._messages.registry import count
+from .._messages.report import headline
+from .._output.results.entry import Entry
+from .._output.results.outcome import Outcome
+from .._output.results.writing import printable
 
 # About two screens. The JSON and the page list everything.
 _MAX_ROWS, _MAX_TOLD = 40, 3

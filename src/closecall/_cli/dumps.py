@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._arrays import files, folders
 from .._arrays.convert import Array, as_array, is_array_like
-from .._arrays.pairing import Dump, Key, Pairing, listing
-from .._arrays.raw import Raw, is_bits
-from .._errors import InputError
-from .._formats import format_of
-from .._importing import require_torch
-from .._report.outcome import Outcome
+from .._arrays.io import files, folders
+from .._arrays.io.pairing import Dump, Key, Pairing, listing
+from .._arrays.io.raw import Raw, is_bits
+from .._core.errors import InputError
+from .._core.formats import format_of
+from .._core.importing import require_torch
+from .._output.results.outcome import Outcome
 from .streams import warn
 
 

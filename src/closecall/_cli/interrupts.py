@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from .._progress import make_room
+from .._core.progress import make_room
 
 MESSAGE = "interrupted"
 _STATUS = 130  # what a shell gives for a command that Ctrl-C ended

@@ -5,19 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._errors import InputError
-from .._importing import require_torch
+from .._core.errors import InputError
+from .._core.importing import require_torch
+from .._output.results.entry import Entry
+from .._output.results.outcome import Outcome
 from .._precision import parse
-from .._report.entry import Entry
-from .._report.outcome import Outcome
 from .._verdict import Verdict
 from . import references
 from .checks import check_options
 from .pages import open_page, save_page
 
 if TYPE_CHECKING:
-    from .._judging.trial import Trial
-    from .._pages.fields import Field
+    from .._analysis.pipeline import Trial
+    from .._output.html.fields import Field
 
 
 def run(
@@ -55,9 +55,9 @@ def _judge_files(
     precision: str | None,
     folder: Path | None,
 ) -> "Trial | None":
-    from .._judging.judge import judge
-    from .._saving import judge_and_save
-    from .._tape.isolation import Call
+    from .._output.repro import judge_and_save
+    from .._program.capture.isolation import Call
+    from .._workflows.judge import judge
     from . import arguments, outputs, tensors
 
     given, reported = arguments.Arguments(), len(outcome.problems)
@@ -96,9 +96,9 @@ def _judge_files(
 
 def _field(trial: "Trial", verdict: Verdict) -> "Field":
     """Of the output that the verdict names, or else of the one nearest to failing."""
-    from .._arrays.nesting import label
-    from .._pages.fields import of_pieces
-    from .._tape.settings import replaying
+    from .._core.tree import label
+    from .._output.html.fields import of_pieces
+    from .._program.settings import replaying
 
     assert trial.examination is not None
     labels = [label(path) for path in trial.tape.paths]

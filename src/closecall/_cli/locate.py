@@ -4,11 +4,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .._errors import InputError
-from .._importing import require_torch
+from .._core.errors import InputError
+from .._core.importing import require_torch
+from .._output.results.entry import Entry
+from .._output.results.outcome import Outcome
 from .._precision import parse
-from .._report.entry import Entry
-from .._report.outcome import Outcome
 from . import references
 from .checks import check_options
 
@@ -29,7 +29,7 @@ class UnderTest(NamedTuple):
         return given[0]
 
     def load(self, imported: dict[Path, ModuleType]) -> Any:
-        from .._backends import backend_named
+        from .._workflows.backends import backend_named
 
         if self.actual is not None:
             return references.load(self.actual, "ACTUAL", imported)
@@ -63,8 +63,8 @@ def _locate(
     precision: str | None,
     folder: Path | None,
 ) -> None:
-    from .._locating.locate import locate
-    from .._tape.isolation import Call
+    from .._program.capture.isolation import Call
+    from .._workflows.locate.modules.search import locate
     from . import arguments, tensors
 
     given = arguments.Arguments()

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import nesting
-from .._arrays.files import Saved, position
-from .._errors import InputError
-from .._tape.program import substitute
-from .._tape.tensors import to_tensor
+from .._arrays.io.files import Saved, position
+from .._core import tree
+from .._core.errors import InputError
+from .._program.ir import substitute
+from .._program.tensors import to_tensor
 
-Result = dict[nesting.Path, Tensor]
+Result = dict[tree.Path, Tensor]
 
 # NumPy has no bfloat16 or float8, so they are often saved through a view as one of these.
 _RAW_BITS = (torch.int16, torch.uint16, torch.int8, torch.uint8)
@@ -36,8 +36,8 @@ class Output:
     @cached_property
     def tensors(self) -> Result:
         return {
-            at: to_tensor(leaf, f"{nesting.label(at)!r} in {self.path}" if at else str(self.path))
-            for at, leaf in nesting.flatten(self.content).items()
+            at: to_tensor(leaf, f"{tree.label(at)!r} in {self.path}" if at else str(self.path))
+            for at, leaf in tree.flatten(self.content).items()
         }
 
     @property
@@ -60,7 +60,7 @@ class Output:
         output = self
         if self._is_unordered and not named and len(self.tensors) == len(expected):
             output = replace(self, content=self._by_shape(expected))
-        with suppress(nesting.StructureMismatch):  # the judge reports that
+        with suppress(tree.StructureMismatch):  # the judge reports that
             output._refuse_raw_bits(expected)
         return output
 
@@ -78,7 +78,7 @@ class Output:
         )
 
     def _refuse_raw_bits(self, expected: Result) -> None:
-        paired = nesting.align(self.tensors, list(expected))
+        paired = tree.align(self.tensors, list(expected))
         for got, due in zip(paired, expected.values(), strict=True):
             if got.dtype in _RAW_BITS and due.is_floating_point() and due.itemsize == got.itemsize:
                 raise InputError(
@@ -100,7 +100,7 @@ def unpack(saved: Saved, path: Path) -> Output:
     if saved.format == "pt":
         return output
     # A mapped array is copied to become a tensor, and once is enough.
-    made = {id(leaf): output.tensors[at] for at, leaf in nesting.flatten(content).items()}
+    made = {id(leaf): output.tensors[at] for at, leaf in tree.flatten(content).items()}
     return replace(output, content=substitute(content, np.ndarray, lambda leaf: made[id(leaf)]))
 
 

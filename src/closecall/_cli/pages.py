@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._errors import InputError
-from .._progress import Progress
-from .._report.outcome import Outcome
-from .._report.writing import write_whole
+from .._core.errors import InputError
+from .._core.progress import Progress
+from .._output.results.outcome import Outcome
+from .._output.results.writing import write_whole
 
 if TYPE_CHECKING:
-    from .._pages.page import Page
+    from .._output.html.page import Page
 
 _HTML = (b"<!doctype html", b"<html")
 
@@ -26,7 +26,7 @@ def open_page(
             _check(path, inputs)
         except OSError as error:
             raise InputError(f"{path} cannot be written ({error.strerror})") from error
-        from .._pages.page import Page  # Jinja2 and Pillow take a tenth of a second to import
+        from .._output.html.page import Page  # Jinja2 and Pillow take a tenth of a second to import
 
         return Page(title, has_program)
     return None

@@ -5,8 +5,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._errors import InputError
-from .._importing import from_file
+from .._core.errors import InputError
+from .._core.importing import from_file
 
 
 def split(text: str, option: str = "--reference") -> tuple[Path, str]:

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from .._report.digest import digest
-from .._report.markdown import as_markdown
-from .._report.outcome import Outcome
-from .._report.overrides import override_list
-from .._report.skip_lists import case_list, deselect_list
-from .._report.terminal import as_table
-from .._report.writing import STDOUT, write_whole
-from .._wording.topics import count
+from .._messages.registry import count
+from .._output.results.digest import digest
+from .._output.results.markdown import as_markdown
+from .._output.results.outcome import Outcome
+from .._output.results.overrides import override_list
+from .._output.results.skip_lists import case_list, deselect_list
+from .._output.results.terminal import as_table
+from .._output.results.writing import STDOUT, write_whole
 
 # Each list's writer, and what it needs to know of a test.
 _LISTS = {"cases": (case_list, "class"), "deselect": (deselect_list, "file")}

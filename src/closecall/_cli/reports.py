@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._errors import InputError
-from .._logs.reading import read_result
-from .._report.baseline import CHANGE, against_baseline
-from .._report.outcome import Outcome
-from .._report.writing import STDOUT
+from .._core.errors import InputError
+from .._output.results.baseline import CHANGE, against_baseline
+from .._output.results.outcome import Outcome
+from .._output.results.writing import STDOUT
+from .._triage.reading import read_result
 from .streams import reserve_stdout, warn
 
 # Fills the outcome, and returns warnings; or None if a problem kept it from starting.

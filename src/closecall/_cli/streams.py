@@ -8,8 +8,8 @@ from io import StringIO
 
 import typer
 
-from .._progress import Progress, make_room
-from .._report.writing import printable
+from .._core.progress import Progress, make_room
+from .._output.results.writing import printable
 from .interrupts import MESSAGE, heard_reliably
 
 _STDOUT, _STDERR = 1, 2

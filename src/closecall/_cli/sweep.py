@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from .._sweeping.plan import DEFAULT_PRECISION
+from .._workflows.sweep.plan import DEFAULT_PRECISION
 from .options import (
     BaselineOption,
     CasesOption,

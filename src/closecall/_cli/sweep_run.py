@@ -5,18 +5,18 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._errors import InputError
+from .._core.errors import InputError
+from .._core.progress import Progress
+from .._output.results.grouping import group
+from .._output.results.outcome import Outcome
+from .._output.results.overrides import overrides
+from .._output.results.root_causes import with_root_causes
+from .._output.results.writing import STDOUT
 from .._precision import parse
-from .._progress import Progress
-from .._report.grouping import group
-from .._report.outcome import Outcome
-from .._report.overrides import overrides
-from .._report.root_causes import with_root_causes
-from .._report.writing import STDOUT
-from .._sweeping.cluster import connected
-from .._sweeping.journal import Journal
-from .._sweeping.plan import DEFAULT_PRECISION, Plan, SampleId, Shard, Target, dtype_named
-from .._sweeping.sweep import Sweep
+from .._workflows.sweep.cluster import connected
+from .._workflows.sweep.journal import Journal
+from .._workflows.sweep.plan import DEFAULT_PRECISION, Plan, SampleId, Shard, Target, dtype_named
+from .._workflows.sweep.sweep import Sweep
 from .reports import Reports
 from .streams import warn
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arrays import files
 from .._arrays.convert import Array
-from .._errors import InputError
-from .._progress import Progress
-from .._tape.tensors import to_tensor
+from .._arrays.io import files
+from .._core.errors import InputError
+from .._core.progress import Progress
+from .._program.tensors import to_tensor
 
 
 def load(path: Path) -> files.Saved:

@@ -2,10 +2,10 @@
 
 import sys
 
-from .._errors import InputError
-from .._logs.sources import STDIN
-from .._logs.triage import triage
-from .._report.outcome import Outcome
+from .._core.errors import InputError
+from .._output.results.outcome import Outcome
+from .._triage.sources import STDIN
+from .._triage.triage import triage
 from .reports import Reports
 
 

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._arrays.compare.measures import rms
 from .._arrays.convert import to_numpy, widen
-from .._formats import FLOAT64, coarsest, format_of
-from .._pairs.comparison import Comparison
-from .._patterns.measures import rms
+from .._core.formats import FLOAT64, coarsest, format_of
+from .._messages.plugin import audit_remark
+from .._output.results.entry import Entry
 from .._precision import Request
-from .._report.entry import Entry
-from .._rerun.listener import Check
 from .._verdict import Verdict
-from .._wording.reruns import audit_remark
+from .._workflows.pair.comparison import Comparison
+from .rerun.listener import Check
 
 if TYPE_CHECKING:
     from .first_run import Test

@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from .._rerun.blame import frames_of
+from .rerun.blame import frames_of
 
 # A frame with more arrays than this is no small test, and they would take long to add up.
 _MAX_ARRAYS = 32

@@ -7,17 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from .._arrays.convert import to_numpy, widen
-from .._errors import describe
-from .._logs.figures import figures_in
-from .._pairs.comparison import Comparison
-from .._pairs.rulings import with_note
-from .._report.entry import Entry
-from .._report.grouping import severity
-from .._rerun.blame import Place, Stack, is_upper_bound, line_behind
-from .._rerun.listener import Check, Listener
+from .._core.errors import describe
+from .._output.results.entry import Entry
+from .._output.results.grouping import severity
+from .._triage.figures import figures_in
 from .._verdict import Finding, Verdict
+from .._workflows.pair.comparison import Comparison
+from .._workflows.pair.rulings import with_note
 from .digests import change_in_one_side
 from .first_run import Failure
+from .rerun.blame import Place, Stack, is_upper_bound, line_behind
+from .rerun.listener import Check, Listener
 
 # The largest rounding error differs less than this between two seeds, or two orders of a sum.
 _SAME_SIZE = 4.0

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .._errors import describe
-from .._rerun import blame
+from .._core.errors import describe
 from . import generators
 from .digests import digests_of
+from .rerun import blame
 from .results import Results
 from .settings import Settings
 from .starts import Start, Starts

@@ -9,11 +9,11 @@ from xml.etree import ElementTree
 import pytest
 from _pytest.junitxml import bin_xml_escape, xml_key
 
-from .._report.entry import Entry
-from .._report.grouping import group
-from .._report.outcome import Outcome
-from .._report.writing import printable, write_whole
-from .._wording.reruns import short_report
+from .._messages.plugin import short_report
+from .._output.results.entry import Entry
+from .._output.results.grouping import group
+from .._output.results.outcome import Outcome
+from .._output.results.writing import printable, write_whole
 from . import summary
 from .first_run import KEY, OUTPUT
 from .results import Results

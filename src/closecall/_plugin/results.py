@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .._report.entry import Entry
+from .._output.results.entry import Entry
 
 
 @dataclass

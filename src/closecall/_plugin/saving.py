@@ -3,12 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-from .._budget import OverBudget
-from .._cases.placing import name_for
-from .._errors import InputError
-from .._rerun.listener import Check
+from .._core.budget import OverBudget
+from .._core.errors import InputError
+from .._messages import cases as words
+from .._output.cases.placing import name_for
 from .._verdict import Verdict
-from .._wording import cases as words
+from .rerun.listener import Check
 from .settings import Settings
 from .watchdog import Watchdog
 
@@ -19,7 +19,7 @@ def saved(
     """A verdict with no contract is about the second run itself, and not about its numbers."""
     if settings.save is None or verdict.precision is None:
         return verdict
-    from .._cases.writing import noting_the_place
+    from .._output.cases.writing import noting_the_place
 
     folder = settings.save / name_for(test)
     return noting_the_place(
@@ -30,7 +30,7 @@ def saved(
 def _save(
     folder: Path, verdict: Verdict, check: Check, test: str, settings: Settings, watchdog: Watchdog
 ) -> Path:
-    from .._pairs.cases import save_comparison
+    from .._workflows.pair.cases import save_comparison
 
     if check.comparison is None:
         raise InputError(words.NOT_TWO_ARRAYS)

@@ -13,15 +13,15 @@ import pytest
 from _pytest import assertion
 from _pytest.runner import runtestprotocol
 
-from .._budget import OverBudget
-from .._errors import describe
-from .._rerun.listener import Check, Listener
-from .._rerun.patching import patch
+from .._core.budget import OverBudget
+from .._core.errors import describe
 from .._verdict import Verdict
 from . import audit, failures, saving
 from .first_run import Failure, Test
 from .own_code import own_code_of
 from .progress import Progress
+from .rerun.listener import Check, Listener
+from .rerun.patching import patch
 from .results import Results
 from .settings import Settings
 from .starts import Starts

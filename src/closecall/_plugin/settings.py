@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from .._errors import InputError
+from .._core.errors import InputError
 from .._precision import Request, parse
 
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from .._report.entry import Entry
-from .._report.grouping import members_of, severity
-from .._report.outcome import Outcome
-from .._wording.topics import count, short_path
+from .._messages.registry import count, short_path
+from .._output.results.entry import Entry
+from .._output.results.grouping import members_of, severity
+from .._output.results.outcome import Outcome
 from .results import Results
 
 _MAX_TESTS = 25  # of one group, or of one finding of the audit; the JSON has them all

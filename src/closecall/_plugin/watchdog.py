@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 
-from .. import _budget
-from .._budget import OverBudget
+from .._core import budget
+from .._core.budget import OverBudget
 
 _POLL_SECONDS = 0.05  # at some GB/s, memory grows by about 0.1 GB between two looks
 # Work that passes no checkpoint for this long after its budget is spent gets interrupted, and
@@ -25,7 +25,7 @@ _NOTABLE_SHARE = 0.02
 
 
 def default_memory(processes: int) -> float:
-    free = _budget.free_memory()
+    free = budget.free_memory()
     return _FREE_SHARE * free / processes
 
 
@@ -47,8 +47,8 @@ class Watchdog:
                 previous = signal.signal(signal.SIGUSR2, lambda *_: self._guard(0))
                 stack.callback(signal.signal, signal.SIGUSR2, previous or signal.SIG_DFL)
             thread = threading.Thread(target=self._watch, args=(done, owner, wakes), daemon=True)
-            _budget.guards.append(self._guard)
-            stack.callback(_budget.guards.remove, self._guard)
+            budget.guards.append(self._guard)
+            stack.callback(budget.guards.remove, self._guard)
             thread.start()
             stack.callback(thread.join)
             stack.callback(done.set)

@@ -1,0 +1,125 @@
+"""Why an output failed. The stronger the kind of evidence, the earlier it is asked."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from enum import IntEnum, auto
+from functools import cache
+
+from ..._arrays.compare import location, values
+from ..._arrays.compare.cutoff import cutoff
+from ..._arrays.compare.difference import Difference
+from ..._core.formats import FLOAT32
+from ..._precision import Precision
+from ..._program.ir import Program
+from ..._verdict import Finding, Where
+from ..measure.measurement import Examination
+from . import legal_roundings, looser_contracts, overflow, ulp_level
+from .failure import Case
+from .hypotheses import constants, intermediates
+from .search import UNMISTAKABLE, Trials
+
+# The envelope is a model. An error this little beyond it, with no pattern, proves nothing.
+_MARGINAL = 1.25
+# Lost precision that is seen at all spoils more than one element in twenty.
+_CONFINED_SHARE = 0.05
+# A search for relations takes over 100 bytes an element. Misplaced values that are unrelated to
+# the right ones are off by 140%.
+_MAX_RELATED, _SCRAMBLED = 2**20, 0.3
+# A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
+_WRONG_STEPS = ("wrong_constant", "added_epsilon", "skipped_step", "stops_early", "swapped_values")
+
+
+class _Rank(IntEnum):
+    """Kinds of evidence, the strongest first. Within one, the order is that of the table."""
+
+    PLAIN = auto()  # to be seen in the values themselves
+    REPLAYED = auto()  # a concrete fault gives this very output
+    FITTED = auto()  # with a free number, or only in part
+    ALIKE = auto()  # it has the size and the shape of the error
+    SIZE_ALONE = auto()
+
+
+def diagnose(examination: Examination, index: int, difference: Difference) -> Finding:
+    place = location.locate(difference)
+    if difference.format is None:
+        found = values.gross(difference) or values.relation(difference) or place
+        return found or _unexplained(difference, "wrong_integers")
+    found = _explain(_case(examination, index, examination.terms.contract), difference, place)
+    if found is None and examination.tallies[index].excess < _MARGINAL:
+        return Finding("undecided", None, "marginal")
+    return found or _unexplained(difference, "unexplained")
+
+
+def fingerprint(sharper: Examination, contract: Precision) -> Finding | None:
+    """A fault that `contract` forbids and that gives the very output, although it is so small."""
+    case = _case(sharper, sharper.worst_output, contract)
+    match = Trials(case, UNMISTAKABLE).match()
+    return match if match and match.firm and not legal_roundings.gives_the_error(case) else None
+
+
+def _case(examination: Examination, index: int, contract: Precision) -> Case:
+    chunk, gauge = examination.worst[index]
+    return Case(
+        Program([chunk.program.outputs[index]]),
+        chunk.take(examination.actual)[index],
+        gauge,
+        replace(examination.terms, formats=[gauge.format], contract=contract),
+    )
+
+
+def _explain(case: Case, difference: Difference, place: Finding | None) -> Finding | None:
+    trials = cache(lambda: Trials(case))
+    # In 16 bits, narrow accumulators and small bugs also come to a few ulp, and are likelier.
+    is_half = difference.format is not None and difference.format.is_half
+    explanations: list[tuple[_Rank, Callable[[], Finding | None]]] = [
+        (_Rank.PLAIN, lambda: values.flushed(difference)),
+        (_Rank.PLAIN, lambda: overflow.out_of_range(case)),
+        (_Rank.PLAIN, lambda: values.gross(difference)),
+        (_Rank.PLAIN, lambda: cutoff(difference)),
+        (_Rank.PLAIN, lambda: ulp_level.truncated_store(case)),
+        (_Rank.REPLAYED, lambda: _unless_fitted(trials().match())),
+        (_Rank.FITTED, lambda: values.narrow_grid(difference)),
+        (_Rank.FITTED, lambda: looser_contracts.hardware_habit(case)),
+        (_Rank.FITTED, lambda: _plainer(case, trials().match(), _relation(difference, case))),
+        (_Rank.FITTED, lambda: trials().partial_match()),
+        (_Rank.ALIKE, lambda: trials().lookalike()),
+        (_Rank.SIZE_ALONE, lambda: looser_contracts.lower_precision(case)),
+        (_Rank.SIZE_ALONE if is_half else _Rank.FITTED, lambda: ulp_level.other_algebra(case)),
+        (_rank_of_place(place, difference), lambda: place),
+    ]
+    ranked = sorted(explanations, key=lambda entry: entry[0])
+    return next(filter(None, (explain() for _, explain in ranked)), None)
+
+
+def _rank_of_place(place: Finding | None, difference: Difference) -> _Rank:
+    if place is None or place.firm:
+        return _Rank.PLAIN
+    return _Rank.FITTED if difference.wrong_share < _CONFINED_SHARE else _Rank.ALIKE
+
+
+def _unless_fitted(match: Finding | None) -> Finding | None:
+    return None if match and match.topic in _WRONG_STEPS else match
+
+
+def _relation(difference: Difference, case: Case) -> Finding | None:
+    """Of a large output, evenly spaced elements will do, unless it could be a wrong layout."""
+    step = difference.actual.size // _MAX_RELATED | 1
+    if step > 1 and case.relative_error <= _SCRAMBLED:
+        whole = difference.actual, difference.expected, difference.sigma
+        actual, expected, sigma = (each.ravel()[::step] for each in whole)
+        difference = replace(difference, actual=actual, expected=expected, sigma=sigma)
+    return values.relation(difference)
+
+
+def _plainer(case: Case, step: Finding | None, relation: Finding | None) -> Finding | None:
+    """A factor on the whole output says most plainly what a factor on one step does."""
+    if relation is None or (step and step.facts.get("due") is not None and not relation.firm):
+        return step
+    if relation.cause == "scale" and constants.is_float32_rounding(case, relation.facts["factor"]):
+        return intermediates.finding([], FLOAT32, "factor")
+    return relation
+
+
+def _unexplained(difference: Difference, topic: str) -> Finding:
+    where = Where(ranges=location.extent(difference))
+    return Finding("bug", None, topic, firm=topic == "wrong_integers", where=where)

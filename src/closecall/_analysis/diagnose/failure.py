@@ -1,0 +1,207 @@
+"""One output that has failed, and the means to try a fault on its program."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.errors import CannotFollow
+from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ROUNDING_SIGMA, Format, format_of
+from ..._program.execute import Results, arguments, evaluate, run_exact, widen
+from ..._program.ir import Node, Program, Value
+from ..._verdict import Finding, Where
+from ..error_model.assignment import Storage
+from ..error_model.noise import finite, round_to, ulp
+from ..error_model.rules import rule_for
+from ..measure.bound import Gauge
+from ..measure.sampling import Terms
+
+# Gives a node's first result from its arguments, in place of the node's own op.
+Change = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tensor]
+
+# Exact values are kept for reuse while they take at most 2 GB.
+_MAX_KEPT_ELEMENTS = 2**28
+# A call into PyTorch takes about as long as this many elements do.
+ELEMENTS_PER_CALL = 10_000
+# Some seconds of replays in all; but never so few that a large model gets no diagnosis.
+_TOTAL_WORK, _MIN_REPLAYS = 3 * 10**9, 60
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A concrete fault, and what to say if it gives the observed output."""
+
+    finding: Finding
+    changes: Mapping[Node, Change]
+    # Its errors depend on the order of the work, so only their size and shape may match.
+    is_chaotic: bool = False
+    repeats_exactly: bool = False  # so a partial match is no match
+    # Deep in a model, rounding repeats itself only in part. This gives the n-th other outcome.
+    redraw: Callable[[int], Mapping[Node, Change]] | None = None
+    log_choices: float = 0.0  # of the number of guesses among which it was the best fit
+
+
+# Guesses at one fault, from the smallest to the largest.
+Series = list[Guess]
+
+
+class Case:
+    def __init__(self, program: Program, actual: Tensor, gauge: Gauge, terms: Terms) -> None:
+        self.program, self.actual, self.gauge, self.terms = program, actual, gauge, terms
+        self.storage = Storage(program, terms.contract)
+        self.z = gauge.z(gauge.error(actual)).flatten()
+        self.size = self.z.norm().item()
+        self._replay_work = program.work + ELEMENTS_PER_CALL * len(program.nodes)
+        self.work_left = max(_TOTAL_WORK, _MIN_REPLAYS * self._replay_work)
+        self.is_costly = self.work_left > _TOTAL_WORK  # too much so to try everything
+
+    @cached_property
+    def freedom(self) -> float:
+        """How many elements share the error (the participation ratio)."""
+        shares = (self.z.abs() / self.size).square()
+        return 1 / float(shares.square().sum())
+
+    @cached_property
+    def spacing(self) -> Tensor:
+        """The rounding of the output itself, in sigma."""
+        spacing = ulp(self.gauge.exact, self.gauge.format or FLOAT64) * ROUNDING_SIGMA
+        return self.gauge.z(spacing).flatten()
+
+    @cached_property
+    def exact_values(self) -> dict[Value, Tensor] | None:
+        computed = [value for node in self.program.nodes for value in node.results]
+        owners = [v for v in computed if v.node and v.node.name not in ("t", "transpose")]
+        if sum(value.size for value in (*owners, *self.program.leaves)) > _MAX_KEPT_ELEMENTS:
+            return None
+        values = {leaf: widen(leaf.data) for leaf in self.program.leaves if leaf.data is not None}
+        for node in self.program.nodes:
+            _keep(node, run_exact(node, *arguments(node, values.__getitem__)), values)
+        return values
+
+    def predict(self, changes: Mapping[Node, Change]) -> Tensor | None:
+        """The output with these changes, before its own rounding. None if it cannot be had."""
+
+        def changed(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
+            return [changes[node](node, args, kwargs)] if node in changes else None
+
+        try:
+            if self.exact_values is None:
+                self.work_left -= self._replay_work
+                return evaluate(self.program, changed)[0]
+            return self._downstream(changes, changed, dict(self.exact_values))
+        except CannotFollow:  # the change made an index or a matrix unusable
+            return None
+
+    def _downstream(self, changes: Any, changed: Any, values: dict[Value, Tensor]) -> Tensor:
+        stale: set[Value] = set()
+        for node in self.program.nodes:
+            if node in changes or not stale.isdisjoint(node.inputs):
+                call = arguments(node, values.__getitem__)
+                _keep(node, changed(node, *call) or run_exact(node, *call), values)
+                stale.update(node.results)
+                sizes = (value.size for value in (*node.inputs, *node.results))
+                self.work_left -= ELEMENTS_PER_CALL + sum(sizes)
+            for value in self.program.last_uses[node]:
+                del values[value]
+        return values[self.program.outputs[0]]
+
+    def in_sigma(self, output: Tensor) -> Tensor:
+        """The error of another output, as `z` is that of the one under test."""
+        return self.gauge.z(finite(output - self.gauge.exact)).flatten()
+
+    def stored(self, output: Tensor) -> Tensor:
+        return round_to(output, self.gauge.format or FLOAT64)
+
+    @cached_property
+    def changeable(self) -> list[Node]:
+        """The nodes with one float result."""
+        return [n for n in self.program.nodes if len(n.outputs) == 1 and n.results[0].is_float]
+
+    def nodes(self, *names: str) -> list[Node]:
+        """The changeable nodes with one of these names; with no names, all that round."""
+        single = self.changeable
+        if names:
+            return [node for node in single if node.name in names and node.results[0].size]
+        return [n for n in single if not rule_for(n).is_exact and n.name not in _NO_ARITHMETIC]
+
+    @cached_property
+    def arithmetic(self) -> Format:
+        """The widest format that the contract asks for anywhere."""
+        values = [node.results[0] for node in self.nodes()] or self.program.outputs
+        return FLOAT64 if FLOAT64 in map(self.storage.arithmetic, values) else FLOAT32
+
+    @cached_property
+    def narrower(self) -> list[Format]:
+        """The formats in which precision could have been lost, the finest first."""
+        halves = [FLOAT16, BFLOAT16]
+        return [FLOAT32, *halves] if self.arithmetic is FLOAT64 else halves
+
+    @cached_property
+    def formats_at_hand(self) -> set[Format]:
+        """Those that a kernel may fall into by a slip: the program's own, and C's `float`."""
+        values = (*self.program.leaves, *(v for node in self.program.nodes for v in node.results))
+        return {FLOAT32, *filter(None, (format_of(value.dtype) for value in values))}
+
+    @cached_property
+    def relative_error(self) -> float:
+        return self.relative_error_of(self.actual)
+
+    def relative_error_of(self, output: Tensor) -> float:
+        """In the plain norm. Infinite if either the error or the exact result is all zeros."""
+        error, norm = finite(self.gauge.error(output)).norm().item(), self.gauge.squared_norm
+        return error / math.sqrt(norm) if norm and error else math.inf
+
+
+_NO_ARITHMETIC = ("_to_copy", "closecall::allow")
+
+
+def _keep(node: Node, results: Results, values: dict[Value, Tensor]) -> None:
+    values.update((v, result) for v, result in zip(node.outputs, results, strict=False) if v)
+
+
+def unchanged(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    result: Tensor = run_exact(node, args, kwargs)[0]
+    return result
+
+
+def with_argument(
+    position: int, item: Any, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    return unchanged(node, (*args[:position], item, *args[position + 1 :]), kwargs)
+
+
+def kinds_of(nodes: list[Node]) -> list[list[Node]]:
+    """Nodes that one kernel may serve: the same step of an op anywhere, or on the same line."""
+    groups: dict[Any, list[Node]] = {}
+    for node in nodes:
+        groups.setdefault((node.name, node.source.op, node.source.part), []).append(node)
+    for node in nodes:
+        groups.setdefault((node.name, replace(node.source, module=None)), []).append(node)
+    return [list(group) for group in dict.fromkeys(map(tuple, groups.values()))]
+
+
+def sites(nodes: list[Node]) -> Iterator[list[Node]]:
+    """Each kind of node together, and then each node alone."""
+    kinds = kinds_of(nodes)
+    yield from kinds
+    yield from ([node] for node in nodes if [node] not in kinds)
+
+
+def place(nodes: list[Node]) -> Where:
+    """As much as the nodes have in common."""
+    sources = [node.source for node in nodes]
+
+    def common(*fields: str) -> dict[str, Any]:
+        seen = {tuple(getattr(source, field) for field in fields) for source in sources}
+        return dict(zip(fields, seen.pop(), strict=True)) if len(seen) == 1 else {}
+
+    return Where(**common("module"), **common("op"), **common("file", "line"))
+
+
+def torch_dtype(format: Format) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, format.name)
+    return dtype

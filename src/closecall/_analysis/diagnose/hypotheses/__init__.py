@@ -1,0 +1,1 @@
+"""Concrete faults to replay, one family a module."""

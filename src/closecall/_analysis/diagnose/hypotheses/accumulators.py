@@ -1,0 +1,143 @@
+"""Sums kept in a narrow format. They stagnate, so they are really simulated."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...._core.formats import FORMATS, Format
+from ...._program.ir import Node, argument
+from ...._verdict import Finding
+from ...error_model.rules.sums import as_rows
+from ..failure import ELEMENTS_PER_CALL, Case, Guess, kinds_of, place, torch_dtype, unchanged
+from .intermediates import narrow_result
+
+SIMULATED = ("sum", "cumsum", "mm", "bmm", "index_add", "scatter_add")
+# Vector units keep this many running sums side by side.
+_WIDTHS = (8, 1, 32, 4, 16)
+# Matrix units round their accumulator once for this many terms; a plain loop does so for each.
+_BLOCKS = (16, 1, 8, 32, 64)
+# A longer simulation would take seconds. The other widths and blocks remain.
+_MAX_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
+# Attention and its backward pass have up to this many kinds of sum. With more, some kind would
+# have the size of any error at all.
+_FEW_KINDS = 6
+# A running sum of fewer steps rounds much as stored terms and a stored total do.
+_MIN_TELLING_STEPS = 4
+# One of twenty guesses can match the errors of fewer sums than this by chance.
+_MIN_TELLING_SUMS = 8
+
+
+def long_guesses(case: Case) -> Iterator[Guess]:
+    """Those that a total which is merely stored in 16 bits does not rival."""
+    for guess in guesses(case, _MIN_TELLING_STEPS):
+        if max(node.results[0].size for node in guess.changes) < _MIN_TELLING_SUMS:
+            continue
+        store = partial(narrow_result, FORMATS[guess.finding.facts["format"]])
+        rival = case.predict(dict.fromkeys(guess.changes, store))
+        if rival is None or (case.z - case.in_sigma(case.stored(rival))).norm() > case.size / 2:
+            yield guess
+
+
+def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:
+    sums = case.nodes(*SIMULATED)
+    sums = [node for node in sums if not node.results[0].dtype.is_complex and _terms(node) > 2]
+    products = [node for node in sums if node.name in ("mm", "bmm")]
+    broad, kinds = [sums, products, [node for node in sums if node not in products]], kinds_of(sums)
+    groups = [*broad, *kinds]
+    formats = narrower_than_allowed(case)
+    for nodes in filter(None, dict.fromkeys(map(tuple, groups))):
+        for width, block in zip(_WIDTHS, _BLOCKS, strict=True):
+            steps = [_terms(node) // (block if node in products else width) for node in nodes]
+            roundings = sum(n * node.results[0].size for n, node in zip(steps, nodes, strict=True))
+            if max(steps) < min_steps or sum(steps) > _MAX_STEPS or roundings > _MAX_ROUNDINGS:
+                continue
+            for format in formats:
+                case.work_left -= roundings + ELEMENTS_PER_CALL * sum(steps)
+                change = partial(_simulate, torch_dtype(format), width, block)
+                is_one_of_few = list(nodes) in broad or len(kinds) <= _FEW_KINDS
+                size_tells = is_one_of_few and format in case.formats_at_hand
+                yield Guess(finding(list(nodes), format), dict.fromkeys(nodes, change), size_tells)
+
+
+def narrower_than_allowed(case: Case) -> list[Format]:
+    """The plausible ones first: sums that have stopped growing can match in either format."""
+    allowed = FORMATS.get(case.terms.contract.accumulator or "", case.arithmetic)
+    formats = [each for each in case.narrower if each.fraction_bits < allowed.fraction_bits]
+    return sorted(formats, key=lambda format: not is_plausible(case, format))
+
+
+def is_plausible(case: Case, format: Format) -> bool:
+    """A 16-bit kernel that keeps too narrow a sum keeps it in its own dtype, not in the other."""
+    return format in case.formats_at_hand or not any(f.is_half for f in case.formats_at_hand)
+
+
+def finding(nodes: list[Node], format: Format) -> Finding:
+    facts = {"place": "accumulator", "format": format.name}
+    return Finding("precision-loss", format.name, "narrow_accumulator", facts, where=place(nodes))
+
+
+def _terms(node: Node) -> int:
+    x, out = node.inputs[0], node.results[0]
+    if node.name in ("mm", "bmm"):
+        return x.shape[-1]
+    if node.name == "sum":
+        return x.size // out.size
+    terms = node.inputs[-1].shape
+    return terms[node.get("dim")] if terms else 1
+
+
+def _running(dtype: torch.dtype, terms: Iterable[Tensor]) -> Iterator[Tensor]:
+    total = torch.zeros((), dtype=dtype)
+    for term in terms:
+        total = (term + total).to(dtype)
+        yield total
+
+
+def _last(dtype: torch.dtype, terms: Iterable[Tensor]) -> Tensor:
+    for total in _running(dtype, terms):
+        last = total
+    return last.double()
+
+
+def _simulate(
+    dtype: torch.dtype, width: int, block: int, node: Node, args: Any, kwargs: Any
+) -> Tensor:
+    x, dim = args[0], argument(node.op, args, kwargs, "dim")
+    if node.name in ("mm", "bmm"):
+        pairs = zip(x.split(block, -1), args[1].split(block, -2), strict=True)
+        return _last(dtype, (left @ right for left, right in pairs))
+    if node.name == "sum":
+        rows = as_rows(x.double(), dim)
+        rows = F.pad(rows, (0, -rows.shape[-1] % width)).unflatten(-1, (-1, width))
+        return _last(dtype, rows.unbind(-2)).sum(-1).reshape(node.results[0].shape)
+    if node.name == "cumsum":
+        return torch.stack(list(_running(dtype, x.double().unbind(dim))), dim).double()
+    return _scatter(dtype, width, node, args, kwargs)
+
+
+def _scatter(dtype: torch.dtype, width: int, node: Node, args: Any, kwargs: Any) -> Tensor:
+    """In rounds: each target takes its first term, then its second, and so on."""
+    base, dim, index, source = args[:4]
+    if node.name == "scatter_add":
+        source = source[tuple(map(slice, index.shape))]
+    else:
+        index = index.reshape([-1 if d == dim % source.ndim else 1 for d in range(source.ndim)])
+    ordered, order = index.movedim(dim, -1).sort(stable=True)
+    ordered = ordered.contiguous()
+    ranks = torch.arange(ordered.shape[-1]) - torch.searchsorted(ordered, ordered)
+    turns = torch.empty_like(ranks).scatter_(-1, order, ranks).movedim(-1, dim) + 1
+    rounds = int(turns.max()) + 1
+    if rounds * base.numel() > _MAX_ROUNDINGS // 8:
+        return unchanged(node, args, kwargs)
+    length = base.shape[dim]
+    terms = base.new_zeros(rounds + -rounds % width, *base.shape).movedim(0, dim % base.ndim)
+    terms = terms.flatten(dim % base.ndim, dim % base.ndim + 1)
+    terms.narrow(dim, 0, length).copy_(base)
+    source = source * kwargs.get("alpha", 1)
+    terms.scatter_(dim, (turns * length + index).expand_as(source), source)
+    terms = terms.unflatten(dim, (-1, length)).movedim(dim % base.ndim, 0)
+    return _last(dtype, terms.split(width)).sum(0)

@@ -1,0 +1,134 @@
+"""One step with a wrong constant or a wrong factor, whose value is fitted to the error."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._core.formats import FLOAT32, FLOAT64
+from ...._program.ir import Node, Value
+from ...._verdict import Finding
+from ...error_model.noise import finite
+from ...error_model.rules import rule_for
+from ...error_model.scalars import scalar_positions
+from ..failure import Case, Change, Guess, place, sites, unchanged, with_argument
+from . import intermediates, slips
+
+# The probe must stand clear of float64 rounding, and stay where the response is linear.
+_SMALLEST_PROBE, _LARGEST_PROBE = 1e-7, 1e-2
+# A direction this close to the error's is worth following; a curved path needs a few steps.
+_PROMISING, _STEPS = 0.6, 5
+_SETTLED = 1e-3  # a report prints three digits of the factor's distance from 1
+# The steps that kernels guard with an epsilon, and the argument that gets it.
+_GUARDED = {"sqrt": 0, "rsqrt": 0, "log": 0, "reciprocal": 0, "div": 1}
+_LARGEST_EPSILON = 2 * slips.LARGEST_EPSILON  # a fit may overshoot
+
+
+def guesses(case: Case) -> Iterator[Guess]:
+    nodes = case.nodes()
+    with_constants = [node for node in nodes if _constant(node) is not None]
+    others = [node for node in nodes if node.name != "add" or _constant(node) is None]
+    probe = min(max(case.relative_error, _SMALLEST_PROBE), _LARGEST_PROBE)
+    for places, is_constant in (
+        (_sites_of_constants(with_constants), True),
+        (sites(others), False),
+    ):
+        for site in places:
+            changes = partial(_changes, site, partial(_scaled, is_constant))
+            is_epsilon = is_constant and site[0].name == "add"
+            start = 1 - (_LARGEST_PROBE if is_epsilon else probe)
+            if (factor := _fit(case, changes, start, is_epsilon)) is not None:
+                finding = _finding(case, site, is_constant, factor)
+                yield Guess(finding, changes(factor), repeats_exactly=True)
+
+
+def _sites_of_constants(nodes: list[Node]) -> Iterator[list[Node]]:
+    """One line may have several constants, of which a loop repeats each."""
+    yield from (known := list(sites(nodes)))
+    yield from (site for site in slips.with_one_constant(nodes) if site not in known)
+
+
+def added_epsilons(case: Case) -> Iterator[Guess]:
+    """Under a root, in a logarithm or in a divisor, where the reference has none."""
+    if (values := case.exact_values) is None:
+        return
+    guarded = [node for node in case.nodes(*_GUARDED) if _smallest_guarded(node, values) > 0]
+    for site in sites(guarded):
+        # In units of the smallest value, the response is linear up to about 1.
+        unit = min(_smallest_guarded(node, values) for node in site)
+        changes = partial(_changes, site, partial(_with_epsilon, unit))
+        factor = _fit(case, changes, 1 + _LARGEST_PROBE, is_epsilon=False)
+        if factor is not None and 0 < (used := (factor - 1) * unit) <= _LARGEST_EPSILON:
+            facts = {"step": site[0].name, "factor": factor, "used": used}
+            finding = Finding("bug", "offset", "added_epsilon", facts, where=place(site))
+            yield Guess(finding, changes(factor), repeats_exactly=True)
+
+
+def _smallest_guarded(node: Node, values: dict[Value, Tensor]) -> float:
+    guarded = node.args[_GUARDED[node.name]]
+    if not isinstance(guarded, Value) or not guarded.dtype.is_floating_point:
+        return 0.0
+    return float(values[guarded].min())
+
+
+def _with_epsilon(unit: float, factor: float, node: Node, args: Any, kwargs: Any) -> Tensor:
+    position = _GUARDED[node.name]
+    return with_argument(position, args[position] + (factor - 1) * unit, node, args, kwargs)
+
+
+def _constant(node: Node) -> float | None:
+    if rule_for(node).is_fallback or node.name == "pow" or scalar_positions(node) != [1]:
+        return None
+    return node.args[1] if node.args[1] and not isinstance(node.args[1], complex) else None
+
+
+def _scaled(is_constant: bool, factor: float, node: Node, args: Any, kwargs: Any) -> Tensor:
+    if is_constant:
+        return with_argument(1, args[1] * factor, node, args, kwargs)
+    return unchanged(node, args, kwargs) * factor
+
+
+def _changes(nodes: list[Node], change: Callable[..., Tensor], factor: float) -> dict[Node, Change]:
+    return dict.fromkeys(nodes, partial(change, factor))
+
+
+def _fit(
+    case: Case, changes: Callable[[float], dict[Node, Change]], factor: float, is_epsilon: bool
+) -> float | None:
+    """The secant method on the least-squares factor. None if this is not the place."""
+    if case.work_left <= 0:
+        return None
+    last, last_z = 1.0, torch.zeros_like(case.z)
+    for step in range(_STEPS):
+        output = case.predict(changes(factor))
+        if output is None:
+            return None
+        z = case.in_sigma(output)
+        direction = z - last_z
+        along = finite(torch.vdot(direction, case.z - z).real / direction.norm() ** 2).item()
+        left = (case.z - z - along * direction).norm().item() / case.size
+        if left**2 > 1 - _PROMISING**2:
+            return None
+        last, last_z, factor = factor, z, factor + along * (factor - last)
+        if is_epsilon and factor < 0 < last:
+            factor = 0.0  # an epsilon is more often missing than negative, and may be under a root
+        if step and abs(factor - last) <= _SETTLED * abs(factor - 1):
+            break
+    return factor
+
+
+def is_float32_rounding(case: Case, factor: complex) -> bool:
+    """No slip in a float64 formula comes this near to 1, and a rounded factor does."""
+    return case.arithmetic is FLOAT64 and abs(factor - 1) <= FLOAT32.eps
+
+
+def _finding(case: Case, nodes: list[Node], is_constant: bool, factor: float) -> Finding:
+    if is_float32_rounding(case, factor):
+        return intermediates.finding(nodes, FLOAT32, "constant")
+    node = nodes[0]
+    due = _constant(node) if is_constant else None
+    facts = {"step": node.name, "factor": factor, "due": due}
+    cause = "offset" if is_constant and node.name in ("add", "sub", "rsub") else "scale"
+    return Finding("bug", cause, "wrong_constant", facts, where=place(nodes))

@@ -1,0 +1,119 @@
+"""Steps and constants that pass through a narrower format."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._core.formats import FLOAT64, Format, coarsest, format_of
+from ...._program.ir import Node, substitute
+from ...._verdict import Finding
+from ...error_model.noise import round_to
+from ...error_model.rules import rule_for
+from ...error_model.scalars import rounded, scalar_positions
+from ..failure import Case, Guess, place, sites, unchanged
+
+
+def finding(nodes: list[Node], format: Format, what: str) -> Finding:
+    """`what` is "result", "inputs", "constant", "factor", "epilogue", "all" or "somewhere"."""
+    step = nodes[0].name if nodes and all(n.name == nodes[0].name for n in nodes) else None
+    facts = {"place": "intermediate", "format": format.name, "what": what, "step": step}
+    return Finding("precision-loss", format.name, "narrow_intermediate", facts, where=place(nodes))
+
+
+def broad_guesses(case: Case) -> Iterator[Guess]:
+    nodes = case.nodes()
+    with_constants = [n for n in nodes if scalar_positions(n) and not rule_for(n).is_fallback]
+    for format in case.narrower:
+        lossy = _lossy(case, nodes, format)
+        for what, chosen, change in (
+            ("constant", with_constants + case.nodes("exp"), _with_narrow_constants),
+            ("constant", with_constants, _with_narrow_complements),
+            ("epilogue", _after_last_sum(case, lossy), _all_narrow),
+            ("all", lossy, _all_narrow),
+        ):
+            if chosen and lossy:
+                changes = dict.fromkeys(chosen, partial(change, format))
+                yield Guess(
+                    finding(chosen, format, what), changes, repeats_exactly=what == "constant"
+                )
+
+
+def foreign_guesses(case: Case) -> Iterator[Guess]:
+    """In a format that is coarser than any in the program's own data."""
+    own = coarsest(FLOAT64, *(format_of(leaf.dtype) for leaf in case.program.leaves))
+    return site_guesses(case, own)
+
+
+def site_guesses(case: Case, own: Format = FLOAT64) -> Iterator[Guess]:
+    for nodes in sites(case.nodes()):
+        for format in (each for each in case.narrower if each.eps > own.eps):
+            if _lossy(case, nodes, format):
+                changes = dict.fromkeys(nodes, partial(narrow_result, format))
+                yield Guess(finding(nodes, format, "result"), changes)
+                for index in _given_inputs(nodes):
+                    changes = dict.fromkeys(nodes, partial(_narrow_input, format, index))
+                    yield Guess(finding(nodes, format, "inputs"), changes)
+
+
+def _lossy(case: Case, nodes: list[Node], format: Format) -> list[Node]:
+    def allowed(node: Node) -> Format:
+        return case.storage.inside(node.results[0])
+
+    return [node for node in nodes if format.fraction_bits < allowed(node).fraction_bits]
+
+
+def _given_inputs(nodes: list[Node]) -> list[int]:
+    """The positions of float arguments that no earlier step of the program has rounded."""
+    first = nodes[0]
+    positions = [i for i, item in enumerate(first.args) if any(item is v for v in first.inputs)]
+    floats = (index for index in positions if first.args[index].is_float)
+    return [i for i in floats if not first.args[i].node or rule_for(first.args[i].node).is_exact]
+
+
+def _after_last_sum(case: Case, nodes: list[Node]) -> list[Node]:
+    sums = case.nodes("sum", "mm", "bmm")
+    return [node for node in nodes if sums and node.serial > sums[-1].serial]
+
+
+def _round(format: Format, x: Any) -> Any:
+    is_float = isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+    return round_to(x, format) if is_float else x
+
+
+def narrow_result(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    return round_to(unchanged(node, args, kwargs), format)
+
+
+def _narrow_input(format: Format, index: int, node: Node, args: Any, kwargs: Any) -> Tensor:
+    args = tuple(_round(format, x) if i == index else x for i, x in enumerate(args))
+    return unchanged(node, args, kwargs)
+
+
+def _constants(format: Format, node: Node, args: Any) -> tuple[Any, ...]:
+    positions = [] if rule_for(node).is_fallback else scalar_positions(node)
+    # A count that is off by one is far likelier than a count that was rounded.
+    positions = [i for i in positions if args[i].real % 1 or args[i].imag]
+    return tuple(rounded(x, format) if i in positions else x for i, x in enumerate(args))
+
+
+def _all_narrow(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    if format.name == "float32":  # 16-bit kernels hold their constants in float32
+        args = _constants(format, node, args)
+    return narrow_result(format, node, substitute(args, Tensor, partial(_round, format)), kwargs)
+
+
+def _with_narrow_constants(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    if node.name == "exp":  # through exp2, with log2(e) as a constant
+        return torch.exp(args[0] * (rounded(math.log2(math.e), format) * math.log(2)))
+    return unchanged(node, _constants(format, node, args), kwargs)
+
+
+def _with_narrow_complements(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    """As in a moving average: the kernel rounds beta, and works out 1 - beta from that."""
+    if node.name == "mul" and isinstance(args[1], float) and 0 < args[1] < 0.5:
+        return unchanged(node, (args[0], 1 - rounded(1 - args[1], format)), kwargs)
+    return _with_narrow_constants(format, node, args, kwargs)

@@ -1,0 +1,78 @@
+"""Roundings that a correct kernel may do, and that can lean one way just as a fault does."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ..._core.formats import Format
+from ..._program.ir import Node, substitute
+from ..error_model.noise import round_to
+from ..error_model.rules import rule_for
+from ..error_model.rules.matmul import operand_format
+from ..error_model.scalars import rounded, scalar_positions
+from .failure import Case, Change, kinds_of, unchanged
+from .hypotheses import plain_loops
+from .search import MAX_LEFT
+
+
+def whole_kernels(case: Case) -> Iterator[Mapping[Node, Change]]:
+    """Common kernels, whose rounding a replay repeats closely."""
+    products = case.nodes("mm", "bmm")
+    cuts = {node: operand_format(node, case.terms.contract, case.arithmetic) for node in products}
+    if any(cuts.values()):
+        for truncated in (False, True):
+            yield {node: partial(_cut, cut, truncated) for node, cut in cuts.items() if cut}
+    if loops := plain_loops.changes(case):
+        yield loops
+
+
+def roundings(case: Case) -> Iterator[Mapping[Node, Change]]:
+    """Each kind of step alone, and then all together."""
+    formats = {node: case.storage.inside(node.results[0]) for node in case.nodes()}
+    narrow = [node for node, format in formats.items() if format.is_half]
+    with_constants = [n for n in formats if scalar_positions(n) and not rule_for(n).is_fallback]
+    divisions = [node for node in with_constants if _divides_by_constant(node)]
+    for nodes, change in (
+        (with_constants, _rounded_constants),
+        (divisions, _rounded_reciprocal),
+        (narrow, _rounded_step),
+    ):
+        for group in filter(None, dict.fromkeys(map(tuple, [*kinds_of(nodes), nodes]))):
+            yield {node: partial(change, formats[node]) for node in group}
+
+
+def gives_the_error(case: Case) -> bool:
+    """A few rounded statistics move whole rows, and some fault among a hundred then fits too."""
+    outputs = (case.predict(changes) for changes in roundings(case))
+    errors = (case.in_sigma(case.stored(output)) for output in outputs if output is not None)
+    return any((case.z - error).norm() < MAX_LEFT * case.size for error in errors)
+
+
+def _divides_by_constant(node: Node) -> bool:
+    return node.name == "div" and scalar_positions(node) == [1] and node.args[1] != 0
+
+
+def _rounded_constants(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    positions = scalar_positions(node)
+    args = tuple(rounded(x, format) if i in positions else x for i, x in enumerate(args))
+    return unchanged(node, args, kwargs)
+
+
+def _rounded_reciprocal(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    product: Tensor = args[0] * rounded(1 / args[1], format)
+    return product
+
+
+def _rounded_step(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    """Its inputs too, since a stored variance absorbs an epsilon that is under half its ulp."""
+
+    def store(x: Tensor) -> Tensor:
+        return round_to(x, format) if x.is_floating_point() else x
+
+    return store(unchanged(node, substitute(args, Tensor, store), kwargs))
+
+
+def _cut(format: Format, truncated: bool, node: Node, args: Any, kwargs: Any) -> Tensor:
+    return unchanged(node, tuple(round_to(x, format, truncated) for x in args), kwargs)

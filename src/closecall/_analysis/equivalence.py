@@ -1,0 +1,135 @@
+"""Do two programs compute the same thing? If not, where do they part?"""
+
+import bisect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of
+from .._program.chunks import chunks
+from .._program.execute import Override, Results, evaluate, run_exact, widen
+from .._program.ir import Node, Program, Source, Value
+from .._program.queries import is_inexact
+from .error_model.noise import Lane, finite
+from .error_model.rules import rule_for
+from .error_model.scalars import scalar_positions
+
+# Constants are typed with as many digits as their dtype shows, give or take the last.
+_CONSTANT_EPS = 4
+# One draw of the constants' errors may cancel in part, and the exact replay rounds too.
+_MARGIN = 8
+# Following every step of both programs takes as long as a replay that is not chunked.
+_MAX_FOLLOWED_WORK = 2**29
+# Two steps count as equal if their sums agree this much more closely than the results do.
+_CLOSER, _SUM_RANGE = 1e-3, (1e-13, 1e-7)
+# A value that is that close moves by this much of a radian on the wave; a wrong one, anywhere.
+_PHASE = 0.01
+
+
+def exact_result(program: Program, override: Override | None = None) -> Tensor:
+    parts = [evaluate(chunk.program, override)[0].flatten() for chunk in chunks(program)]
+    return torch.cat(parts).reshape(program.outputs[0].shape)
+
+
+def leeway(program: Program, exact: Tensor, own: list[Value], constants: Format) -> float:
+    """How far the exact result moves if constants, and `own` tables, were rounded otherwise."""
+    if not program.outputs[0].is_float:
+        return 0.0
+    lane = Lane(0)
+    share = _CONSTANT_EPS * constants.eps
+
+    def nudge(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
+        inexact = [i for i in scalar_positions(node) if is_inexact(args[i])]
+        if not inexact or not node.results[0].is_float or rule_for(node).is_fallback:
+            return None
+        factor = 1 + share * lane.factor(node.serial)
+        return run_exact(
+            node, tuple(x * factor if i in inexact else x for i, x in enumerate(args)), kwargs
+        )
+
+    given = {}
+    for leaf in (each for each in own if each.is_float and each.data is not None):
+        data = widen(leaf.data)  # type: ignore[arg-type]
+        eps = coarsest(FLOAT64, format_of(leaf.dtype)).eps
+        given[leaf] = data + lane.scatter(finite(data.abs()) * eps, data, 0)
+    return _MARGIN * float(finite(evaluate(program, nudge, given)[0] - exact).norm())
+
+
+def typed_digits(working: Format) -> Format:
+    """The format whose rounding a constant typed into such a program may carry."""
+    return FLOAT64 if working is FLOAT64 else FLOAT32
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """What a step's result keeps in any layout."""
+
+    squares: float
+    # Of a wave that is fine enough to tell apart even values whose sums are fixed, as a softmax's.
+    waves: float
+    size: int
+
+
+def parting(first: Program, second: Program, gap: float) -> list[Source | None]:
+    """In each, the step after the last one that they agree on. `gap` is relative."""
+    if first.work + second.work > _MAX_FOLLOWED_WORK:
+        return [None, None]
+    closeness = min(max(_CLOSER * gap, _SUM_RANGE[0]), _SUM_RANGE[1])
+    sums = [_sums(first, closeness), _sums(second, closeness)]
+    return [
+        _first_apart(program, _matched(own, others, closeness))
+        for program, own, others in zip((first, second), sums, sums[::-1], strict=True)
+    ]
+
+
+def _sums(program: Program, closeness: float) -> dict[Value, _Sums]:
+    found = {}
+
+    def note(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+        results = run_exact(node, args, kwargs)
+        for value, result in zip(node.outputs, results, strict=False):
+            if value is not None and value.size:
+                sizes = finite((result * 1.0).abs())
+                squares = float(sizes.square().sum())
+                wavelength = math.sqrt(squares / value.size) * closeness / _PHASE or 1.0
+                found[value] = _Sums(squares, float((sizes / wavelength).sin_().sum()), value.size)
+        return results
+
+    evaluate(program, note)
+    return found
+
+
+def _matched(own: dict[Value, _Sums], others: dict[Value, _Sums], closeness: float) -> set[Value]:
+    ordered = sorted(others.values(), key=lambda each: each.squares)
+    squares = [each.squares for each in ordered]
+
+    def has_twin(sums: _Sums) -> bool:
+        low, high = (bisect.bisect(squares, sums.squares * (1 + s * closeness)) for s in (-1, 1))
+        reach = 4 * _PHASE * sums.size**0.5  # four sigma of a sum of that many such moves
+        return any(
+            each.size == sums.size and abs(each.waves - sums.waves) <= reach
+            for each in ordered[low:high]
+        )
+
+    return {value for value, sums in own.items() if has_twin(sums)}
+
+
+def _first_apart(program: Program, matched: set[Value]) -> Source | None:
+    agreed = matched - set(program.outputs)
+    for node in reversed(program.nodes):  # another route to an agreed value is no parting
+        if not agreed.isdisjoint(node.results):
+            agreed.update(node.inputs)
+    depth = {leaf: 0 for leaf in program.leaves if leaf.role == "input"}
+    apart = []
+    for node in program.nodes:
+        depths = [depth[value] for value in node.inputs if value in depth]
+        if not depths:
+            continue
+        depth |= dict.fromkeys(node.results, max(depths) + (not rule_for(node).is_exact))
+        known = [depth[v] for v in node.inputs if v in depth and (v in agreed or v.node is None)]
+        if agreed.isdisjoint(node.results) and len(known) == len(depths) and node.source.file:
+            apart.append((max(known), -node.serial, node.source))
+    return max(apart, key=lambda each: each[:2])[2] if apart else None

@@ -1,0 +1,117 @@
+"""In which format a contract lets each value of a program be kept."""
+
+from ..._core.formats import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FORMATS,
+    Format,
+    coarsest,
+    finest,
+    format_of,
+)
+from ..._precision import Precision
+from ..._program.ir import Node, Program, Value
+from .rules import rule_for
+
+_CASTS = ("_to_copy", "copy")
+
+
+class Storage:
+    """Formats follow from the dtypes of the arguments and outputs, not from upcasts between.
+
+    Values that descend from no narrow argument, such as positions and tables, keep their dtype.
+    """
+
+    def __init__(self, program: Program, contract: Precision) -> None:
+        self.program, self.contract = program, contract
+        self.rules = {node: rule_for(node) for node in program.nodes}
+        self._stored: dict[Value, Format] = {}
+        self._inherited: dict[Value, Format] = {}
+        self._operand: dict[Value, Format] = {}
+        self._final: dict[Value, Format | None] = {}
+        self._inherit(program)
+        self._find_final_values(program)
+
+    def stored(self, value: Value) -> Format:
+        """The coarsest format in which a float value may be written."""
+        if value not in self._stored:
+            self._stored[value] = self._coarsest_allowed(value)
+        return self._stored[value]
+
+    def _coarsest_allowed(self, value: Value) -> Format:
+        own = format_of(value.dtype) or FLOAT64
+        node, allowed = value.node, self.contract.intermediates
+        if node is None or (node.name == "_to_copy" and node.source.op in _CASTS):
+            return own
+        if allowed == "wide" or own.is_float8:
+            return finest(FLOAT32, coarsest(own, self._inherited.get(value)))
+        if value in self._final:
+            return coarsest(own, FORMATS.get(allowed))
+        return coarsest(own, self._inherited.get(value), FORMATS.get(allowed))
+
+    def inside(self, value: Value) -> Format:
+        """The same for the steps inside the op that gives `value`."""
+        if self.contract.intermediates == "wide":
+            return self.arithmetic(value)
+        return coarsest(self.stored(value), self._inherited.get(value))
+
+    def arithmetic(self, value: Value) -> Format:
+        """The format of the registers in which `value` is worked out."""
+        return finest(FLOAT32, coarsest(self.stored(value), self._inherited.get(value)))
+
+    def operand(self, value: Value) -> Format:
+        """The coarsest format in which a matrix unit may be given `value`."""
+        return coarsest(self.stored(value), self._operand.get(value))
+
+    def is_rounded_by_output(self, value: Value) -> bool:
+        """Whether its only rounding is the output's own, which the envelope adds exactly."""
+        final = self._final.get(value)
+        return final is not None and final == self.stored(value)
+
+    def is_from_data(self, value: Value) -> bool:
+        return value in self._inherited
+
+    def _inherit(self, program: Program) -> None:
+        outputs = [format_of(value.dtype) for value in program.outputs]
+        half = next((each for each in outputs if each and each.is_half), None)
+        has_arguments = program.has("input")
+        for leaf in program.leaves:
+            own = format_of(leaf.dtype)
+            if own and (leaf.role == "input" or not has_arguments):
+                self._operand[leaf] = own
+                if own.is_float8:  # no kernel keeps its steps in 8 bits
+                    own = half or (BFLOAT16 if any(f and f.is_float8 for f in outputs) else FLOAT32)
+                self._inherited[leaf] = FLOAT64 if FLOAT64 in outputs else own
+        for node in program.nodes:
+            self._pass_on(node)
+
+    def _pass_on(self, node: Node) -> None:
+        floats = [value for value in node.results if value.is_float]
+        if formats := [self._inherited[v] for v in node.inputs if v in self._inherited]:
+            self._inherited.update(dict.fromkeys(floats, coarsest(*formats)))
+        if node.inputs and (self.rules[node].is_exact or node.name == "_to_copy"):
+            x = node.inputs[0]
+            if given := self._operand.get(x) or format_of(x.dtype):
+                self._operand.update(dict.fromkeys(floats, given))
+        elif node.name == "closecall::quantise":
+            self._operand[floats[0]] = format_of(floats[0].dtype) or FLOAT64
+
+    def _find_final_values(self, program: Program) -> None:
+        """Those that are only moved and cast on their way out."""
+        outputs = set(program.outputs)
+        for node in reversed(program.nodes):
+            for value in node.results:
+                users = program.consumers.get(value, [])
+                onward = [result for user in users for result in user.results]
+                if all(map(self._only_moves, users)) and all(
+                    each in self._final for each in onward
+                ):
+                    ends = [self._final[each] for each in onward]
+                    ends += [format_of(value.dtype)] * (value in outputs)
+                    self._final[value] = ends[0] if len(set(ends)) == 1 else None
+
+    def _only_moves(self, node: Node) -> bool:
+        rule = self.rules[node]
+        moves = (rule.is_exact and not rule.jumps) or node.name == "_to_copy"
+        return moves and all(value.is_float for value in node.results)

@@ -1,0 +1,88 @@
+"""The size of a rounding error, and its sign in each lane."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.formats import FLOAT64, ROUNDING_SIGMA, Format
+
+_EXPONENT_BITS = 0x7FF0_0000_0000_0000
+_MASK = 2**64 - 1
+# An ulp is eps |x| at the foot of a binade and half that at its top. This is the RMS share.
+MEAN_ULP = math.sqrt(3 / (8 * math.log(2)))
+
+
+class Lane(NamedTuple):
+    """One draw of all the rounding errors in a program."""
+
+    seed: int
+    gain: float = 1.0  # above 1 in a scout, which looks for the jumps that are within reach
+
+    def salt(self, site: int) -> int:
+        """An odd int64 for this lane at one source of error (SplitMix64's output function)."""
+        x = (self.seed * 0x9E37_79B9_7F4A_7C15 + site * 0xD1B5_4A32_D192_ED03 + 1) & _MASK
+        x = ((x ^ (x >> 30)) * 0xBF58_476D_1CE4_E5B9) & _MASK
+        x = ((x ^ (x >> 27)) * 0x94D0_49BB_1331_11EB) & _MASK
+        return ((x ^ (x >> 31)) | 1) - 2**63
+
+    def factor(self, site: int) -> float:
+        """The multiple of an error that has one sign for a whole tensor."""
+        return math.copysign(self.gain, self.salt(site))
+
+    def scatter(self, sigma: Tensor, exact: Tensor, site: int) -> Tensor:
+        return scatter(sigma, exact, self.salt(site), self.salt(~site))
+
+
+def scatter(sigma: Tensor, exact: Tensor, factor: int | Tensor, offset: int | Tensor) -> Tensor:
+    """Uniform noise with RMS `sigma`, by a hash of each value: equal values round alike."""
+    if exact.is_complex():
+        parts = torch.view_as_real(exact).contiguous()
+        return torch.view_as_complex(scatter(sigma.unsqueeze(-1), parts, factor, offset))
+    hashed = (exact.view(torch.int64) * factor).add_(offset)
+    return hashed.double().mul_(2.0**-64 / ROUNDING_SIGMA).mul_(sigma)
+
+
+def magnitude(x: Tensor) -> Tensor:
+    """Something with the size of `x`: the modulus if complex, or else `x` with its sign."""
+    return x.abs() if x.is_complex() else x
+
+
+def binade(x: Tensor) -> Tensor:
+    """The largest power of two that is not above each magnitude."""
+    return (magnitude(x).view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+
+
+def ulp(x: Tensor, format: Format) -> Tensor:
+    return binade(x).clamp_(format.tiny, format.largest).mul_(format.eps)
+
+
+def unit(format: Format) -> float:
+    """The unit roundoff, as the lanes use it.
+
+    It is doubled for float64: the exact replay then rounds too, and anything under half an ulp
+    would vanish when a lane adds it.
+    """
+    return format.eps if format is FLOAT64 else format.unit
+
+
+def rounding(x: Tensor, format: Format, ulps: float = ROUNDING_SIGMA) -> Tensor:
+    """The RMS error of `ulps` in each element. Zeros, and what rounds to zero, lose no more."""
+    sigma = binade(x).clamp_(format.tiny, format.largest).mul_(2 * unit(format) * ulps)
+    return torch.minimum(sigma, x.abs(), out=sigma)
+
+
+def round_to(x: Tensor, format: Format, toward_zero: bool = False) -> Tensor:
+    """Really round to a format's grid, with no overflow."""
+    if x.is_complex():
+        return torch.view_as_complex(round_to(torch.view_as_real(x), format, toward_zero))
+    if format is FLOAT64:
+        return x
+    spacing = binade(x).clamp_(format.tiny, 2.0**1023).mul_(format.eps)
+    steps = x / spacing
+    return (steps.trunc_() if toward_zero else steps.round_()).mul_(spacing)
+
+
+def finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(0.0, 0.0, 0.0)

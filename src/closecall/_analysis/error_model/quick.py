@@ -1,0 +1,174 @@
+"""A replay that is several times cheaper, for a first look at a large program.
+
+Independent errors are not drawn at each op. Their variance is carried through sums and
+products, and drawn only where it meets another kind of op. What reaches the output that way
+is known exactly for each element, so that one lane is enough for the rest. Where there is a lane
+already and the output is out of reach, carrying would gain nothing, and each error is drawn.
+
+It leaves out what only unusual data has: subnormals, and equal values that round alike. A
+result that needs those fails here, and gets the thorough replay.
+"""
+
+import math
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.formats import FLOAT64, ROUNDING_SIGMA, format_of
+from ..._program.execute import VIEWS, Results, arguments, run
+from ..._program.ir import Node, Program, Value
+from .noise import MEAN_ULP
+from .replay import Replay, Track
+from .rules import Error, Rule
+
+_RESHAPES = ("reshape", "t", "transpose", "permute", "unsqueeze", "squeeze", "sum")
+_UNIT_GAIN = ("add", "sub", "rsub", "neg", "_to_copy", "clone", "detach", "alias")
+# Noise is read from a table, at one of many offsets, while that takes at most 32 MB.
+_MAX_TABLE, _OFFSETS = 2**22 - 1, 2**16 + 1
+
+
+@cache
+def _unit_noise(bits: int) -> Tensor:
+    draws = torch.empty(2**bits + _OFFSETS, dtype=torch.float64, device="cpu")
+    reach = 0.5 / ROUNDING_SIGMA
+    return draws.uniform_(-reach, reach, generator=torch.Generator().manual_seed(0))
+
+
+def suits(program: Program) -> bool:
+    """Squares of float64 errors may underflow, and complex errors have two parts."""
+    results = (value for node in program.nodes for value in node.results)
+    return not any(v.dtype.is_complex or format_of(v.dtype) is FLOAT64 for v in results)
+
+
+class QuickReplay(Replay):
+    thorough = False
+
+    def _advance(self, node: Node) -> None:
+        self._carried: Tensor | None = None
+        for position, value in enumerate(node.inputs):
+            track = self._track(value)
+            variance, track.variance = track.variance, None
+            if variance is not None and self._carries(node, position):
+                moved = self._carry(node, position, variance)
+                self._carried = moved if self._carried is None else moved.add_(self._carried)
+            elif variance is not None:
+                self._add(track, Error(variance.nan_to_num_(0.0, 0.0).sqrt_()))
+        super()._advance(node)
+
+    def _carries(self, node: Node, position: int) -> bool:
+        value, result = node.inputs[position], node.results[0]
+        is_shared = len(self.program.consumers[value]) > 1 or value in self.program.outputs
+        if is_shared or not result.is_float:
+            return False
+        if node.name in _RESHAPES:
+            return True
+        is_first = node.args[0] is value and node.name in ("div", "closecall::allow")
+        is_linear = is_first or node.name in ("mul", "exp") or node.name in _UNIT_GAIN
+        return is_linear and value.shape == result.shape and not node.get("rounding_mode")
+
+    def _carry(self, node: Node, position: int, variance: Tensor) -> Tensor:
+        if node.name in _RESHAPES:
+            moved: Tensor = run(node, (variance, *node.args[1:]), node.kwargs)[0]
+            return moved
+        if node.name not in ("mul", "div"):
+            return variance
+        args, _ = arguments(node, lambda value: self._track(value).exact)
+        other = args[node.args[0] is node.inputs[position]]
+        square = other * other if not isinstance(other, Tensor) else other.double().square()
+        return variance.mul_(square) if node.name == "mul" else variance.div_(square)
+
+    def _round(self, value: Value, error: Error, from_counts: bool) -> None:
+        track = self._live[value]
+        track.variance, y = self._carried, track.exact
+        if track.variance is not None and value.node is not None and value.node.name == "exp":
+            track.variance.mul_(y).mul_(y)  # its slope is its result
+        if from_counts or not self._is_plain(value):
+            super()._round(value, error, from_counts)
+            return
+        relative = error.relative**2
+        if self._is_stored(value):
+            relative += (self.storage.stored(value).eps * MEAN_ULP * ROUNDING_SIGMA) ** 2
+        sources = (y, relative), (error.scattered, 1.0)
+        terms = [(size, factor) for size, factor in sources if size is not None and factor]
+        if terms and self._gains_nothing_by_waiting(value):
+            self._draw(value, terms)
+        else:
+            for size, factor in terms:
+                if track.variance is None:
+                    track.variance = torch.addcmul(y.new_zeros(()), size, size, value=factor)
+                else:
+                    track.variance.addcmul_(size, size, value=factor)
+        self._add(track, Error(shared=error.shared, walk=error.walk, shrink=error.shrink))
+
+    def _draw(self, value: Value, terms: list[tuple[Tensor, float]]) -> None:
+        """Each term has the variance factor * size^2."""
+        track = self._live[value]
+        assert value.node is not None
+        lane = track.lane(0)
+        may_be_a_view = value.node.name in VIEWS or self.storage.rules[value.node].is_fallback
+        is_borrowed = may_be_a_view or lane is track.exact
+        for size, factor in terms:
+            noise, out = self._noise(lane, 0, next(self._sites)), None if is_borrowed else lane
+            lane = torch.addcmul(lane, size, noise, value=math.sqrt(factor), out=out)
+            is_borrowed = False
+        track.lanes = [lane]
+
+    def _gains_nothing_by_waiting(self, value: Value) -> bool:
+        track = self._live[value]
+        if track.lanes is None or len(self.lanes) > 1 or value in self._carried_to_an_output:
+            return False
+        # Noise in proportion to a mask's -inf would make it NaN.
+        return value.size <= _MAX_TABLE and math.isfinite(track.exact.sum())
+
+    @cached_property
+    def _carried_to_an_output(self) -> set[Value]:
+        found = set(self.program.outputs)
+        for node in reversed(self.program.nodes):
+            if node.results[0] in found:
+                found.update(v for at, v in enumerate(node.inputs) if self._carries(node, at))
+        return found
+
+    def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
+        if track.exact.numel() > _MAX_TABLE:
+            return super()._shaken(track, index, sigma, site)
+        return torch.addcmul(track.lane(index), sigma, self._noise(track.exact, index, site))
+
+    def _noise(self, like: Tensor, index: int, site: int) -> Tensor:
+        count, start = like.numel(), self.lanes[index].salt(site) % _OFFSETS
+        return _unit_noise(count.bit_length())[start : start + count].view(like.shape)
+
+    def _is_plain(self, value: Value) -> bool:
+        """Whether it is the rounded result of arithmetic on data, and no cast or table."""
+        assert value.node is not None
+        rounds_nothing = self.storage.rules[value.node].is_exact
+        return (
+            not rounds_nothing
+            and value.node.name != "_to_copy"
+            and self.storage.is_from_data(value)
+        )
+
+    def _run_in_lane(
+        self, node: Node, rule: Rule, args: Any, kwargs: Any, exact: Results, salt: int
+    ) -> Results:
+        """A lane's product is the exact one plus a change, for which float32 will do."""
+        if node.name not in ("mm", "bmm") or not node.results[0].is_float or rule.is_fallback:
+            return super()._run_in_lane(node, rule, args, kwargs, exact, salt)
+        (a, b), (exact_a, exact_b) = args, (self._live[each].exact for each in node.inputs)
+        changes = []
+        if a is not exact_a:
+            changes.append((a - exact_a).float() @ self._in_float32(node.inputs[1]))
+        if b is not exact_b:
+            changes.append(self._in_float32(node.inputs[0]) @ (b - exact_b).float())
+        return [sum(changes[1:], changes[0]).double().add_(exact[0])] if changes else exact
+
+    def _in_float32(self, value: Value) -> Tensor:
+        """Weights are at hand in their own dtype, which saves a copy."""
+        if value.node is not None and value.node.name == "t":
+            data = value.node.inputs[0].data
+            data = None if data is None else data.t()
+        else:
+            data = value.data
+        usable = data is not None and data.is_cpu and not data.is_neg()
+        return (data if usable and data is not None else self._live[value].exact).float()

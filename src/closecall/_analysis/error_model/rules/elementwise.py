@@ -1,0 +1,127 @@
+"""Arithmetic and elementary functions."""
+
+import torch
+from torch import Tensor
+
+from ...._core.formats import FLOAT32
+from ..noise import MEAN_ULP, finite, magnitude, rounding, unit
+from .registry import Error, Rule, Step, add_rule, model_of
+
+# CUDA's library is within 2 ulp and OpenCL's within 3 to 5; RMS errors are well under half that.
+LIBRARY_ULPS = 1.25
+# A reciprocal and a product, or a hardware quotient within 2 ulp.
+_QUOTIENT_ULPS = 0.7
+# exp(x) as exp2(x * log2(e)) rounds the constant and the product: 0.45u |x| each, at most.
+_ARGUMENT_ERROR = 0.6
+# The usual polynomials for erf have an absolute error of 1.5e-7 (Abramowitz and Stegun 7.1.26),
+# which is 2.5u, and as much again from evaluating them.
+_ERF_FLOOR = 2.5
+# The worst float32 errors in ulp of CUDA's fast math, OpenCL's relaxed mode and JAX on TPUs.
+_FAST_ULPS = {
+    **dict.fromkeys(("exp", "exp2", "expm1", "pow"), 116),
+    **dict.fromkeys(("log", "log2", "log10", "log1p"), 4030),
+    **dict.fromkeys(("div", "reciprocal"), 198),
+    **{"tanh": 8192, "erf": 16, "erfc": 145},
+}
+# Near their zeros these bounds are absolute.
+_FAST_FLOORS = {"sin": 2**-11, "cos": 2**-11, "log": 2**-21, "log2": 2**-21, "log10": 2**-21}
+# A smooth error that swings up to a bound is within three sigma of this share of it.
+_SIGMA_OF_BOUND = 1 / 3
+
+add_rule(Rule(), "rsub _to_copy arange")
+
+
+def _inexact_inputs(step: Step) -> dict[int, Tensor]:
+    floats = {i: x for i, x in enumerate(step.inputs) if x.is_floating_point() or x.is_complex()}
+    return {index: rounding(x, step.arithmetic) for index, x in floats.items()}
+
+
+@model_of("mul")
+def product(step: Step) -> Error:
+    """Each part of a complex product takes two more roundings."""
+    if not step.result.is_complex():
+        return Error()
+    return Error(rounding(step.result, step.arithmetic, _QUOTIENT_ULPS))
+
+
+@model_of("div reciprocal sqrt")
+def quotient(step: Step) -> Error:
+    return _library(step, LIBRARY_ULPS if step.result.is_complex() else _QUOTIENT_ULPS)
+
+
+def _library(step: Step, ulps: float) -> Error:
+    y, name, format = step.result, step.node.name, step.arithmetic
+    if step.contract.math_library == "fast" and format is FLOAT32:
+        sigma = rounding(y, FLOAT32, max(ulps, _FAST_ULPS.get(name, 0) * _SIGMA_OF_BOUND))
+        return Error(sigma + _FAST_FLOORS.get(name, 0) * _SIGMA_OF_BOUND)
+    if step.thorough:
+        return Error(rounding(y, format, ulps))
+    return Error(relative=ulps * MEAN_ULP * format.eps)
+
+
+@model_of("""
+    rsqrt exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh
+    atanh hypot erfinv polar
+""")
+def elementary(step: Step) -> Error:
+    y, error = step.result, _library(step, LIBRARY_ULPS)
+    if error.scattered is None:
+        return error
+    # Libraries may give zero for a subnormal result.
+    sigma = torch.where(y.abs() < step.arithmetic.tiny, y.abs(), error.scattered)
+    if y.is_complex():  # put together from several real functions
+        return Error(2 * sigma, inputs=_inexact_inputs(step))
+    return Error(sigma)
+
+
+@model_of("atan2 angle", jumps=True)
+def angle(step: Step) -> Error:
+    return elementary(step)
+
+
+def _through_exp(step: Step, exponent: Tensor) -> Error:
+    error = elementary(step)
+    amplified = (magnitude(exponent) * magnitude(step.result)).nan_to_num_(0.0, 0.0, 0.0)
+    amplified.mul_(_ARGUMENT_ERROR * unit(step.arithmetic))
+    error.scattered = amplified if error.scattered is None else error.scattered.hypot(amplified)
+    return error
+
+
+@model_of("exp")
+def exponential(step: Step) -> Error:
+    return _through_exp(step, step.inputs[0])
+
+
+@model_of("pow")
+def power(step: Step) -> Error:
+    exponent = step.get("exponent")
+    if isinstance(exponent, int | float) and exponent in (0, 1, 2):
+        return product(step)
+    if isinstance(exponent, int | float) and exponent in (-2, -1, -0.5, 0.5, 3):
+        return elementary(step)
+    return _through_exp(step, step.result.abs().log())
+
+
+@model_of("erf")
+def erf(step: Step) -> Error:
+    floor = torch.tensor(_ERF_FLOOR * unit(step.arithmetic)).expand(step.result.shape)
+    sigma = _library(step, LIBRARY_ULPS).scattered
+    return Error(floor if sigma is None else sigma.maximum(floor))
+
+
+@model_of("erfc")
+def erfc(step: Step) -> Error:
+    return _through_exp(step, step.inputs[0].clamp_min(0) ** 2 + 2)
+
+
+@model_of("fmod remainder", jumps=True)
+def remainder(step: Step) -> Error:
+    """As x - y * floor(x / y), whose product is rounded at the size of x."""
+    x = torch.as_tensor(step.args[0], dtype=torch.float64).expand_as(step.result)
+    return Error(rounding(x, step.arithmetic))
+
+
+@model_of("closecall::allow")
+def allowance(step: Step) -> Error:
+    size = finite(step.inputs[1].abs()) * (step.get("roundings") * unit(step.accumulator))
+    return Error(size.expand_as(step.result))

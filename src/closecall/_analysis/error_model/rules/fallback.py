@@ -1,0 +1,72 @@
+"""Any other op, as a backward-stable algorithm: nearly right for nearly the given inputs."""
+
+import math
+
+from torch import Tensor
+
+from ...._program.schemas import is_pointwise
+from ..noise import finite, rounding, unit
+from .elementwise import LIBRARY_ULPS
+from .matmul import operand_format
+from .registry import Error, Rule, Step
+
+# These mix all the entries of a matrix, so each is only good relative to the matrix's norm.
+_LINEAR_ALGEBRA = ("linalg", "cholesky", "triangular_solve", "lu_", "geqrf", "ormqr")
+# These iterate: two or three sweeps a value, each with rotations from both sides.
+_ITERATIVE, _SWEEPS = ("svd", "eig", "pinv", "lstsq"), 6
+# Special functions take a few elementary ones: CUDA lists 4 to 11 ulp as their worst errors.
+_SPECIAL_ULPS = 2 * LIBRARY_ULPS
+# The RMS error of n roundings at the size of the result is about 0.4 sqrt(n) u.
+_PER_ROOT_STEP = 0.4
+# An input that is shifted and scaled before use takes about four roundings of 0.29 ulp.
+_MIXING_ULPS = 0.6
+
+
+def _rms(x: Tensor, dims: int) -> Tensor:
+    squares = finite(x.abs()).square()
+    return (squares.mean(tuple(range(-min(dims, x.ndim), 0)), True) if x.ndim else squares).sqrt()
+
+
+def _backward_error(x: Tensor, step: Step) -> Tensor:
+    if is_pointwise(step.node.op):  # worked out in registers, after reducing its argument
+        sigma = rounding(x, step.arithmetic, _SPECIAL_ULPS)
+    else:  # each input meets others of a typical size, as a coordinate meets its offset
+        sigma = rounding(x.abs().hypot(_rms(x, x.ndim)), step.inside, _MIXING_ULPS)
+    # Whole numbers are often counts, labels or orders, which no kernel rounds.
+    return sigma * (x != x.real.round())
+
+
+def backward_stable(step: Step) -> Error:
+    y = step.result
+    floats = {i: x for i, x in enumerate(step.inputs) if x.is_floating_point() or x.is_complex()}
+    floats = {index: x for index, x in floats.items() if x.numel()}
+    inputs = {index: _backward_error(x, step) for index, x in floats.items()}
+    if not (y.is_floating_point() or y.is_complex()):
+        return Error(inputs=inputs)
+    if is_pointwise(step.node.op):
+        return Error(rounding(y, step.arithmetic, _SPECIAL_ULPS), inputs=inputs)
+    is_linear_algebra = any(word in step.node.name for word in _LINEAR_ALGEBRA)
+    steps = max((_steps(x, y) for x in floats.values()), default=1)
+    steps *= _SWEEPS if any(word in step.node.name for word in _ITERATIVE) else 1
+    if is_resampling := "upsample" in step.node.name:
+        # A coordinate is off in proportion to its size, not its root; and it is rounded thrice.
+        steps = 3 * steps**2
+    growth = (1 + _PER_ROOT_STEP * math.sqrt(steps)) * unit(step.accumulator)
+    if is_linear_algebra:
+        cut = operand_format(step.node, step.contract, step.arithmetic)
+        inputs = {
+            index: (_rms(x, 2) * growth).expand_as(x).hypot(rounding(x, cut or step.inside))
+            for index, x in floats.items()
+        }
+    spread = _rms(y, 2 if is_linear_algebra else y.ndim)
+    if is_resampling:  # that error moves the result by the difference of two neighbours
+        spread = spread.maximum(math.sqrt(2) * _rms(step.inputs[0], step.inputs[0].ndim))
+    return Error(finite(y.abs()).hypot(spread) * growth, inputs=inputs)
+
+
+def _steps(x: Tensor, y: Tensor) -> float:
+    """How many roundings may reach one result: a pass along a dimension, or all its share."""
+    return max(x.numel() / y.numel(), *x.shape[-2:], 1)
+
+
+FALLBACK = Rule(backward_stable, jumps=True, is_fallback=True)

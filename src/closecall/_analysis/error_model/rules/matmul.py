@@ -1,0 +1,140 @@
+"""Matrix products. Convolutions and attention are lowered to these."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ...._core.formats import FLOAT32, Format, operand_cut
+from ...._precision import Precision
+from ...._program.decompositions.matmul import STEP_ERROR
+from ...._program.ir import Node, Value
+from ..noise import finite, magnitude, round_to, rounding, unit
+from .folding import folded_operand
+from .registry import Error, Step, model_of
+from .sums import BIAS_SHARE, MIN_BIASED_TERMS, any_order, drift, from_partials, interleaved
+
+# Truncation takes half an ulp from each operand, on average 0.36 eps of it, and both shrink.
+_TRUNCATION_SHRINK = 0.72
+# A sum rounded toward zero once per block of 16 loses about 0.4u a block; older units have
+# blocks of 4 or 8, which is within the limit on a shared error.
+_TOWARD_ZERO_PER_TERM = 0.4 / 16
+# Ada and Hopper add float8 products with 13 fraction bits (microsoft/MMA-Sim).
+_FLOAT8_ACCUMULATOR_UNIT = 2.0**-14
+# Split-K kernels add up to about this many partial sums, and give each at least 32 terms.
+_MAX_SPLITS, _MIN_SPLIT_TERMS = 8, 32
+# Partial sums are sampled at this many points, and the drift in this many rows and columns.
+_CHECKPOINTS, _SAMPLED_LINES = 6, 4
+# Evenly spaced points would all meet a wave at its zeros. Multiples of this keep step with none.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def is_convolution(node: Node) -> bool:
+    return "conv" in node.source.op
+
+
+def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Format | None:
+    """The format to which the contract lets this product cut its operands."""
+    name = contract.conv_operands if is_convolution(node) else contract.matmul_operands
+    return operand_cut(name, arithmetic)
+
+
+@model_of("mm bmm")
+def matrix_product(step: Step) -> Error:
+    error = _as_written(step)
+    for index, sigma in folded_operand(step).items():
+        error.inputs[index] = sigma.hypot(error.inputs[index]) if index in error.inputs else sigma
+    return error
+
+
+def _as_written(step: Step) -> Error:
+    (a, b), y = step.inputs, step.result
+    depth = a.shape[-1] * (2 if y.is_complex() else 1)
+    cut = operand_format(step.node, step.contract, step.arithmetic)
+    is_plain = not cut and step.contract.accumulator_rounding == "nearest"
+    if not step.thorough and is_plain and not _is_vector_product(y):
+        return _as_noisy_operand(a, depth, step.accumulator)
+    squares = magnitude(a).square() @ magnitude(b).square()
+    partials = any_order(depth, squares, magnitude(y))
+    error = Error()
+    if step.thorough and depth >= MIN_BIASED_TERMS:
+        for operands in _likely_orders(step.node, a, b):
+            partials = partials.maximum(_real_partials(*operands))
+        partials = partials.maximum(
+            interleaved(a.shape[-1], lambda some: a[..., some] @ b[..., some, :])
+        )
+        if bias := _relative_drift(a, b, step.accumulator) * BIAS_SHARE:
+            error.shared = finite(y) * bias
+    error.scattered = from_partials(partials, step.accumulator)
+    if _is_vector_product(y) and step.inside.is_half and depth > 1:
+        error.scattered = error.scattered.hypot(from_partials(squares.clone(), step.inside))
+    if cut and cut.fraction_bits < step.operands.fraction_bits:
+        error.inputs = {index: rounding(x, cut) for index, x in enumerate(step.inputs)}
+        if step.thorough:  # what is already on the grid loses nothing
+            inexact = (i for i, x in enumerate(step.inputs) if not round_to(x, cut).equal(x))
+            error.inputs = {index: error.inputs[index] for index in inexact}
+        error.shrink += _TRUNCATION_SHRINK * cut.eps * BIAS_SHARE
+    on_matrix_unit = cut is not None or step.operands.fraction_bits < FLOAT32.fraction_bits
+    if step.contract.accumulator_rounding == "toward-zero" and on_matrix_unit:
+        unit = _FLOAT8_ACCUMULATOR_UNIT if step.operands.is_float8 else FLOAT32.unit
+        loss = unit * (_TOWARD_ZERO_PER_TERM * depth + 1)
+        error.shrink += loss
+        error.scattered = error.scattered.hypot(finite(squares.sqrt()) * loss)
+    splits = min(_MAX_SPLITS, depth // _MIN_SPLIT_TERMS)
+    if step.contract.narrow_partial_sums and step.operands.is_half and splits > 1:
+        stored = from_partials(any_order(splits, squares, magnitude(y)), step.operands)
+        error.scattered = error.scattered.hypot(stored)
+    return error
+
+
+def _is_vector_product(y: Tensor) -> bool:
+    """No matrix unit serves these, so they are often a stored product and then a sum."""
+    return 1 in y.shape[-2:]
+
+
+def _as_noisy_operand(a: Tensor, depth: int, format: Format) -> Error:
+    """The variance of `any_order` without a second product: noise on `a` gives the squares."""
+    step = STEP_ERROR * unit(format)
+    operand = a * (step * math.sqrt(depth / 2))  # its sign is drawn later
+    return Error(inputs={0: operand}, relative=step * math.sqrt(depth / 3))
+
+
+def _likely_orders(node: Node, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """A convolution may also go tap by tap, as channels-last kernels do.
+
+    An edge filter then adds the bright side of every channel before any of the dark side.
+    """
+    yield a, b
+    if is_convolution(node) and (outer := _outer_length(node.inputs[0])):
+        order = torch.arange(a.shape[-1]).view(outer, -1).T.flatten()
+        yield a.index_select(-1, order), b.index_select(-2, order)
+
+
+def _outer_length(rows: Value) -> int | None:
+    """If the last dimension was flattened from several, the length of the first of those."""
+    depth = rows.shape[-1]
+    while rows.shape[-1] == depth and rows.node and rows.node.name in ("reshape", "clone"):
+        rows = rows.node.inputs[0]
+    starts = (at for at in reversed(range(len(rows.shape))) if math.prod(rows.shape[at:]) == depth)
+    return next((rows.shape[at] for at in starts if rows.shape[at] < depth), None)
+
+
+def _real_partials(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of the squared partial sums in the given order, in which they may be large."""
+    depth = a.shape[-1]
+    ends = sorted(round(depth * (turn * _GOLDEN_RATIO % 1)) for turn in range(1, _CHECKPOINTS + 1))
+    running = squares = torch.zeros(())
+    for start, end in pairwise([0, *ends]):
+        running = running + a[..., start:end] @ b[..., start:end, :]
+        squares = squares + magnitude(running).square()
+    return squares * (depth / _CHECKPOINTS)
+
+
+def _relative_drift(a: Tensor, b: Tensor, format: Format) -> float:
+    if a.ndim == 3:
+        a, b = a[len(a) // 2], b[len(b) // 2]
+    rows, columns = (x[:: -(-len(x) // _SAMPLED_LINES)] for x in (a, b.T))
+    terms = finite(rows[:, None] * columns).flatten(0, 1)
+    return finite(drift(terms, format) / terms.abs().sum(-1)).max().item()

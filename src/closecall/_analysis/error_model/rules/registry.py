@@ -1,0 +1,76 @@
+"""What a rule is, and the table of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from ...._core.formats import FORMATS, Format, coarsest
+from ...._precision import Precision
+from ...._program.ir import Node, Program, argument
+
+
+@dataclass(frozen=True)
+class Step:
+    """One op in the exact replay."""
+
+    node: Node
+    program: Program
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Tensor]
+    result: Tensor
+    contract: Precision
+    arithmetic: Format  # of the registers
+    inside: Format  # in which the op's own steps may be stored
+    operands: Format  # in which its inputs may reach a matrix unit
+    thorough: bool  # whether to look for the errors that only structured data has
+
+    def get(self, name: str) -> Any:
+        return argument(self.node.op, self.args, self.kwargs, name)
+
+    @property
+    def accumulator(self) -> Format:
+        return coarsest(self.arithmetic, FORMATS.get(self.contract.accumulator or ""))
+
+
+@dataclass
+class Error:
+    """RMS errors of one result, beyond the rounding of its store."""
+
+    scattered: Tensor | None = None  # with a sign of its own in each element
+    shared: Tensor | None = None  # with one sign for the whole tensor
+    walk: tuple[Tensor, int] | None = None  # steps that add up along a dimension
+    inputs: dict[int, Tensor] = field(default_factory=dict)  # as if these inputs were off
+    relative: float = 0.0  # scattered, as a share of each element
+    shrink: float = 0.0  # a share of each element, with one sign for the whole program
+
+
+Model = Callable[[Step], Error]
+
+
+@dataclass(frozen=True)
+class Rule:
+    model: Model | None = None
+    is_exact: bool = False  # it moves or picks values, and rounds nothing
+    jumps: bool = False  # a small change in its input can make a large one in its result
+    flattens: bool = False  # on one side of a corner, an input's noise does not reach the result
+    # When any of several equal values may be picked: only if rounding made them equal, or always.
+    ties: Literal["rounded", "always"] | None = None
+    is_fallback: bool = False
+
+
+RULES: dict[str, Rule] = {}
+
+
+def add_rule(rule: Rule, names: str) -> None:
+    RULES.update(dict.fromkeys(names.split(), rule))
+
+
+def model_of(names: str, jumps: bool = False) -> Callable[[Model], Model]:
+    def register(model: Model) -> Model:
+        add_rule(Rule(model, jumps=jumps), names)
+        return model
+
+    return register

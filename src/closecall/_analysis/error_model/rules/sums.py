@@ -1,0 +1,164 @@
+"""Sums in any order, and their relatives."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._core.formats import Format
+from ...._program.decompositions.matmul import STEP_ERROR
+from ...._program.ir import Value
+from ..noise import finite, rounding, ulp, unit
+from .registry import Error, Step, model_of
+
+# A bias is worked out for the worst order, so the lanes need only half of it as their sigma.
+BIAS_SHARE = 0.5
+# Shorter sums cannot drift further than their scatter.
+MIN_BIASED_TERMS = 16
+# A running sum spends 15/16 of its steps in its top four binades.
+BINADES = 4
+# A bias counts only beyond this many standard deviations of what chance would give.
+CHANCE = 4
+# A loop keeps this many running sums side by side: from one SSE register to four of AVX-512.
+_MIN_WAYS, _MAX_WAYS = 4, 64
+_SCALINGS = ("mul", "div", "neg", "masked_fill", "reshape", "squeeze", "detach", "clone")
+
+
+def any_order(count: Any, squares: Tensor, total: Tensor) -> Tensor:
+    """The sum of the squared partial sums, averaged over all orders of the terms."""
+    return (squares / 2).addcmul_(total, total, value=1 / 3).mul_(count)
+
+
+def interleaved(count: int, part: Callable[[slice], Tensor]) -> Tensor:
+    """The sum of the squared partial sums in a vector unit, where `part` adds up some terms.
+
+    Each of its running sums takes every fourth or eighth term, and so on. If the signs
+    repeat, as in a Fourier or Hadamard transform, those grow large and cancel only at the end.
+    """
+    # w sums of terms x reach n^3 x^2 / 3 w^2, which any order has too once w^2 nears n.
+    most = min(_MAX_WAYS, math.sqrt(count / 2))
+    if most < _MIN_WAYS:
+        return torch.zeros(())
+    squares: dict[int, Tensor] = {}
+
+    def total(first: int, ways: int) -> Tensor:
+        if 2 * ways > most:
+            found = part(slice(first, None, ways))
+        else:
+            found = total(first, 2 * ways) + total(first + ways, 2 * ways)
+        squares[ways] = found.abs().square() + squares.get(ways, 0)
+        return found
+
+    for first in range(_MIN_WAYS):
+        total(first, _MIN_WAYS)
+    return reduce(torch.maximum, (each * (count / ways / 3) for ways, each in squares.items()))
+
+
+def from_partials(squared_partials: Tensor, format: Format) -> Tensor:
+    return finite(squared_partials.sqrt_().mul_(STEP_ERROR * unit(format)))
+
+
+def lost_at(spacing: Tensor | float, terms: Tensor) -> Tensor:
+    """The error of adding each term to a total whose neighbours lie this far apart."""
+    return (terms / spacing).round_().mul_(spacing).sub_(terms)
+
+
+def drift(terms: Tensor, format: Format) -> Tensor:
+    """The error that does not average out along the last dimension: repeated or tiny terms."""
+    spacing = ulp(terms.cumsum(-1).abs().amax(-1, keepdim=True), format)
+    if terms.is_complex():
+        return drift(terms.real, format).hypot(drift(terms.imag, format))
+    worst = torch.zeros_like(spacing)
+    for _ in range(BINADES):
+        lost = lost_at(spacing, terms)
+        total = lost.sum(-1, keepdim=True).abs()
+        by_chance = CHANCE * lost.square_().sum(-1, keepdim=True).sqrt()
+        worst = worst.maximum(torch.where(total > by_chance, total, 0))
+        spacing = spacing / 2
+    return worst.squeeze(-1)
+
+
+def as_rows(x: Tensor, dims: Any) -> Tensor:
+    """With the summed dimensions flattened into the last one."""
+    summed = sorted(d % x.ndim for d in dims) if dims and x.ndim else list(range(x.ndim))
+    kept = [d for d in range(x.ndim) if d not in summed]
+    shape = [math.prod(x.shape[d] for d in each) for each in (kept, summed)]
+    return x.permute(kept + summed).reshape(shape)
+
+
+@model_of("sum")
+def total(step: Step) -> Error:
+    x, y, format = step.inputs[0], step.result, step.accumulator
+    terms = as_rows(x.to(y.dtype), step.get("dim"))
+    count = terms.shape[-1]
+    if count < 2:
+        return Error()
+    squares = torch.linalg.vector_norm(terms, dim=-1).square_()
+    partials = any_order(count - 1, squares, y.abs().reshape(-1))
+    if not step.thorough or count < MIN_BIASED_TERMS:
+        return Error(from_partials(partials, format).reshape(y.shape))
+    partials = partials.maximum(torch.linalg.vector_norm(terms.cumsum(-1), dim=-1).square_())
+    partials = partials.maximum(interleaved(count, lambda some: terms[:, some].sum(-1)))
+    bias = finite(drift(terms, format)) * BIAS_SHARE
+    return Error(from_partials(partials, format).reshape(y.shape), bias.reshape(y.shape))
+
+
+@model_of("add sub")
+def addition(step: Step) -> Error:
+    """A sum and what is added to it may share one accumulator, and so all its roundings."""
+    inputs, y = step.node.inputs, step.result
+    if len(inputs) != 2 or any(value.shape != y.shape for value in inputs):
+        return Error()
+    counts = [_terms_behind(value) for value in inputs]
+    if max(counts) < MIN_BIASED_TERMS:
+        return Error()
+    other = step.inputs[counts[0] > counts[1]].abs().double()
+    return Error(from_partials(other.square() * max(counts), step.accumulator))
+
+
+def _terms_behind(value: Value) -> int:
+    """The length of the sum that this value is, or is a constant multiple of."""
+    node = value.node
+    while node is not None and node.name in _SCALINGS:
+        floats = [each for each in node.inputs if each.is_float]
+        node = floats[0].node if len(floats) == 1 else None
+    if node is None or node.name != "sum":
+        return 0
+    return node.inputs[0].size // max(node.results[0].size, 1)
+
+
+@model_of("cumsum")
+def running_total(step: Step) -> Error:
+    """A serial scan carries each error onward; a tree scan rounds log2(n) sums of parts."""
+    y, dim, format = step.result, step.get("dim"), step.accumulator
+    x = step.inputs[0].to(y.dtype)
+    if not y.ndim:
+        return Error()
+    tree = x.abs().square().cumsum(dim) * math.log2(y.shape[dim] + 1)
+    error = Error(from_partials(tree, format), walk=(finite(rounding(y, format)), dim))
+    if step.thorough and not y.is_complex():
+        error.shared = finite(lost_at(ulp(y, format), x)).cumsum(dim) * BIAS_SHARE
+    return error
+
+
+@model_of("prod cumprod")
+def chain_of_products(step: Step) -> Error:
+    x, y = step.inputs[0], step.result
+    is_scan = step.node.name == "cumprod" and y.ndim
+    each = finite(y.abs()) * (STEP_ERROR * unit(step.inside) * (2 if y.is_complex() else 1))
+    if not is_scan:
+        return Error(each * math.sqrt(x.numel() / y.numel()))
+    return Error(each * torch.ones_like(each).cumsum(step.get("dim")).sqrt())
+
+
+@model_of("_fft_c2c _fft_r2c _fft_c2r")
+def fourier_transform(step: Step) -> Error:
+    """A fast Fourier transform rounds a few times in each of its log2(n) passes."""
+    y, dims = step.result, step.get("dim")
+    length = math.prod(max(y.shape[d], step.inputs[0].shape[d]) for d in dims)
+    growth = (1 + math.sqrt(math.log2(length + 1))) * unit(step.inside)
+    spread = finite(y.abs()).square().mean(dims, True).sqrt()
+    return Error(finite(y.abs()).hypot(spread) * growth)

@@ -1,0 +1,40 @@
+"""Python numbers in a program, which a kernel holds in one of its own formats."""
+
+import math
+
+from ..._core.formats import Format
+from ..._program.ir import Node
+from ..._program.schemas import is_pointwise
+from .rules import Rule
+
+
+def scalar_positions(node: Node) -> list[int]:
+    """Where the node's arguments are constants of the mathematics, and not sizes or flags."""
+    if node.name == "closecall::allow":
+        return []
+    kinds = (int, float, complex) if is_pointwise(node.op) else (float, complex)
+    return [index for index, item in enumerate(node.args) if type(item) in kinds]
+
+
+def rounded(number: complex, format: Format) -> complex:
+    if isinstance(number, complex):
+        return complex(rounded(number.real, format), rounded(number.imag, format))
+    if not abs(number) <= format.largest:
+        return number
+    exponent = math.frexp(max(abs(number), format.tiny))[1]
+    spacing = math.ldexp(format.eps, exponent - 1)
+    return round(number / spacing) * spacing
+
+
+def scalar_errors(node: Node, rule: Rule, format: Format) -> dict[int, complex]:
+    """The error of each constant that `format` cannot hold, by its position."""
+    if rule.is_fallback or node.name == "arange":
+        return {}
+    errors = {i: rounded(node.args[i], format) - node.args[i] for i in scalar_positions(node)}
+    return {index: error for index, error in errors.items() if abs(error) > 0}
+
+
+def is_exact_scaling(node: Node) -> bool:
+    """A product with a power of two changes only the exponent."""
+    factor = node.args[1] if node.name in ("mul", "div") else None
+    return isinstance(factor, int | float) and abs(math.frexp(factor)[0]) == 0.5

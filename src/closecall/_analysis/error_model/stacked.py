@@ -1,0 +1,148 @@
+"""The thorough replay, with all the lanes of a small value in one tensor.
+
+A call into PyTorch costs as much as the arithmetic on some thousands of elements. So below that
+size the lanes lie along a first dimension, and one call serves them all. The noise is the same.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._program.execute import Results, arguments, run
+from ..._program.ir import Node, Value
+from ..._program.numpy_kernels import independent_kernel
+from ..._program.schemas import is_pointwise
+from .noise import Lane, scatter
+from .replay import Lanes, Replay, Track
+from .rules import Error, Rule
+
+aten = torch.ops.aten
+
+# All the lanes of one value then take 1 MB, and stay in the processor's cache.
+_MAX_STACKED = 2**17
+_LIKE_POINTWISE = ("_to_copy", "detach", "alias", "closecall::quantise")
+_RESHAPES = ("reshape", "unsqueeze", "squeeze")
+# Where these take a Python number, they take a tensor too.
+_ARITHMETIC = {getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")}
+
+
+class StackedReplay(Replay):
+    def _is_small(self, count: int) -> bool:
+        return count * len(self.lanes) <= _MAX_STACKED
+
+    def _run_lanes(
+        self,
+        node: Node,
+        rule: Rule,
+        exact: Results,
+        shaken: dict[int, Tensor],
+        scalars: dict[int, Any],
+        sites: list[int],
+    ) -> list[Lanes]:
+        tracks = [self._live[value] for value in node.inputs]
+        if not all(self._is_small(track.exact.numel()) for track in tracks):
+            return super()._run_lanes(node, rule, exact, shaken, scalars, sites)
+        inputs = [self._stack(track) for track in tracks]
+        for at, sigma in shaken.items():
+            inputs[at] = self._with_noise(inputs[at], tracks[at].exact, sigma, sites[at])
+        is_plain = len(exact) == 1 and not rule.ties and node.name not in ("eq", "ne")
+        if is_plain and node.inputs and self._is_small(node.results[0].size):
+            try:
+                found = self._run_at_once(node, inputs, scalars, sites[-1])
+            except (RuntimeError, IndexError, ValueError):  # in some lanes, perhaps
+                found = None
+            shape = torch.Size((len(self.lanes), *exact[0].shape))
+            if found is not None and (found.dtype, found.numel()) == (
+                exact[0].dtype,
+                shape.numel(),
+            ):
+                return [found.reshape(shape)]
+        # Copies, since a few ops take their offsets from the start of a storage.
+        apart = [
+            aten.unbind_copy.int(stack) if at in shaken or track.lanes is not None else None
+            for at, (track, stack) in enumerate(zip(tracks, inputs, strict=True))
+        ]
+        given = (
+            [t.exact if each is None else each[i] for t, each in zip(tracks, apart, strict=True)]
+            for i in range(len(self.lanes))
+        )
+        return self._run_each(node, rule, exact, given, scalars, sites[-1])
+
+    def _run_at_once(
+        self, node: Node, inputs: list[Tensor], scalars: dict[int, Any], site: int
+    ) -> Tensor | None:
+        """The elements of the result in every lane. None if the op cannot be given a stack."""
+        x, rank = inputs[0], len(node.results[0].shape)
+        if node.name in _RESHAPES or node.name == "closecall::allow":
+            return x
+        if node.name == "sum" and x.ndim > 1:
+            dims = [dim % (x.ndim - 1) + 1 for dim in node.get("dim") or range(x.ndim - 1)]
+            return (independent_kernel(node) or torch.sum)(x, dims)
+        if not (is_pointwise(node.op) or node.name in _LIKE_POINTWISE) or node.mutates:
+            return None
+        if scalars and (node.op not in _ARITHMETIC or complex in map(type, scalars.values())):
+            return None
+        remaining = iter(inputs)
+
+        def aligned(value: Value) -> Tensor:
+            stack = next(remaining)
+            return stack[(slice(None), *[None] * (rank + 1 - stack.ndim))]
+
+        args, kwargs = arguments(node, aligned)
+        if scalars:
+            factors = self._column(_factors(self.lanes, site), rank)
+            args = tuple(
+                x + factors * scalars[i] if i in scalars else x for i, x in enumerate(args)
+            )
+        result: Tensor = run(node, args, kwargs)[0]
+        return result
+
+    def _add_to_lanes(self, track: Track, error: Error, sites: list[int]) -> Lanes:
+        exact = track.exact
+        if not self._is_small(exact.numel()):
+            return super()._add_to_lanes(track, error, sites)
+        values = self._stack(track)
+        if error.scattered is not None:
+            values = self._with_noise(values, exact, error.scattered, sites[0])
+        if error.shared is not None:
+            values = values + error.shared * self._column(
+                _factors(self.lanes, sites[1]), exact.ndim
+            )
+        if error.walk is not None:
+            steps = self._with_noise(values.new_zeros(()), exact, error.walk[0], sites[2])
+            values = values + steps.cumsum(error.walk[1] % exact.ndim + 1)
+        if error.shrink:
+            values = values * (
+                1 + error.shrink * self._column(_factors(self.lanes, -1), exact.ndim)
+            )
+        return values
+
+    def _with_noise(self, values: Tensor, exact: Tensor, sigma: Tensor, site: int) -> Tensor:
+        rank = exact.ndim + exact.is_complex()
+        factor, offset = (self._column(_salts(self.lanes, each), rank) for each in (site, ~site))
+        noise = scatter(sigma, exact, factor, offset)
+        if self.lanes[-1].gain != 1:
+            noise.mul_(self._column(_factors(self.lanes, site).abs(), exact.ndim))
+        return noise.add_(values)
+
+    def _stack(self, track: Track) -> Tensor:
+        if track.lanes is None:
+            return track.exact.expand(len(self.lanes), *track.exact.shape)
+        if not isinstance(track.lanes, Tensor):
+            track.lanes = torch.stack(track.lanes)
+        return track.lanes
+
+    def _column(self, each_lane: Tensor, rank: int) -> Tensor:
+        return each_lane.view(-1, *[1] * rank)
+
+
+@lru_cache(maxsize=4096)
+def _salts(lanes: tuple[Lane, ...], site: int) -> Tensor:
+    return torch.tensor([lane.salt(site) for lane in lanes], dtype=torch.int64, device="cpu")
+
+
+@lru_cache(maxsize=4096)
+def _factors(lanes: tuple[Lane, ...], site: int) -> Tensor:
+    return torch.tensor([lane.factor(site) for lane in lanes], dtype=torch.float64, device="cpu")

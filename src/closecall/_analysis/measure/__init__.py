@@ -1,0 +1,1 @@
+"""The second stage: an output's error, in units of what rounding may give."""

@@ -1,0 +1,78 @@
+"""Let a huge program be cut into chunks although every chunk needs a statistic of all its data.
+
+The weight gradient of a norm is a sum down each column, of terms that need the norm of each row.
+Those norms are few. So they are worked out first, row by row, and then stand in the program as
+given values with a known noise.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..._core.formats import FLOAT32, FORMATS, Format, coarsest, finest
+from ..._program import primitives
+from ..._program.chunks import bottlenecks, chunks
+from ..._program.ir import Program, Value, call
+from ..._program.lower import rewrite
+from ..error_model.assignment import Storage
+from ..error_model.estimate import Effort
+from ..error_model.noise import finite, unit
+from .bound import Gauge
+from .sampling import FIRST_LANES, Terms, gauges
+
+# Below this, the eight lanes of a whole program take some seconds and a few GB. They are then
+# worth it, since a fault in the steps that would be cut off can still be named.
+_HUGE_WORK = 2**28
+
+
+def without_bottlenecks(program: Program, terms: Terms) -> Program:
+    if program.work < _HUGE_WORK or not (values := bottlenecks(program)):
+        return program
+    storage = Storage(program, terms.contract)
+    stand_ins = {value: _stand_in(value, storage, terms) for value in values}
+    moved = {value: each for value, each in stand_ins.items() if each is not None}
+    return rewrite(program, moved=moved) if moved else program
+
+
+def _stand_in(value: Value, storage: Storage, terms: Terms) -> Value | None:
+    format = storage.stored(value)
+    own = replace(terms, formats=[format])
+    exact, sigma = (torch.empty(value.shape, dtype=torch.float64) for _ in range(2))
+    shortfall, bias = 1.0, 0.0
+    for number, chunk in enumerate(chunks(Program([value]))):
+        (gauge,) = gauges(chunk.program, own, Effort(1, thorough=False))
+        if not number:  # one thorough look shows what the quick ones leave out
+            (thorough,) = gauges(chunk.program, own, Effort(FIRST_LANES))
+            shortfall = max(1.0, float(finite(thorough.sigma.norm() / gauge.sigma.norm())))
+            bias = _shared_error(thorough)
+        if gauge.envelope.can_jump or gauge.envelope.unsettled is not None:
+            return None
+        exact[chunk.windows[0]], sigma[chunk.windows[0]] = gauge.exact, gauge.sigma * shortfall
+    noisy = _noisy(value, exact, sigma, format, terms, storage.is_from_data(value))
+    one = torch.ones((), dtype=torch.float64)
+    factor = _noisy(value, one, one * bias, finest(format, FLOAT32), terms, False)
+    assert value.node is not None
+    return call(torch.ops.aten.mul.Tensor, (noisy, factor), noisy, value.node.source)
+
+
+def _shared_error(gauge: Gauge) -> float:
+    """The relative error that all elements have in common, which no later sum averages out."""
+    lanes = (
+        finite(gauge.envelope.samples / gauge.sampled(gauge.exact))
+        if len(gauge.envelope.samples)
+        else None
+    )
+    return 0.0 if lanes is None else math.sqrt(float(lanes.mean(1).square().mean()))
+
+
+def _noisy(
+    like: Value, exact: Tensor, sigma: Tensor, format: Format, terms: Terms, is_data: bool
+) -> Value:
+    assert like.node is not None
+    dtype, shape = getattr(torch, format.name), tuple(exact.shape)
+    given = Value(shape, dtype, data=exact, role="input" if is_data else "constant")
+    size = Value(shape, torch.float64, data=sigma, role="constant")
+    accumulator = coarsest(finest(format, FLOAT32), FORMATS.get(terms.contract.accumulator or ""))
+    return call(primitives.allow, (given, size, 1 / unit(accumulator)), given, like.node.source)

@@ -1,0 +1,153 @@
+"""Measure an output against an envelope: its largest error, its RMS and its bias."""
+
+import cmath
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..._core.formats import FLOAT64, ROUNDING_SIGMA, Format
+from ..._program.execute import widen
+from ..error_model.estimate import Envelope
+from ..error_model.noise import finite, magnitude, ulp
+
+# Pure noise passes sqrt(2 ln(1000 N)) once in 1000 tests; 15% more covers a rough sigma.
+_ELEMENT_ODDS, _ELEMENT_MARGIN = 1000, 1.15
+# The model's sigma is typical of the noisiest correct kernel, and this much may be missing.
+_RMS_MARGIN = 1.5
+# The RMS limit is exceeded by chance with probability e^-9 (Laurent and Massart 2000, lemma 1).
+_RMS_SURPRISE = 9.0
+# A library function may lean one way by about its own sigma; beyond that, four times chance.
+_BIAS_FLOOR, _BIAS_CHANCE = 1.0, 4.0
+# Squares of z stay finite, and anything this far off is equally wrong.
+_MAX_Z = 1e100
+
+
+def element_limit(count: int) -> float:
+    return _ELEMENT_MARGIN * math.sqrt(2 * math.log(_ELEMENT_ODDS * max(count, 1)))
+
+
+@dataclass(frozen=True)
+class Score:
+    excess: float  # the worst of the three statistics as a multiple of its limit
+    rms_z: float = 0.0
+    squared_error: float = 0.0
+    excused: int = 0  # elements that rounding may, or may not, make NaN or infinite
+
+    @property
+    def passes(self) -> bool:
+        return self.excess <= 1
+
+
+class Gauge:
+    """`format` is that of the output, None for integers. `total` counts all judged elements."""
+
+    def __init__(self, envelope: Envelope, format: Format | None, total: int) -> None:
+        self.envelope, self.exact, self.format = envelope, envelope.exact, format
+        self.limit = element_limit(total)
+        self.half_ulp: Tensor | None = None
+        if format is None:
+            self.sigma = envelope.sigma / (self.limit - 1)
+        elif not envelope.is_rounded:
+            self.sigma = envelope.sigma
+        else:
+            self.half_ulp = ulp(self.exact, format).mul_(0.5)
+            self.sigma = self._with_output_rounding(envelope.sigma, self.half_ulp)
+
+    def _with_output_rounding(self, sigma: Tensor, half_ulp: Tensor) -> Tensor:
+        if self.format is FLOAT64:  # as in `noise.unit`; and squares could underflow
+            return sigma.hypot((half_ulp * (4 * ROUNDING_SIGMA)).clamp_min_(5e-324))
+        return sigma.square().addcmul_(half_ulp, half_ulp, value=4 * ROUNDING_SIGMA**2).sqrt_()
+
+    def error(self, actual: Tensor) -> Tensor:
+        """Infinite where only one side is finite, unless the exact value overflows too."""
+        exact = self.exact
+        if self.format is None:
+            gap = actual.double() - exact.double()
+            return torch.where(actual == exact, 0, torch.where(gap.abs() > 0, gap, 1))
+        actual = widen(actual)
+        gap = actual - exact
+        if cmath.isfinite(gap.sum().item()):
+            return gap
+        same = (actual == exact) | (actual.isnan() & exact.isnan())
+        overflows = exact.abs() + self.limit * self.sigma > self.format.largest
+        if exact.is_complex():  # libraries differ over the parts of a complex infinity
+            same |= overflows & ~actual.isfinite() | ~(actual.isfinite() | exact.isfinite())
+        else:
+            same |= overflows & (actual == exact * math.inf)
+        return torch.where(same, 0, torch.where(gap.isfinite(), gap, math.inf))
+
+    def z(self, error: Tensor) -> Tensor:
+        if error.is_complex():
+            return torch.complex(self.z(error.real), self.z(error.imag)) / math.sqrt(2)
+        return (error / self.sigma).nan_to_num_(0.0).clamp_(-_MAX_Z, _MAX_Z)
+
+    def score(self, actual: Tensor) -> Score:
+        if not self.exact.numel():
+            return Score(0.0)
+        error, excused = self.error(actual), 0
+        if (unsettled := self.envelope.unsettled) is not None:
+            excusable = unsettled & error.isinf()
+            error, excused = error.masked_fill(excusable, 0), int(excusable.sum())
+        squared_error, z = _sum_of_squares(error), self.z(error)
+        rms_z = math.sqrt(_sum_of_squares(z) / z.numel())
+        low, high = torch.aminmax(magnitude(z))
+        excess = max(-low.item(), high.item()) / self.limit
+        if self.format is not None and rms_z > _BIAS_FLOOR:
+            excess = max(excess, self._overall_excess(error, z))
+        return Score(excess, rms_z, squared_error, excused)
+
+    def _overall_excess(self, error: Tensor, z: Tensor) -> float:
+        if self.half_ulp is not None:  # what is correctly rounded is no evidence at all
+            z = z * (error.abs() > self.half_ulp)
+        odds = _RMS_SURPRISE / self.freedom
+        rms_limit = _RMS_MARGIN * math.sqrt(1 + 2 * math.sqrt(odds) + 2 * odds)
+        excess = math.sqrt(_sum_of_squares(z) / z.numel()) / rms_limit
+        along = finite(self.exact.sgn()).conj()
+        lanes = self.lane_z * self.sampled(along)
+        chance = lanes.mean(1).abs().square().mean().sqrt().item() if len(lanes) else 0.0
+        bias_limit = _BIAS_FLOOR + _BIAS_CHANCE * max(chance, self.freedom**-0.5)
+        return max(excess, (z * along).mean().abs().item() / bias_limit)
+
+    def sampled(self, tensor: Tensor) -> Tensor:
+        """The elements for which the lanes' errors were kept."""
+        return tensor.flatten()[:: self.envelope.stride]
+
+    @cached_property
+    def lane_z(self) -> Tensor:
+        sigma, samples = self.sampled(self.sigma), self.envelope.samples
+        return finite(samples / sigma) if len(samples) else sigma.new_zeros(0, len(sigma))
+
+    @cached_property
+    def freedom(self) -> float:
+        """How many independent errors the output holds: two lanes correlate by 1/sqrt of it."""
+        lanes, count = self.lane_z, len(self.lane_z)
+        if count < 2:
+            return max(self.exact.numel(), 1)
+        gram = (lanes @ lanes.mH).abs().square()
+        shared = (gram.sum() - gram.trace()).item() / (count * (count - 1))
+        scale = max(lanes.abs().square().sum(1).mean().item(), lanes.shape[1] / 4) ** 2
+        return min(max(scale / shared, 1), self.exact.numel()) if shared else self.exact.numel()
+
+    @cached_property
+    def signal(self) -> float:
+        """The sum of the squares of the exact values in sigma."""
+        return _sum_of_squares(self.z(self.exact).masked_fill_(self.exact.isinf(), 0))
+
+    @cached_property
+    def squared_norm(self) -> float:
+        total = _sum_of_squares(self.exact)
+        return total if math.isfinite(total) else _sum_of_squares(finite(self.exact))
+
+
+def _sum_of_squares(x: Tensor) -> float:
+    flat = (x if x.is_floating_point() or x.is_complex() else x.double()).flatten()
+    return float(torch.vdot(flat, flat).real)
+
+
+def spread(z: Tensor) -> float:
+    """The mean size over the RMS: 0.8 for Gaussian noise, and near 0 if a few elements hold all."""
+    size = z.abs()
+    return finite(size.mean() / size.square().mean().sqrt()).item()

@@ -1,0 +1,112 @@
+"""How far two correct results of one output will differ, and so what a tolerance will do."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._core.formats import Format
+from ..measure.profile import Profile
+
+# A suite of a thousand such tests then fails by chance once in a hundred runs.
+_CHANCE = 1e-5
+# No normal error reaches this many sigma at that chance, in any number of elements that fits
+# in memory; and this many is enough for a thousand elements.
+_MAX_SIGMAS, _USUAL_SIGMAS = 9.0, 6.0
+# Fewer values than this may all have missed the cancellation, or the size, that others meet.
+_TELLING_POINTS = 48
+# Without other draws, allow for inputs that are this much larger than the few in hand.
+_ONE_DRAW_MARGIN = 2.0
+# A purely relative tolerance also checks the small elements, which is worth this much slack.
+_RELATIVE_BONUS = 8.0
+# One seed in a thousand lies this many standard deviations above the mean.
+_SEED_SIGMAS = 3.1
+# Halving a range of 40 binades this often leaves 1%, and a tolerance is written with two digits.
+_BINADES, _HALVINGS = 40, 12
+
+
+@dataclass(frozen=True)
+class Forecast:
+    size: Tensor  # draws by points
+    sigma: Tensor  # of the difference, before either result is rounded to the output's format
+    count: int  # of the elements that the points of one draw stand for
+    format: Format
+
+    @classmethod
+    def of(cls, draws: list[Profile], count: int, format: Format) -> "Forecast":
+        size, sigma = torch.stack([d.size for d in draws]), torch.stack([d.sigma for d in draws])
+        counts = (size <= format.largest) & sigma.isfinite()
+        return cls(torch.where(counts, size, 0), torch.where(counts, sigma, 0), count, format)
+
+    @property
+    def typical(self) -> float:
+        return _rms(self.size[0])
+
+    def bounds(self) -> tuple[float, float]:
+        """rtol and atol. One ulp is always allowed, since two results may round either way."""
+        is_subnormal = (self.size < self.format.tiny) & ((self.size > 0) | (self.sigma > 0))
+        least = self.format.tiny * self.format.eps if is_subnormal.any() else 0.0
+        if not self.sigma.any():
+            return self.format.eps, least
+        rtol, atol = self._tightest() if self.size.numel() >= _TELLING_POINTS else self._either()
+        margin = self._between_seeds(rtol, atol)
+        return self.format.eps + margin * rtol, least + margin * atol
+
+    def _either(self) -> tuple[float, float]:
+        """A few values do not tell whether the error follows their size, so allow for both."""
+        atol, largest = float(self._atols(self.size.new_zeros(1))[0]), float(self.size.max())
+        atol *= _ONE_DRAW_MARGIN if len(self.size) == 1 else 1
+        return (atol / largest if largest else 0.0), atol
+
+    def _tightest(self) -> tuple[float, float]:
+        typical, is_normal = _rms(self.size), self.size >= self.format.tiny
+        if not is_normal.any():
+            return self._either()
+        shares = self.size.new_tensor([0, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
+        relative = (self.sigma / self.size)[is_normal].max()
+        rtols = _USUAL_SIGMAS * torch.cat([shares * self.sigma.max() / typical, relative[None]])
+        atols = self._atols(rtols)
+        # What a typical element is allowed counts as much as what the largest one is.
+        costs = (rtols * typical + atols).log() + (rtols * self.size.max() + atols).log()
+        if atols[-1] <= rtols[-1] * self.size[is_normal].min():
+            costs[-1] -= 2 * math.log(_RELATIVE_BONUS)
+        best = costs.argmin()
+        return float(rtols[best]), float(atols[best])
+
+    def _atols(self, rtols: Tensor) -> Tensor:
+        """For each rtol, the least atol that keeps the chance of a failure at `_CHANCE`."""
+        is_noisy = self.sigma > 0
+        sigma, weight = self.sigma[is_noisy], self.count / self.size.numel()
+        covered, top = rtols[:, None] * (self.size[is_noisy] / sigma), _MAX_SIGMAS * sigma.max()
+
+        def holds(atols: Tensor) -> Tensor:
+            z = covered.addcdiv(atols[:, None], sigma).clamp_max_(_MAX_SIGMAS)
+            return two_tails(z.float()).sum(1) * weight <= _CHANCE
+
+        low, high = torch.full_like(rtols, -_BINADES), torch.zeros_like(rtols)
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            is_enough = holds(top * middle.exp2())
+            low, high = torch.where(is_enough, low, middle), torch.where(is_enough, middle, high)
+        if (low == -_BINADES).any():  # only values that all but underflow need any atol
+            needed = (sigma * (_MAX_SIGMAS - covered)).amax(1).clamp_min(0)
+            return (top * high.exp2()).minimum(needed * ~holds(torch.zeros_like(rtols)))
+        return top * high.exp2()
+
+    def _between_seeds(self, rtol: float, atol: float) -> float:
+        """How much worse than the worst of these draws the worst of many may be, if log-normal."""
+        use = (self.sigma / (self.size * rtol + atol)).nan_to_num(0.0, 0.0).square().mean(1).sqrt()
+        logs = use[use > 0].log()
+        if len(logs) < 2:
+            return 1.0
+        return max(1.0, math.exp(logs.mean() + _SEED_SIGMAS * logs.std() - logs.max()))
+
+
+def two_tails(z: Tensor) -> Tensor:
+    return torch.special.erfc(z / math.sqrt(2))  # type: ignore[no-any-return]
+
+
+def _rms(values: Tensor) -> float:
+    largest = float(values.max()) if values.numel() else 0.0
+    return largest and largest * float((values / largest).square().mean().sqrt())

@@ -1,0 +1,91 @@
+"""The same program on other inputs like these, as another seed would give."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._core.errors import CannotFollow
+from ..._program.ir import Program, Value
+from ..error_model.assignment import Storage
+from ..error_model.estimate import Effort, envelopes_on
+from ..error_model.noise import finite
+from ..measure.profile import Profile, Sampler
+from ..measure.sampling import FIRST_LANES, Terms
+
+# Fewer independent errors do not show the sizes and the cancellation that other seeds bring. An
+# output may be large and have few: a running sum, or an inverse with its one condition number.
+_TELLING_FREEDOM = 256
+# Enough for a rough spread, at under twice the cost of the longest look at a small program.
+_DRAWS = 6
+# A node takes about a millisecond in eight lanes, however small it is.
+_MAX_NODES = 500
+# Inputs with a structure, such as orthogonal ones, give a noise that no draw comes this near.
+_UNLIKE = 2.0
+
+Draw = list[list[Profile]]  # for each program, for each output
+
+
+def other_draws(
+    programs: Sequence[tuple[Program, Terms]], first: Draw, freedom: float
+) -> list[Draw]:
+    """Empty if one input says enough, if more would be slow, or if no like inputs can be made.
+
+    `freedom` is the least number of independent errors that any output holds.
+    """
+    if freedom >= _TELLING_FREEDOM or any(
+        t.is_large or len(p.nodes) > _MAX_NODES for p, t in programs
+    ):
+        return []
+    inputs = {v: None for program, _ in programs for v in program.leaves if _can_be_drawn(v)}
+    generator = torch.Generator().manual_seed(programs[0][1].seed)
+    sources = {leaf: _like(leaf, generator) for leaf in inputs}
+    storages = [(Storage(program, terms.contract), terms.seed) for program, terms in programs]
+    draws = []
+    for _ in range(_DRAWS if inputs else 0):
+        drawn = {v: draw().to(v.dtype).reshape(v.shape) for v, draw in sources.items()}
+        try:
+            draws.append([_profiles(drawn, *each) for each in storages])
+        except CannotFollow:  # a matrix had to be definite, say
+            return []
+    levels = [_level(draw) for draw in draws]
+    is_alike = draws and min(levels) / _UNLIKE <= _level(first) <= max(levels) * _UNLIKE
+    return draws if is_alike else []
+
+
+def _can_be_drawn(leaf: Value) -> bool:
+    return leaf.role == "input" and leaf.dtype.is_floating_point and leaf.size > 1
+
+
+def _like(leaf: Value, generator: torch.Generator) -> Callable[[], Tensor]:
+    """What draws as many values as the leaf has, and like them."""
+    assert leaf.data is not None
+    x, count = leaf.data.detach().cpu().double().flatten(), leaf.size
+    if not x.isfinite().all() or x.round().equal(x):  # a mask, or counts
+        return lambda: x[torch.randperm(count, generator=generator)]
+    if x.min() < 0 < x.max():
+        rms = x.square().mean().sqrt()
+        return lambda: torch.randn(count, generator=generator) * rms
+    ordered = torch.from_numpy(np.sort(x.numpy()))  # ten times as fast as torch's
+
+    def between_neighbours() -> Tensor:
+        """So that no value leaves the function's domain."""
+        place = torch.rand(count, generator=generator) * (count - 1)
+        return ordered[place.long()].lerp(ordered[place.ceil().long()], place.frac())
+
+    return between_neighbours
+
+
+def _profiles(drawn: dict[Value, Tensor], storage: Storage, seed: int) -> list[Profile]:
+    samplers = [Sampler(value.shape) for value in storage.program.outputs]
+    for sampler, envelope in zip(
+        samplers, envelopes_on(drawn, storage, Effort(FIRST_LANES), seed), strict=True
+    ):
+        sampler.add(envelope, ())
+    return [sampler.profile() for sampler in samplers]
+
+
+def _level(draw: Draw) -> float:
+    return math.hypot(*(float(finite(p.sigma).norm()) for profiles in draw for p in profiles))

@@ -1,0 +1,175 @@
+"""Reasons why the replay may not stand for the reference, or the test may decide nothing."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._arrays.compare.difference import Difference
+from .._arrays.convert import as_array
+from .._core.errors import InputError
+from .._core.formats import FLOAT64, format_of
+from .._precision import Precision
+from .._program.capture.isolation import Call
+from .._program.capture.trace import Tape
+from .._program.chunks import chunks
+from .._program.execute import evaluate, evaluate_as_recorded, widen
+from .._program.ir import Program
+from .._program.lower import lower
+from .._program.numpy_kernels import independent_kernel
+from .._program.settings import replaying
+from .._program.tensors import to_tensor
+from .._verdict import Finding
+from .error_model.estimate import Effort, envelopes
+from .error_model.noise import finite
+from .error_model.rules import is_primitive, rule_for
+from .measure.sampling import FIRST_LANES
+
+# A rerun of the recorded ops that has this share of the reference's error has its cause too.
+_SAME_ERROR = 0.3
+# Another seed changes a random result by its own size, and reordered sums by far less than this.
+_RANDOM_CHANGE = 0.01
+# A share s of the terms is sqrt(s) of their norm, if those are no more than this many RMS each.
+_FLIP_WEIGHT = 4.0
+# A thousand roundings of 0.29 ulp give about this many.
+_SHARED_LOSS_EPS = 10
+# So many elements show a change in any ten-thousandth of an output.
+_MAX_COMPARED = 2**18
+# Another run holds the arguments and the outputs a third time. Above this, it needs a reason.
+_COSTLY_BYTES = 2**25
+
+
+def distance(first: Tensor, second: Tensor) -> float:
+    """The norm of the difference. Infinite if only one is finite somewhere."""
+    first, second = (widen(x) if x.is_complex() else widen(x).double() for x in (first, second))
+    gap = first - second
+    is_same = (first == second) | (first.isnan() & second.isnan())
+    return math.inf if (~gap.isfinite() & ~is_same).any() else float(finite(gap).norm())
+
+
+def is_faithful(tape: Tape, lowered: Program, index: int) -> bool:
+    """The reference's own output is off. Do the ops on the tape account for that?"""
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            rerun = evaluate_as_recorded(Program([tape.program.outputs[index]]))[0]
+    except Exception:  # noqa: BLE001 - whatever stops the rerun leaves the tape unconfirmed
+        return False
+    own = tape.outputs[index]
+    if rerun.shape != own.shape:
+        return False
+    errors = [0.0, 0.0]
+    with replaying():
+        for chunk in chunks(Program([lowered.outputs[index]])):
+            (exact,), (window,) = evaluate(chunk.program), chunk.windows
+            gaps = (distance(each[window], exact) for each in (rerun, own))
+            errors = list(map(math.hypot, errors, gaps))
+    return errors[0] >= _SAME_ERROR * errors[1]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Evenly spaced elements of one output."""
+
+    values: Tensor
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, output: Tensor) -> "_Sample":
+        return cls(output.flatten()[:: output.numel() // _MAX_COMPARED | 1].clone(), output.shape)
+
+    def changed(self, other: "_Sample") -> int:
+        """How many of the output's elements differ by far more than rounding."""
+        a, b = (widen(each.values).to(torch.complex128) for each in (self, other))
+        count = int(((a - b).abs() > _RANDOM_CHANGE * finite(a).abs().mean()).sum())
+        return count * self.shape.numel() // max(len(a), 1)
+
+
+def _changed(first: list[_Sample], second: list[_Sample]) -> int | None:
+    """None if the shapes differ."""
+    if [each.shape for each in first] != [each.shape for each in second]:
+        return None
+    return sum(map(_Sample.changed, first, second))
+
+
+def _can_vary(reference: Call, tape: Tape) -> bool:
+    """Whether it shows any source of chance, or a module, which may have a second path."""
+    has_module = isinstance(reference.function, torch.nn.Module)
+    has_module |= any(node.source.module for node in tape.program.nodes)
+    return has_module or tape.may_have_drawn or any(v.role != "input" for v in tape.program.leaves)
+
+
+def unrepeatable(reference: Call, tape: Tape, finding: Finding, wrong: int) -> Finding | None:
+    """Whether the reference itself can differ from its tape as `wrong` elements of output do."""
+    if sum(each.nbytes for each in tape.outputs) > _COSTLY_BYTES and not _can_vary(reference, tape):
+        return None
+    try:
+        runs = (replace(reference, seed=reference.seed + step) for step in (0, 1))
+        same, other = (list(each.run("the reference", _Sample.of)[0].values()) for each in runs)
+    except InputError:
+        return None
+
+    def accounts_for_it(changed: int | None) -> bool:
+        if changed is None or finding.cause == "shape":
+            return changed is None
+        return changed > 0 and wrong >= _SAME_ERROR * changed
+
+    if accounts_for_it(_changed(same, other)):
+        return Finding("ill-posed", "random", "random_reference")
+    is_half = any((format_of(each.dtype) or FLOAT64).is_half for each in tape.outputs)
+    if not is_half and accounts_for_it(_changed([*map(_Sample.of, tape.outputs)], same)):
+        return Finding("undecided", None, "other_path")
+    return None
+
+
+def reach_of_close_decisions(tape: Tape, contract: Precision, seed: int) -> float:
+    """The relative error that rounding could cause at a branch or a mask, which the tape fixes."""
+    if not tape.decisions:
+        return 0.0
+    with replaying():
+        program = lower(Program([value for value, _ in tape.decisions]), is_primitive)
+        found = envelopes(program, contract, Effort(FIRST_LANES, scouts=True), seed)
+    flips = [
+        (each.sigma > 0) | (each.exact != taken.cpu())
+        for each, (_, taken) in zip(found, tape.decisions, strict=True)
+        if not each.exact.is_floating_point() and taken.numel()
+    ]
+    share = max((float(each.double().mean()) for each in flips), default=0.0)
+    return math.inf if share == 1 else _FLIP_WEIGHT * math.sqrt(share)
+
+
+def differs_by_phases(program: Program, difference: Difference) -> bool:
+    """Whether the output is right but for the sign of whole singular vectors or eigenvectors."""
+    actual, expected = torch.from_numpy(difference.actual), torch.from_numpy(difference.expected)
+    if actual.ndim < 2 or not any(node.recorded for node in program.nodes):
+        return False
+    allowed = torch.from_numpy(difference.limit * difference.sigma)
+    turned = (actual * (actual.conj() * expected).sum(dim, True).sgn() for dim in (-1, -2))
+    return any(((each - expected).abs() <= allowed).all() for each in turned)
+
+
+def shared_loss(own: Tensor, difference: Difference) -> Finding | None:
+    """PyTorch's 16-bit kernel makes the same small error, and its float64 twin does not."""
+    format, expected = difference.format, torch.from_numpy(difference.expected)
+    if format is None or not format.is_half:
+        return None
+    actual = torch.from_numpy(difference.actual)
+    own = to_tensor(difference.pick(as_array(own, "the reference's result")), "its result")
+    error = distance(actual, expected)
+    is_small = error <= _SHARED_LOSS_EPS * format.eps * float(finite(expected).norm())
+    if not is_small or distance(actual, own) > _SAME_ERROR * error:
+        return None
+    return Finding("precision-loss", format.name, "loss_shared", {"format": format.name})
+
+
+def fallback_ops(program: Program) -> list[str]:
+    return sorted({node.name for node in program.nodes if rule_for(node).is_fallback})
+
+
+def self_checked_ops(program: Program) -> list[str]:
+    """Float64 ops that are replayed by PyTorch's own kernel, and are more than plain arithmetic."""
+    wide = (torch.float64, torch.complex128)
+    nodes = (n for n in program.nodes if any(value.dtype in wide for value in n.results))
+    plain = ("add", "sub", "rsub", "mul", "div", "_to_copy", "arange")
+    computed = (n for n in nodes if not rule_for(n).is_exact and not n.name.startswith("closecall"))
+    return sorted({n.name for n in computed if n.name not in plain and not independent_kernel(n)})

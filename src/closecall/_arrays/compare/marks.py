@@ -1,0 +1,106 @@
+"""Where a set of elements lies, gathered a window at a time without keeping the set."""
+
+import math
+
+import numpy as np
+
+from ..._verdict import Ranges
+from ..convert import Array
+from ..sides import Window, positions_in
+
+_EARLIEST = 3  # as many as a report lists
+
+
+class Marks:
+    """Positions are in row-major order. `longest` is the most flags to keep for one axis."""
+
+    def __init__(self, shape: tuple[int, ...], longest: float = math.inf) -> None:
+        self.shape = shape
+        self.amount = 0
+        self.ranges: Ranges = ()  # the first and last marked index along each axis
+        self.earliest: list[int] = []
+        self.last = 0
+        # For each axis, which of its indices hold a mark; and which rows do.
+        lined = [axis for axis, length in enumerate(shape) if len(shape) > 1 and length <= longest]
+        self.slices = {axis: np.zeros(shape[axis], bool) for axis in lined}
+        has_rows = len(shape) > 2 and math.prod(shape[:-1]) <= longest
+        self.rows = np.zeros(shape[:-1], bool) if has_rows else None
+        self._divisor = 0  # of all the distances between marks
+
+    @classmethod
+    def of(cls, mask: Array) -> "Marks":
+        marks = cls(mask.shape)
+        marks.add(whole(mask.shape), mask)
+        return marks
+
+    @property
+    def stride(self) -> int | None:
+        """The step between marks that are evenly spaced and not adjacent."""
+        step = self._divisor
+        is_even = step > 1 and self.last - self.earliest[0] == step * (self.amount - 1)
+        return step if is_even else None
+
+    def add(self, window: Window, mask: Array) -> None:
+        amount = int(np.count_nonzero(mask))
+        self.amount += amount
+        if amount and self.shape:
+            self._add_positions(window, mask)
+            self._add_lines(window, mask)
+
+    def _add_positions(self, window: Window, mask: Array) -> None:
+        local = np.array([*first_true(mask, _EARLIEST), mask.tobytes().rfind(1)])
+        *earliest, last = positions_in(window, local, self.shape).tolist()
+        origin = (self.earliest or earliest)[0]
+        self.earliest = sorted(self.earliest + earliest)[:_EARLIEST]
+        self.last = max(self.last, last)
+        self._divisor = math.gcd(self._divisor, *(each - origin for each in earliest))
+        if self._divisor != 1:
+            positions = positions_in(window, np.flatnonzero(mask), self.shape)
+            self._divisor = math.gcd(self._divisor, int(np.gcd.reduce(positions - origin)))
+
+    def _add_lines(self, window: Window, mask: Array) -> None:
+        hits = [mask]
+        if mask.ndim > 1:
+            rows = np.asarray(mask.any(axis=-1))
+            hits = [*(along(rows, axis) for axis in range(rows.ndim)), along(mask, rows.ndim)]
+            if self.rows is not None:
+                self.rows[window[:-1]] |= rows
+        for axis, flags in self.slices.items():
+            flags[window[axis]] |= hits[axis]
+        found = [
+            (span.start + int(hit.argmax()), span.start + hit.tobytes().rfind(1))
+            for span, hit in zip(window, hits, strict=True)
+        ]
+        self.ranges = tuple(
+            (min(old[0], new[0]), max(old[1], new[1]))
+            for old, new in zip(self.ranges or found, found, strict=True)
+        )
+
+
+def whole(shape: tuple[int, ...]) -> Window:
+    return tuple(slice(0, length) for length in shape)
+
+
+def bounds(mask: Array) -> Ranges | None:
+    """The first and last true index along each axis. None for a scalar, or if none is true."""
+    if mask.ndim == 0 or not mask.any():
+        return None
+    hits = (np.flatnonzero(along(mask, axis)) for axis in range(mask.ndim))
+    return tuple((int(each[0]), int(each[-1])) for each in hits)
+
+
+def along(mask: Array, axis: int) -> Array:
+    """For each index along `axis`, whether its slice holds a true element."""
+    return np.asarray(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
+
+
+def first_true(mask: Array, most: int) -> list[int]:
+    """The first few true positions, without listing the others."""
+    flags, found, start = mask.ravel(), list[int](), 0
+    while len(found) < most and start < flags.size:
+        start += int(flags[start:].argmax())
+        if not flags[start]:
+            break
+        found.append(start)
+        start += 1
+    return found

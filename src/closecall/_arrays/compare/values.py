@@ -1,0 +1,142 @@
+"""What the values themselves give away, wherever they are."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, TF32, Format
+from ..._verdict import Finding, Where
+from ..convert import Array, ulp
+from ..sides import Window
+from .difference import Difference
+from .excerpt import Excerpt
+from .marks import Marks, bounds, whole
+from .measures import rms, strays
+from .relations import relation
+
+__all__ = ["flushed", "flushed_in", "gross", "is_on", "narrow_grid", "relation"]
+
+# Coarsest first, since a coarse grid lies on the finer ones. TF32 has float16's grid and a
+# wider range, so it is named only for values that float16 cannot hold.
+_GRIDS = (FORMATS["float8_e5m2"], FORMATS["float8_e4m3fn"], BFLOAT16, FLOAT16, TF32, FLOAT32)
+# Each distinct value ends in b zero bits by a chance of 2^-b. One float32 value on float16's
+# grid has 13 such bits; 30 is one chance in a billion.
+_GRID_BITS, _FIRM_GRID_BITS = 13, 30
+# One rounding errs by 0.29 ulp RMS, and one value does 30 times better once in 50 times.
+_MIN_RMS_ULP = 0.01
+# A whole computation in the narrow format: 200 roundings give 4 ulp RMS, with peaks 5 times that.
+_MAX_RMS_ULP, _MAX_ULP = 4.0, 20.0
+# Any small whole number lies on a float8 grid, and a few of its ulp are the whole value. So only
+# one rounding to the nearest will do: half an ulp, and a little for the steps before it.
+_MAX_FLOAT8_ULP = 0.6
+
+
+def gross(difference: Difference) -> Finding | None:
+    """NaN or infinity on one side only, or an output that is all zeros."""
+    actual, wrong = difference.actual, difference.wrong
+    if not wrong.any():
+        return None
+    if difference.format is not None:
+        odd, counts = strays(actual, difference.expected, wrong)
+        if odd.any():
+            where = Where(ranges=bounds(odd))
+            if isinstance(difference, Excerpt):
+                census = difference.census
+                counts, where = dict(census.stray_counts), Where(ranges=census.strays.ranges)
+            facts = counts | {"format": difference.format.name}
+            return Finding("bug", "non-finite", "stray_non_finite", facts, True, where)
+    if actual.any() or flushed(difference):
+        return None
+    return Finding("bug", "zeros", "all_zeros", firm=int(wrong.sum()) > 1)
+
+
+def flushed(difference: Difference) -> Finding | None:
+    """Subnormal numbers became zero, and nothing else is wrong."""
+    if difference.format is None or not difference.wrong.any():
+        return None
+    shape = difference.wrong.shape
+    found = flushed_in([(whole(shape), difference)], shape, difference.format)
+    if found is None:
+        return None
+    facts = found.facts | {"amount": difference.wrong_amount}
+    return replace(found, facts=facts, where=Where(ranges=difference.ranges))
+
+
+def flushed_in(
+    pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...], format: Format
+) -> Finding | None:
+    """As `flushed`, of an array that comes in pieces."""
+    marks, any_lost = Marks(shape), False
+    for window, difference in pieces:
+        sizes = np.abs(_parts(difference.actual))
+        if ((sizes > 0) & (sizes < format.tiny)).any():
+            return None  # a subnormal has survived
+        wrong = difference.wrong
+        actual, expected = _parts(difference.actual[wrong]), _parts(difference.expected[wrong])
+        lost = (actual == 0) & (np.abs(expected) < format.tiny)
+        # The other part of a complex number need only be right.
+        allowed = difference.limit * np.broadcast_to(difference.sigma, wrong.shape)[wrong]
+        with np.errstate(invalid="ignore", over="ignore"):
+            right = np.abs(actual - expected) <= allowed
+        if not (lost | right).all():
+            return None
+        any_lost |= bool(lost.any())
+        marks.add(window, wrong)
+    if not any_lost:
+        return None
+    facts = {"amount": marks.amount, "format": format.name, "tiny": format.tiny}
+    where = Where(ranges=marks.ranges or None)
+    return Finding("precision-loss", "flush-to-zero", "subnormals_flushed", facts, True, where)
+
+
+def narrow_grid(difference: Difference) -> Finding | None:
+    """The output has passed through a format narrower than its dtype."""
+    stored = difference.format
+    if stored is None or not np.isfinite(difference.error).all():
+        return None
+    actual, expected = _parts(difference.actual).ravel(), _parts(difference.expected).ravel()
+    finite = np.isfinite(expected)
+    actual, expected = actual[finite], expected[finite]
+    for grid in _GRIDS:
+        # A few values rule out nearly every output, so they go first.
+        narrower = grid.fraction_bits < stored.fraction_bits
+        on_grid = narrower and all(is_on(grid, part) for part in (actual[:64], actual))
+        if on_grid and (finding := _rounded_to(grid, stored, actual, expected)):
+            return finding
+    return None
+
+
+def _rounded_to(grid: Format, stored: Format, actual: Array, expected: Array) -> Finding | None:
+    # An expected value that is on the grid but for its own rounding shows nothing.
+    spacing = ulp(np.abs(expected), grid)
+    off_grid = np.abs(np.rint(expected / spacing) * spacing - expected)
+    telling = off_grid > ulp(np.abs(expected), stored) / 2
+    moved = np.abs(actual - expected) > ulp(np.abs(expected), stored)
+    distinct = len(np.unique(actual[telling & (actual != 0)]))
+    bits = distinct * (stored.fraction_bits - grid.fraction_bits)
+    if bits < _GRID_BITS or (telling & moved).sum() < moved.sum() / 2:
+        return None
+    error = np.abs(actual - expected)
+    own = error / spacing
+    # Earlier steps in the narrow format leave errors as large in small elements as in typical ones.
+    pooled = error / ulp(np.maximum(np.abs(expected), rms(expected)), grid)
+    if rms(own[telling]) < _MIN_RMS_ULP or rms(pooled) > _MAX_RMS_ULP or pooled.max() > _MAX_ULP:
+        return None
+    if grid.is_float8 and (bits < _FIRM_GRID_BITS or own.max() > _MAX_FLOAT8_ULP):
+        return None
+    once = bool(pooled.max() <= 1)
+    facts = {"grid": grid.name, "format": stored.name, "once": once}
+    firm = once and bits >= _FIRM_GRID_BITS
+    return Finding("precision-loss", grid.name, "on_narrow_grid", facts, firm)
+
+
+def is_on(grid: Format, values: Array) -> bool:
+    sizes = np.abs(_parts(values))
+    steps = np.minimum(sizes, grid.largest) / ulp(sizes, grid)
+    return bool(((steps == np.rint(steps)) & (sizes <= grid.largest)).all())
+
+
+def _parts(values: Array) -> Array:
+    """Real numbers, with a first axis for the parts of a complex one."""
+    return np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values[None]

@@ -1,0 +1,1 @@
+"""Arrays from the files that people save."""

@@ -1,0 +1,98 @@
+"""Pair the arrays of two files. Where their names and order leave a doubt, nothing is guessed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..._core.errors import InputError
+from ..._core.tree import flatten, label
+from .files import Saved, position
+from .folders import natural
+
+Key = int | str | None  # None for a file that holds one bare array
+
+
+@dataclass(frozen=True)
+class Dump:
+    path: Path
+    format: str
+    leaves: dict[Key, Any]
+
+    @classmethod
+    def of(cls, saved: Saved, path: Path) -> "Dump":
+        content = saved.content
+        if isinstance(content, Mapping):
+            places = {position(key): key for key in content}
+            if set(places) == set(range(len(content))):
+                content = [content[places[place]] for place in range(len(content))]
+            elif saved.format == "safetensors":
+                content = {key: content[key] for key in sorted(content, key=natural)}
+        nested = flatten(content)
+        leaves = {label(at): leaf for at, leaf in nested.items()}
+        if not leaves:
+            raise InputError(f"{path} holds no arrays")
+        if len(leaves) < len(nested):
+            raise InputError(f"{path} has two entries with one dotted name; rename one of them")
+        return cls(path, saved.format, leaves)
+
+    @property
+    def is_numbered(self) -> bool:
+        return list(self.leaves) in ([None], list(range(len(self.leaves))))
+
+    def name(self, key: Key) -> str:
+        return str(self.path) if key is None else f"{key!r} in {self.path}"
+
+
+@dataclass(frozen=True)
+class Pairing:
+    pairs: list[tuple[Key, Key]]  # in the order of the expected file
+    missing: list[Key] = field(default_factory=list)
+    extra: list[Key] = field(default_factory=list)
+
+
+def pair_arrays(actual: Dump, expected: Dump) -> Pairing:
+    got, due = list(actual.leaves), list(expected.leaves)
+    by_name = {str(key): key for key in got}
+    pairs = [(by_name[str(key)], key) for key in due if str(key) in by_name]
+    if not pairs and len(got) == len(due):
+        # A lone array's name may be only what its format demanded.
+        if len(got) == 1:
+            return Pairing([(got[0], due[0])])
+        if actual.is_numbered or expected.is_numbered:
+            is_ordered = all(d.is_numbered or d.format != "safetensors" for d in (actual, expected))
+            in_order = list(zip(got, due, strict=True))
+            return Pairing(in_order if is_ordered else _by_shape(actual, expected))
+    if not pairs:
+        raise InputError(
+            f"{actual.path} holds {_holding(actual)} and {expected.path} holds"
+            f" {_holding(expected)}; save the arrays to be compared under the same names"
+        )
+    paired_got, paired_due = map(set, zip(*pairs, strict=True))
+    missing = [key for key in due if key not in paired_due]
+    return Pairing(pairs, missing, [key for key in got if key not in paired_got])
+
+
+def _by_shape(actual: Dump, expected: Dump) -> list[tuple[Key, Key]]:
+    got, due = (
+        {tuple(getattr(leaf, "shape", ())): key for key, leaf in dump.leaves.items()}
+        for dump in (actual, expected)
+    )
+    if len(got) == len(actual.leaves) and got.keys() == due.keys():
+        return [(got[shape], key) for shape, key in due.items()]
+    unordered = expected if actual.is_numbered else actual
+    raise InputError(
+        f"{unordered.path} does not keep the order of its arrays, and their shapes do not settle"
+        " it; name them '0', '1', ... in the order of the other file"
+    )
+
+
+def _holding(dump: Dump) -> str:
+    amount = len(dump.leaves)
+    if dump.is_numbered:
+        return f"{amount} unnamed array{'' if amount == 1 else 's'}"
+    return listing(list(dump.leaves))
+
+
+def listing(keys: list[Any]) -> str:
+    return ", ".join(map(repr, keys[:8])) + (f" and {len(keys) - 8} more" if keys[8:] else "")

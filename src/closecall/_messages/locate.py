@@ -1,0 +1,215 @@
+"""What `locate` says about a model: its culprits, and its error layer by layer."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from .registry import Facts, Words, count, share, short_path, topic
+
+_MAX_LAYERS, _MAX_CULPRITS, _MAX_NAMES = 12, 8, 3
+_INDENT = "\n" + " " * 13  # under a row's text
+
+
+def culprit_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:
+    yield "in", _part(evidence)
+    if own := evidence.get("in_reference"):
+        yield "reference", f"{own['op']} at {short_path(own['file'])}:{own['line']}"
+
+
+def model_rows(
+    evidence: Facts, headline: Callable[[Facts], str], place: Callable[[Facts], str]
+) -> Iterator[tuple[str, str | None]]:
+    others = evidence["culprits"][1:]
+    lines = [
+        f"{headline(each)}{' in the backward of' if each['pass'] == 'backward' else ':'}"
+        f" {place({**each['where'], 'ranges': None})}"
+        for each in others[:_MAX_CULPRITS]
+    ]
+    if len(others) > _MAX_CULPRITS:
+        lines.append(f"and {len(others) - _MAX_CULPRITS} more, in evidence['culprits']")
+    yield "also", _INDENT.join(lines)
+    yield "layers", _INDENT.join(_table(evidence["layers"][1:]))
+
+
+def _part(facts: Facts) -> str | None:
+    call = f" (call {facts['call']})" if "call" in facts else ""
+    if "gradient_of" in facts:
+        return f"the backward pass{call}: the gradient of {facts['gradient_of']}"
+    if "argument_of" in facts:
+        return f"its own code{call}, which works out an argument of {facts['argument_of']}"
+    return f"call {facts['call']} of this module" if call else None
+
+
+def _table(layers: Sequence[Facts]) -> Iterator[str]:
+    """The deepest level that fits, and the first culprits wherever they lie."""
+    if not layers:
+        return
+    ends = [_end(layers, index) for index in range(len(layers))]
+    levels = [
+        [
+            index
+            for index, layer in enumerate(layers)
+            if layer["depth"] == depth or (layer["depth"] < depth and ends[index] == index + 1)
+        ]
+        for depth in range(1, max(layer["depth"] for layer in layers) + 1)
+    ]
+    fitting = [level for level in levels if len(level) <= _MAX_LAYERS]
+    level = (
+        fitting[-1]
+        if fitting and len(fitting[-1]) > 2
+        else levels[min(len(fitting), len(levels) - 1)]
+    )
+    guilty = [index for index, layer in enumerate(layers) if layer["kind"] != "rounding"]
+    spaced = level[:: -math.ceil(len(level) / _MAX_LAYERS)]
+    shown = sorted({*spaced, *guilty[: _MAX_CULPRITS + 1]}, key=lambda i: (ends[i], -i))
+    names = {i: layers[i]["module"] + _call(layers[i]) for i in shown}
+    width = max(map(len, ["module", *names.values()]))
+    has_totals = any(layer["total_error"] is not None for layer in layers)
+    yield f"{'module':{width}}  own error{'  so far' * has_totals}"
+    for index in shown:
+        layer, inside = layers[index], layers[index : ends[index]]
+        own = max(each["own_error"] for each in ([layer] if index in guilty else inside))
+        mark = f"<- {layer['kind']}" if index in guilty else ""
+        errors = f"{_size(own):9}  " + f"{_size(layer['total_error']):8}" * has_totals
+        yield f"{names[index]:{width}}  {errors}{mark}".rstrip()
+    if len(shown) < len(layers):
+        yield f"(all {len(layers)} calls are in evidence['layers'])"
+
+
+def _end(layers: Sequence[Facts], index: int) -> int:
+    """Just past the calls that this one makes."""
+    later = range(index + 1, len(layers))
+    return next((i for i in later if layers[i]["depth"] <= layers[index]["depth"]), len(layers))
+
+
+def _call(layer: Facts) -> str:
+    return f" (call {layer['call']})" if layer["call"] > 1 else ""
+
+
+def _size(error: float | None) -> str:
+    return "-" if error is None else share(error) if error < 1e6 else "huge"
+
+
+def _names(names: Sequence[str]) -> str:
+    listed = ", ".join(name or "the model itself" for name in names[:_MAX_NAMES])
+    return listed + (f" and {len(names) - _MAX_NAMES} more" if names[_MAX_NAMES:] else "")
+
+
+@topic
+def no_culprit(facts: Facts) -> Words:
+    passes = "forward and backward" if facts["gradients_compared"] else "in the forward pass"
+    amount = facts["modules"]
+    subject = f"The model and its {count(amount, 'submodule')} are each" if amount else "It is"
+    summary = f"{subject} within rounding on the inputs that were given, {passes}."
+    if not facts["drift"]:
+        return Words(summary)
+    return Words(
+        summary,
+        f"Keep the model. The outputs differ by {_size(facts['drift'])} of their norm because"
+        " rounding builds up.",
+    )
+
+
+@topic
+def other_formula(facts: Facts) -> Words:
+    size = f"by {share(facts['gap'])} of their norm" if math.isfinite(facts["gap"]) else "too"
+    return Words(
+        f"It computes something else than the reference: their exact results differ {size}.",
+        "Compare the formulas, constants and settings at this op.",
+    )
+
+
+@topic
+def other_weights(facts: Facts) -> Words:
+    return Words(
+        f"The two models hold different values in {_names(facts['names'])}.",
+        "Load the same weights into both, and check any step that converts them.",
+    )
+
+
+@topic
+def overwrites_input(facts: Facts) -> Words:
+    return Words(
+        "It writes to its input, which the reference leaves alone and the model uses again.",
+        "Work on a copy, or drop inplace=True.",
+    )
+
+
+@topic
+def no_gradient(facts: Facts) -> Words:
+    return Words(
+        "Its backward gives no gradient where the reference's gives one.",
+        "Look for a detach(), .data or no_grad(), or a backward that returns None.",
+    )
+
+
+@topic
+def surplus_gradient(facts: Facts) -> Words:
+    return Words(
+        "Its backward gives a gradient where the reference's gives none.",
+        "Look for a detach() or no_grad() that only the reference has.",
+    )
+
+
+@topic
+def other_draws(facts: Facts) -> Words:
+    return Words(
+        "This module draws random numbers, and the two models seem to draw different ones.",
+        "Call eval() on both models, or have them draw alike.",
+    )
+
+
+# Notes beside a verdict
+
+
+@topic
+def unpaired_modules(facts: Facts) -> Words:
+    sides = (("actual", facts["actual"]), ("the reference", facts["reference"]))
+    calls = "; ".join(f"{_names(names)} in {side}" for side, names in sides if names)
+    if facts["is_compiled"] and not facts["actual"]:
+        return Words(
+            "Compiled code was judged as one piece. To look inside it, give torch.compile itself"
+            " as actual."
+        )
+    return Words(
+        f"Not called alike in the other model, so judged as part of the caller: {calls}."
+        " Give matching submodules the same names to have each judged alone."
+    )
+
+
+@topic
+def judged_as_one(facts: Facts) -> Words:
+    return Words(f"Right as a whole, though the parts differ: {_names(facts['modules'])}.")
+
+
+@topic
+def nearly_cancels(facts: Facts) -> Words:
+    return Words(
+        f"As a whole, {_names([facts['module']])} is off by only {share(facts['error'])}. If its"
+        " parts are meant to differ, that is the fault to look for."
+    )
+
+
+@topic
+def ended_early(facts: Facts) -> Words:
+    return Words(f"Later layers were not judged: on actual's values, {facts['reason']}.")
+
+
+@topic
+def backward_left_out(facts: Facts) -> Words:
+    place = f" of {_names(facts['modules'])}" if facts["modules"] else ""
+    return Words(f"The backward{place} was not checked: {facts['reason'].rstrip('.')}.")
+
+
+@topic
+def not_settled(facts: Facts) -> Words:
+    return Words(f"Not settled for {_names(facts['modules'])}. {facts['why']}")
+
+
+@topic
+def reference_shares_it(facts: Facts) -> Words:
+    return Words("The reference gives the same bits here, so look at a kernel or a global switch.")
+
+
+@topic
+def narrower_model(facts: Facts) -> Words:
+    return Words(f"The weights of actual are {facts['dtype']}, so the reference's were cast alike.")

@@ -1,0 +1,194 @@
+"""What is said about the two sides of a test's comparison."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from .registry import BEYOND_MEASURE, Facts, Words, number, share, short_path, topic
+
+# The odds of a failure are estimated from one seed, so they are given in few and wide steps.
+_ALWAYS, _OFTEN, _SELDOM = 0.95, 0.095, 1e-3
+_STANDINGS = {"rounding": "right", "bug": "WRONG", "precision-loss": "LOSSY"}
+_DISPUTED = _STANDINGS | {"rounding": "as written", "bug": "DIFFERS"}
+
+
+def side_rows(evidence: Facts) -> Iterator[tuple[str, str]]:
+    sides, parting = evidence["sides"], evidence.get("parting")
+    # An opaque side that differs shows that two formulas differ, and not whose is meant.
+    is_disputed = sides["expected"]["opaque"] and sides["expected"]["kind"] == "bug"
+    standings = _DISPUTED if is_disputed else _STANDINGS if parting is None else {}
+    for name, side in sides.items():
+        marks = [
+            standings.get(side["kind"]),
+            "computed outside PyTorch" if side["opaque"] else None,
+        ]
+        if parting and (at := parting.get(name)):
+            marks.append(f"diverges at {at['op']}, {short_path(at['file'])}:{at['line']}")
+        if side["error"] is not None:
+            distance = _distance(side, "the" if parting is None else "its own")
+            yield name, "; ".join(filter(None, (", ".join(filter(None, marks)), distance)))
+
+
+def _distance(side: Facts, whose: str) -> str:
+    if not side["error"]:
+        return f"equals {whose} exact result"
+    if not math.isfinite(side["error"]):
+        return f"beyond measure from {whose} exact result"
+    text = f"relative error {share(side['error'])}"
+    text += "" if whose == "the" else f" against {whose} exact result"
+    # An unstable formula is within its own rounding; and some results allow no error at all.
+    is_telling = (1 if side["kind"] == "precision-loss" else 0) < side["rms_z"] < BEYOND_MEASURE
+    return f"{text}, {number(side['rms_z'])} times typical rounding" if is_telling else text
+
+
+def present_row(present: Facts) -> str | None:
+    if (chance := present["chance"]) is None:
+        return None
+    if chance >= _ALWAYS:
+        often = "nearly every seed"
+    elif chance >= _OFTEN:
+        often = f"about {round(10 * chance)} in 10 seeds"
+    elif chance >= _SELDOM:
+        often = f"about 1 seed in {float(f'{1 / chance:.0e}'):,.0f}"
+    else:
+        often = f"under 1 seed in {1 / _SELDOM:,.0f}"
+    return f"rtol={present['rtol']:.2g}, atol={present['atol']:.2g} will fail on {often}"
+
+
+def override_row(dtype: str, tolerance: Facts) -> str:
+    limits = f"atol={tolerance['atol']:.2g}, rtol={tolerance['rtol']:.2g}"
+    return f"toleranceOverride({{torch.{dtype}: tol({limits})}})"
+
+
+def for_a_test(advice: str) -> str:
+    """A test declares its contract with a flag, and has no argument for it."""
+    advice = re.sub(r"; or \w+ it with Precision\(.*\)", "", advice)
+    return re.sub(r"precision='(tf32|cuda|strict)'", r"--closecall-precision=\1", advice)
+
+
+@topic
+def both_right(facts: Facts) -> Words:
+    bound = facts["present"].get("bound")
+    other_way = f", or bound the largest difference by {bound:.2g}" if bound else ""
+    return Words(
+        "Both sides are within rounding of the exact result.",
+        f"Give this comparison the tolerance above{other_way}.",
+    )
+
+
+@topic
+def near_tie(facts: Facts) -> Words:
+    return Words(
+        "The sides differ only where rounding may tip a tie either way.",
+        "No tolerance suits a jump. Compare the values before it, or let a few elements differ.",
+    )
+
+
+@topic
+def no_tolerance_helps(facts: Facts) -> Words:
+    return Words(
+        "The sides agree but for NaN or overflow, which these inputs really give.",
+        "Keep the inputs inside the function's domain, or pass equal_nan=True if NaN is meant.",
+    )
+
+
+@topic
+def lossy_cast(facts: Facts) -> Words:
+    return Words(
+        f"The code casts {facts['from']} data to {facts['format']}, which gives the error.",
+        "Drop that cast. If it is meant, give the test inputs in that dtype, or use autocast.",
+    )
+
+
+@topic
+def other_mathematics(facts: Facts) -> Words:
+    size = f"by {share(facts['gap'])} of their norm" if math.isfinite(facts["gap"]) else "too"
+    hint = f" Taking expected as right: {facts['looks_like']}" if "looks_like" in facts else ""
+    return Words(
+        f"The two sides compute different things: their exact results differ {size}.{hint}",
+        "Compare the formulas where they part. If one is meant to approximate the other, its"
+        " method must set the tolerance.",
+    )
+
+
+@topic
+def quantised(facts: Facts) -> Words:
+    return Words(
+        f"The sides differ only by casts to {facts['format']}, which move the result by"
+        f" {share(facts['gap'])}.",
+        "Give the reference the same quantised values, and the test can be tight.",
+    )
+
+
+@topic
+def own_draws(facts: Facts) -> Words:
+    return Words(
+        "The sides differ, and one has random numbers that the other was not seen to get.",
+        "Copy every weight across, switch dropout off, or seed both sides alike.",
+    )
+
+
+@topic
+def unstable_formula(facts: Facts) -> Words:
+    return Words(
+        f"The mathematics is the same, but one side loses {number(facts['times'])} times more"
+        " to rounding than it needs to.",
+        "Look on the lossy side for a difference of nearly equal numbers, or a long running sum.",
+    )
+
+
+@topic
+def printed_digits(facts: Facts) -> Words:
+    decimals = facts["decimals"]
+    return Words(
+        f"The {facts['side']} values stop at {decimals} decimals, and the result matches them all.",
+        f"Store them with more digits, or use atol=1e-{decimals}, rtol=0.",
+    )
+
+
+# Notes beside a verdict
+
+
+@topic
+def arrays_only(facts: Facts) -> Words:
+    reason = facts["reason"] or "neither side is PyTorch code that could be followed"
+    return Words(f"Judged from the two arrays alone, since {reason}.")
+
+
+@topic
+def slightly_other_mathematics(facts: Facts) -> Words:
+    return Words(f"The exact results differ by {share(facts['gap'])}, too little to matter here.")
+
+
+@topic
+def declared_cast(facts: Facts) -> Words:
+    place = f"{short_path(facts['file'])}:{facts['line']}"
+    return Words(f"The test asks for {facts['dtype']} (first used at {place}), so that is allowed.")
+
+
+@topic
+def narrow_inputs(facts: Facts) -> Words:
+    return Words(f"The test runs {facts['side']} in {facts['dtype']}, so that is allowed.")
+
+
+@topic
+def noisier_formula(facts: Facts) -> Words:
+    return Words(f"One formula loses {number(facts['times'])} times more than the other may.")
+
+
+@topic
+def partly_opaque(facts: Facts) -> Words:
+    return Words(f"Part of {facts['side']} ran outside PyTorch, and was taken as right.")
+
+
+@topic
+def expected_differs(facts: Facts) -> Words:
+    return Words(
+        "This describes expected against the formula of actual. If expected is the side to"
+        " trust, the fault is the opposite one, in that formula."
+    )
+
+
+@topic
+def own_tensors(facts: Facts) -> Words:
+    return Words("Each side starts from tensors that the other lacks; those may be what differs.")

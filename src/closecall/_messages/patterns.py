@@ -1,0 +1,281 @@
+"""What a pattern in two arrays says."""
+
+import cmath
+from collections.abc import Sequence
+from typing import Any
+
+from .registry import Facts, Words, count, number, topic
+
+# Shapes
+
+
+@topic
+def wrong_shape(facts: Facts) -> Words:
+    actual, expected = facts["actual_shape"], facts["expected_shape"]
+    if [n for n in actual if n != 1] == [n for n in expected if n != 1]:
+        advice = "Only dimensions of size 1 differ: check keepdim, squeeze and unsqueeze."
+    elif sorted(actual) == sorted(expected):
+        advice = "The sizes are the same in another order: look for a missing transpose."
+    else:
+        advice = "Check the size computed for the output, and that both had the same inputs."
+    return Words(f"The output has the shape {actual}, where {expected} was expected.", advice)
+
+
+@topic
+def wrong_structure(facts: Facts) -> Words:
+    return Words(
+        f"The result has {facts['mismatch']}.",
+        "Return the same outputs from both sides, in the same order or under the same names.",
+    )
+
+
+# Values
+
+
+@topic
+def stray_non_finite(facts: Facts) -> Words:
+    if not facts["nans"] and not facts["infinities"]:
+        return Words(
+            f"{_are(facts['finite'], 'element')} finite where NaN or infinity was expected.",
+            "Look for a clamp, a min or max, or a fast-math flag that drops NaN and infinity.",
+        )
+    amount = facts["nans"] + facts["infinities"]
+    what = " or ".join(
+        word for word, key in (("NaN", "nans"), ("infinite", "infinities")) if facts[key]
+    )
+    overflow = "overflow past 65504" if facts["format"] == "float16" else "overflow"
+    return Words(
+        f"{_are(amount, 'element')} {what}, and should not be.",
+        f"Look for {overflow}, 0/0, inf - inf, or memory that was never written.",
+    )
+
+
+@topic
+def all_zeros(facts: Facts) -> Words:
+    return Words(
+        "The output is all zeros.",
+        "Check that the kernel ran, wrote to this buffer, and finished before it was read.",
+    )
+
+
+@topic
+def subnormals_flushed(facts: Facts) -> Words:
+    return Words(
+        f"Only subnormals are wrong: {count(facts['amount'], 'value')} below"
+        f" {number(facts['tiny'])} became zero.",
+        "Turn off flush-to-zero (-ftz, fast math, torch.set_flush_denormal), or allow it with"
+        " Precision(flush_to_zero=True).",
+    )
+
+
+@topic
+def on_narrow_grid(facts: Facts) -> Words:
+    grid = facts["grid"]
+    size = "one rounding" if facts["once"] else "several roundings"
+    return Words(
+        f"Every {facts['format']} output is exactly a {grid} number, and the error is that of"
+        f" {size} to {grid}.",
+        f"Look for a cast to {grid}, or a {grid} buffer, just before the output.",
+    )
+
+
+# Relations
+
+
+@topic
+def wrong_sign(facts: Facts) -> Words:
+    return Words(
+        "The output is the expected result with the opposite sign.",
+        "Look for swapped operands of a subtraction, or another sign convention.",
+    )
+
+
+@topic
+def conjugated(facts: Facts) -> Words:
+    return Words(
+        "The output is the complex conjugate of the expected result.",
+        "Look for a missing or extra conj(), or a lazy conjugate bit that the kernel ignores.",
+    )
+
+
+_STRIDES = "Check the strides: the kernel may assume a contiguous tensor, or another layout."
+
+
+@topic
+def permuted(facts: Facts) -> Words:
+    order = tuple(facts["order"])
+    change = "transposed" if order == (1, 0) else f"with its dimensions in the order {order}"
+    kept = "" if facts["same"] else ", under the expected shape"
+    return Words(f"The output is the expected result {change}{kept}.", _STRIDES)
+
+
+@topic
+def misread(facts: Facts) -> Words:
+    return Words(
+        "The output is the expected result written in row-major order, but read as if its"
+        f" dimensions were stored in the order {tuple(facts['order'])}.",
+        _STRIDES,
+    )
+
+
+@topic
+def adjoint(facts: Facts) -> Words:
+    return Words("The output is the conjugate transpose of the expected result.", _STRIDES)
+
+
+@topic
+def flipped(facts: Facts) -> Words:
+    return Words(
+        f"The output is the expected result reversed along dimension {facts['axis']}.",
+        "Check the direction of the index, or of the sort, along that dimension.",
+    )
+
+
+@topic
+def shifted(facts: Facts) -> Words:
+    axis = "in row-major order" if facts["axis"] is None else f"along dimension {facts['axis']}"
+    return Words(
+        f"The output is the expected result shifted by {facts['step']:+} {axis}.",
+        "Look for an index that is off, a wrong padding, or an ignored storage offset.",
+    )
+
+
+@topic
+def reordered(facts: Facts) -> Words:
+    return Words(
+        f"The output holds the right values, but {facts['amount']:,} are in the wrong places.",
+        "Check the output's index arithmetic. If the order is unspecified, sort both sides.",
+    )
+
+
+@topic
+def scaled(facts: Facts) -> Words:
+    factor = facts["factor"]
+    text = number(factor, 4)
+    advice = "Look for a constant that is missing, repeated or inexact, or a wrong count in a mean."
+    if isinstance(factor, complex):
+        text = f"{number(abs(factor), 4)} at a phase of {number(cmath.phase(factor), 4)} radians"
+    elif abs(factor - 1) < 0.01:
+        text = f"1 {'+' if factor > 1 else '-'} {number(abs(factor - 1), 3)}"
+        advice = "Look for a wrong epsilon, a count that is off by one, or an inexact constant."
+    return Words(f"The output is the expected result times {text}.", advice)
+
+
+@topic
+def offset_by(facts: Facts) -> Words:
+    return Words(
+        f"The output is the expected result plus a constant, {number(facts['offset'], 4)}.",
+        "Look for a bias or an epsilon that is missing or repeated, or a sum not started at zero.",
+    )
+
+
+# Places
+
+_PLACE = "Rounding does not pick a place: "
+_TAIL = _PLACE + "check the mask or the loop that handles the remainder."
+_BLOCK = _PLACE + "check that block's index arithmetic and synchronisation."
+_LINE = _PLACE + "check the bounds along that dimension, and what is special in its input."
+
+
+@topic
+def wrong_elements(facts: Facts) -> Words:
+    amount = facts["amount"]
+    places = _listing([_index(index) for index in facts["indices"]], amount)
+    subject = f"Element {places} is" if amount == 1 else f"{amount:,} elements ({places}) are"
+    return Words(
+        f"{subject} far off, and the rest are right.",
+        "Look at the inputs there for a special value or a branch; run again to rule out a race.",
+    )
+
+
+@topic
+def wrong_run(facts: Facts) -> Words:
+    order = " in row-major order" if facts["flat"] else ""
+    return Words(
+        f"The error is confined to elements {_span(facts)}{order}{_alignment(facts)}.",
+        _TAIL if _is_last(facts) else _BLOCK,
+    )
+
+
+@topic
+def wrong_stride(facts: Facts) -> Words:
+    order = " in row-major order" if facts["flat"] else ""
+    return Words(
+        f"The error is confined to elements {_span(facts)}{order}, in steps of {facts['stride']}.",
+        _PLACE + "check the vector lane or the thread that writes those elements.",
+    )
+
+
+@topic
+def wrong_band(facts: Facts) -> Words:
+    lines = _lines(facts, _span(facts), several=facts["first"] < facts["last"])
+    return Words(
+        f"The error is confined to {lines}{_alignment(facts)}.",
+        _TAIL if _is_last(facts) else _LINE,
+    )
+
+
+@topic
+def wrong_box(facts: Facts) -> Words:
+    spans = [_span({"first": s[0], "last": s[1]}) if s else ":" for s in facts["spans"]]
+    widths = [str(s[1] - s[0] + 1) for s in facts["spans"] if s and s[0] < s[1]]
+    aligned = f", one aligned block of {' x '.join(widths)}" if facts["aligned"] and widths else ""
+    return Words(
+        f"The error is confined to elements [{', '.join(spans)}]{aligned}.",
+        _BLOCK if widths else _LINE,
+    )
+
+
+@topic
+def wrong_slices(facts: Facts) -> Words:
+    amount = facts["amount"]
+    lines = _lines(facts, _listing(facts["indices"], amount), several=amount > 1)
+    steps = f", in steps of {facts['stride']}" if facts["stride"] else ""
+    return Words(f"The error is confined to {lines}{steps}.", _LINE)
+
+
+@topic
+def wrong_rows(facts: Facts) -> Words:
+    rows = _listing(
+        [f"[{', '.join(map(str, row))}, :]" for row in facts["indices"]], facts["amount"]
+    )
+    return Words(f"The error is confined to {count(facts['amount'], 'row')}: {rows}.", _LINE)
+
+
+def _are(amount: int, noun: str) -> str:
+    return f"{count(amount, noun)} {'is' if amount == 1 else 'are'}"
+
+
+def _index(index: Sequence[int]) -> str:
+    return str(index[0]) if len(index) == 1 else str(list(index))
+
+
+def _listing(shown: Sequence[Any], amount: int) -> str:
+    more = f" and {amount - len(shown):,} more" if amount > len(shown) else ""
+    return ", ".join(map(str, shown)) + more
+
+
+def _span(facts: Facts) -> str:
+    first, last = facts["first"], facts["last"]
+    return str(first) if first == last else f"{first}..{last}"
+
+
+def _is_last(facts: Facts) -> bool:
+    return bool(facts["last"] == facts["length"] - 1)
+
+
+def _lines(facts: Facts, indices: str, several: bool) -> str:
+    if facts["ndim"] == 2:
+        return f"{('row', 'column')[facts['axis']]}{'s' if several else ''} {indices}"
+    return f"{'indices' if several else 'index'} {indices} of dimension {facts['axis']}"
+
+
+def _alignment(facts: Facts) -> str:
+    width, block = facts["last"] - facts["first"] + 1, facts["block"]
+    if block == width:
+        return f", {'the last' if _is_last(facts) else 'one'} aligned block of {block}"
+    if _is_last(facts):
+        if width == 1:
+            return ", the last one"
+        return f", the last {width:,}" + (f", left over by blocks of {block}" if block else "")
+    return f", {width // block} aligned blocks of {block}" if block else ""

@@ -1,0 +1,113 @@
+"""What the pytest plugin says about a second run, a gradient check and an audit."""
+
+from .pair import present_row
+from .registry import Facts, Words, fault, topic
+
+# The analysis did not happen, so there is no more to say than one line.
+_ONE_LINE = (
+    "did_not_come_back",
+    "came_back_smaller",
+    "over_budget",
+    "plugin_crashed",
+    "not_reached",
+)
+
+
+def short_report(verdict: Facts) -> str | None:
+    is_short = verdict["evidence"].get("finding") in _ONE_LINE
+    return f"closecall: undecided. {verdict['summary']}" if is_short else None
+
+
+@topic
+def did_not_come_back(facts: Facts) -> Words:
+    if facts["instead"]:
+        return Words(f"While being recorded, the test failed in another way ({facts['instead']}).")
+    return Words(
+        "The failure did not come back in a second run: look for a race, uninitialised memory,"
+        " an unseeded generator or state shared between tests."
+    )
+
+
+@topic
+def came_back_smaller(facts: Facts) -> Words:
+    return Words(
+        "The second run differed only by rounding, but the first by far more: look for a race,"
+        " uninitialised memory or a fault in a first call."
+    )
+
+
+@topic
+def over_budget(facts: Facts) -> Words:
+    unit, flag = ("GB", "memory") if facts["what"] == "memory" else ("s", "seconds")
+    return Words(
+        f"The second run and its analysis need over {facts['amount']:.3g} {unit};"
+        f" raise --closecall-{flag}."
+    )
+
+
+@topic
+def plugin_crashed(facts: Facts) -> Words:
+    return Words(f"The analysis crashed ({facts['reason']}); please report it.")
+
+
+@topic
+def not_reached(facts: Facts) -> Words:
+    return Words(f"It was not judged: {facts['reason'] or 'the test run ended early'}.")
+
+
+@topic
+def no_comparison(facts: Facts) -> Words:
+    return Words("It did not fail on a numerical comparison that closecall knows.")
+
+
+@topic
+def not_about_values(facts: Facts) -> Words:
+    return Words(
+        f"The check failed on something that rounding cannot cause: {facts['reason'].rstrip('.')}.",
+        "Mend that first; no tolerance will help.",
+    )
+
+
+@topic
+def gradients_unchecked(facts: Facts) -> Words:
+    return Words(
+        f"The derivatives could not be checked ({facts['reason']}).",
+        "Call closecall.judge_gradients on the function to see more.",
+    )
+
+
+@topic
+def coarse_differences(facts: Facts) -> Words:
+    return Words(
+        "The derivatives are right; it is gradcheck's finite differences that are off.",
+        f"Pass eps={facts['eps']:g}, atol={facts['atol']:g}; or use closecall.assert_gradients,"
+        " which needs no tolerance.",
+    )
+
+
+@topic
+def gradcheck_disagrees(facts: Facts) -> Words:
+    return Words(
+        "No fault was found in the derivatives, yet gradcheck fails at every step that was tried.",
+        "Look for random draws, for state that the function keeps, or for inputs that overlap.",
+    )
+
+
+@topic
+def other_figures(facts: Facts) -> Words:
+    return Words("The second run, which was judged, failed with other figures than the first.")
+
+
+def audit_remark(facts: Facts) -> str:
+    verdict = facts["verdict"]
+    if facts["finding"] == "hides-fault":
+        cause = f", {verdict['cause']}" if verdict["cause"] else ""
+        return f"It passes, but the verdict is {verdict['kind']}{cause}. {verdict['summary']}"
+    tolerance = verdict["tolerance"]
+    advice = (
+        f" Use rtol={tolerance['rtol']:.2g}, atol={tolerance['atol']:.2g}." if tolerance else ""
+    )
+    if facts["finding"] == "flaky":
+        return f"{present_row(verdict['evidence']['present'])}.{advice}"
+    passes = "all zeros" if facts["zeros_pass"] else fault(facts["detects"])
+    return f"rtol={facts['rtol']:.2g}, atol={facts['atol']:.2g} would pass {passes}.{advice}"

@@ -1,0 +1,107 @@
+"""What a sweep says: of kernels that gave no numbers, and of samples that it left out."""
+
+from collections.abc import Sequence
+
+from .registry import Facts, Words, topic
+
+UNINITIALISED = "uninitialised output"
+NO_OUTPUT = "no tensor or number returned"
+NO_GRADIENT = "no output has a gradient"
+CPU_RAISES = "CPU PyTorch cannot run it"
+RANDOM = "other random numbers than the CPU's"
+NO_BACKWARD = "the back end has no backward"
+
+_ALONE = "Run it alone with the command above"
+
+
+def no_backward(name: str) -> str:
+    return (
+        f"--gradients: the back end {name} cannot run a backward pass, since autograd does not"
+        " reach through it. No gradient was checked; the forward pass was swept"
+    )
+
+
+def no_samples(only: str | None, dtypes: Sequence[str]) -> str:
+    if only:
+        return f"there is no sample {only}; --only takes a test's name as a sweep prints it"
+    return f"OpInfo has no samples of these ops in {' or '.join(dtypes)}; try other --dtypes"
+
+
+def progress(done: int, total: int, failed: int, seconds: float, op: str) -> str:
+    left = f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"
+    return f"{done:,} of {total:,} samples, {failed:,} failed, about {left} left: {op}"
+
+
+def _in_frame(facts: Facts) -> str:
+    return f", in {facts['frame']}" if "frame" in facts else ""
+
+
+@topic
+def kernel_missing(facts: Facts) -> Words:
+    return Words(f"It is not supported: {facts['headline']}", "Add the kernel, or skip the op.")
+
+
+@topic
+def kernel_raised(facts: Facts) -> Words:
+    return Words(f"It raised {facts['headline']}", "Mend that first: no numbers were compared.")
+
+
+@topic
+def kernel_crash(facts: Facts) -> Words:
+    return Words(
+        f"The process died ({facts['how']}){_in_frame(facts)}.",
+        f"{_ALONE}. If it passes then, an earlier kernel damaged memory.",
+    )
+
+
+@topic
+def kernel_timeout(facts: Facts) -> Words:
+    return Words(
+        f"It had not finished after {facts['seconds']:g} s{_in_frame(facts)}.",
+        f"{_ALONE} and a longer --timeout, to tell slow from stuck.",
+    )
+
+
+@topic
+def judge_stopped(facts: Facts) -> Words:
+    how = facts.get("how") or f"after {facts['seconds']:g} s"
+    return Words(
+        f"The kernel finished, but the process stopped while its result was judged ({how}).",
+        f"{_ALONE}. If it stops again, please report it.",
+    )
+
+
+@topic
+def wrong_dtype(facts: Facts) -> Words:
+    return Words(
+        f"The result is {facts['found']}, where PyTorch gives {facts['wanted']}.",
+        "Look for a cast, or a step that lacks this dtype.",
+    )
+
+
+@topic
+def seen_in_primitive(facts: Facts) -> Words:
+    return Words(
+        f"The figures are those of {facts['op']} alone, which accounts for the sample's error."
+    )
+
+
+@topic
+def no_tensor(facts: Facts) -> Words:
+    return Words(f"The back end gave a {facts['type']} in place of a tensor.")
+
+
+@topic
+def writes_argument(facts: Facts) -> Words:
+    return Words(
+        f"It changes its tensor argument {facts['position']}, which PyTorch leaves alone.",
+        "Look for an in-place step, or an output that shares the input's memory.",
+    )
+
+
+@topic
+def detached(facts: Facts) -> Words:
+    return Words(
+        "Its result has no gradient, although its input requires one.",
+        "Give the op a backward, or look for a detach.",
+    )

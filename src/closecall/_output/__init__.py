@@ -1,0 +1,1 @@
+"""Verdicts as tables, JSON, pages and folders."""

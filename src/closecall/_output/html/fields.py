@@ -1,0 +1,98 @@
+"""The errors of one array as a picture needs them, from `compare` or from the judge."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..._arrays.compare.difference import Difference
+from ..._arrays.compare.marks import whole
+from ..._arrays.compare.ruler import SIGMA_PER_MEAN, FloatRuler, Ruler
+from ..._arrays.convert import Array
+from ..._arrays.mapping import release, scratch
+from ..._arrays.sides import Sides, Window
+from ..._precision import Precision
+
+# A finite error where next to none was allowed. Infinity is kept for NaN and infinity themselves.
+BOUNDLESS = 1e30
+
+
+@dataclass(frozen=True)
+class Yardstick:
+    """What the sizes of errors are counted in, and what is expected of them."""
+
+    unit: str  # "ulp" or "sigma"
+    limit: float
+    share_above: Callable[[float], float]  # of the widest noise that passes
+
+
+@dataclass(frozen=True)
+class Field:
+    shape: tuple[int, ...]  # a scalar's is (1,)
+    windows: Callable[[], Iterator[Window]]
+    # For a window: each error over its limit, and in the yardstick's unit.
+    read: Callable[[Window], tuple[Array, Array]]
+    yardstick: Yardstick | None  # None for integers
+    output: int | str | None = None  # which one of several this is
+
+
+def of_arrays(sides: Sides, contract: Precision) -> Field:
+    if sides.format is None:
+        return _of_integers(sides)
+    ruler = FloatRuler(sides, sides.format, contract)
+
+    def read(window: Window) -> tuple[Array, Array]:
+        errors = ruler.within(window)
+        return _bounded(errors.ratio, errors.error), _bounded(errors.in_ulp, errors.error)
+
+    rms = SIGMA_PER_MEAN * ruler.limits.mean
+    yardstick = Yardstick("ulp", ruler.limits.each, lambda size: _real_tail(size / rms))
+    return Field(sides.actual.shape, sides.windows, read, yardstick)
+
+
+def of_difference(difference: Difference) -> Field:
+    shape = difference.actual.shape
+    return of_pieces([(whole(shape), difference)], shape)
+
+
+def of_pieces(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...]) -> Field:
+    """Only each error's size in sigma is kept, in a temporary file if there are many."""
+    sizes = scratch(shape or (1,))
+    for window, piece in pieces:
+        if piece.format is None:
+            sizes[window] = np.where(piece.actual != piece.expected, BOUNDLESS, 0)
+        else:
+            sizes[window] = _bounded(piece.z, piece.error)
+        release(sizes[window])
+    limit = piece.limit if piece.format else 1.0
+
+    def read(window: Window) -> tuple[Array, Array]:
+        return sizes[window] / limit, sizes[window]
+
+    tail = _complex_tail if piece.actual.dtype.kind == "c" else _real_tail
+    yardstick = Yardstick("sigma", limit, tail) if piece.format else None
+    return Field(sizes.shape, Sides(sizes, sizes).windows, read, yardstick)
+
+
+def _of_integers(sides: Sides) -> Field:
+    def read(window: Window) -> tuple[Array, Array]:
+        ratio = np.minimum(Ruler(sides).within(window).ratio, BOUNDLESS)
+        return ratio, ratio
+
+    return Field(sides.actual.shape, sides.windows, read, None)
+
+
+def _bounded(values: Array, error: Array) -> Array:
+    if values.max(initial=0) < BOUNDLESS:
+        return values
+    return np.where(np.isfinite(error), np.minimum(values, BOUNDLESS), np.inf)
+
+
+def _real_tail(sigmas: float) -> float:
+    return math.erfc(sigmas / math.sqrt(2))
+
+
+def _complex_tail(sigmas: float) -> float:
+    """The modulus of a complex Gaussian has Rayleigh's distribution."""
+    return math.exp(-(sigmas**2))

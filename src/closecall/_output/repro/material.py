@@ -1,0 +1,121 @@
+"""From a verdict and its trial to the arrays of a case."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._analysis.measure.measurement import Examination
+from ..._analysis.measure.outputs import comparable
+from ..._analysis.pipeline import Trial
+from ..._arrays.convert import Array, to_numpy
+from ..._core.tree import StructureMismatch, align
+from ..._program.capture.isolation import Call
+from ..._program.settings import replaying, settings_kept
+from ..._verdict import Verdict
+from ..._workflows.judge import Result
+from ..cases.case import Case, outputs_at
+from ..cases.writing import write_case
+from . import plans
+from .inputs import Inputs
+from .listing import listing_of
+
+
+@dataclass(frozen=True)
+class Material:
+    verdict: Verdict
+    observed: Result
+    trial: Trial | None  # None if the reference could not be recorded
+    call: Call | None  # None for a program cut from a test
+    backend: str | None = None
+    device: str | None = None
+    test: dict[str, Any] | None = None
+    may_be_compiled: bool = False  # the script compiles, if that turns out to give the failure
+
+
+def main_device(devices: set[torch.device]) -> str | None:
+    return min(map(str, devices), key=lambda name: (name == "cpu", name), default=None)
+
+
+def write(folder: Path, material: Material, numbered: bool = False) -> Path:
+    trial, call = material.trial, material.call
+    tape = trial.tape if trial else None
+    if tape:
+        expected = dict(zip(tape.paths, tape.outputs, strict=True))
+    else:
+        assert call is not None
+        expected = call.run("the reference")[0]
+    observed = material.observed
+    with suppress(StructureMismatch):
+        observed = dict(zip(expected, align(observed, list(expected)), strict=True))
+    observed = {path: _as_judged(each, expected.get(path)) for path, each in observed.items()}
+    with settings_kept(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        torch.set_default_device(None)
+        torch.set_default_dtype(torch.float32)
+        outputs = outputs_at(expected | observed)
+        keys = {output.path: output.key for output in outputs}
+        inputs = Inputs(tape, call)
+        case = Case(
+            material.verdict,
+            outputs,
+            {
+                "inputs": inputs.memories,
+                "observed": _arrays(observed, keys),
+                "expected": _arrays(expected, keys),
+            },
+            list(inputs.records.values()),
+            call=inputs.call,
+            contract={"name": str(trial.contract), **asdict(trial.contract)} if trial else None,
+            backend=material.backend,
+            device=material.device,
+            test=material.test,
+        )
+        examination = _examination(trial, observed) if trial else None
+        if examination:
+            case = _with_exact(case, examination)
+        due = [keys[path] for path in expected]
+        listing = listing_of(tape.program, inputs.records, due) if tape else None
+        script = partial(plans.script, case, listing, examination, material.may_be_compiled)
+        return write_case(folder, case, script, numbered)
+
+
+def _as_judged(observed: Tensor, expected: Tensor | None) -> Tensor:
+    """The script rounds the exact result to the observed dtype, so integers would hide errors."""
+    is_whole = not (observed.is_floating_point() or observed.is_complex())
+    is_float_due = expected is not None and expected.is_floating_point()
+    return observed.double() if is_whole and is_float_due else observed
+
+
+def _arrays(result: Result, keys: dict[Any, str]) -> dict[str, Array]:
+    return {keys[path]: to_numpy(tensor, keys[path]) for path, tensor in result.items()}
+
+
+def _examination(trial: Trial, observed: Result) -> Examination | None:
+    """The reference's own output stands in for one that has another shape, or is missing."""
+    if trial.examination:
+        return trial.examination
+    tape = trial.tape
+    paired: list[Tensor] = []
+    for path, due, own in zip(tape.paths, tape.program.outputs, tape.outputs, strict=True):
+        fits = path in observed and tuple(observed[path].shape) == due.shape
+        tensor = comparable(observed[path], due) if fits else None
+        paired.append(own if tensor is None else tensor)
+    try:
+        return trial.examine(paired)
+    except Exception:  # noqa: BLE001 - the verdict says so, and the case does without
+        return None
+
+
+def _with_exact(case: Case, examination: Examination) -> Case:
+    exact, sigma, limit = {}, {}, None
+    for index, output in enumerate(case.outputs[: len(examination.actual)]):
+        with replaying():
+            difference = examination.whole_difference(index)
+        exact[output.key], sigma[output.key] = difference.expected, difference.sigma
+        limit = float(np.ceil(100 * difference.limit) / 100)
+    return replace(case, arrays=case.arrays | {"exact": exact, "sigma": sigma}, limit=limit)

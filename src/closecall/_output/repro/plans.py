@@ -1,0 +1,136 @@
+"""Choose what a case's script does, by running it: it claims only what it was seen to do."""
+
+import contextlib
+import io
+import math
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._analysis.measure.measurement import Examination, Tally
+from ..._program.execute import widen
+from ..cases.case import SCRIPT, Case
+from ..cases.script import Listing, Plan, Rerun, render, tolerance_of
+
+COMPILER = "torch.compile"
+_COMPILER_NAMES = (COMPILER, "torch-compile", "compile", "inductor")
+_FAULTS = ("bug", "precision-loss")
+# A second run is the same failure if it leaves under this share of the error, as a fingerprint is.
+_SAME_FAILURE = 0.3
+# Below this ratio to the reference's own error, that is no measure of what is right.
+_DISTINCT_ERRORS = 1.2
+
+
+def script(
+    case: Case,
+    listing: Listing | None,
+    examination: Examination | None,
+    may_be_compiled: bool,
+    folder: Path,
+) -> str:
+    """`folder` holds the case's arrays."""
+    if examination is None or listing is None:
+        return render(case, Plan(listing, tolerance=tolerance_of(case)))
+    plan = Plan(listing)
+    shows = not case.verdict and _Draft(case, plan, folder).fails("observed")
+    if not shows and case.verdict.kind in _FAULTS:
+        plan = replace(plan, error_limits=_error_limits(case, examination))
+    if case.test and not (shows or plan.error_limits):
+        plan = replace(plan, tolerance=tolerance_of(case))
+    if listing.foreign_ops:
+        return render(case, plan)
+    rerun = _rerun(case)
+    draft = _Draft(case, replace(plan, recomputes=True, rerun=rerun), folder)
+    is_named = rerun.compiles or rerun.device != "cpu"
+    # On the CPU it is the reference itself that runs, which may be the very kernel at fault.
+    reproduces = (is_named or case.backend is None) and draft.reproduces()
+    if may_be_compiled and not reproduces:
+        compiled = replace(rerun, compiles=True)
+        if _Draft(case, replace(plan, rerun=compiled), folder).reproduces():
+            rerun, reproduces = compiled, True
+    chosen = replace(rerun, reproduces=reproduces) if reproduces or is_named else None
+    return render(case, replace(plan, recomputes=draft.recomputes(), rerun=chosen))
+
+
+class _Draft:
+    """The functions of a script, in this process."""
+
+    def __init__(self, case: Case, plan: Plan, folder: Path) -> None:
+        self._names: dict[str, Any] = {"__name__": "repro", "__file__": str(folder / SCRIPT)}
+        exec(compile(render(case, plan), SCRIPT, "exec"), self._names)
+        self._exact = self._names["load"]("exact")
+
+    def fails(self, outputs: str | dict[str, Tensor], exact: Any = None) -> bool:
+        outputs = self._names["load"](outputs) if isinstance(outputs, str) else outputs
+        with contextlib.redirect_stdout(io.StringIO()):
+            return bool(self._names["show"]("", outputs, exact or self._exact))
+
+    def recomputes(self) -> bool:
+        """An op may lack float64, or depend on its dtype, or be the float64 kernel at fault."""
+        found = self._run("exact_result")
+        return (
+            found is not None
+            and not self.fails(found)
+            and all(
+                self.fails(part, found) == self.fails(part) for part in ("observed", "expected")
+            )
+        )
+
+    def reproduces(self) -> bool:
+        again = self._run("run_again")
+        if again is None or not self.fails(again):
+            return False
+        observed = self._names["load"]("observed")
+        return again.keys() == observed.keys() and all(
+            _is_alike(again[key], observed[key], self._exact[key])
+            for key in again
+            if self.fails(self._exact | {key: observed[key]})
+        )
+
+    def _run(self, function: str) -> dict[str, Tensor] | None:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return dict(self._names[function]())
+        except Exception:  # noqa: BLE001 - the script then does without
+            return None
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+def _is_alike(again: Tensor, observed: Tensor, exact: Tensor) -> bool:
+    if not again.shape == observed.shape == exact.shape:
+        return again.shape == observed.shape
+    again, observed, exact = (widen(each) * 1.0 for each in (again, observed, exact))
+    left, error = ((observed - each).abs().nan_to_num(0, 0).norm() for each in (again, exact))
+    return again.isfinite().equal(observed.isfinite()) and bool(left <= _SAME_FAILURE * error)
+
+
+def _rerun(case: Case) -> Rerun:
+    device = case.device or "cpu"
+    is_cuda = torch.device(device).type == "cuda"
+    switches = ("cuda.matmul", "cudnn.conv") if is_cuda else ("mkldnn.matmul", "mkldnn.conv")
+    settings = []
+    for switch in switches:
+        library, op = switch.split(".")
+        value = getattr(getattr(torch.backends, library), op).fp32_precision
+        if value != "none":
+            settings.append(f'torch.backends.{switch}.fp32_precision = "{value}"')
+    return Rerun(device, case.backend in _COMPILER_NAMES, settings)
+
+
+def _error_limits(case: Case, examination: Examination) -> dict[str, float]:
+    """For the worst output: halfway, in orders of magnitude, from a right error to its own."""
+
+    def right(tally: Tally, own: Tally) -> float:
+        is_distinct = 0 < _DISTINCT_ERRORS * own.relative_error < tally.relative_error
+        return own.relative_error if is_distinct else tally.relative_error / max(tally.rms_z, 2)
+
+    index = examination.worst_output
+    tally, own = examination.tallies[index], examination.own_tallies[index]
+    if not 0 < tally.relative_error < math.inf:
+        return {}
+    return {case.outputs[index].key: math.sqrt(tally.relative_error * right(tally, own))}

@@ -1,0 +1,123 @@
+"""gradcheck and gradgradcheck. They are judged at once, while all that they call is in place."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd.gradcheck import GradcheckError
+
+from ..._core.errors import InputError, describe
+from ..._core.formats import FLOAT64, coarsest, format_of, round_up
+from ..._output.results.grouping import severity
+from ..._precision import Request
+from ..._program.capture.isolation import Call
+from ..._verdict import Finding, Tolerance, Verdict
+from ..._workflows.gradients.judge import judge_gradients
+from ..._workflows.pair.rulings import overruled
+from .blame import stack_places
+from .closures import holds_its_inputs, of_its_arguments
+from .listener import Check, Listener, about_of
+from .patching import Function, patch
+
+# The failures that rounding can cause. Others are about vmap, dtypes or undefined gradients.
+_NUMERICAL = ("Jacobian mismatch", "Jacobian computed with forward mode mismatch", "not reentrant")
+# The atol that just passes on this seed, times this, is suggested. It is looked for in decades.
+_ROOM, _DECADES = 4.0, 6
+
+
+def install(stack: ExitStack, listener: Listener) -> None:
+    # Both functions end in this one, however they were imported.
+    module = sys.modules["torch.autograd.gradcheck"]
+    patch(stack, module, "_gradcheck_helper", partial(_listened_to, listener))
+
+
+def _listened_to(listener: Listener, check: Function) -> Function:
+    def heard(**given: Any) -> Any:
+        __tracebackhide__ = True
+        if not listener.is_listening:
+            return check(**given)
+        outer = sys._getframe(2)
+        second = outer.f_locals if outer.f_code.co_name == "gradgradcheck" else None
+        try:
+            with listener.paused():
+                result = check(**given)
+        except GradcheckError as failure:
+            _tell(listener, partial(_judge, check, given, second, str(failure)), given, False)
+            raise
+        if listener.on_pass:
+            _tell(listener, partial(_judge, check, given, second, None), given, True)
+        return result
+
+    return heard
+
+
+def _tell(
+    listener: Listener, judge: Callable[[Request], Verdict], given: dict[str, Any], passed: bool
+) -> None:
+    with listener.taking_down():
+        if not passed:
+            verdict = judge(listener.request)
+            judge = lambda _: verdict  # noqa: E731
+        about = about_of(next(iter(_checked(given["inputs"])), None))
+        listener.heard(Check(judge, stack_places(), object(), about=about), passed)
+
+
+def _checked(inputs: Any) -> list[torch.Tensor]:
+    return [each for each in _as_tuple(inputs) if getattr(each, "requires_grad", False)]
+
+
+def _as_tuple(inputs: Any) -> tuple[Any, ...]:
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+
+
+def _judge(
+    check: Function,
+    given: dict[str, Any],
+    second: dict[str, Any] | None,
+    failure: str | None,
+    request: Request,
+) -> Verdict:
+    function, inputs = (second or given)["func"], _as_tuple((second or given)["inputs"])
+    wanted = {"reverse": given["check_backward_ad"], "forward": given["check_forward_ad"]}
+    first = ("reverse",) if second else ()
+    try:
+        if holds_its_inputs(function, inputs):
+            if second or wanted["forward"]:
+                raise InputError("the function holds its inputs, and does not take them")
+            function = of_its_arguments(function, inputs)
+        call = Call(function, inputs, {}, 0)
+        verdicts = [judge_gradients(call, (*first, m), request) for m, on in wanted.items() if on]
+    except Exception as error:  # noqa: BLE001 - the function is the test's, and may raise anything
+        facts = {"reason": describe(error.__cause__ or error).removeprefix("InputError: ")}
+        finding = Finding("undecided", None, "gradients_unchecked", facts)
+        return finding.verdict(str(request.declared))
+    verdict = min(verdicts, key=lambda each: severity(each.kind))
+    if not verdict or failure is None or verdict.cause == "nondeterministic":
+        return verdict
+    if not any(words in failure for words in _NUMERICAL):
+        facts = {"reason": failure.strip().partition("\n")[0]}
+        return overruled(verdict, Finding("undecided", None, "not_about_values", facts))
+    if not (settings := _settings_that_pass(check, given)):
+        return overruled(verdict, Finding("undecided", None, "gradcheck_disagrees"))
+    is_firm = verdict.confidence == "firm"
+    verdict = overruled(verdict, Finding("rounding", None, "coarse_differences", settings, is_firm))
+    tolerance = Tolerance(rtol=given["rtol"], atol=settings["atol"], detects=None)
+    return replace(verdict, tolerance=tolerance)
+
+
+def _settings_that_pass(check: Function, given: dict[str, Any]) -> dict[str, Any]:
+    """A central difference is best at a step of eps^(1/3), and then good to eps^(2/3)."""
+    format = coarsest(FLOAT64, *(format_of(each.dtype) for each in _checked(given["inputs"])))
+    step = float(f"{format.eps ** (1 / 3):.0e}")
+    # A function that curves sharply needs a shorter step, and one with large values a longer.
+    for decade, factor in itertools.product(range(_DECADES), (1, 0.01, 10)):
+        settings = {"eps": step * factor, "atol": 10**decade * format.eps / step}
+        with suppress(GradcheckError):
+            check(**given | settings)
+            return settings | {"atol": round_up(_ROOM * settings["atol"])}
+    return {}

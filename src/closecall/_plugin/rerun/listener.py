@@ -1,0 +1,173 @@
+"""Hear the comparisons that a test makes, and keep those that may be why it fails."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ..._core.errors import describe
+from ..._precision import Request
+from ..._verdict import Finding, Verdict
+from ..._workflows.pair.comparison import Comparison, History, Operand
+from ..._workflows.pair.judge import judge_comparison
+from . import statements
+from .blame import Place, stack_places
+
+if TYPE_CHECKING:
+    from ..._program.capture.sources import IsOwn
+    from .recording import Recording
+
+# One assertion may fail on every parameter of a model. Each check keeps a copy of both sides.
+_KEPT = 256
+
+
+@dataclass(frozen=True)
+class Check:
+    """One comparison, or one gradient check."""
+
+    judge: Callable[[Request], Verdict]
+    places: list[Place]  # the call stack, innermost first, without library frames
+    call: object  # the assertion that made it, with others; None if it only gave a bool
+    comparison: Comparison | None = None
+    about: dict[str, str] = field(default_factory=dict)  # any of op, dtype and device
+
+    @property
+    def raises(self) -> bool:
+        return self.call is not None
+
+
+class Listener:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.recording: Recording | None = None
+        self.failed: deque[Check] = deque(maxlen=_KEPT)
+        # Sizes of differences, as in `(a - b).abs()`, which the test may go on to bound.
+        self.guesses: deque[Check] = deque(maxlen=2)
+        self.on_pass: Callable[[Check], None] | None = None
+        self.trouble: str | None = None  # why a comparison could not be taken down
+        self._is_listening = False
+
+    @property
+    def is_listening(self) -> bool:
+        return self._is_listening
+
+    def current(self) -> "Recording | None":
+        is_on = self._is_listening and self.recording is not None and self.recording.is_on
+        return self.recording if is_on else None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Only libraries that the tests have loaded are listened to."""
+        with ExitStack() as stack:
+            if "numpy" in sys.modules:
+                from . import numpy_checks, python_checks
+
+                numpy_checks.install(stack, self)
+                python_checks.install(stack, self)
+            if "torch" in sys.modules:
+                from . import exits, gradchecks, torch_checks
+
+                exits.watch_exits(stack, self.current)
+                exits.spare_exporters(stack, self.paused)
+                torch_checks.install(stack, self)
+                gradchecks.install(stack, self)
+            yield
+
+    @contextmanager
+    def listening(self, is_own: "IsOwn", test_file: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            if "torch" in sys.modules:
+                from ..._program.settings import settings_kept
+                from .autocasts import Autocasts
+                from .recording import Recording
+                from .torch_checks import Observer
+
+                stack.enter_context(settings_kept())
+                (autocasts := Autocasts()).follow(stack, test_file)
+                self.recording = Recording(is_own, Observer(self), autocasts)
+                stack.enter_context(self.recording.running())
+            self._is_listening, self.trouble = True, None
+            try:
+                yield
+            finally:
+                self._is_listening, self.recording = False, None
+                self.forget()
+
+    def forget(self) -> None:
+        self.failed.clear()
+        self.guesses.clear()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_listening = self._is_listening, False
+        try:
+            with self.recording.paused() if self.recording else ExitStack():
+                yield
+        finally:
+            self._is_listening = before
+
+    @contextmanager
+    def taking_down(self) -> Iterator[None]:
+        """A fault of ours must not pass for one of the test's."""
+        try:
+            with self.paused():
+                yield
+        except Exception as error:  # noqa: BLE001 - reported, if the test fails with no verdict
+            self.trouble = describe(error)
+
+    def compared(
+        self, values: tuple[Any, Any], passed: bool, call: object = None, **how: Any
+    ) -> None:
+        """`how` holds the fields of a `Comparison`."""
+        with self.taking_down():
+            # `equal(x, x)` is a way to look for NaN.
+            if (self.on_pass or not passed) and values[0] is not values[1]:
+                self.heard(self.check_of(self.operands(values), call, **how), passed)
+            if self.recording and passed:
+                self.recording.close_round()
+
+    def operands(self, values: tuple[Any, Any]) -> tuple[Operand, Operand]:
+        take = self.recording.operand if self.recording else Operand
+        return take(values[0]), take(values[1])
+
+    def check_of(self, operands: tuple[Operand, Operand], call: object, **how: Any) -> Check:
+        history = self.recording.history() if self.recording else History()
+        comparison = Comparison(operands, history=history, **how)
+        judge, about = partial(judge_comparison, comparison), about_of(operands[0].data)
+        return Check(judge, stack_places(), call, comparison, about)
+
+    def settled(self, finding: Finding, data: Any, call: object) -> None:
+        """A comparison has failed before it came to the values."""
+        verdict = finding.verdict(str(self.request.declared))
+        check = Check(lambda _: verdict, stack_places(), call, about=about_of(data))
+        self.heard(check, passed=False)
+
+    def heard(self, check: Check, passed: bool) -> None:
+        if not passed:
+            # In a loop, only the last turn's assertion can be the one that ends the test.
+            is_assertion = statements.is_assertion(*check.places[0]) if check.places else True
+            while is_assertion and self.failed and _is_earlier_turn(self.failed[-1], check):
+                self.failed.pop()
+            self.failed.append(check)
+        elif self.on_pass:
+            self.on_pass(check)
+
+
+def _is_earlier_turn(earlier: Check, check: Check) -> bool:
+    return earlier.places == check.places and not (check.raises and earlier.call is check.call)
+
+
+def about_of(data: Any) -> dict[str, str]:
+    """An OpInfo test is named for its op and its dtype, whatever it goes on to compare."""
+    about = {name: getattr(data, name, None) for name in ("dtype", "device")}
+    frame: Any = sys._getframe(1) if "torch.testing._internal.opinfo.core" in sys.modules else None
+    while frame is not None:
+        if frame.f_code.co_name == "instantiated_test":
+            given = frame.f_locals.get("param_kwargs", {})
+            if hasattr(given.get("op"), "sample_inputs"):
+                about |= {"op": given["op"].name, "dtype": given.get("dtype") or about["dtype"]}
+        frame = frame.f_back
+    return {k: str(item).removeprefix("torch.") for k, item in about.items() if item is not None}

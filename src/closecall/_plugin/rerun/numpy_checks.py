@@ -1,0 +1,104 @@
+"""NumPy's assert_allclose and its relatives, and their namesakes in JAX."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+
+import numpy as np
+
+from ..._arrays.compare.shapes import wrong_shape
+from ..._verdict import Finding
+from .listener import Listener
+from .patching import Function, patch, rebind
+
+Given = dict[str, Any]  # a call's arguments by name
+Allows = Callable[[Given], Given]
+_MISMATCH = re.compile(r"(shapes|dtypes) .* mismatch")
+
+
+def _as_given(given: Given) -> Given:
+    return {name: given[name] for name in ("rtol", "atol", "equal_nan")}
+
+
+def _decimals(given: Given) -> Given:
+    return {"rtol": 0.0, "atol": 1.5 * 10.0 ** -given["decimal"]}  # as NumPy documents it
+
+
+def _exactly(given: Given) -> Given:
+    return {"rtol": 0.0, "atol": 0.0, "equal_nan": given.get("equal_nan", True)}
+
+
+# What each function allows. Those that count digits or ulp have no rtol and atol.
+_ALLOWS: dict[Function, Allows] = {
+    **dict.fromkeys((np.testing.assert_allclose, np.allclose, np.isclose), _as_given),
+    **dict.fromkeys(
+        (np.testing.assert_array_almost_equal, np.testing.assert_almost_equal), _decimals
+    ),
+    **dict.fromkeys((np.testing.assert_array_equal, np.array_equal), _exactly),
+    **dict.fromkeys(
+        (
+            np.testing.assert_approx_equal,
+            np.testing.assert_array_almost_equal_nulp,
+            np.testing.assert_array_max_ulp,
+        ),
+        lambda given: {},
+    ),
+}
+
+
+def install(stack: ExitStack, listener: Listener) -> None:
+    # Not under its other names, by which JAX's own code calls it on values that are being traced.
+    if jax_numpy := sys.modules.get("jax.numpy"):
+        for namesake in (np.allclose, np.isclose, np.array_equal):
+            listened_to = partial(_listened_to, listener, _ALLOWS[namesake])
+            patch(stack, jax_numpy, namesake.__name__, listened_to)
+    rebind(stack, {each: _listened_to(listener, allows, each) for each, allows in _ALLOWS.items()})
+
+
+def _listened_to(listener: Listener, allows: Allows, function: Function) -> Function:
+    signature, raises = inspect.signature(function), function.__name__.startswith("assert")
+
+    def tell(args: Any, kwargs: Any, passed: Callable[[], bool], message: str = "") -> None:
+        with listener.taking_down():
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            first, second = map(as_array, list(bound.arguments.values())[:2])
+            if first is None or second is None:
+                return
+            if mismatch := _MISMATCH.search(message):
+                reason = {"reason": mismatch[0]}
+                finding = Finding("undecided", None, "not_about_values", reason)
+                is_shape = mismatch[1] == "shapes"
+                finding = wrong_shape(first.shape, second.shape) if is_shape else finding
+                listener.settled(finding, first, object())
+            else:
+                how = allows(bound.arguments)
+                listener.compared((first, second), passed(), object() if raises else None, **how)
+
+    @wraps(function)
+    def heard(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not listener.is_listening:
+            return function(*args, **kwargs)
+        try:
+            with listener.paused():
+                result = function(*args, **kwargs)
+        except AssertionError as failure:
+            tell(args, kwargs, lambda: False, str(failure))
+            raise
+        tell(args, kwargs, lambda: raises or bool(np.all(result)))
+        return result
+
+    return heard
+
+
+def as_array(given: Any) -> Any:
+    """A tensor stays one, so that the recording knows it. None if it holds no numbers."""
+    if hasattr(given, "detach"):
+        return given
+    array = np.asarray(given)
+    return None if array.dtype.kind in "OSUMm" else array

@@ -1,0 +1,223 @@
+"""Record a whole test: its fixtures, both sides of its comparisons, and what leaves PyTorch."""
+
+import gc
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import (
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
+
+from ..._core.budget import checkpoint
+from ..._core.formats import Format, coarsest, finest, format_of
+from ..._precision import Precision, loosest
+from ..._program.capture.memory import Memory
+from ..._program.capture.recorder import Recorder, tensors_in
+from ..._program.capture.sources import IsOwn, Sources
+from ..._program.ir import Op, Value, leaves, now
+from ..._program.queries import ends_of
+from ..._program.settings import observed_precision
+from ..._workflows.pair.comparison import History, Operand
+from .autocasts import Autocasts
+from .copies import Copies
+
+# Gets an op that has just run, with its arguments and its result.
+Observer = Callable[[Op, tuple[Any, ...], dict[str, Any], Any], None]
+
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+_PRODUCTS = ("mm", "conv", "attention", "linear", "dot", "mv")
+# Nodes and values refer to each other, so only the cycle collector frees the data in a dead
+# tape. It takes a tenth of a second, and so does writing this many bytes.
+_BYTES_BETWEEN_COLLECTIONS, _OPS_BETWEEN_PRUNINGS = 2**29, 4096
+_LIFTED = 8  # more arrays than most kernels take
+
+
+class Recording(Recorder):
+    """It keeps only what living tensors depend on, so a test may loop over large inputs."""
+
+    def __init__(self, is_own: IsOwn, observer: Observer, autocasts: Autocasts) -> None:
+        sources = Sources(lambda code: is_own(code) or autocasts.declared is not None)
+        super().__init__(Memory(restores=False), sources)
+        self._autocasts = autocasts
+        self.copies = Copies()
+        self._observer = observer
+        self._fed: weakref.WeakKeyDictionary[Value, Format | None] = weakref.WeakKeyDictionary()
+        self._float_reads: deque[int] = deque(maxlen=_OPS_BETWEEN_PRUNINGS)
+        self._lifted: deque[Tensor] = deque(maxlen=_LIFTED)
+        self._observed = Precision()
+        self._ops = self._bytes = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A compiled function must stay compiled: its kernels are what the test is about."""
+        return True
+
+    @property
+    def is_on(self) -> bool:
+        return self in _get_current_dispatch_mode_stack()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        depth = torch._C._len_torch_dispatch_stack()
+        with self:
+            try:
+                yield
+            finally:  # an interrupted test may have left modes of its own, or taken ours
+                while torch._C._len_torch_dispatch_stack() > depth:
+                    _pop_mode()
+                _push_mode(self)
+
+    def paused(self) -> AbstractContextManager[Any]:
+        return _disable_current_modes()
+
+    def __torch_dispatch__(
+        self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        checkpoint()
+        if any(torch._C._get_dispatch_mode(key) for key in _TRACING_MODES):
+            return op(*args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        if isinstance(op, torch._ops.HigherOrderOperator) or any(map(_is_exotic, tensors)):
+            return self.opaque_call(tensors, lambda: op(*args, **kwargs))
+        if op in (torch.ops.aten.allclose.default, torch.ops.aten.equal.default):
+            result = op(*args, **kwargs)
+        else:
+            result = super().__torch_dispatch__(op, types, args, kwargs)
+        if result is not NotImplemented:
+            self._observer(op, args, kwargs, result)
+            self._after(op, tensors, result)
+        return result
+
+    def operand(self, compared: Any) -> Operand:
+        """Call while paused. The data is copied, since the test may go on to change it."""
+        if not _is_plain(compared):
+            data = compared.detach().clone() if isinstance(compared, Tensor) else compared
+            return Operand(data, self.copies.origin_of(compared, self.memory))
+        value = self.memory.read(compared)
+        if value.node is None and value.role != "random":  # as from `torch.from_numpy`
+            value = self.copies.origin_of(compared, self.memory) or value
+        return Operand(compared.detach().clone(), value)
+
+    def history(self) -> History:
+        observed = loosest(self._observed, observed_precision(self.devices))
+        return History(observed, self._fed, tuple(self._float_reads), list(self.decisions))
+
+    def close_round(self) -> None:
+        """A comparison has passed. What led up to it must not keep its tape alive."""
+        self.decisions.clear()
+        self.has_exposed_floats = False
+
+    def read_out(self, tensor: Tensor) -> Value | None:
+        """Its values are about to become Python numbers."""
+        if not _is_plain(tensor):
+            return None
+        value = self.memory.read(tensor)
+        self.has_exposed_floats |= value.is_float
+        if value.node is not None and value.is_float:
+            self._float_reads.append(now())
+        return value
+
+    def expose(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Value | None:
+        """Code that we cannot see gets this tensor's memory, and may work on it in `dtype`."""
+        if not _is_plain(tensor):
+            return None
+        value = self.memory.read(tensor)
+        self.memory.watch(tensor)
+        self.has_exposed_floats |= value.is_float
+        format = format_of(dtype) if value.is_float else None
+        for step in ends_of(value):
+            own, earlier = format_of(step.dtype), self._fed.get(step)
+            format = coarsest(format, own) if format else own
+            self._fed[step] = finest(format, earlier) if format else None
+        return value
+
+    def opaque_call(self, inputs: list[Tensor], function: Callable[[], Any]) -> Any:
+        with _disable_current_modes():
+            for tensor in inputs:  # a compiled graph has autocast's casts inside it
+                self.expose(tensor, self._autocasts.declared)
+            result = function()
+            self._take_as_opaque(result)
+        return result
+
+    def _take_as_opaque(self, result: Any) -> None:
+        for tensor in filter(_is_plain, tensors_in(result)):
+            if not self.memory.knows(tensor):
+                self.memory.adopt(tensor, "opaque")
+                self.memory.watch(tensor)
+
+    def _look_inside(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        device: torch.device,
+        written: list[Tensor],
+    ) -> tuple[Any, bool]:
+        """A custom op is the kernel under test, so the exact result may not come from it."""
+        result, followed = super()._look_inside(op, args, kwargs, device, written)
+        if not followed:
+            for tensor in tensors_in((args, kwargs)):
+                self.expose(tensor)
+            self._take_as_opaque(result)
+        return result, True
+
+    def _lift(self, tensor: Tensor) -> Tensor:
+        """NumPy data that came in before anything left is an input the second time, too."""
+        is_new = not self.memory.knows(tensor) and _is_plain(tensor) and tensor.numel() > 1
+        if is_new and any(_same(tensor, earlier) for earlier in self._lifted):
+            self.memory.adopt(tensor, "constant")
+            self.memory.watch(tensor)
+        super()._lift(tensor)
+        if is_new and not self.has_exposed_floats:
+            self._lifted.append(tensor.clone())
+        return tensor
+
+    def _note_state(self, tensors: list[Tensor], generator: Any) -> None:
+        self.devices.update(tensor.device for tensor in tensors)
+
+    def _after(self, op: Op, tensors: list[Tensor], result: Any) -> None:
+        for value, number in self.read_as_numbers:
+            self.copies.note(number, value)
+            if value.node is not None:
+                self._float_reads.append(now())
+        self.read_as_numbers.clear()
+        if any(word in op.__name__ for word in _PRODUCTS):  # a test may switch TF32 on for one
+            devices = {tensor.device for tensor in tensors}
+            self._observed = loosest(self._observed, observed_precision(devices))
+        self._ops += 1
+        if not op.is_view:
+            self._bytes += sum(each.nbytes for each in leaves(result) if _is_plain(each))
+        if self._bytes > _BYTES_BETWEEN_COLLECTIONS or not self._ops % _OPS_BETWEEN_PRUNINGS:
+            self.let_go()
+
+    def let_go(self) -> None:
+        self.memory.prune()
+        if self._bytes > _BYTES_BETWEEN_COLLECTIONS:
+            self._bytes = 0
+            gc.collect()
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return (first.dtype, first.device) == (second.dtype, second.device) and first.equal(second)
+
+
+def _is_exotic(tensor: Tensor) -> bool:
+    return tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn
+
+
+def _is_plain(item: Any) -> bool:
+    """Whether it holds values, in memory of its own. A subclass may wrap other tensors."""
+    if not isinstance(item, Tensor) or _is_exotic(item) or item.is_meta:
+        return False
+    keys = torch._C._dispatch_keys(item)
+    is_wrapper = keys.has(torch._C.DispatchKey.Python) or not torch._C._has_storage(item)
+    return item.layout == torch.strided and not is_wrapper and not item._is_zerotensor()

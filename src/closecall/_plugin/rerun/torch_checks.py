@@ -1,0 +1,124 @@
+"""assert_close, TestCase.assertEqual, allclose, isclose, equal, and `(a - b).abs()`."""
+
+import re
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import PurePath
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.testing import _comparison
+
+from ..._arrays.compare.shapes import wrong_shape
+from ..._core.tree import label
+from ..._program.ir import Op, argument, op_name
+from ..._verdict import Finding
+from ..._workflows.pair.comparison import Operand
+from .blame import user_frames
+from .listener import Listener
+from .patching import Function, patch, rebind
+
+_SIZES = ("abs", "linalg_vector_norm")
+_CHECKING = re.compile(r"test|check|assert|compar|close|err|diff", re.I)
+
+
+def install(stack: ExitStack, listener: Listener) -> None:
+    # Every one of torch's assertions ends in these, however it was imported.
+    for pair in (_comparison.TensorLikePair, _comparison.NumberPair):
+        patch(stack, pair, "compare", partial(_pair_compare, listener))
+    patch(stack, Tensor, "isclose", partial(_isclose, listener))
+    rebind(stack, {torch.isclose: _isclose(listener, torch.isclose)})
+
+
+def _pair_compare(listener: Listener, compare: Function) -> Function:
+    def heard(pair: Any) -> None:
+        __tracebackhide__ = True
+        if not listener.is_listening:
+            compare(pair)
+            return
+        values, call = (pair.actual, pair.expected), sys._getframe(1)
+        how = {"rtol": pair.rtol, "atol": pair.atol, "equal_nan": bool(pair.equal_nan)}
+        how["output"] = label(tuple(i if isinstance(i, int) else str(i) for i in pair.id))
+        try:
+            with listener.paused():
+                compare(pair)
+        except _comparison.ErrorMeta as failure:
+            if finding := _not_about_values(failure.msg, *values):
+                listener.settled(finding, values[0], call)
+            else:
+                listener.compared(values, False, call, **how)
+            raise
+        listener.compared(values, True, call, **how)
+
+    return heard
+
+
+def _not_about_values(message: str, actual: Any, expected: Any) -> Finding | None:
+    if message.startswith("The values for attribute 'shape'"):
+        return wrong_shape(tuple(actual.shape), tuple(expected.shape))
+    if message.startswith(("The values for attribute", "The number of specified", "Sparse")):
+        return Finding(
+            "undecided", None, "not_about_values", {"reason": message.partition("\n")[0]}
+        )
+    return None
+
+
+def _isclose(listener: Listener, isclose: Function) -> Function:
+    def heard(
+        input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Any:
+        result = isclose(input, other, rtol, atol, equal_nan)
+        if not torch.compiler.is_compiling() and listener.current():
+            with listener.taking_down():
+                how = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}
+                listener.compared((input, other), bool(result.all()), **how)
+        return result
+
+    return heard
+
+
+class Observer:
+    """Hears the comparisons that are ATen ops."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._difference: tuple[Tensor, tuple[Operand, Operand]] | None = None
+
+    def __call__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        listener, name = self._listener, op_name(op)
+        if name == "allclose":
+            how = {key: argument(op, args, kwargs, key) for key in ("rtol", "atol", "equal_nan")}
+            listener.compared((args[0], args[1]), result, **how)
+        elif name == "equal" and args[0].shape == args[1].shape and not _is_flag(args[0]):
+            listener.compared((args[0], args[1]), result, rtol=0.0, atol=0.0, equal_nan=False)
+        elif name == "sub" and listener.on_pass is None and _are_two_results(args, kwargs):
+            self._difference = None
+            if _is_checking(next(user_frames(), None)):
+                with listener.taking_down():
+                    self._difference = result, listener.operands((args[0], args[1]))
+        elif name in _SIZES and self._difference and self._difference[0].is_set_to(args[0]):
+            with listener.taking_down():
+                operands, self._difference = self._difference[1], None
+                check = listener.check_of(operands, None, equal_nan=False)
+                listener.guesses.append(check)
+
+
+def _is_flag(tensor: Tensor) -> bool:
+    """PyTorch's own ops read a condition by comparing it with True."""
+    return tensor.dtype is torch.bool and not tensor.ndim
+
+
+def _is_checking(frame: FrameType | None) -> bool:
+    """A model's own differences, as in a loss, are no comparison."""
+    if frame is None:
+        return False
+    code = frame.f_code
+    return bool(_CHECKING.search(f"{PurePath(code.co_filename).name} {code.co_name}"))
+
+
+def _are_two_results(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    is_pair = not kwargs and all(isinstance(each, Tensor) for each in args)
+    return is_pair and args[0].shape == args[1].shape and args[0].is_floating_point()

@@ -1,0 +1,1 @@
+"""Run the user's code in isolation, and record its ops."""

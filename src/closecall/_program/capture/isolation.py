@@ -1,0 +1,253 @@
+"""Call the user's code so that it starts from the same state each time and leaves no trace."""
+
+import copy
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..._arrays.convert import is_array_like
+from ..._core.budget import require
+from ..._core.errors import InputError, describe
+from ..._core.tree import Path, flatten
+from ..ir import substitute
+from ..settings import settings_kept
+from ..tensors import to_tensor
+from .memory import Layout
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    seed: int
+
+    @property
+    def devices(self) -> set[torch.device]:
+        leaves = flatten((self.args, self.kwargs)).values()
+        return {leaf.device for leaf in leaves if isinstance(leaf, Tensor)}
+
+    @property
+    def argument_bytes(self) -> int:
+        """What the copies for one run take of the CPU's memory."""
+        leaves = flatten((self.args, self.kwargs)).values()
+        on_cpu = (x for x in leaves if isinstance(x, Tensor) and x.is_cpu and _is_plain(x))
+        storages = (tensor.untyped_storage() for tensor in on_cpu)
+        return sum({StorageWeakRef(each): each.nbytes() for each in storages}.values())
+
+    def on_cpu(self) -> "Call":
+        """With copies of the arguments, and of the function if it is a Module."""
+        moved: dict[int, Tensor] = {}
+
+        def to_cpu(tensor: Tensor) -> Tensor:
+            twin = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+            return moved.setdefault(id(tensor), twin)
+
+        args, kwargs = substitute((self.args, self.kwargs), Tensor, to_cpu)
+        function = self.function
+        if isinstance(function, torch.nn.Module):
+            function = copy.deepcopy(function).cpu()
+        return Call(function, args, kwargs, self.seed)
+
+    def run(
+        self, name: str, keep: Callable[[Tensor], Any] = torch.clone
+    ) -> tuple[dict[Path, Any], set[torch.device]]:
+        """Copies of the outputs of one plain run, and the devices that they were on.
+
+        `keep` makes the copy, and may take less than the whole.
+        """
+        with isolated(self, keep_weights=True) as (args, kwargs):
+            try:
+                results = flatten(self.function(*args, **kwargs))
+            except Exception as error:
+                raise InputError(f"{name} raised {describe(error)}") from error
+            results = {path: leaf for path, leaf in results.items() if is_array_like(leaf)}
+            devices = {leaf.device for leaf in results.values() if isinstance(leaf, Tensor)}
+            return {p: keep(to_tensor(leaf, name)) for p, leaf in results.items()}, devices
+
+
+@contextmanager
+def isolated(call: Call, keep_weights: bool = False) -> Iterator[tuple[Any, Any]]:
+    """Give fresh copies of the arguments, with the generators seeded.
+
+    `keep_weights` also undoes writes to the tensors that the function can reach. A recording
+    sees each write, and so needs no copy of a whole model.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(settings_kept())
+        stack.enter_context(_seeded(call.seed))
+        held = held_by([call.function, *flatten((call.args, call.kwargs)).values()])
+        tensors = [each for each in held if isinstance(each, Tensor)]
+        for each in held:
+            if isinstance(each, torch.Generator):
+                stack.callback(each.set_state, each.get_state())
+            elif isinstance(each, torch.optim.Optimizer):
+                tensors += [p for group in each.param_groups for p in group["params"]]
+                _keep_optimizer(each, stack)
+            elif isinstance(each, torch.nn.Module):
+                tensors += [*each.parameters(), *each.buffers()]
+                for module in each.modules():
+                    _keep_attributes(module, stack)
+        for tensor in {id(tensor): tensor for tensor in tensors}.values():
+            _keep_tensor(tensor, stack, keep_weights)
+        require(call.argument_bytes, "a copy of the arguments")
+        yield Copier().copy((call.args, call.kwargs))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if backend := _device_module():
+            for index in range(backend.device_count()):
+                stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
+        seed_generators(seed)
+        yield
+
+
+def library_generators() -> tuple[object, ...]:
+    """The states of Python's and NumPy's, whose draws no tape shows."""
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), *rest
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if backend := _device_module():
+        getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
+
+
+def _device_module() -> Any:
+    """The accelerator's module. A device that has not been used yet is not woken up for this."""
+    device = torch.accelerator.current_accelerator()
+    backend = device and torch.get_device_module(device)
+    return (
+        backend if backend and getattr(backend, "is_initialized", backend.is_available)() else None
+    )
+
+
+def held_by(roots: list[Any]) -> list[Any]:
+    """The modules, tensors, generators and optimizers that these callables hold or name."""
+    seen: dict[int, Any] = {}
+    pending = [root for root in roots if not isinstance(root, Tensor | torch.Generator)]
+    while pending:
+        each = pending.pop()
+        if id(each) in seen:
+            continue
+        seen[id(each)] = each
+        if isinstance(each, partial):
+            pending += [each.func, *each.args, *each.keywords.values()]
+        elif isinstance(each, MethodType):
+            pending += [each.__self__, each.__func__]
+        elif isinstance(each, FunctionType) and not str(each.__module__).startswith("torch."):
+            pending += [each.__globals__.get(name) for name in each.__code__.co_names]
+            pending += each.__defaults__ or ()
+            for cell in each.__closure__ or ():
+                with suppress(ValueError):  # not assigned yet
+                    pending.append(cell.cell_contents)
+    kinds = torch.nn.Module, Tensor, torch.Generator, torch.optim.Optimizer
+    return [each for each in seen.values() if isinstance(each, kinds)]
+
+
+def _keep_optimizer(optimizer: torch.optim.Optimizer, stack: ExitStack) -> None:
+    """It works on a copy of its state."""
+    stack.callback(setattr, optimizer, "state", state := optimizer.state)
+    optimizer.state = copy.copy(state)
+    optimizer.state.update({key: Copier().copy(entry) for key, entry in state.items()})
+    for group in optimizer.param_groups:
+        stack.callback(group.update, dict(group))
+
+
+def _keep_attributes(module: torch.nn.Module, stack: ExitStack) -> None:
+    def put_back(container: Any, items: Any) -> None:
+        container.clear()
+        container.extend(items) if isinstance(container, list) else container.update(items)
+
+    attributes = vars(module)
+    # Parameters, buffers, submodules and hooks all live in plain containers.
+    for container in (attributes, *attributes.values()):
+        if isinstance(container, dict | list | set):
+            stack.callback(put_back, container, copy.copy(container))
+
+
+def _keep_tensor(tensor: Tensor, stack: ExitStack, keep_values: bool) -> None:
+    def put_back(values: Tensor) -> None:
+        if not tensor.is_inference() and tensor.shape == values.shape:
+            tensor.data.copy_(values)
+
+    if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+        raise InputError("a lazy module has no weights yet; run it once first")
+    if tensor.is_leaf and tensor.requires_grad:
+        stack.callback(setattr, tensor, "grad", tensor.grad)
+        tensor.grad = None if tensor.grad is None else tensor.grad.clone()
+    if keep_values and tensor.layout == torch.strided and 0 not in tensor.stride():
+        stack.callback(put_back, tensor.detach().clone())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_quantized or tensor.is_nested)
+
+
+class Copier:
+    """Deep copies that keep strides, and keep aliases aliased.
+
+    `given` holds tensors to use in place of copies, by the id of the original.
+    """
+
+    def __init__(self, given: Mapping[int, Tensor] | None = None) -> None:
+        self._storages: dict[StorageWeakRef, torch.UntypedStorage] = {}
+        self._tensors = dict(given or {})
+
+    def copy(self, item: Any) -> Any:
+        if isinstance(item, Tensor):
+            if id(item) not in self._tensors:
+                self._tensors[id(item)] = self._tensor(item)
+            return self._tensors[id(item)]
+        if isinstance(item, torch.Generator):
+            return item.clone_state()
+        if isinstance(item, np.ndarray):
+            return item.copy(order="K")
+        if isinstance(item, list | tuple):
+            items = [self.copy(each) for each in item]
+            return item._make(items) if hasattr(item, "_make") else type(item)(items)
+        if isinstance(item, Mapping):
+            twin: Any = copy.copy(item) if isinstance(item, dict) else {}
+            for key in item:
+                twin[key] = self.copy(item[key])
+            return twin
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            twin = copy.copy(item)
+            for field in dataclasses.fields(item):
+                object.__setattr__(twin, field.name, self.copy(getattr(item, field.name)))
+            return twin
+        return item
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if _is_plain(tensor):
+            key = StorageWeakRef(storage := tensor.untyped_storage())
+            if key not in self._storages:
+                self._storages[key] = storage.clone()
+            twin = Layout.of(tensor).on(self._storages[key]).detach()
+        else:
+            twin = tensor.detach().clone()
+        if not tensor.requires_grad:
+            return twin
+        if tensor.is_leaf or 0 in twin.stride():
+            return twin.requires_grad_()
+        with torch.enable_grad():  # not a leaf, so it must still allow in-place ops
+            return twin.copy_(twin.clone().requires_grad_())

@@ -1,0 +1,232 @@
+"""Which value each tensor holds right now, through views and in-place writes.
+
+A tensor is known by its storage and its layout on it, never by its identity. So aliases,
+`.data`, `as_strided` and in-place view ops need no rule of their own.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .. import primitives
+from ..ir import Role, Source, Value, call
+
+aten = torch.ops.aten
+_SOURCE = Source("as_strided")
+# Writing this much takes about as long as pruning the thousand storages of a large model.
+_BYTES_BETWEEN_PRUNINGS = 2**22
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    conj: bool
+    neg: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        place = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        return cls(*place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+    def on(self, storage: torch.UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, self.offset, self.shape, self.stride)
+        tensor = tensor.conj() if self.conj else tensor
+        return tensor._neg_view() if self.neg else tensor
+
+    def fills(self, nbytes: int) -> bool:
+        expected = 1
+        for step, size in sorted(zip(self.stride, self.shape, strict=True)):
+            if size != 1 and step != expected:
+                return False
+            expected *= size
+        return expected * self.dtype.itemsize == nbytes
+
+
+@dataclass
+class _Contents:
+    """One storage. Until it is written, every window on a leaf's storage is a leaf too."""
+
+    role: Role | None = None
+    original: torch.UntypedStorage | None = None
+    flat: Value | None = None
+    writes: list[tuple[Layout, Value]] = field(default_factory=list)
+    windows: dict[Layout, Value] = field(default_factory=dict)
+    is_callers: bool = False
+    is_protected: bool = False
+    watched: torch.UntypedStorage | None = None  # the bytes last seen, if others can write them
+
+
+class Memory:
+    def __init__(self, restores: bool = True) -> None:
+        self._restores = restores
+        self._storages: dict[StorageWeakRef, _Contents] = {}
+        self._unstrided: dict[int, tuple[Tensor, Value]] = {}
+        self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self._unpruned_bytes = 0
+
+    def knows(self, tensor: Tensor) -> bool:
+        return _has_storage(tensor) and _key(tensor) in self._storages
+
+    def adopt(self, tensor: Tensor, role: Role, is_callers: bool = False) -> None:
+        """Take the tensor's storage, as it is now, for a leaf."""
+        if not _has_storage(tensor):
+            self._unstrided[id(tensor)] = tensor, Value.leaf(_dense(tensor), role)
+            return
+        contents = _Contents(role, tensor.untyped_storage(), is_callers=is_callers)
+        self._storages[_key(tensor)] = contents
+
+    def forget(self, tensor: Tensor) -> None:
+        if self.knows(tensor):
+            del self._storages[_key(tensor)]
+
+    def prune(self) -> None:
+        """Let go of what only dead tensors held.
+
+        A weak reference keeps a storage's small header. Those split up the C heap, which then
+        cannot reuse the memory between them and grows with every tensor.
+        """
+        self._unpruned_bytes = 0
+        self._storages = {key: each for key, each in self._storages.items() if not key.expired()}
+
+    def read(self, tensor: Tensor) -> Value:
+        if not (self.knows(tensor) or id(tensor) in self._unstrided):
+            role: Role = "input" if isinstance(tensor, torch.nn.Parameter) else "constant"
+            self.adopt(tensor, role, is_callers=True)
+        if not _has_storage(tensor):
+            return self._unstrided[id(tensor)][1]
+        contents, layout = self._current(tensor), Layout.of(tensor)
+        if layout not in contents.windows:
+            contents.windows[layout] = _window(contents, layout, tensor.untyped_storage().nbytes())
+        return contents.windows[layout]
+
+    def alias(self, tensor: Tensor, value: Value) -> None:
+        """Note that a view holds `value`."""
+        self._storages[_key(tensor)].windows.setdefault(Layout.of(tensor), value)
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        if not _has_storage(tensor):
+            self._unstrided[id(tensor)] = tensor, value
+            return
+        contents, layout = self._storages.setdefault(_key(tensor), _Contents()), Layout.of(tensor)
+        storage = tensor.untyped_storage()
+        self._unpruned_bytes += storage.nbytes()
+        if self._unpruned_bytes > _BYTES_BETWEEN_PRUNINGS:
+            self.prune()
+        if layout.fills(storage.nbytes()):
+            contents.original, contents.flat, contents.writes = None, None, []
+        contents.writes.append((layout, value))
+        contents.windows = {layout: value}
+        if contents.watched is not None:
+            contents.watched = storage.clone()
+
+    def protect(self, tensor: Tensor) -> None:
+        """Call before a write: leaves keep their data, and the caller gets theirs back."""
+        self.read(tensor)
+        contents = self._storages[_key(tensor)] if _has_storage(tensor) else None
+        if contents is None or contents.original is None or contents.is_protected:
+            return
+        live, contents.original = contents.original, contents.original.clone()
+        contents.is_protected = True
+        for layout, value in contents.windows.items():
+            if value.node is None:
+                value.data = layout.on(contents.original)
+        if contents.is_callers and self._restores:
+            self._originals.append((live, contents.original))
+
+    def watch(self, tensor: Tensor) -> None:
+        """From now on, code that we cannot see may write to this tensor."""
+        if _has_storage(tensor) and not tensor.is_meta:
+            self.protect(tensor)
+            self._storages[_key(tensor)].watched = tensor.untyped_storage().clone()
+
+    def will_restore(self, tensor: Tensor) -> bool:
+        keys = (StorageWeakRef(live) for live, _ in self._originals)
+        return _has_storage(tensor) and _key(tensor) in keys
+
+    def restore(self) -> None:
+        """Undo every write to memory that was there before the recording."""
+        for live, original in self._originals:
+            _bytes(live)[: original.nbytes()].copy_(_bytes(original))
+
+    def _current(self, tensor: Tensor) -> _Contents:
+        contents, storage = self._storages[_key(tensor)], tensor.untyped_storage()
+        seen = contents.watched
+        if seen is not None and not _bytes(seen).equal(_bytes(storage)[: seen.nbytes()]):
+            now = storage.clone()
+            contents = _Contents("opaque", now, is_protected=True, watched=now)
+            self._storages[_key(tensor)] = contents
+        return contents
+
+
+def _window(contents: _Contents, layout: Layout, nbytes: int) -> Value:
+    if contents.original is not None and contents.role is not None:
+        if not contents.writes and contents.flat is None and _fits(layout, contents.original):
+            return Value.leaf(layout.on(contents.original), contents.role)
+        if contents.flat is None:
+            whole = _bytes(contents.original).view(layout.dtype)
+            contents.flat = Value.leaf(whole, contents.role)
+    for written, value in contents.writes:
+        flat = _flat(contents, written.dtype, nbytes)
+        args = flat, _apply_flags(value, written), list(written.stride), written.offset
+        contents.flat = call(primitives.write, args, flat, _SOURCE)
+    contents.writes = []
+    flat = _flat(contents, layout.dtype, nbytes)
+    window = flat, list(layout.shape), list(layout.stride), layout.offset
+    return _apply_flags(call(primitives.read, window, flat, _SOURCE, shape=layout.shape), layout)
+
+
+def _fits(layout: Layout, storage: torch.UntypedStorage) -> bool:
+    """False once `resize_` has grown a tensor beyond the storage that it came with."""
+    last = sum((size - 1) * step for size, step in zip(layout.shape, layout.stride, strict=True))
+    end = (layout.offset + last + 1) * layout.dtype.itemsize
+    return 0 in layout.shape or end <= storage.nbytes()
+
+
+def _flat(contents: _Contents, dtype: torch.dtype, nbytes: int) -> Value:
+    """The whole storage as a vector of `dtype`."""
+    count, flat = nbytes // dtype.itemsize, contents.flat
+    if flat is None:
+        return Value.leaf(torch.zeros((), dtype=dtype, device="cpu").expand(count), "constant")
+    if (missing := nbytes // flat.dtype.itemsize - flat.size) > 0:
+        grown = (flat.size + missing,)
+        flat = call(aten.constant_pad_nd.default, (flat, [0, missing]), flat, _SOURCE, shape=grown)
+    if flat.dtype == dtype:
+        return flat
+    target = Value((count,), dtype)
+    if flat.dtype.is_complex and flat.dtype.to_real() == dtype:
+        pairs = call(aten.view_as_real.default, (flat,), target, _SOURCE, shape=(flat.size, 2))
+        return call(aten.reshape.default, (pairs, [count]), target, _SOURCE)
+    if dtype.is_complex and dtype.to_real() == flat.dtype:
+        pairs = call(aten.reshape.default, (flat, [count, 2]), flat, _SOURCE, shape=(count, 2))
+        return call(aten.view_as_complex.default, (pairs,), target, _SOURCE)
+    return call(primitives.reinterpret, (flat, str(flat.dtype), str(dtype)), target, _SOURCE)
+
+
+def _apply_flags(value: Value, layout: Layout) -> Value:
+    if layout.conj:
+        value = call(aten._conj.default, (value,), value, _SOURCE)
+    return call(aten.neg.default, (value,), value, _SOURCE) if layout.neg else value
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor._is_zerotensor()
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.detach().to_dense()
+
+
+def _key(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -1,0 +1,250 @@
+"""A dispatch mode that turns the ATen ops it sees into nodes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .. import schemas
+from ..ir import Draw, Node, Op, Program, Source, Value, argument, call, leaves, op_name, substitute
+from .memory import Memory
+from .sources import Sources
+
+aten = torch.ops.aten
+
+_UNINITIALISED = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted"),
+    *("new_empty", "new_empty_strided"),
+}
+# The arguments whose values set the shape of the result. Every lane must get the same shape.
+_SETS_SHAPE = {
+    "index": "indices",
+    "index_put": "indices",
+    "_index_put_impl": "indices",
+    "masked_select": "mask",
+    "masked_scatter": "mask",
+    "repeat_interleave": "repeats",
+    **dict.fromkeys(
+        ("nonzero", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive"), "self"
+    ),
+}
+# Their vectors are fixed only up to a sign or a phase.
+_FREE_PHASE = {"_linalg_svd", "_linalg_eigh", "linalg_eig"}
+# Their results depend on which elements are stored, even if those are zeros.
+_NEEDS_SPARSE = {
+    *("sparse_sampled_addmm", "_sparse_mm_reduce_impl", "sparse_mask"),
+    *("_sparse_softmax", "_sparse_log_softmax"),
+}
+
+
+class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, memory: Memory | None = None, sources: Sources | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.memory = memory or Memory()
+        self.devices: set[torch.device] = set()
+        # Values that steered the control flow or set a shape, with what they were.
+        self.decisions: list[tuple[Value, Tensor]] = []
+        self.read_as_numbers: list[tuple[Value, object]] = []
+        self.has_exposed_floats = False
+        self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
+        self._leaf_tensors: dict[int, tuple[Tensor, Tensor | None, int]] = {}
+        self._custom_depth = 0
+        self._sources = sources or Sources()
+
+    def __torch_dispatch__(
+        self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            with self:
+                return schemas.run_higher_order(op, args, kwargs)
+        if types and any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented  # a tensor subclass: record the plain ops that it runs
+        tensors = tensors_in((args, kwargs))
+        with torch._C.DisableTorchFunction():
+            if schemas.is_composite(op):
+                with self:
+                    return schemas.run_as_parts(op, args, kwargs)
+            if op_name(op) == "lift_fresh":
+                return self._lift(args[0])
+            self._note_state(tensors, kwargs.get("generator"))
+            if schemas.only_changes_layout(op):
+                for tensor in tensors:
+                    self.memory.read(tensor)
+                return op(*args, **kwargs)
+            return self._record(op, args, kwargs, tensors)
+
+    def restore(self) -> None:
+        """Put back what the recorded code changed of the caller's tensors and generators."""
+        self.memory.restore()
+        for generator, state in self._generators.values():
+            generator.set_state(state)
+        for tensor, grad, version in self._leaf_tensors.values():
+            if tensor.is_leaf and tensor.grad is not grad:
+                tensor.grad = grad
+            if tensor._version != version:
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+    def _note_state(self, tensors: list[Tensor], generator: Any) -> None:
+        if generator is not None:
+            self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
+        for tensor in tensors:
+            self.devices.add(tensor.device)
+            if not self.memory.knows(tensor) and not tensor.is_inference():
+                grad = tensor.grad if tensor.is_leaf else None
+                self._leaf_tensors.setdefault(id(tensor), (tensor, grad, tensor._version))
+
+    def _lift(self, tensor: Tensor) -> Tensor:
+        """A tensor made from Python or NumPy data: a table, or a result that went round us."""
+        if not self.memory.knows(tensor):
+            from_numpy = not tensor.untyped_storage().resizable()
+            # Calls to .numpy() cannot be seen inside a backward pass or a custom op.
+            unseen = self._custom_depth > 0 or torch._C._current_graph_task_id() != -1
+            suspect = self.has_exposed_floats or (from_numpy and unseen)
+            is_float = tensor.is_floating_point() or tensor.is_complex()
+            role = "opaque" if suspect and (is_float or from_numpy) else "constant"
+            self.memory.adopt(tensor, role, is_callers=from_numpy)  # type: ignore[arg-type]
+            if from_numpy:
+                self.memory.watch(tensor)
+        return tensor
+
+    def _record(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Any:
+        names = schemas.written_arguments(op, args, kwargs)
+        written = tensors_in([argument(op, args, kwargs, name) for name in names])
+        for tensor in written:
+            self.memory.protect(tensor)
+        node = self._node(op, args, kwargs, names)
+        if op.namespace not in ("aten", "prims", "closecall") and tensors:
+            result, followed = self._look_inside(op, args, kwargs, tensors[0].device, written)
+            if followed:
+                return result
+        else:
+            result = op(*args, **kwargs)
+        returned = list(leaves(result)) if result is not None else []
+        if op_name(op) in _UNINITIALISED:
+            self._allocate(result, node.source)
+        elif schemas.draws_random_numbers(op, args, kwargs):
+            self._freeze_draw(node, tensors_in(returned), written)
+        elif names and not node.mutates:
+            self._bind(node, written, written)
+        else:
+            self._bind(node, [*returned, *written], written)
+        return result
+
+    def _node(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], written: tuple[str, ...]
+    ) -> Node:
+        if pure := schemas.pure_variant(op):
+            op, kwargs, written = pure, {k: v for k, v in kwargs.items() if k not in written}, ()
+        deciding = {id(tensor) for tensor in _shape_setters(op, args, kwargs)}
+
+        def value_of(tensor: Tensor) -> Value:
+            value = self.memory.read(tensor)
+            if id(tensor) not in deciding or value.node is None or tensor.is_meta:
+                return value
+            self.decisions.append((value, frozen := tensor.detach().clone()))
+            return Value.leaf(frozen, "constant")
+
+        sparse = {
+            index: item.detach().cpu()
+            for index, item in enumerate(args if op_name(op) in _NEEDS_SPARSE else ())
+            if isinstance(item, Tensor) and item.layout != torch.strided
+        }
+        args, kwargs = substitute((args, kwargs), Tensor, value_of)
+        return Node(op, args, kwargs, self._sources.of(op), mutates=written, sparse=sparse)
+
+    def _bind(self, node: Node, results: list[Any], written: list[Tensor]) -> None:
+        for result in results:
+            if not isinstance(result, Tensor):
+                node.outputs.append(None)
+                self._note_number(node, result)
+                continue
+            value = node.add_output(result.shape, result.dtype)
+            if not self.memory.knows(result) or any(result is each for each in written):
+                self.memory.write(result, value)
+            elif node.op is not aten.view.dtype:
+                self.memory.alias(result, value)
+        if node.name in _FREE_PHASE:
+            node.recorded = [result.detach().clone() for result in results]
+
+    def _note_number(self, node: Node, number: object) -> None:
+        if node.name != "_local_scalar_dense":
+            return
+        (value,) = node.inputs
+        if value.is_float:
+            self.read_as_numbers.append((value, number))
+        elif value.node is not None:
+            self.decisions.append((value, torch.full(value.shape, number, dtype=value.dtype)))  # type: ignore[call-overload]
+
+    def _allocate(self, tensor: Tensor, source: Source) -> None:
+        """Uninitialised memory is zeroed, so that a raw kernel's writes to it show."""
+        if tensor.layout == torch.strided and not tensor.is_meta:
+            tensor.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+        zeros = Node(aten.zeros.default, (list(tensor.shape),), {"dtype": tensor.dtype}, source)
+        self.memory.write(tensor, zeros.add_output(tensor.shape, tensor.dtype))
+        self.memory.watch(tensor)
+
+    def _freeze_draw(self, node: Node, returned: list[Tensor], written: list[Tensor]) -> None:
+        def frozen(tensor: Tensor) -> Value:
+            is_fused = node.get("dropout_p") is not None  # the mask never leaves the kernel
+            value = Value.leaf(tensor.detach().clone(), "opaque" if is_fused else "random")
+            value.draw = Draw(node.source, node.serial)
+            return value
+
+        values = {id(tensor): frozen(tensor) for tensor in (*returned, *written)}
+        if node.name in ("native_dropout", "rrelu_with_noise"):
+            x, factor = node.args[0], values[id((*returned, *written)[1])]
+            product = call(aten.mul.Tensor, (x, factor), x, node.source)
+            if node.name == "native_dropout" and node.get("p") < 1:
+                product = call(aten.mul.Tensor, (product, 1 / (1 - node.get("p"))), x, node.source)
+            values[id(returned[0])] = product
+        for tensor in (*returned, *written):
+            self.memory.write(tensor, values[id(tensor)])
+
+    def _look_inside(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        device: torch.device,
+        written: list[Tensor],
+    ) -> tuple[Any, bool]:
+        """Run a custom op, and say whether ATen ops alone account for what it gave."""
+        for tensor in written:
+            self.memory.watch(tensor)
+        self._custom_depth += 1
+        try:
+            with self:
+                result = schemas.run_kernel(op, device, args, kwargs)
+        finally:
+            self._custom_depth -= 1
+        returned = tensors_in(result)
+        followed = all(map(self.memory.knows, returned)) and not Program(
+            [self.memory.read(tensor) for tensor in (*returned, *written)]
+        ).has("opaque")
+        if not followed:
+            for tensor in returned:
+                self.memory.forget(tensor)
+        return result, followed
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [item for item in leaves(tree) if isinstance(item, Tensor)]
+
+
+def _shape_setters(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    name = _SETS_SHAPE.get(op_name(op))
+    if name is None:
+        return []
+    tensors = tensors_in(argument(op, args, kwargs, name))
+    if name != "indices":
+        return tensors
+    source = argument(op, args, kwargs, "values")
+    if source is not None and source.numel() == 1:  # x[mask] = 0 suits any mask
+        return []
+    return [tensor for tensor in tensors if tensor.dtype in (torch.bool, torch.uint8)]

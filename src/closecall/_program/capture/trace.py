@@ -1,0 +1,145 @@
+"""Run a reference once, and keep what it did."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..._arrays.convert import is_array_like
+from ..._core.errors import CannotFollow, InputError, describe
+from ..._core.tree import Path, flatten
+from ..._precision import Precision
+from ..ir import Program, Source, Value, call
+from ..settings import observed_precision
+from ..tensors import to_tensor
+from .isolation import Call, isolated, library_generators
+from .recorder import Recorder
+
+aten = torch.ops.aten
+
+# By name, since the plugin stands in for these methods while a test runs again.
+_EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+
+
+@dataclass
+class Tape:
+    program: Program
+    paths: list[Path]
+    outputs: list[Tensor]  # what the reference itself gave, on the CPU
+    observed: Precision  # what its devices and PyTorch's flags allow
+    decisions: list[tuple[Value, Tensor]]
+    reads_floats: bool  # whether a computed float became a Python number
+    inputs: list[Value]  # the tensors among the arguments
+    may_have_drawn: bool = True  # from Python's or NumPy's generator
+
+
+class _Exits(TorchFunctionMode):
+    """Sees data leave PyTorch, which no ATen op announces."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function in _RECURRENT:
+            return _unfused(function, args, kwargs or {})
+        if (name := getattr(function, "__name__", None)) in _EXITS:
+            with _disable_current_modes():
+                self._note_exit(args[0], is_copy=name == "tolist")
+        return function(*args, **(kwargs or {}))
+
+    def _note_exit(self, tensor: Tensor, is_copy: bool) -> None:
+        value = self.recorder.memory.read(tensor)
+        self.recorder.has_exposed_floats |= value.is_float
+        if not is_copy:
+            self.recorder.memory.watch(tensor)
+        if value.node is not None and value.is_float:
+            self.recorder.read_as_numbers.append((value, None))
+        elif value.node is not None:
+            self.recorder.decisions.append((value, tensor.detach().clone()))
+
+
+def _unfused(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """oneDNN and cuDNN run a whole RNN as one op, with a workspace that only they can read."""
+    before = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._set_mkldnn_enabled(before[0])
+        torch._C._set_cudnn_enabled(before[1])
+
+
+def record(reference: Call, devices: set[torch.device]) -> Tape:
+    """`devices` are those that the output under test is on."""
+    try:
+        return _record(reference, devices)
+    except (InputError, CannotFollow):
+        raise
+    except Exception as error:
+        reference.run("the reference")  # raises InputError, unless the fault is the recorder's
+        raise CannotFollow(f"it runs, but not while recorded ({describe(error)})") from error
+
+
+def _record(reference: Call, devices: set[torch.device]) -> Tape:
+    recorder = Recorder()
+    with isolated(reference) as (args, kwargs):
+        tensors = [leaf for leaf in flatten((args, kwargs)).values() if isinstance(leaf, Tensor)]
+        for tensor in tensors:
+            recorder.memory.adopt(tensor, "input")
+        inputs = list(map(recorder.memory.read, tensors))
+        before = library_generators()
+        try:
+            results = _results(run_reference(recorder, reference.function, args, kwargs))
+            values = [_value(recorder, result) for result in results.values()]
+            outputs = [_keep(recorder, result) for result in results.values()]
+            observed = observed_precision(recorder.devices | devices)
+        finally:
+            recorder.restore()
+        drew = library_generators() != before
+    reads_floats = any(value.node for value, _ in recorder.read_as_numbers)
+    program, paths = Program(values), list(results)
+    return Tape(program, paths, outputs, observed, recorder.decisions, reads_floats, inputs, drew)
+
+
+def run_reference(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The search for an op's source line stops at this frame."""
+    # Without the stance, a compiled function that meets a dispatch mode stays eager for good.
+    with torch.compiler.set_stance("force_eager"), _Exits(recorder), recorder:
+        return function(*args, **kwargs)
+
+
+def _results(returned: Any) -> dict[Path, Any]:
+    results = {path: leaf for path, leaf in flatten(returned).items() if is_array_like(leaf)}
+    if not results:
+        raise InputError(
+            f"the reference returned {type(returned).__name__} with no tensor in it;"
+            " only returned values are judged"
+        )
+    if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in results.values()):
+        raise InputError("the reference returned a meta tensor, which has no values to judge")
+    return results
+
+
+def _value(recorder: Recorder, result: Any) -> Value:
+    if isinstance(result, Tensor):
+        return recorder.memory.read(result)
+    for entry in recorder.read_as_numbers:  # as from `return loss.item()`
+        if isinstance(result, float | complex) and repr(entry[1]) == repr(result):
+            recorder.read_as_numbers.remove(entry)
+            return call(aten.reshape.default, (entry[0], []), entry[0], Source("item"), shape=())
+    data = to_tensor(result, "the reference's result")
+    return Value.leaf(data, "constant" if isinstance(result, int) else "opaque")
+
+
+def _keep(recorder: Recorder, result: Any) -> Tensor:
+    tensor = to_tensor(result, "the reference's result")
+    return tensor.clone() if recorder.memory.will_restore(tensor) else tensor

@@ -1,0 +1,10 @@
+"""Fused ops written out in primitives, where torch's own decomposition is missing or unfit.
+
+Each function is the mathematics in the noisiest order that a correct kernel may use. It runs
+on float64 meta tensors, and takes the op's arguments by their names in its schema.
+"""
+
+from . import attention, convolution, elementwise, matmul, norms, reductions
+from .registry import PARTS
+
+__all__ = ["PARTS", "attention", "convolution", "elementwise", "matmul", "norms", "reductions"]

@@ -1,0 +1,134 @@
+"""Run a program: exactly, with chosen nodes changed, or as it was recorded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.budget import checkpoint
+from .._core.errors import CannotFollow, TooLarge, describe
+from . import phases
+from .ir import Node, Program, Value, argument, leaves, substitute, wide
+from .numpy_kernels import independent_kernel
+
+aten = torch.ops.aten
+
+Results = list[Any]  # one entry for each of a node's outputs
+# Gets a node and its arguments, and gives its results, or None to leave it alone.
+Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
+
+_COPIES = ("detach", "alias", "_to_dense", "closecall::allow")
+VIEWS = {
+    *(*_COPIES, "expand", "t", "transpose", "permute", "slice", "select", "squeeze", "unsqueeze"),
+    *("unfold", "split", "split_with_sizes", "unbind"),
+}
+_DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().resolve_conj().resolve_neg().to(wide(tensor.dtype))
+
+
+def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[str, Any]]:
+    args = substitute(node.args, Value, fetch)
+    return args, substitute(node.kwargs, Value, fetch) if node.kwargs else {}
+
+
+def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+    """The node's results in float64, from arguments in float64."""
+    checkpoint(0 if node.name in VIEWS else 8 * sum(v.size for v in node.outputs if v))
+    if node.name == "clone":
+        return [args[0].contiguous()]
+    if node.name in _COPIES:  # nothing in a replay is ever written to
+        return [args[0]]
+    if node.name.startswith("_") and node.name != "_to_copy":  # may trust its caller's layout
+        args = substitute(args, Tensor, Tensor.contiguous)
+    if node.sparse:
+        like = node.sparse
+        args = tuple(
+            x.sparse_mask(like[i].to(x.dtype)) if i in like else x for i, x in enumerate(args)
+        )
+    if node.name in _DEPENDS_ON_DTYPE:
+        dtypes = iter(value.dtype for value in node.inputs)
+        args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))
+    results = _call(independent_kernel(node) or node.op, node, args, kwargs)
+    results = [_widened(result) for result in results]
+    return phases.align(node, results) if node.recorded else results
+
+
+def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+    try:
+        results = run(node, args, kwargs)
+    except TooLarge:
+        raise
+    except Exception as error:
+        reason = f"it does not run in float64 on the CPU ({describe(error)})"
+        raise CannotFollow(reason, node.source.op) from error
+    for value, result in zip(node.outputs, results, strict=False):
+        if value is not None and value.is_float and result.shape != value.shape:
+            raise CannotFollow("it gives another shape in float64", node.source.op)
+    return results
+
+
+def _widened(result: Any) -> Any:
+    if not isinstance(result, Tensor):
+        return result
+    if result.layout != torch.strided:
+        result = result.to_dense()
+    is_plain = result.dtype is torch.float64 and not result.is_neg()
+    return result if is_plain else widen(result)
+
+
+def _call(
+    function: Callable[..., Any], node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Results:
+    if node.mutates:
+        args, kwargs = substitute((args, kwargs), Tensor, torch.clone)
+    result = function(*args, **kwargs)
+    if isinstance(result, Tensor) and not node.mutates:
+        return [result]
+    written = [argument(node.op, args, kwargs, name) for name in node.mutates]
+    return list(leaves([[] if result is None else [result], written]))
+
+
+def evaluate(
+    program: Program, override: Override | None = None, given: Mapping[Value, Tensor] | None = None
+) -> list[Tensor]:
+    """The exact outputs of a lowered program. `given` holds wide values for any of its leaves."""
+
+    def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+        return (override and override(node, args, kwargs)) or run_exact(node, args, kwargs)
+
+    return _walk(program, widen, step, dict(given or {}))
+
+
+def evaluate_as_recorded(program: Program) -> list[Tensor]:
+    """The outputs of a program that was never lowered, in its own dtypes, on its own devices."""
+
+    def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
+        checkpoint()
+        is_view = node.op in (aten.view.default, aten._unsafe_view.default)  # may have to copy
+        return _call(aten.reshape.default if is_view else node.op, node, args, kwargs)
+
+    return _walk(program, lambda data: data, step, {})
+
+
+def _walk(
+    program: Program,
+    load: Callable[[Tensor], Tensor],
+    step: Callable[..., Sequence[Any]],
+    live: dict[Value, Tensor],
+) -> list[Tensor]:
+    def fetch(value: Value) -> Tensor:
+        if value not in live:
+            assert value.data is not None
+            live[value] = load(value.data)
+        return live[value]
+
+    for node in program.nodes:
+        results = step(node, *arguments(node, fetch))
+        live.update((v, result) for v, result in zip(node.outputs, results, strict=False) if v)
+        for value in program.last_uses[node]:
+            del live[value]
+    return [fetch(value) for value in program.outputs]

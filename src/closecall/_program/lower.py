@@ -1,0 +1,218 @@
+"""Rewrite fused ops as primitives, by tracing their parts on meta tensors."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+from . import primitives
+from .capture.recorder import Recorder
+from .decompositions import PARTS
+from .ir import Node, Op, Program, Value, argument, leaves, op_name, substitute, wide
+
+aten = torch.ops.aten
+
+IsPrimitive = Callable[[Node], bool]
+Rewriter = Callable[[Node], list[Value | None] | None]
+
+# Replay chooses its own memory layouts, so a view may have to copy.
+_RESHAPES = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
+_CASTS = {aten._to_copy.default, torch.ops.prims.convert_element_type.default}
+
+
+def lower(program: Program, is_primitive: IsPrimitive) -> Program:
+    """The same mathematics in primitives, with every dtype argument wide and on the CPU."""
+
+    def expand(node: Node) -> list[Value | None] | None:
+        _normalise(node)
+        if node.sparse or (is_primitive(node) and not node.mutates):
+            return None
+        template = _template(
+            node.op, _signature((node.args, node.kwargs)), node.mutates, is_primitive
+        )
+        return template.instantiate(node.inputs, node) if template else None
+
+    return rewrite(program, expand)
+
+
+def rewrite(
+    program: Program, rewriter: Rewriter | None = None, moved: Mapping[Value, Value] | None = None
+) -> Program:
+    """Copy a program. `rewriter` gets each new node, and may give values to stand for it.
+
+    `moved` holds values to use in place of others from the start.
+    """
+    moved = dict(moved or {})
+    for old in program.nodes:
+        node = old.copy(lambda value: moved.get(value, value))
+        node.outputs = [v and Value(v.shape, v.dtype, node) for v in old.outputs]
+        results = (rewriter and rewriter(node)) or node.outputs
+        for before, after in zip(old.outputs, results, strict=False):
+            if before is not None and before not in moved:
+                moved[before] = after or Value.leaf(torch.zeros(before.shape), "opaque")
+    return Program([moved.get(value, value) for value in program.outputs])
+
+
+def _normalise(node: Node) -> None:
+    if node.op in _RESHAPES:
+        node.become(aten.reshape.default, (node.args[0], list(node.results[0].shape)), {})
+    elif node.op in _CASTS:
+        dtype = node.results[0].dtype
+        node.become(aten._to_copy.default, node.args[:1], {"dtype": dtype})
+        if dtype.is_floating_point and dtype.itemsize == 1 and node.args[0].dtype != dtype:
+            node.become(primitives.quantise, (*node.args, str(dtype)), {})
+    elif node.name == "_efficientzerotensor":
+        node.become(aten.zeros.default, node.args, node.kwargs)
+    elif node.name in ("nan_to_num", "_fused_rms_norm"):
+        _fill_dtype_defaults(node)
+    arguments = substitute((node.args, node.kwargs), torch.dtype, wide)
+    node.args, kwargs = arguments
+    node.kwargs = {k: v for k, v in kwargs.items() if k not in ("device", "pin_memory", "layout")}
+
+
+def _fill_dtype_defaults(node: Node) -> None:
+    """Defaults that depend on the dtype must be settled before the dtype is widened."""
+    x = node.args[0]
+    if not x.is_float:
+        return
+    info = torch.finfo(x.dtype)
+    if node.name == "nan_to_num":
+        defaults = {"nan": 0.0, "posinf": info.max, "neginf": info.min}
+        node.args = x, *(d if node.get(k) is None else node.get(k) for k, d in defaults.items())
+        node.kwargs = {}
+    elif node.get("eps") is None:
+        node.args = *node.args[:3], min(info.eps, torch.finfo(torch.float32).eps)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class _Signature:
+    """Arguments with the tensors' shapes in place of the tensors, fit to be a cache key."""
+
+    def __init__(self, arguments: Any) -> None:
+        self.arguments = arguments
+        self._text = repr(arguments)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Signature) and self._text == other._text
+
+
+def _signature(arguments: Any) -> _Signature:
+    return _Signature(substitute(arguments, Value, lambda v: _Slot(v.shape, wide(v.dtype))))
+
+
+@dataclass
+class _Template:
+    parameters: list[Value]
+    outputs: list[Value | None]
+
+    @property
+    def program(self) -> Program:
+        return Program([value for value in self.outputs if value is not None])
+
+    def instantiate(self, inputs: list[Value], fused: Node) -> list[Value | None]:
+        moved = dict(zip(self.parameters, inputs, strict=True))
+        from_data = {parameter for parameter in self.parameters if parameter.is_float}
+        floats = [v.dtype.to_real() for v in (*fused.results, *fused.inputs) if v.is_float]
+        working = floats[0] if floats else torch.float32
+        for part, old in enumerate(self.program.nodes):
+            node = old.copy(lambda value: moved.get(value, value))
+            node.source = replace(fused.source, part=part)
+            if is_data := not from_data.isdisjoint(old.inputs):
+                from_data.update(old.results)
+            for value in old.outputs:
+                if value is None:
+                    node.outputs.append(None)
+                else:
+                    dtype = _nominal(value.dtype, working, is_data)
+                    moved[value] = node.add_output(value.shape, dtype)
+        pairs = zip(self.outputs, fused.outputs, strict=False)
+        return [new and old and _conform(moved.get(new, new), old, fused) for new, old in pairs]
+
+
+def _nominal(traced: torch.dtype, working: torch.dtype, is_data: bool) -> torch.dtype:
+    """The dtype of a part. Coordinates and weights that a kernel works out are never narrow."""
+    if not (traced.is_floating_point or traced.is_complex):
+        return traced
+    if working.itemsize == 1 or (working.itemsize == 2 and (traced.is_complex or not is_data)):
+        working = torch.float32
+    return working.to_complex() if traced.is_complex else working
+
+
+def _conform(value: Value, like: Value, fused: Node) -> Value:
+    if not like.size:  # a statistic that this device's kernel does not fill in
+        return Value.leaf(torch.zeros(like.shape, dtype=like.dtype), "constant")
+    if value.shape != like.shape and value.size == like.size:
+        reshape = Node(aten.reshape.default, (value, list(like.shape)), {}, fused.source)
+        value = reshape.add_output(like.shape, value.dtype)
+    if value.dtype != like.dtype:
+        cast = Node(aten._to_copy.default, (value,), {}, fused.source)
+        value = cast.add_output(value.shape, like.dtype)
+        _normalise(cast)
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _template(
+    op: Op, signature: _Signature, mutates: tuple[str, ...], is_primitive: IsPrimitive
+) -> _Template | None:
+    """None if the op has no parts that can be traced. It is then replayed whole."""
+    own = PARTS.get(op_name(op))
+    function = own.bind(op) if own else decomposition_table.get(op)
+    if function is None:
+        return None
+
+    def outputs(result: Any, args: Any, kwargs: Any) -> list[Any]:
+        returned = [] if result is None else [result]
+        return list(leaves([returned, [argument(op, args, kwargs, name) for name in mutates]]))
+
+    try:
+        traced = _trace(function, signature, outputs)
+    except Exception:  # noqa: BLE001 - parts may need real values, or decline these arguments
+        return None
+    program = traced.program
+    if any(_is_foreign(n.op) or (n.op is op and not is_primitive(n)) for n in program.nodes):
+        return None
+    lowered = iter(lower(program, is_primitive).outputs)
+    return _Template(traced.parameters, [value and next(lowered) for value in traced.outputs])
+
+
+def _is_foreign(op: Op) -> bool:
+    """torch's own primitives, which some of its decompositions end in, have no rules here."""
+    return op.namespace == "prims" and op not in _CASTS
+
+
+def _trace(
+    function: Callable[..., Any], signature: _Signature, outputs: Callable[..., list[Any]]
+) -> _Template:
+    recorder = Recorder()
+    parameters: list[Value] = []
+
+    def placeholder(slot: _Slot) -> Tensor:
+        tensor = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
+        parameters.append(Value(slot.shape, slot.dtype))
+        recorder.memory.write(tensor, parameters[-1])
+        return tensor
+
+    args, kwargs = substitute(signature.arguments, _Slot, placeholder)
+    with warnings.catch_warnings(action="ignore"), recorder:
+        result = function(*args, **kwargs)
+    results = outputs(result, args, kwargs)
+    template = _Template(
+        parameters, [recorder.memory.read(r) if isinstance(r, Tensor) else None for r in results]
+    )
+    if any(leaf.data is not None and leaf.data.is_meta for leaf in template.program.leaves):
+        raise NotImplementedError("a constant was made on the meta device, and has no values")
+    return template

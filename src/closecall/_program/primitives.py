@@ -1,0 +1,63 @@
+"""The few ops that programs need and ATen lacks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .ir import Op
+
+_library = torch.library.Library("closecall", "FRAGMENT")
+
+
+def _define(signature: str) -> Callable[[Callable[..., Any]], Op]:
+    def register(function: Callable[..., Any]) -> Op:
+        name = function.__name__
+        _library.define(name + signature)
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        return getattr(torch.ops.closecall, name).default
+
+    return register
+
+
+@_define("(Tensor memory, int[] size, int[] stride, int offset) -> Tensor")
+def read(memory: Tensor, size: list[int], stride: list[int], offset: int) -> Tensor:
+    """A strided window on a flat storage."""
+    memory = memory.contiguous()
+    return memory.as_strided(size, stride, memory.storage_offset() + offset).clone()
+
+
+@_define("(Tensor memory, Tensor source, int[] stride, int offset) -> Tensor")
+def write(memory: Tensor, source: Tensor, stride: list[int], offset: int) -> Tensor:
+    """A flat storage after `source` is written to a strided window on it."""
+    memory = memory.clone(memory_format=torch.contiguous_format)
+    for dim, step in enumerate(stride):
+        if step == 0 and source.shape[dim] > 1:  # an expanded tensor, as fill_ may be given
+            source = source.narrow(dim, 0, 1)
+    memory.as_strided(source.shape, stride, offset).copy_(source)
+    return memory
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
+    return dtype
+
+
+# Dtypes are given by name here, since lowering widens every argument that is a dtype.
+@_define("(Tensor memory, str source, str target) -> Tensor")
+def reinterpret(memory: Tensor, source: str, target: str) -> Tensor:
+    """The bits of a flat storage of dtype `source`, read as `target`."""
+    return memory.to(_dtype(source), copy=True).contiguous().view(_dtype(target))
+
+
+@_define("(Tensor x, str target) -> Tensor")
+def quantise(x: Tensor, target: str) -> Tensor:
+    """A cast so coarse that it is part of the mathematics."""
+    return x.to(_dtype(target)).to(x.dtype)
+
+
+@_define("(Tensor x, Tensor size, float roundings) -> Tensor")
+def allow(x: Tensor, size: Tensor, roundings: float) -> Tensor:
+    """`x` itself, which another correct algorithm misses by `roundings * u * |size|` (RMS)."""
+    return x.clone()

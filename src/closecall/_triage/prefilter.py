@@ -1,0 +1,105 @@
+"""Find the few lines of a log that are worth reading.
+
+Python spends microseconds on a line, and a search for a word half a nanosecond on a character.
+So the text is searched for cues, and only the lines at or near one are handed on.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from .._core.errors import InputError
+
+MAX_LINE = 32 << 20  # characters
+_LOOK_BACK = 100  # lines: what names a failure stands in the traceback before its message
+_NEAR = 80 * _LOOK_BACK  # characters
+_LINGER = 2  # lines: a runner's tally follows its last failure, after a blank line at most
+
+# By their first character: a pattern that starts with one fixed, rare character is quick to find.
+# A cue in the group "back" brings the lines before it along, as far as one in the group "name".
+_CUES = {
+    first: re.compile(re.escape(first) + f"(?:{rest})", re.MULTILINE)
+    for first, rest in {
+        "E": r"RROR|(?P<back>rror(?::|$)|xception(?::|$)|xpected near eq| +assert )",
+        "F": (
+            r"(?P<name>AIL: |AILED \S+::)|AIL|ailed(?<=\*Failed)"
+            r"|[.sxE]*+ *+(?:\[ *\d+%|$)"
+            r"|(?P<back>atal Python|ailed:|ailure$)"
+        ),
+        "f": r"a(?:iled(?<=\d failed)|(?P<back>ult(?<=tion fault)|tal exception|iled to compare))",
+        "M": r"(?P<back>ismatch(?:ed el|: \d))",
+        "J": r"(?P<back>acobian )",
+        "T": r"imeout \+|(?P<back>raceback \()",
+        "(": r"(?P<back>mismatch \d|core dumped)",
+        "_": r" (?P<name>(?<=__ )\w)?",
+        "`": "``++",
+        "=": "==++",
+        "-": "-- closecall",
+        "#": r"\[error",
+        "\n": "not ok ",
+        ",": "test",
+        '"': r'test_|failures": ?\[',
+    }.items()
+}
+
+
+def sift(pieces: Iterable[str], is_attentive: Callable[[], bool]) -> Iterator[tuple[int, str]]:
+    """Lines with their numbers: those near a cue, and all for as long as `is_attentive()`."""
+    unread, number, linger = "", 1, 0
+    for block in _whole_lines(pieces):
+        text, position = unread + block, 0
+        for cue, looks_back in (*_cues(text, len(unread)), (len(text), True)):
+            while position < len(text) and (linger or is_attentive()) and position <= cue:
+                end = text.index("\n", position)
+                yield number, text[position:end]
+                linger = _LINGER if end >= cue else max(linger - 1, 0)
+                position, number = end + 1, number + 1
+            if position > cue:
+                continue
+            start = _line_start(text, cue, position, _LOOK_BACK if looks_back else 0)
+            number += text.count("\n", position, start)
+            position = start
+            if cue < len(text):
+                position = text.index("\n", cue) + 1
+                lines = text[start : position - 1].split("\n")
+                yield from enumerate(lines, number)
+                number, linger = number + len(lines), _LINGER
+        unread = text[position:]
+        if len(unread) > MAX_LINE:
+            number, unread = number + unread.count("\n"), ""
+
+
+def _cues(text: str, start: int) -> list[tuple[int, bool]]:
+    # To find that a character is absent takes a twentieth of the time of a search.
+    present = (cue for first, cue in _CUES.items() if first in text)
+    found = (each for cue in present for each in cue.finditer(text, start))
+    cues, message = [], math.inf
+    for each in sorted(found, key=re.Match.start, reverse=True):
+        message = {"back": each.start(), "name": math.inf}.get(each.lastgroup or "", message)
+        # Lines are handed on in order, so any cue just before a message must look back for it.
+        cues.append((each.start(), message - each.start() < _NEAR))
+    return cues[::-1]
+
+
+def _line_start(text: str, position: int, earliest: int, lines_back: int) -> int:
+    for _ in range(lines_back + 1):
+        position = text.rfind("\n", earliest, position)
+        if position < 0:
+            return earliest
+    return position + 1
+
+
+def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
+    started: list[str] = []
+    length = 0
+    for piece in pieces:
+        end = piece.rfind("\n") + 1
+        if end:
+            yield "".join((*started, piece[:end]))
+            started, length = [], 0
+        started.append(piece[end:])
+        length += len(piece) - end
+        if length > MAX_LINE:
+            raise InputError(f"has a line of more than {MAX_LINE >> 20} million characters")
+    if length:
+        yield "".join((*started, "\n"))

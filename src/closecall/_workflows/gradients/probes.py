@@ -1,0 +1,179 @@
+"""Set a claimed derivative beside a numerical one, along one direction at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..._analysis.error_model.noise import binade, finite
+from ..._core.errors import CannotFollow, InputError
+from ..._core.formats import FLOAT64, Format
+from .differences import Slope, slope
+from .draws import Draws
+from .noise import Noise, Path, measure, span_for
+from .orders import Level
+from .space import ShapeChanged, norm, part_of, rms
+
+# Each output's bar is a bound of about four sigma, or an estimate of its truncation. Added in
+# squares under random signs, twice that holds either.
+_RANDOM_MARGIN, _ALIGNED_MARGIN = 2.0, 1.5
+# A measured sigma has five degrees of freedom, and passes six times itself once in 500.
+_CLAIM_SIGMAS = 6.0
+# A slope this many bars from zero has a known sign.
+_KNOWN_SIGN = 2.0
+# Plain central differences keep two thirds of the digits.
+_SHARP_POWER = 2 / 3
+# Outputs that are this much sharper than the rest get a reading of their own. But those under
+# the rounding of the largest are often saturated, and right to no digit.
+_FAR_SMALLER, _SMALLEST_SEEN = 1e6, FLOAT64.eps
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One number, `weights @ J @ direction`, both ways."""
+
+    analytic: float
+    numerical: float
+    bar: float
+    weights: Tensor = field(repr=False)
+
+    @property
+    def excess(self) -> float:
+        gap = abs(self.analytic - self.numerical)
+        return gap / self.bar if self.bar else math.inf if gap else 0.0
+
+
+@dataclass(frozen=True)
+class Probe:
+    span: range  # of the inputs that it moves
+    direction: Tensor
+    noise: Noise
+    slope: Slope
+    readings: list[Reading]
+
+    @property
+    def worst(self) -> Reading:
+        return max(self.readings, key=lambda reading: reading.excess)
+
+
+@dataclass(frozen=True)
+class Prober:
+    level: Level
+    x: Tensor
+    draws: Draws
+    values: Callable[[Tensor], Tensor]  # the function itself, or its exact replay
+    value_format: Format
+    claims: Callable[[Tensor, Tensor], Tensor]  # its derivative at a point, for a seed
+    claim_error: float  # the share by which each element of a right claim may be off
+    claim_sigma: Tensor | None = None  # and its measured noise, if that proved to be more
+    are_claims_replayed: bool = False
+    noise_span: float = 0.0  # over which to measure the values' noise, if more than usual
+
+    @cached_property
+    def _values_here(self) -> Tensor:
+        return self.values(self.x)
+
+    @cached_property
+    def centre(self) -> Tensor:
+        return finite(self._values_here)
+
+    def scale(self, is_relative: bool) -> Tensor:
+        """A power of two for each input: its own size, or at least that of its tensor."""
+        size, typical = finite(self.x).abs(), self.level.inputs.typical(self.x)
+        size = torch.where(size > 0, size, typical) if is_relative else size.maximum(typical)
+        return binade(torch.where(size > 0, size, 1.0)) * self.x.isfinite()
+
+    def direction(self, span: range, is_relative: bool, signs: Tensor | None = None) -> Tensor:
+        count = len(self.x)
+        signs = self.draws.signs(count) if signs is None else signs
+        whole = self.draws.sizes(count) * signs * self.scale(is_relative)
+        return only(self.level.inputs.rounded(whole), span)
+
+    def path(self, direction: Tensor) -> Path:
+        """NaN where the function cannot be had, and 0 where it keeps an infinity, as masks do."""
+        here = self._values_here
+        is_masked = here.isinf() if not here.sum().isfinite() else None
+
+        def at(step: float) -> Tensor:
+            try:
+                y = self.values(torch.add(self.x, direction, alpha=step))
+            except (InputError, ShapeChanged, CannotFollow):
+                return torch.full_like(here, math.nan)
+            return y if is_masked is None else y.masked_fill(is_masked & (y == here), 0)
+
+        return at
+
+    def slope(self, direction: Tensor, noise: Noise) -> Slope:
+        return slope(self.path(direction), self.centre, noise.sigma, self.value_format)
+
+    def slope_within(self, probe: Probe, span: range) -> tuple[Tensor, Slope]:
+        """A probe's direction with only these inputs moving, and the slope along that."""
+        direction = only(probe.direction, span)
+        return direction, self.slope(direction, probe.noise)
+
+    def excess_within(self, probe: Probe, span: range, claim: Tensor | None = None) -> float:
+        """How much of a probe's worst mismatch these inputs show on their own."""
+        return self.read(*self.slope_within(probe, span), probe.worst.weights, claim=claim).excess
+
+    def probe(self, span: range, direction: Tensor) -> Probe:
+        noise = measure(self.path(direction), max(span_for(self.value_format), self.noise_span))
+        found = self.slope(direction, noise)
+        readings = [self.read(direction, found, self._weights(found, self._usual_error(found)))]
+        known = found.value.abs() > _KNOWN_SIGN * found.error
+        if known.any() and len(known) > 1:  # added with one sign, a wrong factor cannot hide
+            aligned = readings[0].weights.abs() * found.value.sign() * known
+            readings.append(self.read(direction, found, aligned, is_aligned=True))
+        moving = found.error[found.value != 0]
+        least = max(float(moving.min()) if len(moving) else math.inf, FLOAT64.tiny)
+        if least * _FAR_SMALLER < (usual := self._usual_error(found)) < math.inf:
+            small = self._weights(found, max(least * _CLAIM_SIGMAS, usual * _SMALLEST_SEEN))
+            readings.append(self.read(direction, found, small))
+        return Probe(span, direction, noise, found, readings)
+
+    def _usual_error(self, found: Slope) -> float:
+        """An output is not blunt for being large, although most others may be nearly zero."""
+        moving = found.error[~found.is_still & found.error.isfinite()]
+        typical = _CLAIM_SIGMAS * float(moving.median()) if len(moving) else math.inf
+        size = max(rms(found.value), rms(self.centre))
+        return max(typical, float(self.value_format.eps**_SHARP_POWER) * size)
+
+    def _weights(self, found: Slope, error: float) -> Tensor:
+        """Random, and smaller for outputs with more than this error, which would blunt the rest."""
+        trust = (error / found.error).nan_to_num(0.0, 1.0).clamp_max(1)
+        is_usable = self._values_here.isfinite() & ~found.is_steep
+        return self.level.outputs.rounded(self.draws.signed(len(trust)) * trust * is_usable)
+
+    def read(
+        self,
+        direction: Tensor,
+        found: Slope,
+        weights: Tensor,
+        is_aligned: bool = False,
+        claim: Tensor | None = None,
+    ) -> Reading:
+        """`claim` is the derivative for these weights or this direction, if that is at hand."""
+        seed, other = (weights, direction) if self.level.is_reverse else (direction, weights)
+        claim = finite(self.claims(self.x, seed) if claim is None else claim)
+        analytic = float(claim @ other)
+        sizes = claim.abs() + self.level.derivatives.typical(claim)
+        bar = self.claim_error * (norm(sizes * other) + abs(analytic))
+        # Far under the rounding of the result, saturated steps leave neither side any digits.
+        bar += FLOAT64.eps * norm(weights * self.centre)
+        if self.claim_sigma is not None:
+            bar += _CLAIM_SIGMAS * norm(self.claim_sigma * other)
+        errors = finite(weights * found.error).abs()
+        if is_aligned:
+            bar += _ALIGNED_MARGIN * float(errors.sum())
+        else:  # an output that never moved is rarely one whose slope was lost in rounding
+            hidden = float(errors.masked_fill(~found.is_still, 0).max())
+            bar += _RANDOM_MARGIN * (norm(errors[~found.is_still]) + hidden)
+        return Reading(analytic, float(weights @ found.value), bar, weights)
+
+
+def only(vector: Tensor, span: range) -> Tensor:
+    masked = torch.zeros_like(vector)
+    part_of(masked, span).copy_(part_of(vector, span))
+    return masked

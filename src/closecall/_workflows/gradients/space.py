@@ -1,0 +1,106 @@
+"""Several tensors as one real float64 vector, in which a complex number takes two places.
+
+In that view PyTorch's complex gradients are those of a plain real function.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from ..._core.formats import FLOAT64, Format, coarsest, format_of
+from ..._program.execute import widen
+from ..._program.ir import wide
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: int | str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, name: int | str, tensor: Tensor) -> "Slot":
+        return cls(name, tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.dtype.is_complex else 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.parts
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.dtype) or FLOAT64
+
+    def shaped(self, numbers: Tensor) -> Tensor:
+        """Its part of a vector as a tensor, still wide and on the CPU."""
+        if self.dtype.is_complex:
+            numbers = torch.view_as_complex(numbers.reshape(-1, 2).clone())
+        return numbers.reshape(self.shape)
+
+
+class ShapeChanged(Exception):
+    """A function gave outputs of other shapes at a nearby input."""
+
+
+class Space:
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self.slots = list(slots)
+        ends = [0, *accumulate(slot.size for slot in self.slots)]
+        self.spans = [range(first, end) for first, end in pairwise(ends)]
+        self.size = ends[-1]
+        self.format = coarsest(FLOAT64, *(slot.format for slot in self.slots))
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        if [tuple(tensor.shape) for tensor in tensors] != [slot.shape for slot in self.slots]:
+            raise ShapeChanged
+        pairs = zip(tensors, self.slots, strict=True)
+        parts = [widen(tensor).to(wide(slot.dtype)) for tensor, slot in pairs]
+        reals = [torch.view_as_real(part) if part.is_complex() else part for part in parts]
+        return torch.cat([part.reshape(-1) for part in reals])
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        return list(vector.split([slot.size for slot in self.slots]))
+
+    def wide(self, vector: Tensor) -> list[Tensor]:
+        return list(map(Slot.shaped, self.slots, self.split(vector)))
+
+    def native(self, vector: Tensor) -> list[Tensor]:
+        """Fresh tensors. They are narrowed on the CPU, since a device may have no float64."""
+        pairs = zip(self.wide(vector), self.slots, strict=True)
+        return [tensor.to(slot.dtype, copy=True).to(slot.device) for tensor, slot in pairs]
+
+    def rounded(self, vector: Tensor) -> Tensor:
+        pairs = zip(self.split(vector), self.slots, strict=True)
+        return torch.cat([part.to(slot.dtype.to_real()).double() for part, slot in pairs])
+
+    def typical(self, vector: Tensor) -> Tensor:
+        """For each number, the RMS of the finite numbers in its tensor."""
+        parts = self.split(vector.nan_to_num(0.0, 0.0, 0.0))
+        return torch.cat([part.new_full(part.shape, rms(part)) for part in parts])
+
+    def owner(self, position: int) -> tuple[Slot, range]:
+        return next(
+            pair for pair in zip(self.slots, self.spans, strict=True) if position in pair[1]
+        )
+
+
+def norm(vector: Tensor) -> float:
+    """Scaled, so that the squares neither overflow nor vanish."""
+    largest = float(vector.abs().max()) if len(vector) else 0.0
+    return largest * float((vector / largest).norm()) if 0 < largest < math.inf else largest
+
+
+def rms(vector: Tensor) -> float:
+    return norm(vector) / math.sqrt(max(len(vector), 1))
+
+
+def part_of(vector: Tensor, span: range) -> Tensor:
+    return vector[span.start : span.stop]

@@ -1,0 +1,90 @@
+"""Tensors kept in a temporary file, so that memory does not grow with the number of layers."""
+
+import ctypes
+import hashlib
+import os
+import sys
+import tempfile
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..._core.errors import InputError
+
+# Memory that is handed back must be faulted in again, so that is done only now and then.
+_BYTES_PER_TRIM = 2**24
+
+
+def trim_heap() -> None:
+    """glibc keeps the holes that freed tensors leave, which came to two for each layer."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+class Stored(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="closecall-")  # noqa: SIM115 - see __exit__
+        self._offsets: dict[bytes, int] = {}
+        self._moved = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def put(self, tensor: Tensor, may_repeat: bool = True) -> Stored:
+        """One module's output is the next one's input, so what `may_repeat` is written once."""
+        data = _bytes(tensor).numpy().data
+        offset = end = self._file.seek(0, os.SEEK_END)
+        if may_repeat:
+            digest = hashlib.sha1(data, usedforsecurity=False).digest()
+            offset = self._offsets.setdefault(digest, end)
+        if offset == end:
+            self._write(data)
+        return Stored(offset, tuple(tensor.shape), tensor.dtype)
+
+    def _count(self, amount: int) -> None:
+        self._moved += amount
+        if self._moved > _BYTES_PER_TRIM:
+            self._moved = 0
+            trim_heap()
+
+    def _write(self, data: Any) -> None:
+        self._count(data.nbytes)
+        try:
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"the activations do not fit in {tempfile.gettempdir()} ({error.strerror});"
+                " use a smaller input, or set TMPDIR to a folder with more room"
+            ) from error
+
+    def get(self, stored: Stored) -> Tensor:
+        tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self._count(tensor.nbytes)
+        self._file.seek(stored.offset)
+        self._file.readinto(_bytes(tensor).numpy().data)
+        return tensor
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    words = [_bytes(first), _bytes(second)]
+    if not any(len(each) % 8 or each.storage_offset() % 8 for each in words):
+        words = [each.view(torch.int64) for each in words]  # several times faster
+    return words[0].equal(words[1])
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

@@ -1,0 +1,137 @@
+"""Parts as one Module, side by side, so that one compile serves them all."""
+
+import copy
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.amp import autocast_mode
+from torch.fx.node import map_aggregate
+
+from ...._program.capture.isolation import Copier
+from .subgraph import Part, Slot, Step
+
+
+@dataclass
+class Member:
+    """What one part has in the Module."""
+
+    inputs: list[Tensor] = field(default_factory=list)
+    weights: dict[str, Tensor] = field(default_factory=dict)  # those that require grad
+
+    @property
+    def differentiable(self) -> dict[str, Tensor]:
+        named = {f"input_{index}": each for index, each in enumerate(self.inputs)}
+        return {name: each for name, each in named.items() if each.requires_grad} | self.weights
+
+
+@dataclass
+class Built:
+    module: fx.GraphModule
+    members: list[Member]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for member in self.members for tensor in member.inputs)
+
+
+def build(
+    parts: Sequence[Part], *, shares_weights: bool = False, given: Mapping[Slot, Tensor] = {}
+) -> Built:
+    """Parts share no tensor, or a compiler would merge their equal ops and fuse them otherwise.
+
+    `given` holds values to use in place of the recorded ones.
+    """
+    builder = _Builder(shares_weights, given)
+    members = [builder.add(part) for part in parts]
+    outputs = builder.outputs
+    builder.graph.output(outputs[0] if len(outputs) == 1 else tuple(outputs))
+    module = fx.GraphModule(builder.attributes, builder.graph)
+    layers = {id(each) for each in builder.attributes.values()}
+    for each in module.modules():
+        each.training &= id(each) in layers
+    return Built(module, members)
+
+
+class _Builder:
+    def __init__(self, shares_weights: bool, given: Mapping[Slot, Tensor]) -> None:
+        self.graph = fx.Graph()
+        self.attributes: dict[str, Any] = {}
+        self.outputs: list[fx.Node] = []
+        self._shares_weights, self._given = shares_weights, given
+        self._placeholders: list[fx.Node] = []
+
+    def add(self, part: Part) -> Member:
+        member, nodes, kept = Member(), {}, {}
+        layers: dict[int, str] = {}
+        for slot in part.given:
+            nodes[slot] = self._source(slot, member)
+            if any(slot.memory in step.writes for step in part.steps):
+                nodes[slot] = self.graph.call_method("clone", (nodes[slot],))
+        wanted = set(part.outputs)
+        last_writes = {memory: step.index for step in part.steps for memory in step.writes}
+        for step in part.steps:
+            target = step.target
+            if step.kind == "call_module":
+                if id(target) not in layers:
+                    layers[id(target)] = self._layer(step, member)
+                target = layers[id(target)]
+            self._call(step, target, nodes)
+            for slot in wanted.intersection(step.results):
+                is_overwritten = last_writes.get(slot.memory, -1) > step.index
+                node = nodes[slot]
+                kept[slot] = self.graph.call_method("clone", (node,)) if is_overwritten else node
+        self.outputs += [kept[slot] for slot in part.outputs]
+        return member
+
+    def _source(self, slot: Slot, member: Member) -> fx.Node:
+        data = self._given.get(slot, slot.data)
+        assert data is not None
+        is_shared = slot.is_weight and self._shares_weights
+        tensor = (data.detach() if is_shared else Copier().copy(data.detach())).detach()
+        if not slot.is_weight:
+            member.inputs.append(tensor.requires_grad_(data.requires_grad))
+            last = self._placeholders[-1] if self._placeholders else None
+            with self.graph.inserting_after(last) if last else self.graph.inserting_before():
+                self._placeholders.append(self.graph.placeholder(f"x{len(self._placeholders)}"))
+            return self._placeholders[-1]
+        if isinstance(data, nn.Parameter) or data.requires_grad:
+            tensor = nn.Parameter(tensor, data.requires_grad)
+        name = slot.name or f"constant_{sum(map(bool, member.weights))}"
+        if tensor.requires_grad:
+            member.weights[name] = tensor
+        return self.graph.get_attr(self._hold(name, tensor))
+
+    def _layer(self, step: Step, member: Member) -> str:
+        shared = {id(each): each for each in step.target.parameters() if self._shares_weights}
+        layer = copy.deepcopy(step.target, shared)
+        for name, weight in layer.named_parameters(step.name):
+            if weight.requires_grad:
+                member.weights[name] = weight
+        return self._hold(step.name, layer)
+
+    def _hold(self, name: str, item: Any) -> str:
+        """Under its name in the model, which an exporter passes on, if that is free."""
+        is_taken = hasattr(fx.GraphModule, name.partition(".")[0]) or any(
+            f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.")
+            for other in ("meta", *self.attributes)
+        )
+        name = f"copy{len(self.attributes)}.{name}" if is_taken else name
+        self.attributes[name] = item
+        return name
+
+    def _call(self, step: Step, target: Any, nodes: dict[Slot, fx.Node]) -> None:
+        args, kwargs = map_aggregate(
+            (step.args, step.kwargs), lambda item: nodes[item] if isinstance(item, Slot) else item
+        )
+        if step.autocast:
+            entered = self.graph.call_function(autocast_mode._enter_autocast, step.autocast)
+        result = self.graph.create_node(step.kind, target, args, kwargs)
+        if step.autocast:
+            self.graph.call_function(autocast_mode._exit_autocast, (entered,))
+        for path, slot in step.outputs:
+            nodes[slot] = args[0] if path is None else result
+            for key in path or ():
+                nodes[slot] = self.graph.call_function(operator.getitem, (nodes[slot], key))

@@ -1,0 +1,244 @@
+"""Run the reference and keep one stretch of its steps, with the values that they read.
+
+A model is run once for each stretch. That is cheap beside a compile, and keeps memory level.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+from torch.nn.modules import module as modules
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...._core.errors import CannotFollow, describe
+from ...._core.tree import flatten
+from ...._program.capture.isolation import Call, Copier, held_by, isolated
+from ...._program.ir import Source
+from .effects import Effects, Observer, is_unset, memory_of
+from .spelling import Spelling, caller, spell
+from .subgraph import RETURNED, Part, Slot, Step
+
+# Written in Python from many ops, which a compiler sees one by one.
+_OPENED = (nn.functional.multi_head_attention_forward,)
+_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which steps to keep. The defaults keep them all, without the values between them."""
+
+    first: int = 0
+    is_full: Callable[[list[Step]], bool] | None = None
+    keeps_own_modules: bool = False  # whether the user's childless modules are steps too
+
+
+@dataclass(frozen=True)
+class Stretch:
+    part: Part
+    total: int  # steps in the whole run
+    frozen: list[str]  # random calls, whose results are taken as given
+    needs_autograd: bool  # whether the reference runs a backward pass itself
+
+
+def capture(reference: Call, scope: Scope) -> Stretch:
+    with suppress(Exception):
+        return _capture(reference, scope, needs_autograd=False)
+    try:
+        return _capture(reference, scope, needs_autograd=True)
+    except Exception as error:
+        reference.run("the reference")  # raises InputError, unless the fault is ours
+        raise CannotFollow(f"it runs, but not while recorded ({describe(error)})") from error
+
+
+def _capture(reference: Call, scope: Scope, needs_autograd: bool) -> Stretch:
+    with isolated(reference, keep_weights=True) as (args, kwargs), ExitStack() as stack:
+        tracer = _Tracer(reference, scope)
+        for tensor in _tensors((args, kwargs)):
+            tracer.bind(tensor)
+        if not needs_autograd:  # or autograd would hold on to each layer's activations
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse))
+        stack.enter_context(modules.register_module_forward_pre_hook(tracer.enter))
+        hook = modules.register_module_forward_hook(tracer.leave, with_kwargs=True)
+        # The handle leaves this entry behind, and torch.compile then warns of global hooks.
+        stack.callback(modules._global_forward_hooks_with_kwargs.pop, hook.id, None)
+        stack.enter_context(hook)
+        for tensor in _tensors(run_reference(tracer, reference.function, args, kwargs)):
+            tracer.slot(tensor).readers.add(RETURNED)
+    return Stretch(Part.of(tracer.steps), tracer.count, tracer.frozen, needs_autograd)
+
+
+def run_reference(tracer: "_Tracer", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The search for an op's source line stops at a frame of this name."""
+    with torch.compiler.set_stance("force_eager"), tracer, tracer.observer:
+        return function(*args, **kwargs)
+
+
+def _drop(_: Tensor) -> None:
+    return None
+
+
+def _refuse(_: None) -> Tensor:
+    raise RuntimeError("the reference runs a backward pass")
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in flatten(tree).values() if isinstance(leaf, Tensor)]
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, reference: Call, scope: Scope) -> None:
+        super().__init__()
+        self.scope, self.observer = scope, Observer()
+        self.steps: list[Step] = []
+        self.frozen: list[str] = []
+        self.count = 0
+        self._is_full = False
+        self._thread = threading.get_ident()  # module hooks are process-wide
+        self._slots: MutableMapping[Tensor, tuple[Slot, int]] = WeakIdKeyDictionary()
+        self._inside: Step | None = None  # a module that is one step
+        self._names = {
+            id(member): name
+            for root in held_by([reference.function])
+            if isinstance(root, nn.Module)
+            for name, member in (*root.named_modules(), *root.state_dict(keep_vars=True).items())
+        }
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._inside or function in _AUTOGRAD:
+            return function(*args, **kwargs)
+        if function in _OPENED:
+            with self:
+                return redispatch_function(function, types, args, kwargs)
+        step = self._begin(spell(function, args), getattr(function, "__name__", ""), kwargs)
+        result = function(*args, **kwargs)
+        self._end(step, result, args[0] if step.name == "__setitem__" else None)
+        return result
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not self._inside and threading.get_ident() == self._thread and self._is_step(module):
+            name = self._names.get(id(module)) or type(module).__name__.lower()
+            self._inside = self._begin(Spelling("call_module", module, args), name, {})
+
+    def leave(self, module: nn.Module, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if (step := self._inside) and step.target is module:
+            self._inside = None
+            self._end(replace(step, kwargs=self._read(kwargs)), result, None)
+
+    def _is_step(self, module: nn.Module) -> bool:
+        """As in torch.fx, the layers of torch.nn stay modules, which a back end may look for."""
+        is_layer = type(module).__module__.startswith("torch.nn.modules.")
+        is_plain = not (module._modules or module._forward_hooks or module._forward_pre_hooks)
+        is_patched = "forward" in vars(module)
+        return (is_layer or self.scope.keeps_own_modules) and is_plain and not is_patched
+
+    @property
+    def _is_kept(self) -> bool:
+        return self.count >= self.scope.first and not self._is_full
+
+    def _begin(self, spelling: Spelling, name: str, kwargs: dict[str, Any]) -> Step:
+        args, kwargs = self._read((spelling.args, kwargs))
+        self.observer.effects = Effects()
+        return Step(self.count, spelling.kind, spelling.target, name, args, kwargs, _autocast())
+
+    def _end(self, step: Step, result: Any, written: Tensor | None) -> None:
+        effects = self.observer.effects
+        results: dict[Any, Any] = flatten(result) if written is None else {None: written}
+        results = {path: each for path, each in results.items() if isinstance(each, Tensor)}
+        if not results:
+            return
+        if not effects.is_repeatable or is_unset(step.name):
+            self.frozen += [] if effects.is_repeatable else [_op_name(step, effects)]
+            for slot in step.inputs:
+                slot.readers.add(RETURNED)
+            for tensor in results.values():
+                self.bind(tensor)
+            return
+        for slot in step.inputs:
+            slot.readers.add(step.index)
+        step.outputs = [(path, self.bind(each, step.index)) for path, each in results.items()]
+        if self._is_kept:
+            here = self.observer.sources.of(torch.ops.aten.alias.default)
+            place = effects.computing[-1] if effects.computing else here
+            step.source = replace(_with_line(place, step), op=_op_name(step, effects))
+            step.writes, step.computes = effects.writes, bool(effects.computing)
+            self.steps.append(step)
+            self._is_full = bool(self.scope.is_full and self.scope.is_full(self.steps))
+        self.count += 1
+
+    def bind(self, tensor: Tensor, writer: int | None = None) -> Slot:
+        with torch._C.DisableTorchFunction():
+            slot = Slot(tuple(tensor.shape), tensor.dtype, memory_of(tensor), writer)
+        self._slots[tensor] = slot, self.observer.versions.get(slot.memory, 0)
+        return slot
+
+    def slot(self, tensor: Tensor) -> Slot:
+        if tensor not in self._slots:
+            slot = self.bind(tensor)
+            slot.is_weight, slot.name = True, self._names.get(id(tensor))
+            return slot
+        slot, version = self._slots[tensor]
+        if version == self.observer.versions.get(slot.memory, 0):
+            return slot
+        return self.bind(tensor)  # written through an alias: its present value is taken as given
+
+    def _read(self, arguments: Any) -> Any:
+        def read(item: Any) -> Any:
+            if not isinstance(item, Tensor):
+                return item.item() if isinstance(item, np.generic) else item
+            slot = self.slot(item)
+            is_wanted = self.scope.is_full is not None or slot.writer is None
+            if self._is_kept and is_wanted and slot.data is None:
+                slot.data = item if slot.name else _snapshot(item)
+            return slot
+
+        return map_aggregate(arguments, read)
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    with _unobserved(), torch.inference_mode(False):
+        copy: Tensor = Copier().copy(tensor.detach())
+        return copy.requires_grad_(tensor.requires_grad)
+
+
+def _autocast() -> tuple[str, torch.dtype] | None:
+    accelerator = torch.accelerator.current_accelerator()
+    for device in ("cpu", accelerator.type) if accelerator else ("cpu",):
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            return device, torch.get_autocast_dtype(device)
+    return None
+
+
+def _with_line(place: Source, step: Step) -> Source:
+    """A model made of torch.nn alone has no line of the user's, so PyTorch's own serves."""
+    if place.file:
+        return place
+    if step.kind == "call_module":
+        code = step.target.forward.__code__
+        return replace(place, file=code.co_filename, line=code.co_firstlineno)
+    return replace(place, file=caller().f_code.co_filename, line=caller().f_lineno)
+
+
+def _op_name(step: Step, effects: Effects) -> str:
+    """The ATen op, as elsewhere in a verdict, unless the call is none or several."""
+    names = {source.op for source in effects.computing}
+    names = names - {"_to_copy"} or names
+    if len(names) == 1:
+        return names.pop()
+    return type(step.target).__name__ if step.kind == "call_module" else step.name.strip("_")

@@ -1,0 +1,77 @@
+"""What a search has found. Only the first culprit's tensors are kept."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...._program.ir import Source
+from ...._verdict import Verdict, Where
+from .assessing import FAULTS, Hearing
+
+
+@dataclass(frozen=True)
+class Culprit:
+    verdict: Verdict
+    where: Where
+    ops: list[Source]
+    is_backward: bool
+    order: tuple[bool, int]  # as they run: the forward pass, and then the backward pass
+
+    @classmethod
+    def of(cls, hearing: Hearing) -> "Culprit":
+        steps, inner = hearing.part.steps, hearing.verdict.where or Where()
+        computing = [step for step in steps if step.computes] or steps
+        named = [step for step in computing if step.source.op == inner.op]
+        source = (named or computing)[-1].source
+        where = replace(
+            inner, module=source.module, op=source.op, file=source.file, line=source.line
+        )
+        if hearing.is_backward or len(hearing.part.outputs) == 1:
+            where = replace(where, output=None)
+        order = hearing.is_backward, steps[-1].index * (-1 if hearing.is_backward else 1)
+        return cls(hearing.verdict, where, [s.source for s in steps], hearing.is_backward, order)
+
+
+@dataclass
+class Ledger:
+    culprits: list[Culprit] = field(default_factory=list)
+    first: Hearing | None = None
+    doubts: list[Culprit] = field(default_factory=list)  # parts that neither pass nor fail
+    # For each module, the error of its worst op. Each comes before those inside it.
+    layers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    judged: int = 0
+    resolution: float | None = None
+    frozen: set[str] = field(default_factory=set)
+    needs_context: bool = False  # whether the culprits fail only inside the whole graph
+    is_cut_short: bool = False
+
+    def blame(self, hearing: Hearing) -> None:
+        culprit = Culprit.of(hearing)
+        if culprit.verdict.kind not in FAULTS:  # far off, but the diagnosis has an excuse for it
+            self.doubts.append(culprit)
+            return
+        self.culprits.append(culprit)
+        self.culprits.sort(key=lambda each: each.order)
+        self._measure(culprit)
+        if self.culprits[0] is culprit:
+            self.first = hearing
+
+    def count(self, single: Hearing) -> None:
+        self.judged += 1
+        if single.fails:
+            return
+        self._measure(entry := Culprit.of(single))
+        if not single.verdict:
+            self.doubts.append(entry)
+        elif single.verdict.resolution:
+            self.resolution = max(self.resolution or 0, single.verdict.resolution)
+
+    def _measure(self, entry: Culprit) -> None:
+        names = entry.where.module.split(".") if entry.where.module else []
+        for depth in range(len(names) + 1):
+            module = ".".join(names[:depth])
+            blank = {"module": module, "call": 1, "depth": depth, "kind": "rounding"}
+            row = self.layers.setdefault(module, blank | {"own_error": 0.0, "total_error": None})
+        error = entry.verdict.evidence.get("relative_error") or 0.0
+        row["own_error"] = max(row["own_error"], error)
+        if row["kind"] not in FAULTS and not entry.verdict:
+            row["kind"] = entry.verdict.kind

@@ -1,0 +1,142 @@
+"""A run of the reference as calls at the level of its source, and parts of that.
+
+Not as ATen ops: a compiler's passes match what the user wrote, such as F.gelu or an nn.Linear.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from ...._program.ir import Source
+
+RETURNED = -1  # among a slot's readers: the caller of the reference
+
+
+@dataclass(eq=False)
+class Slot:
+    """One state of one tensor. A write in place gives a new slot."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    memory: Any  # the same for tensors that alias
+    writer: int | None = None  # the index of the step that gave it
+    is_weight: bool = False  # held by the model, so a compiler may fold it
+    name: str | None = None
+    data: Tensor | None = None  # as the reference had it
+    readers: set[int] = field(default_factory=set)
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Step:
+    index: int
+    kind: str  # as torch.fx has it: call_function, call_method or call_module
+    target: Any  # a function, a method's name or a Module
+    name: str  # of the function, or the dotted name of the Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    autocast: tuple[str, torch.dtype] | None
+    source: Source = field(default_factory=lambda: Source(""))
+    # Each with its place in what the call returns. None is an argument that it wrote to.
+    outputs: list[tuple[tuple[int | str, ...] | None, Slot]] = field(default_factory=list)
+    writes: set[Any] = field(default_factory=set)  # the memory that it changes
+    computes: bool = False  # not only views and copies
+
+    @cached_property
+    def inputs(self) -> list[Slot]:
+        found: list[Any] = []
+        map_aggregate((self.args, self.kwargs), found.append)
+        return list(dict.fromkeys(each for each in found if isinstance(each, Slot)))
+
+    @cached_property
+    def results(self) -> list[Slot]:
+        return [slot for _, slot in self.outputs]
+
+    @cached_property
+    def nbytes(self) -> int:
+        weights = self.target.parameters() if self.kind == "call_module" else ()
+        return sum(each.nbytes for each in (*self.inputs, *self.results, *weights))
+
+    @cached_property
+    def likeness(self) -> tuple[Any, ...]:
+        """The same for this call in each layer of a model."""
+        shapes = tuple((slot.shape, slot.dtype) for slot in self.inputs)
+        return self.source.op, self.source.file, self.source.line, shapes
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some steps, in order. Whatever else they read is given to them as it was recorded."""
+
+    steps: tuple[Step, ...]
+    only: tuple[Slot, ...] | None = None  # the outputs, if not those that the model needs
+
+    @classmethod
+    def of(cls, steps: Iterable[Step]) -> "Part":
+        return cls(tuple(sorted(set(steps), key=lambda step: step.index)))
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    @cached_property
+    def by_index(self) -> dict[int | None, Step]:
+        return {step.index: step for step in self.steps}
+
+    @cached_property
+    def given(self) -> list[Slot]:
+        read = (slot for step in self.steps for slot in step.inputs)
+        return list(dict.fromkeys(slot for slot in read if slot.writer not in self.by_index))
+
+    @cached_property
+    def outputs(self) -> list[Slot]:
+        """A value that only this part reads stays inside, since an output cannot be fused away."""
+        if self.only is not None:
+            return list(self.only)
+        results = (slot for step in self.steps for slot in step.results)
+        return [s for s in results if not s.readers or not s.readers <= self.by_index.keys()]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(step.nbytes for step in self.steps)
+
+    @property
+    def pattern(self) -> tuple[Any, ...]:
+        return tuple((step.index - self.steps[0].index, step.likeness) for step in self.steps)
+
+    def twins(self, pattern: tuple[Any, ...]) -> Iterator["Part"]:
+        for first in self.steps:
+            found = [self.by_index.get(first.index + offset) for offset, _ in pattern]
+            if [step and step.likeness for step in found] == [like for _, like in pattern]:
+                yield Part.of(filter(None, found))
+
+    def without(self, steps: Iterable[Step]) -> "Part":
+        return Part.of(set(self.steps) - set(steps))
+
+    def feeding(self, step: Step) -> list[Step]:
+        return [self.by_index[slot.writer] for slot in step.inputs if slot.writer in self.by_index]
+
+    def cone(self, root: Step, depth: int) -> "Part":
+        """The step and what leads to it, through at most `depth` steps that compute."""
+        left = {root: depth}
+        for step in reversed(self.steps):
+            if step in left and (rest := left[step] - step.computes) > 0:
+                for earlier in self.feeding(step):
+                    left[earlier] = max(left.get(earlier, 0), rest)
+        return Part.of(left)
+
+    def pieces(self) -> list["Part"]:
+        """Its connected parts."""
+        groups: list[set[Step]] = []
+        for step in self.steps:
+            joined = [group for group in groups if not group.isdisjoint(self.feeding(step))]
+            groups = [group for group in groups if group not in joined]
+            groups.append({step}.union(*joined))
+        return list(map(Part.of, groups))

@@ -1,0 +1,97 @@
+"""Stand between a model and each call of a submodule."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch.nn import Module
+
+from ...._core.tree import Path
+
+
+class Visit(NamedTuple):
+    """One call of a module."""
+
+    module: str
+    turn: int = 0
+
+
+ROOT = Visit("")
+_PATCHING = threading.RLock()  # two threads would undo each other's patch
+
+
+class Point(NamedTuple):
+    """A tensor that goes into a call or comes out of it, or a gradient of that call."""
+
+    visit: Visit
+    role: Literal["input", "output", "gradient"]
+    path: Path
+
+
+Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Visitor(Protocol):
+    def __call__(
+        self, visit: Visit, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any], /
+    ) -> Any: ...
+
+
+class Names:
+    """Dotted names within `root`. A function's other modules are named as they are met."""
+
+    def __init__(self, root: Module | None, is_open: bool) -> None:
+        self._is_open = is_open
+        self._names: dict[int, str] = {}
+        self._roots = 0
+        self.modules: dict[str, Module] = {}
+        if root is not None:
+            self._add(root)
+
+    def of(self, module: Module, is_outermost: bool) -> str | None:
+        if id(module) not in self._names and self._is_open and is_outermost:
+            self._add(module)
+        return self._names.get(id(module))
+
+    def _add(self, root: Module) -> None:
+        prefix = f"{type(root).__name__}#{self._roots}" if self._roots else ""
+        self._roots += 1
+        for name, module in root.named_modules(prefix=prefix):
+            self.modules[self._names.setdefault(id(module), name)] = module
+
+
+@contextmanager
+def visiting(names: Names, visitor: Visitor) -> Iterator[None]:
+    """A module's hooks count as its own code. Hooks of ours would change the path of some."""
+    thread = threading.get_ident()
+    turns: Counter[str] = Counter()
+    depth = 0
+
+    def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal depth
+        depth += 1
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            depth -= 1
+
+    def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            return original(module, *args, **kwargs)
+        is_recomputed = torch._C._current_graph_task_id() != -1  # by a checkpoint's backward
+        if is_recomputed or not (name := names.of(module, is_outermost=not depth)):
+            return run(module, args, kwargs)
+        turns[name] += 1
+        return visitor(Visit(name, turns[name] - 1), partial(run, module), args, kwargs)
+
+    with _PATCHING:
+        original: Any = Module._call_impl
+        Module._call_impl = call  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            Module._call_impl = original  # type: ignore[method-assign]

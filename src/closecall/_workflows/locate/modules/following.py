@@ -1,0 +1,134 @@
+"""Run a model again, and put the traced tensors in the place of its own at each module's edge.
+
+So every tensor that reaches an edge was worked out by one module's own code, from the very
+inputs that this code had in the model under test.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ...._core.tree import Path
+from ...._program.capture.recorder import Recorder
+from ...._program.ir import Program, Value
+from ...._program.queries import only_moves
+from ..disk_store import same_bits
+from .calls import ROOT, Point, Run, Visit
+from .models import Subject
+from .pairing import Pairing, outputs_of
+from .trees import replaced, tensors_of
+
+
+@dataclass(frozen=True)
+class Arrival:
+    point: Point
+    tensor: Tensor  # what this run has
+    value: Value | None  # how it was worked out, if the run is recorded
+    traced: Tensor | None  # what the model under test had, where that is known
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Our own work, in the midst of a model's run."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+class Follower:
+    def __init__(
+        self,
+        subject: Subject,
+        pairing: Pairing,
+        visits: Collection[Visit],
+        listen: Callable[[Arrival], None],
+        recorder: Recorder | None,
+    ) -> None:
+        self.subject, self.pairing, self.visits = subject, pairing, visits
+        self.listen, self.recorder = listen, recorder
+        self._aliases = pairing.aliases if subject.title == "actual" else {}
+
+    def run(self) -> None:
+        self.subject.run(self._visit, self.recorder, self.pairing.grad)
+
+    def _visit(self, visit: Visit, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if visit not in self.visits:
+            return run(args, kwargs)
+        inputs = {Point(visit, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
+        args, kwargs = replaced((args, kwargs), self._cross(inputs))
+        before = self._exits()
+        returned = self._inside(visit, run, args, kwargs)
+        outputs = {Point(visit, "output", p): t for p, t in outputs_of(visit, returned).items()}
+        changes = self._cross({self._aliases.get(p, p): t for p, t in outputs.items()})
+        self._leave(visit)
+        self._forget_exits(before)
+        if visit == ROOT:
+            return returned
+        if isinstance(returned, tuple | list):
+            return replaced(returned, changes)
+        return replaced((returned,), changes)[0]
+
+    def _inside(self, visit: Visit, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return run(args, kwargs)
+
+    def _leave(self, visit: Visit) -> None:
+        if self.recorder:
+            self.recorder.memory.prune()
+
+    def _exits(self) -> tuple[int, int, bool] | None:
+        if (recorder := self.recorder) is None:
+            return None
+        return len(recorder.decisions), len(recorder.read_as_numbers), recorder.has_exposed_floats
+
+    def _forget_exits(self, before: tuple[int, int, bool] | None) -> None:
+        """What a call has read out of its tensors bears on no other call."""
+        if self.recorder and before:
+            del self.recorder.decisions[before[0] :], self.recorder.read_as_numbers[before[1] :]
+            self.recorder.has_exposed_floats = before[2]
+
+    def _cross(self, tensors: dict[Point, Tensor]) -> dict[Path, Tensor]:
+        """The tensors that must take the place of these."""
+        changes = {}
+        with unseen():
+            for point, tensor in tensors.items():
+                stored = self.pairing.stored(point)
+                traced = stored and self.pairing.spool.get(stored)
+                value = self.recorder.memory.read(tensor) if self.recorder else None
+                self._hear(Arrival(point, tensor, value, traced))
+                is_result = point.visit == ROOT and point.role == "output"
+                if traced is None or is_result or traced.shape != tensor.shape:
+                    continue
+                if (twin := self._settle(tensor, value, traced)) is not tensor:
+                    changes[point.path] = twin
+        return changes
+
+    def _hear(self, arrival: Arrival) -> None:
+        self.listen(arrival)
+
+    def _settle(self, tensor: Tensor, value: Value | None, traced: Tensor) -> Tensor:
+        """A tensor that holds the traced values, and has no history.
+
+        One that was just worked out is overwritten, since its maker may use it again, as for a
+        residual. One that was only passed on belongs to someone else.
+        """
+        traced = traced.to(tensor.dtype)
+        is_new = value is not None and computes(Program([value]))
+        if same_bits(tensor, traced):
+            if not is_new:
+                return tensor
+        else:
+            if not is_new or 0 in tensor.stride() or tensor.is_inference():
+                tensor = torch.empty_like(tensor)
+            tensor.data.copy_(traced)
+        if self.recorder:
+            self.recorder.memory.write(tensor, Value.leaf(traced, "input"))
+        return tensor
+
+
+def computes(program: Program) -> bool:
+    """Whether it does more than pass values on."""
+    return not all(only_moves(node) and node.name != "_to_copy" for node in program.nodes)

@@ -1,0 +1,193 @@
+"""The two models: each on its own device, from the same state each time, and left as it was."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ...._core.errors import CannotFollow, InputError, describe
+from ...._program.capture.isolation import Call, held_by, isolated
+from ...._program.capture.recorder import Recorder
+from ...._program.capture.trace import run_reference
+from ..disk_store import Spool, same_bits
+from .calls import ROOT, Names, Visitor, visiting
+from .trees import is_plain, replaced, tensors_of, with_own_objects
+
+
+class Subject:
+    def __init__(self, title: str, call: Call, root: Module | None, spool: Spool) -> None:
+        self.title, self.call, self._spool = title, call, spool
+        self.names = Names(root, is_open=not isinstance(call.function, Module))
+        # On disk, since a copy in memory would be as large as the model.
+        self._state = [
+            (tensor, spool.put(tensor, may_repeat=False), _checksum(tensor))
+            for tensor in _state(call.function)
+        ]
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Parameters and buffers by their dotted names."""
+        return {
+            f"{prefix}.{name}".removeprefix("."): tensor
+            for prefix, module in self.names.modules.items()
+            for name, tensor in (*module._parameters.items(), *module._buffers.items())
+            if tensor is not None and is_plain(tensor)
+        }
+
+    def run(self, visitor: Visitor, recorder: Recorder | None = None, grad: bool = False) -> None:
+        def whole(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            with visiting(self.names, visitor):
+                return self.call.function(*args, **kwargs)
+
+        with self._isolated(grad) as (args, kwargs):
+            try:
+                if recorder is None:
+                    visitor(ROOT, whole, args, kwargs)
+                    return
+                for tensor in tensors_of((args, kwargs)).values():
+                    recorder.memory.adopt(tensor, "input")
+                try:
+                    run_reference(recorder, visitor, (ROOT, whole, args, kwargs), {})
+                finally:
+                    recorder.restore()
+            except (InputError, CannotFollow):
+                raise
+            except Exception as error:
+                raise Raised(f"{self.title} raised {describe(error)}") from error
+
+    @contextmanager
+    def _isolated(self, grad: bool) -> Iterator[tuple[Any, Any]]:
+        try:
+            with torch.inference_mode(False), isolated(self.call) as arguments:
+                torch.set_grad_enabled(grad)
+                yield with_own_objects(arguments)
+        finally:
+            for tensor, stored, checksum in self._state:
+                if tensor.shape == stored.shape and not same_bits(_checksum(tensor), checksum):
+                    with torch.inference_mode(tensor.is_inference()):
+                        tensor.data.copy_(self._spool.get(stored))
+
+
+class Raised(Exception):
+    """A model raised. In a plain run that is bad input; in any other it may be our doing."""
+
+
+def subjects(actual: Callable[..., Any], reference: Call, spool: Spool) -> tuple[Subject, Subject]:
+    roots = _matching_roots(_root(actual), _root(reference.function))
+    calls = [replace(reference, function=actual), reference]
+    return (
+        Subject("actual", _beside_weights(calls[0], roots[0]), roots[0], spool),
+        Subject("the reference", _beside_weights(calls[1], roots[1]), roots[1], spool),
+    )
+
+
+def on_device(model: Any, name: str | torch.device, backends: Sequence[str]) -> Callable[..., Any]:
+    """A copy of the reference that runs there."""
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InputError(
+            f"{name!r} is neither a device nor a back end ({', '.join(backends)}, or"
+            " module:function for a function that takes a callable and returns one)"
+        ) from error
+    try:
+        torch.zeros(1).to(device)
+        if isinstance(model, Module):
+            return copy.deepcopy(model).to(device)
+    except Exception as error:
+        raise InputError(f"the model cannot be copied to {device}: {describe(error)}") from error
+
+    def there(*args: Any, **kwargs: Any) -> Any:
+        moved = {path: each.to(device) for path, each in tensors_of((args, kwargs)).items()}
+        args, kwargs = replaced((args, kwargs), moved)
+        return model(*args, **kwargs)
+
+    return there
+
+
+def in_dtype_of(actual: Any, reference: Call) -> tuple[Call, torch.dtype | None]:
+    """A 16-bit model is judged against its float32 original with the weights rounded alike."""
+    model = reference.function
+    if not (isinstance(actual, Module) and isinstance(model, Module)):
+        return reference, None
+    narrow, wide = (
+        {each.dtype for each in side.parameters() if each.is_floating_point()}
+        for side in (actual, model)
+    )
+    if len(narrow) != 1 or len(wide) != 1:
+        return reference, None
+    (dtype,), (own,) = narrow, wide
+    if not 2 <= dtype.itemsize < own.itemsize:
+        return reference, None
+    kept = {name for name, buffer in actual.named_buffers() if buffer.dtype != dtype}
+    named = [*model.named_parameters(), *model.named_buffers()]
+    memo = {id(t): _like(t, t.to(dtype)) for n, t in named if t.dtype == own and n not in kept}
+    twin = replace(reference, function=copy.deepcopy(model, memo))
+    return _with_tensors(twin, lambda t: t.to(dtype) if t.dtype == own else t), dtype
+
+
+def _like(tensor: Tensor, values: Tensor) -> Tensor:
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(values.detach(), tensor.requires_grad)
+    return values.detach().requires_grad_(tensor.requires_grad)
+
+
+def _with_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
+    given = tensors_of((call.args, call.kwargs))
+    twins = {id(t): _like(t, new) for t in given.values() if (new := change(t)) is not t}
+    changes = {path: twins[id(t)] for path, t in given.items() if id(t) in twins}
+    args, kwargs = replaced((call.args, call.kwargs), changes)
+    return replace(call, args=args, kwargs=kwargs)
+
+
+def _beside_weights(call: Call, root: Module | None) -> Call:
+    devices = {each.device for each in (*root.parameters(), *root.buffers())} if root else set()
+    if any(device.type == "meta" for device in devices):
+        raise InputError("a model is on the meta device, and has no weights to judge")
+    if len(devices) != 1 or devices <= call.devices:
+        return call
+    return _with_tensors(call, lambda tensor: tensor.to(next(iter(devices))))
+
+
+def _root(function: Callable[..., Any]) -> Module | None:
+    """The model that a function such as `lambda x: model(x).logits` calls."""
+    held = [each for each in held_by([function]) if isinstance(each, Module)]
+    inner = {id(part) for each in held for part in each.modules() if part is not each}
+    outermost = [each for each in held if id(each) not in inner]
+    return outermost[0] if len(outermost) == 1 else None
+
+
+def _matching_roots(first: Module | None, second: Module | None) -> list[Module | None]:
+    """Either may be inside a wrapper, which adds a prefix to every name."""
+
+    def children(module: Module) -> set[str]:
+        return {name for name, _ in module.named_children()}
+
+    def are_alike(one: Module, other: Module) -> bool:
+        is_named = type(one) is type(other) or "0" not in children(one)
+        return is_named and bool(children(one)) and children(one) == children(other)
+
+    if first is None or second is None or children(first) & children(second):
+        return [first, second]
+    pairs = [(each, second) for each in first.modules()] + [(first, e) for e in second.modules()]
+    return list(next((pair for pair in pairs if are_alike(*pair)), (first, second)))
+
+
+def _state(function: Callable[..., Any]) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for each in held_by([function]):
+        tensors += [*each.parameters(), *each.buffers()] if isinstance(each, Module) else [each]
+    return list({id(t): t for t in tensors if is_plain(t) and 0 not in t.stride()}.values())
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Version counters miss writes through `.data`, and those of batch norm."""
+    values = tensor.detach().cpu().resolve_conj().resolve_neg()
+    values = torch.view_as_real(values) if values.is_complex() else values
+    words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.itemsize]
+    return torch.tensor(values.view(words).numpy().sum(dtype="int64"))

@@ -1,0 +1,263 @@
+"""From a suspect module to its guilty ops."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from ...._analysis.casts import Casts
+from ...._core.errors import CannotFollow
+from ...._core.formats import FLOAT64, format_of
+from ...._program.capture.recorder import Recorder
+from ...._program.execute import evaluate_as_recorded
+from ...._program.ir import Program, Source, Value
+from ...._program.queries import is_arithmetic
+from ...._verdict import Finding, Verdict, Where
+from ..disk_store import same_bits
+from .calls import Point
+from .checks import FAULTS, Check
+from .following import Arrival
+from .formulas import Parting, compare_formulas, other_settings
+from .lines import Lines
+from .models import Raised
+from .passes import Models, Pass, is_weight
+from .steps import StepRecorder, Steps
+
+# Thousands of ops are judged where a module is. One that the module's own check did not miss
+# needs a fingerprint, or an error that no rough sigma accounts for.
+_CLEAR_RMS = 4.0
+
+
+@dataclass(frozen=True)
+class Culprit:
+    check: Check
+    source: Source | None = None
+    reference: Source | None = None  # where the reference does otherwise
+
+
+@dataclass
+class Inspection:
+    culprits: list[Culprit]
+    # The first culprit's ops on its own inputs, and what it gave.
+    case: tuple[Value, Tensor] | None = None
+
+
+def inspect(run: Pass, checks: list[Check]) -> Inspection:
+    """Checks that failed, and those that passed with other bits or by other code.
+
+    In 16 bits a wrong epsilon may not change one bit at this input, and still be wrong.
+    """
+
+    def is_same(check: Check) -> bool:
+        return check.is_shared and run.models.look_alike(check.owner.module)
+
+    suspects = {
+        check.point: check
+        for check in checks
+        if check.is_fault or not (is_weight(check.point) or is_same(check))
+    }
+    found = Inspection([])
+    if not suspects:
+        return found
+    models, steps = run.models, _record_actual(run, suspects)
+
+    def hear(arrival: Arrival) -> None:
+        check = suspects.get(arrival.point)
+        if check is None or arrival.value is None or arrival.traced is None:
+            return
+        run.show(check.owner, "op by op")
+        inquiry = _Inquiry(models, check, arrival, steps.pop(arrival.point, None))
+        try:
+            culprits = list(inquiry.culprits(bool(recorder.read_as_numbers)))
+        except Exception:  # noqa: BLE001 - the module's own verdict stands, without its op
+            culprits = [(Culprit(check), arrival.value, arrival.traced)] if check.is_fault else []
+        del suspects[arrival.point]
+        for culprit, value, observed in culprits:
+            found.culprits.append(culprit)
+            found.case = found.case or (value, observed)
+
+    recorder = Recorder(sources=Lines(models.reference.names))
+    with suppress(Raised, CannotFollow):
+        run.follow(models.reference, hear, recorder, {each.visit for each in suspects})
+    found.culprits += [Culprit(check) for check in suspects.values() if check.is_fault]
+    return found
+
+
+def _record_actual(run: Pass, suspects: dict[Point, Check]) -> dict[Point, Steps]:
+    """Compiled code and some devices cannot be recorded. Their modules are still named."""
+    actual = run.models.actual
+    found: dict[Point, Steps] = {}
+
+    def hear(arrival: Arrival) -> None:
+        if arrival.point not in suspects or arrival.value is None or arrival.traced is None:
+            return
+        is_same_run = same_bits(arrival.tensor, arrival.traced)
+        if is_same_run or suspects[arrival.point].is_fault:
+            found[arrival.point] = recorder.steps(arrival.value)
+
+    with suppress(Raised, CannotFollow, RuntimeError):
+        recorder = StepRecorder(run.models.pairing.spool, actual)
+        run.follow(actual, hear, recorder, {each.visit for each in suspects})
+    return found
+
+
+class _Inquiry:
+    def __init__(self, models: Models, check: Check, arrival: Arrival, steps: Steps | None) -> None:
+        assert arrival.value is not None and arrival.traced is not None
+        self.models, self.check, self.steps = models, check, steps
+        self.value, self.own, self.traced = arrival.value, arrival.tensor, arrival.traced
+        self.program = Program([arrival.value])
+
+    def culprits(self, reads_floats: bool) -> Iterator[tuple[Culprit, Value, Tensor]]:
+        check, steps = self.check, self.steps
+        kernels, parting = [], None
+        if steps is not None and not check.is_placed and self.own.shape == self.traced.shape:
+            steps.load()
+            kernels = list(self._faulty_kernels(steps))
+            parting = self._parting(steps, reads_floats or steps.reads_floats)
+            # Several changed constants are several faults. One is better told by the whole.
+            if parting and len(changed := list(self._changed_ops(steps))) > 1:
+                yield from (*changed, *kernels)
+                return
+        if parting or (check.is_fault and not kernels):
+            yield self._whole(parting), self.value, self.traced
+        yield from kernels
+
+    def _faulty_kernels(self, steps: Steps) -> Iterator[tuple[Culprit, Value, Tensor]]:
+        """Ops whose result is not what their own inputs give."""
+        nodes = [node for node in steps.program.nodes if is_arithmetic(node)]
+        if len(nodes) < 2 and not self.check.is_fault:
+            return
+        used = {*steps.program.consumers, *steps.program.outputs}
+        for node in nodes:
+            for result, value in zip(node.results, steps.alone(node).results, strict=True):
+                if result not in used or result not in steps.data:
+                    continue
+                observed = steps.spool.get(steps.data[result])
+                if _cpu_repeats(value, observed):
+                    continue
+                verdict, _ = self.models.judge.verdict(value, observed, observed)
+                is_clear = verdict.evidence.get("rms_z", 0) > _CLEAR_RMS or self.check.is_fault
+                if verdict.kind in FAULTS and (is_clear or verdict.confidence == "firm"):
+                    culprit = Culprit(replace(self.check, verdict=verdict), node.source)
+                    yield culprit, value, observed
+                    break
+
+    def _changed_ops(self, steps: Steps) -> Iterator[tuple[Culprit, Value, Tensor]]:
+        """Ops that give another result with the reference's settings, on their own inputs."""
+        for node, due in other_settings(steps.program, self.program):
+            if (stored := steps.data.get(node.results[0])) is None:
+                continue
+            own, observed = steps.alone(node), steps.spool.get(stored)
+            right = due.copy(dict(zip(due.inputs, own.inputs, strict=True)).__getitem__)
+            right.outputs = [v and Value(v.shape, v.dtype, right) for v in due.outputs]
+            programs = Program(own.results[:1]), Program(right.results[:1])
+            with suppress(CannotFollow):
+                if parting := compare_formulas(programs, (observed, observed), (False, False)):
+                    verdict = _other_formula(parting).verdict(self.models.judge.contract)
+                    culprit = Culprit(
+                        replace(self.check, verdict=verdict, is_shared=False),
+                        node.source,
+                        due.source,
+                    )
+                    yield culprit, right.results[0], observed
+
+    def _parting(self, steps: Steps, reads_floats: bool) -> Parting | None:
+        doubts = reads_floats, self.check.can_jump and not self.check.is_fault
+        try:
+            return compare_formulas((steps.program, self.program), (self.traced, self.own), doubts)
+        except CannotFollow:
+            return None
+
+    def _whole(self, parting: Parting | None) -> Culprit:
+        check, judge = self.check, self.models.judge
+        if check.is_placed:
+            return Culprit(check)
+        check = replace(check, is_shared=check.is_shared and not parting)
+        verdict = check.verdict
+        if parting and (verdict.kind not in FAULTS or _is_vague(verdict)):
+            finding = _other_formula(parting)
+            verdict = judge.overruled(verdict, replace(finding, where=_extent(verdict)))
+        if names := self._changed_weights():
+            finding = Finding("bug", "weights", "other_weights", {"names": names}, firm=True)
+            return Culprit(replace(check, verdict=judge.overruled(verdict, finding)), self._last())
+        source = self._exit_or_cast(verdict) or self._on_line(parting) or self._last()
+        return Culprit(
+            replace(check, verdict=verdict), source, parting.reference if parting else None
+        )
+
+    def _changed_weights(self) -> list[str]:
+        used = {_storage(leaf.data) for leaf in self.program.leaves if leaf.data is not None}
+        theirs = self.models.actual.weights
+        return [
+            name
+            for name, own in self.models.reference.weights.items()
+            if _storage(own) in used
+            and name in theirs
+            and (theirs[name].shape, theirs[name].dtype) == (own.shape, own.dtype)
+            and not same_bits(theirs[name], own)
+            and not same_bits(theirs[name], own.permute(*reversed(range(own.ndim))))
+        ]
+
+    def _exit_or_cast(self, verdict: Verdict) -> Source | None:
+        if self.steps is None:
+            return None
+        if self.steps.exit:
+            return replace(self.steps.exit, op="a kernel outside PyTorch")
+        lossy = Casts.of(self.steps.program, format_of(self.value.dtype) or FLOAT64).lossy
+        return lossy[0].source if lossy and verdict.kind == "precision-loss" else None
+
+    def _on_line(self, parting: Parting | None) -> Source | None:
+        """In `y[:4] *= 2` the two part at the slice, and the product says more."""
+        if parting is None or (first := parting.actual) is None or self.steps is None:
+            return None
+        nodes = filter(is_arithmetic, self.steps.program.nodes)
+        same = [
+            n.source for n in nodes if (n.source.file, n.source.line) == (first.file, first.line)
+        ]
+        return first if not same or any(each.op == first.op for each in same) else same[0]
+
+    def _last(self) -> Source | None:
+        """The op that the judge names if the module has one like it, or else its last."""
+        nodes = self.steps.program.nodes if self.steps else []
+        if not nodes and self.models.look_alike(
+            self.check.owner.module
+        ):  # on a device that cannot be recorded
+            own = [node for node in self.program.nodes if is_arithmetic(node)]
+            return own[0].source if len(own) == 1 else None
+        placed = [node for node in nodes if node.source.file]
+        named = (self.check.verdict.where or Where()).op
+        likely = [node for node in placed if node.source.op == named]
+        likely = likely or [node for node in placed if is_arithmetic(node)] or placed
+        return likely[-1].source if likely else None
+
+
+def _other_formula(parting: Parting) -> Finding:
+    return Finding("bug", "formula", "other_formula", {"gap": parting.gap}, firm=True)
+
+
+def _is_vague(verdict: Verdict) -> bool:
+    return verdict.confidence != "firm" and (verdict.kind != "bug" or verdict.cause is None)
+
+
+def _extent(verdict: Verdict) -> Where:
+    return Where(ranges=verdict.where.ranges if verdict.where else None)
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage()._cdata
+
+
+def _cpu_repeats(value: Value, observed: Tensor) -> bool:
+    """Whether this is just what PyTorch's CPU kernel gives, which the reference runs too."""
+    program = Program([value])
+    for leaf in program.leaves:
+        if leaf.data is None or leaf.data.device.type != "cpu":
+            return False
+    try:
+        (again,) = evaluate_as_recorded(program)
+    except Exception:  # noqa: BLE001 - then it is judged
+        return False
+    return again.device.type == "cpu" and same_bits(again, observed)

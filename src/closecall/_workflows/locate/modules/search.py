@@ -1,0 +1,123 @@
+"""Run both models, judge each module on its own inputs, then each op of those that differ."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._core.errors import InputError
+from ...._core.progress import Progress
+from ...._output.repro import save_case
+from ...._precision import Request
+from ...._program.capture.isolation import Call
+from ...._program.execute import evaluate_as_recorded
+from ...._program.ir import Program, Value
+from ...._program.lower import rewrite
+from ...._program.settings import observed_precision
+from ...._verdict import Verdict
+from ...backends import NAMES, resolve
+from ..disk_store import Spool
+from .checks import Check, Judge, with_note
+from .conclusion import Findings, conclude
+from .merging import merge, outside
+from .models import Raised, in_dtype_of, on_device, subjects
+from .ops import inspect
+from .pairing import Pairing
+from .passes import Backward, Forward, Models
+
+
+def locate(actual: Any, reference: Call, request: Request, save: Path | None) -> Verdict:
+    if backend := resolve(actual):
+        from ..graph import locate_in_graph
+
+        return locate_in_graph(backend, reference, request, save)
+    if isinstance(actual, str | torch.device):
+        actual = on_device(reference.function, actual, NAMES)
+    if not callable(actual):
+        raise InputError(
+            f"actual must be a Module, a function, a device or a back end, not"
+            f" {type(actual).__name__}; to judge an output that you have, use closecall.judge"
+        )
+    reference, dtype = in_dtype_of(actual, reference)
+    with Spool() as spool, Progress() as progress:
+        verdict, case = _search(_models(actual, reference, request, spool, progress))
+    if dtype is not None:
+        verdict = with_note(verdict, "narrower_model", dtype=str(dtype).removeprefix("torch."))
+    if save is None or verdict:
+        return verdict
+    call, observed = _alone(*case, reference.seed) if case else _whole(actual, reference)
+    return save_case(save, verdict, call, observed, request=request)
+
+
+def _models(
+    function: Callable[..., Any], call: Call, request: Request, spool: Spool, progress: Progress
+) -> Models:
+    actual, reference = subjects(function, call, spool)
+    progress.show("running both models")
+    try:
+        pairing = Pairing(actual, reference, spool, grad=False)
+    except Raised as first:
+        try:  # it may take gradients of its own
+            pairing = Pairing(actual, reference, spool, grad=True)
+        except Raised:
+            raise InputError(str(first)) from first.__cause__
+    _check_structure(pairing, function, call.function)
+    observed = observed_precision(pairing.actual.devices | pairing.reference.devices)
+    return Models(actual, reference, pairing, Judge(request, observed, call.seed), progress)
+
+
+def _check_structure(pairing: Pairing, *functions: Any) -> None:
+    names = [list(pairing.unpaired(side)) for side in (pairing.actual, pairing.reference)]
+    are_modules = all(isinstance(each, torch.nn.Module) for each in functions)
+    if are_modules and len(pairing.parents) == 1 and all(names) and not {*names[0]} & {*names[1]}:
+        actual, reference = (", ".join(each[:4]) + ", ..." * (len(each) > 4) for each in names)
+        raise InputError(
+            f"the models have no submodule in common: actual calls {actual}, and the reference"
+            f" calls {reference}. Give matching submodules the same names; or pass"
+            " `lambda *args: model(*args)` as actual, to have the model judged as one piece"
+        )
+
+
+def _search(models: Models) -> tuple[Verdict, tuple[Value, Tensor] | None]:
+    pairing = models.pairing
+    forward = Forward(models, pairing.parents, pairing.parents)
+    forward.run()
+    if pairing.is_identical:  # a fused fast path may give other values than the recorded ops
+        forward.checks = [_as_shared(check) for check in forward.checks]
+    merger = merge(models, forward.checks)
+    first = inspect(forward, [each for each in merger.checks if each.owner not in merger.wholes])
+    edges = outside(pairing, merger.wholes)
+    backward = Backward(models, edges, edges - {each.check.owner for each in first.culprits})
+    # A wrong forward has a wrong backward too, which is no second fault. After a wrong shape
+    # the graph cannot be cut, and so every later backward would inherit it.
+    if not any(each.check.verdict.cause == "shape" for each in first.culprits):
+        backward.run()
+    second = inspect(backward, backward.checks)
+    found = Findings(forward, backward, merger, first.culprits + second.culprits)
+    return conclude(models, found), first.case or second.case
+
+
+def _as_shared(check: Check) -> Check:
+    if check.is_shared:
+        return check
+    return replace(check, is_shared=True, verdict=replace(check.verdict, confidence="likely"))
+
+
+def _alone(value: Value, observed: Tensor, seed: int) -> tuple[Call, Tensor]:
+    """The ops behind a value, as a function of their inputs."""
+    program = Program([value])
+    inputs = [leaf for leaf in program.leaves if leaf.role == "input"]
+
+    def culprit(*tensors: Tensor) -> Tensor:
+        given = {a: Value.leaf(b, "input") for a, b in zip(inputs, tensors, strict=True)}
+        return evaluate_as_recorded(rewrite(program, moved=given))[0]
+
+    return Call(culprit, tuple(leaf.data for leaf in inputs), {}, seed), observed
+
+
+def _whole(actual: Callable[..., Any], reference: Call) -> tuple[Call, Any]:
+    results, _ = replace(reference, function=actual).run("actual")
+    return reference, list(results.values())

@@ -1,0 +1,52 @@
+"""Save a comparison that a test made as a case."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..._arrays.convert import to_numpy
+from ..._core.errors import CannotFollow
+from ..._output.cases.case import Case, outputs_at
+from ..._output.cases.script import Plan, render, tolerance_of
+from ..._output.cases.writing import write_case
+from ..._precision import Request
+from ..._verdict import Verdict
+from .comparison import NAMES, Comparison
+
+if TYPE_CHECKING:
+    from ..._output.repro.material import Material
+
+
+def save_comparison(
+    folder: Path, verdict: Verdict, comparison: Comparison, request: Request, test: str
+) -> Path:
+    """If `folder` is taken, as by an earlier run, the case gets a number after its name."""
+    about: dict[str, Any] = {
+        "id": test,
+        "observed": NAMES[0],
+        **{name: getattr(comparison, name) for name in ("rtol", "atol", "equal_nan")},
+    }
+    material: Material | None = None
+    if "torch" in sys.modules and any(each.value for each in comparison.operands):
+        from ..._output.repro.material import write
+        from .repro import material_of
+
+        with suppress(CannotFollow):
+            material = material_of(verdict, comparison, request, about)
+        if material:
+            return write(folder, material, numbered=True)
+    case = _of_arrays(verdict, comparison, about)
+    script = render(case, Plan(tolerance=tolerance_of(case)))
+    return write_case(folder, case, lambda _: script, numbered=True)
+
+
+def _of_arrays(verdict: Verdict, comparison: Comparison, about: dict[str, Any]) -> Case:
+    sides = [to_numpy(each.data, "a compared value") for each in comparison.operands]
+    with suppress(ValueError):  # the shapes are what differs
+        sides = list(np.broadcast_arrays(*sides))
+    (output,) = outputs = outputs_at([()])
+    arrays = {"observed": {output.key: sides[0]}, "expected": {output.key: sides[1]}}
+    return Case(verdict, outputs, arrays, test=about)

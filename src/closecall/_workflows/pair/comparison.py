@@ -1,0 +1,40 @@
+"""One comparison that a test made, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..._core.formats import Format
+from ..._precision import Precision
+
+if TYPE_CHECKING:
+    from ..._program.ir import Value
+
+NAMES = ("actual", "expected")
+
+
+@dataclass(frozen=True)
+class Operand:
+    data: Any  # a tensor, an array or a number
+    value: "Value | None" = None  # where the recording has it
+
+
+@dataclass(frozen=True)
+class History:
+    """What else the recording saw. A moment is a serial number, as nodes have."""
+
+    observed: Precision = field(default_factory=Precision)
+    # Values that were handed to code outside PyTorch, and the format in which they went.
+    fed: Mapping["Value", Format | None] = field(default_factory=dict)
+    float_reads: Sequence[int] = ()  # when a computed float became a Python number
+    decisions: Sequence[tuple["Value", Any]] = ()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    operands: tuple[Operand, Operand]
+    rtol: float | None = None  # None if the test bounds the difference in another way
+    atol: float | None = None
+    equal_nan: bool = True
+    output: int | str | None = None  # its place among nested values
+    history: History = field(default_factory=History)

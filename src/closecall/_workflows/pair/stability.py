@@ -1,0 +1,153 @@
+"""A formula that cancels, or that adds in 16 bits step by step, is within its own rounding.
+
+What it loses shows only beside something else: the other side's formula, or the least that the
+inputs' own rounding must cost any formula.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._analysis.error_model.noise import Lane, finite, round_to, rounding
+from ..._analysis.validity import distance
+from ..._core.formats import FLOAT64, Format, coarsest, format_of
+from ..._program.execute import Results, evaluate, run_exact, widen
+from ..._program.ir import Node, Program, Value
+from ..._program.settings import replaying
+from ..._verdict import Finding
+from .assessing import Court, Hearing
+from .rulings import overruled, with_note
+from .sides import Side
+
+# Sigma fits the noisiest correct kernel, so another formula for the same thing is rarely this
+# many times above it; and one that is this far above has lost five bits.
+_NOISIER, _UNSTABLE = 4.0, 32.0
+# A stable program rounds at some tens of steps where its inputs round once, which makes its
+# error several times their effect. This is about 250 steps.
+_BEYOND_CONDITIONING = 16.0
+# As for any fingerprint, a replay must leave under this share of the error.
+_MAX_LEFT = 0.3
+# Each of these looks takes two replays that are not chunked.
+_MAX_WORK = 2**28
+
+
+def beside_formula(own: Hearing, side: Side, other: Side, theirs: Hearing, court: Court) -> Hearing:
+    """`side` has passed its own hearing, and `other` computes the same thing."""
+    is_narrower = side.working.eps > other.working.eps
+    there = theirs.other_tally
+    if there is None or there.rms_z < _NOISIER or is_narrower or not other.computes:
+        return own
+    # Once more, since the other side may have run in a wider dtype than its formula needs.
+    if (crossed := court.measure(side, other)) is None:
+        return own
+    profile, tally = crossed.samplers[0].profile(), crossed.tallies[0]
+    allowed = float(finite(finite(profile.sigma).norm() / finite(profile.size).norm()))
+    # In the norm too: elements near zero may be far out in sigma, and matter to nobody.
+    times = min(tally.rms_z, tally.relative_error / max(allowed, side.format.unit))
+    if times < _NOISIER:
+        return own
+    verdict = court.hear(side, other, other).verdict
+    if verdict.kind == "precision-loss" and (verdict.confidence == "firm" or times > 2 * _NOISIER):
+        return replace(own, verdict=replace(verdict, where=None), fit=None)
+    if times < _UNSTABLE:
+        return replace(own, verdict=with_note(own.verdict, "noisier_formula", True, times=times))
+    return _unstable(own, times)
+
+
+def beside_conditioning(heard: Hearing, side: Side) -> Hearing | None:
+    """A hearing for `side`, if it is far less exact than the opaque result that passed `heard`."""
+    own, theirs, examination = heard.other_tally, heard.tally, heard.examination
+    if not (own and theirs and examination) or examination.program.work > _MAX_WORK:
+        return None
+    format, program = coarsest(side.working, side.format), examination.program
+    if own.relative_error < _BEYOND_CONDITIONING * max(theirs.relative_error, format.unit / 2):
+        return None
+    with replaying():
+        (exact,) = evaluate(program)
+        least = distance(_with_rounded_inputs(program, format), exact)
+    # One op may add in any order, and a plain loop over n terms loses about sqrt(n) / 4 more.
+    room = 1.0 if format.is_half else max(1.0, math.sqrt(_longest_sum(program)) / 4)
+    least = max(least, format.unit / 2 * float(finite(exact).norm()))
+    times = distance(side.tensor, exact) / (least * room) if least else 0.0
+    if times < _BEYOND_CONDITIONING:
+        return None
+    return _unstable(_swapped(heard), times)
+
+
+def unless_stagnant(own: Hearing, side: Side) -> Hearing:
+    """The lanes round without bias. A running sum that is stored in 16 bits stalls instead."""
+    examination = own.examination
+    if own.verdict.kind not in ("bug", "undecided") or not side.working.is_half:
+        return own
+    if examination is None or examination.program.work > _MAX_WORK:
+        return own
+
+    def stored(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
+        format = format_of(node.results[0].dtype) if len(node.outputs) == 1 else None
+        return [round_to(run_exact(node, args, kwargs)[0], format)] if format else None
+
+    with replaying():
+        exact, rounded = (evaluate(examination.program, each)[0] for each in (None, stored))
+        error, left = distance(side.tensor, exact), distance(side.tensor, rounded)
+    if not left < _MAX_LEFT * error < math.inf:
+        return own
+    name = side.working.name
+    facts = {"place": "intermediate", "format": name, "what": "all", "step": None}
+    finding = Finding(
+        "precision-loss", name, "narrow_intermediate", facts | {"explained": 1 - left / error}, True
+    )
+    return replace(own, verdict=overruled(own.verdict, finding))
+
+
+def _unstable(own: Hearing, times: float) -> Hearing:
+    finding = Finding(
+        "precision-loss", "unstable-algorithm", "unstable_formula", {"times": times, "notes": []}
+    )
+    return replace(own, verdict=overruled(own.verdict, finding), fit=None)
+
+
+def _swapped(heard: Hearing) -> Hearing:
+    """The same measurements, from the other side's point of view."""
+    assert heard.examination is not None
+    seen = heard.examination
+    return replace(
+        heard, examination=replace(seen, tallies=seen.own_tallies, own_tallies=seen.tallies)
+    )
+
+
+def _with_rounded_inputs(program: Program, format: Format) -> Tensor:
+    """Tables that the program works out, such as angles, count as inputs."""
+    lane = Lane(0)
+    from_data: set[Value] = {leaf for leaf in program.leaves if leaf.role == "input"}
+
+    def shaken(x: Tensor, own: torch.dtype) -> Tensor:
+        return x + lane.scatter(rounding(x, format_of(own) or FLOAT64), x, 0)
+
+    def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
+        if not from_data.isdisjoint(node.inputs):
+            from_data.update(node.results)
+        elif len(node.outputs) == 1 and node.results[0].is_float:
+            return [shaken(run_exact(node, args, kwargs)[0].contiguous(), node.results[0].dtype)]
+        return None
+
+    dtype = getattr(torch, format.name)
+    floats = (leaf for leaf in from_data if leaf.is_float and leaf.data is not None)
+    given = {leaf: shaken(widen(leaf.data).contiguous(), dtype) for leaf in floats}  # type: ignore[arg-type]
+    return evaluate(program, step, given)[0]
+
+
+def _longest_sum(program: Program) -> int:
+    def terms(node: Node) -> int:
+        x = node.inputs[0]
+        if node.name in ("mm", "bmm"):
+            return x.shape[-1]
+        return (
+            x.size
+            if node.name == "cumsum"
+            else node.inputs[-1].size // max(node.results[0].size, 1)
+        )
+
+    return max((terms(node) for node in program.nodes if node.inputs and node.results), default=1)

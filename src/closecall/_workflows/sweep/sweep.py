@@ -1,0 +1,111 @@
+"""Check the request on every worker, list the samples, and have each one judged."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..._core.errors import InputError
+from ..._messages import sweep
+from ..._output.results.outcome import Outcome
+from .cluster import Cluster
+from .entries import entry_of, last_words, why_left_out
+from .journal import Journal
+from .plan import Plan, SampleId, choose_ops
+from .runner import Reply
+
+
+@dataclass(frozen=True)
+class Sweep:
+    plan: Plan
+    cluster: Cluster
+    show: Callable[[str], None]  # a line of progress
+    warn: Callable[[str], None]
+
+    def run(self, outcome: Outcome, fresh: bool) -> Journal:
+        """Fill the outcome. The journal is the caller's to remove, once that has been reported."""
+        self.show("starting the workers")
+        setting = self._setting()
+        samples = self._samples(setting, outcome)
+        # A longer timeout is a reason to run again, but not for the samples that were in time.
+        terms = replace(self.plan, target=replace(self.plan.target, timeout=0))
+        journal = Journal((terms, setting["build"]), fresh)
+        self._judge(samples, journal)
+        outcome.left_out = []
+        for sample, op in samples.items():
+            reply = journal.replies[str(sample)]
+            if reason := why_left_out(reply):
+                test = f"{self.plan.target.name}/{sample}"
+                outcome.left_out.append({"test": test, "reason": reason})
+            else:
+                outcome.entries.append(entry_of(reply, sample, op, self.plan.target))
+        outcome.left_out.sort(key=lambda each: each["test"])
+        if any(each["reason"] == sweep.NO_BACKWARD for each in outcome.left_out):
+            outcome.add_problem("--gradients", sweep.no_backward(self.plan.target.name))
+        return journal
+
+    def _setting(self) -> Reply:
+        """The ops that PyTorch has and the build under test, which every worker must share."""
+        replies = self.cluster.ask_each({"ask": "setting"})
+        first, *others = map(_answer, replies.values())
+        if any(other["torch"] != first["torch"] for other in others):
+            found = ", ".join(f"{each['torch']} on {worker}" for worker, each in replies.items())
+            raise InputError(f"the workers must all have one PyTorch, and have {found}")
+        return first | {"build": sorted({each["build"] for each in (first, *others)})}
+
+    def _samples(self, setting: Reply, outcome: Outcome) -> dict[SampleId, str]:
+        """In OpInfo's order, each with the plain name of its op."""
+        plan, names = self.plan, setting["names"]
+        if plan.only and plan.only.op not in names:
+            choose_ops([plan.only.op], names)  # raises, unless the name is only not in full
+            raise InputError(f"--only needs the op's full name, as a sweep prints it: {plan.only}")
+        ops = [plan.only.op] if plan.only else choose_ops(plan.ops, names)
+        asked = {"dtypes": plan.dtypes, "gradients": plan.gradients, "count": plan.samples}
+        requests = [{"ask": "samples", "op": op, **asked} for op in ops]
+        listed: dict[int, list[Any]] = {}
+        for position, reply in self.cluster.ask_all(requests):
+            self.show(f"listing samples: {len(listed):,} of {len(ops):,} ops")
+            with outcome.using(ops[position]):
+                listed[position] = _answer(reply, f"the samples of {ops[position]}: ")["samples"]
+        found = [SampleId(*each) for position in sorted(listed) for each in listed[position]]
+        found = [each for each in found if plan.only in (None, each)]
+        if not found:
+            raise InputError(sweep.no_samples(plan.only and str(plan.only), plan.dtypes))
+        bare = sorted({names[op] for op in ops} - {names[each.op] for each in found})
+        if plan.ops and bare:
+            self.warn(f"OpInfo has no samples in {' or '.join(plan.dtypes)} for {', '.join(bare)}")
+        if plan.gradients and not any(each.backward for each in found):
+            self.warn("--gradients checks nothing here: these ops have no backward in these dtypes")
+        return {each: names[each.op] for each in found if plan.shard.holds(each)}
+
+    def _judge(self, samples: dict[SampleId, str], journal: Journal) -> None:
+        timeout = self.plan.target.timeout
+        due = [each for each in samples if not _is_settled(journal.replies.get(str(each)), timeout)]
+        if done := len(samples) - len(due):
+            self.warn(f"resuming after {done:,} of {len(samples):,} samples; --fresh starts over")
+        start, failed = time.monotonic(), 0
+        requests = [{"ask": "check", "sample": each} for each in due]
+        for count, (position, reply) in enumerate(self.cluster.ask_all(requests), 1):
+            if reply.get("step", "start") == "start":
+                _answer(reply)  # no sample's fault: a worker that joined late, or was cut off
+            was_in_order = journal.trouble is None
+            journal.add(str(due[position]), reply)
+            if was_in_order and journal.trouble:
+                self.warn(f"{journal.trouble}, so this sweep cannot be resumed")
+            failed += reply.get("verdict", {}).get("kind") != "rounding" and not why_left_out(reply)
+            left = (time.monotonic() - start) / count * (len(due) - count)
+            self.show(sweep.progress(done + count, len(samples), failed, left, due[position].op))
+
+
+def _is_settled(reply: Reply | None, timeout: float) -> bool:
+    if reply is None:
+        return False
+    return not (reply.get("death", {}).get("hung") and reply["seconds"] < timeout)
+
+
+def _answer(reply: Reply, subject: str = "") -> Reply:
+    if "refusal" in reply:
+        raise InputError(subject + reply["refusal"])
+    if not reply.get("done"):
+        raise InputError(f"{subject}a worker's process died ({last_words(reply)})")
+    return reply

@@ -1,0 +1,195 @@
+"""Run a sample on the device and through the back end under test, forward or backward."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import counters
+
+from ...._arrays.convert import is_array_like
+from ...._core.errors import InputError, describe
+from ...._precision import Request, parse
+from ...._program.capture.isolation import Call, isolated
+from ...._program.execute import widen
+from ...._program.tensors import to_tensor
+from ...._verdict import Finding
+from ...backends import Backend
+from ..plan import Target
+from .backward import Backward, as_tuple
+from .loading import Loaded
+from .samples import Sample
+
+CPU = torch.device("cpu")
+
+
+class NothingCompiled(NotImplementedError):
+    pass
+
+
+class BadManners(Exception):
+    """The kernel ran, and broke a rule that has nothing to do with its numbers."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+@dataclass(frozen=True)
+class UnderTest:
+    device: torch.device
+    backend: Backend | None
+    request: Request
+    loaded: Loaded
+
+    @classmethod
+    def of(cls, target: Target) -> "UnderTest":
+        # The back end comes first, since importing it may be what registers the device.
+        loaded = Loaded.of(target.backend)
+        return cls(_device_named(target.device), loaded.backend, parse(target.precision), loaded)
+
+    @property
+    def is_plain_cpu(self) -> bool:
+        return self.backend is None and self.device == CPU
+
+    @property
+    def is_ahead_of_time(self) -> bool:
+        """Such a compiler takes a forward graph, and autograd never sees it run."""
+        return self.backend is not None and self.backend.name in ("onnxruntime", "iree")
+
+    @property
+    def on_plain_cpu(self) -> "UnderTest":
+        return replace(self, device=CPU, backend=None)
+
+    @property
+    def torch_version(self) -> str:
+        return str(torch.__version__)
+
+    def run(
+        self, sample: Sample, backward: Backward | None = None, written: set[int] | None = None
+    ) -> list[Tensor]:
+        """The outputs or the gradients, on the CPU. Raises whatever the kernel raises.
+
+        `written` has the arguments that the op changes. If it is given, no other may change.
+        """
+        try:
+            return self._run(self.moved(sample), backward, written)
+        except Exception as error:
+            if self.device == CPU or not re.search("(?i)to be on (the )?cpu", str(error)):
+                raise
+            return self._run(self.moved(sample, but_for_indices=True), backward, written)
+
+    def _run(self, call: Call, backward: Backward | None, written: set[int] | None) -> list[Tensor]:
+        with self.compiled(call.function) as function, isolated(call) as (args, _):
+            outputs = as_tuple(function(*args))
+            results = self._gradients(backward, args, outputs) if backward else outputs
+            if strays := [each for each in results if not is_array_like(each)]:
+                facts = {"type": type(strays[0]).__name__}
+                raise BadManners(Finding("bug", None, "no_tensor", facts, firm=True))
+            if written is not None and (spoilt := changed(call.args, args) - written):
+                facts = {"position": str(min(spoilt))}
+                raise BadManners(Finding("bug", "in-place", "writes_argument", facts, firm=True))
+            return [to_tensor(each, "its result").clone() for each in results]
+
+    def moved(self, sample: Sample, but_for_indices: bool = False) -> Call:
+        if self.device == CPU:
+            return sample.call()
+        call = sample.call(self.device)
+        stay = [
+            i > 0 and but_for_indices and not x.is_floating_point() for i, x in enumerate(call.args)
+        ]
+        pairs = zip(call.args, stay, strict=True)
+        return replace(call, args=tuple(x if stays else _to(x, self.device) for x, stays in pairs))
+
+    @contextmanager
+    def compiled(self, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+        if self.backend is None:
+            yield function
+            return
+        counters.clear()
+        with self.backend.running(), self.loaded.overriding():
+            yield self.backend.compile(function)
+        if counters["graph_break"] and not counters["stats"]["unique_graphs"]:
+            reason = next(iter(counters["graph_break"])).strip().partition("\n")[0]
+            raise NothingCompiled(f"torch.compile left it all to eager PyTorch: {reason}")
+
+    def _gradients(
+        self, backward: Backward, args: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """Through the back end as well, for one that acts only while it is being called."""
+        if not any(getattr(each, "requires_grad", False) for each in outputs):
+            raise BadManners(Finding("bug", "zero-gradient", "detached", firm=True))
+        incoming = [each.to(outputs[i].device, copy=True) for i, each in backward.incoming.items()]
+
+        def pull(*given: Tensor) -> tuple[Tensor, ...]:
+            return backward.pull(args, outputs, given)
+
+        # AOTAutograd, which torch.compile uses, has compiled the backward with the forward.
+        nodes = (outputs[position].grad_fn for position in backward.incoming)
+        is_compiled = any(node and node.name() == "CompiledFunctionBackward" for node in nodes)
+        if self.backend is None or is_compiled:
+            return pull(*incoming)
+        return as_tuple(self.backend.compile(pull)(*incoming))
+
+    @cached_property
+    def lacks_backward(self) -> bool:
+        """Whether no result has a gradient, and not just that of one faulty op."""
+        x = torch.ones(2, requires_grad=True)
+        for op in (torch.mul, torch.add, torch.sub):
+            call = self.moved(Sample(op, (x, x), {}, 0))
+            with suppress(Exception), self.compiled(call.function) as function:
+                if getattr(function(*call.args), "requires_grad", False):
+                    return False
+        return True
+
+    @cached_property
+    def draws_as_the_cpu(self) -> bool:
+        """Otherwise a random op has no answer to compare with."""
+        probe = Sample(torch.rand_like, (torch.ones(8),), {}, 0)
+        with suppress(Exception):
+            return torch.allclose(self.run(probe)[0], self.on_plain_cpu.run(probe)[0], atol=0.01)
+        return False
+
+    def is_sound(self) -> bool:
+        """After a bad access, some devices fail every later call of the process."""
+        try:
+            return self.device == CPU or bool(torch.ones(1).to(self.device).cpu() == 1)
+        except Exception:  # noqa: BLE001 - a broken device may raise anything
+            return False
+
+
+def changed(before: Sequence[Tensor], after: Sequence[Tensor]) -> set[int]:
+    """The positions of the tensors that differ."""
+
+    def is_same(first: Tensor, second: Tensor) -> bool:
+        first, second = (widen(to_tensor(each, "an argument")) for each in (first, second))
+        return first.shape == second.shape and first.allclose(second, 0, 0, equal_nan=True)
+
+    return {at for at, pair in enumerate(zip(before, after, strict=True)) if not is_same(*pair)}
+
+
+def _device_named(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.ones(1).to(device).cpu()
+    except Exception as error:
+        raise InputError(
+            f"the device {name!r} cannot be used ({describe(error)}). It must be one that"
+            " torch.device knows once torch and the back end are imported"
+        ) from error
+    return CPU if device.type == "cpu" else device
+
+
+def _to(tensor: Tensor, device: torch.device) -> Tensor:
+    """With its strides and offset, which `to` drops from a view with gaps."""
+    plain = tensor.detach()
+    is_whole = plain.layout != torch.strided or plain.is_conj() or plain.is_neg()
+    if is_whole or (plain.is_contiguous() and plain.untyped_storage().nbytes() == plain.nbytes):
+        moved = plain.to(device)
+    else:
+        memory = plain.as_strided([plain.untyped_storage().nbytes() // plain.itemsize], [1], 0)
+        moved = memory.to(device).as_strided(plain.shape, plain.stride(), plain.storage_offset())
+    return moved.requires_grad_(tensor.requires_grad)

@@ -1,0 +1,72 @@
+"""A backward pass is judged against PyTorch's own. Is that, or the back end's, the derivative?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._core.errors import InputError
+from ...._program.capture.isolation import Call
+from ...._verdict import Verdict
+from ...gradients.judge import judge_gradients
+from .backward import Backward
+from .device import UnderTest
+from .samples import Sample
+
+# A wrong formula shows in OpInfo's small samples, and the checker runs a function 100 times.
+_MAX_ELEMENTS = 2000
+
+
+def checked(verdict: Verdict, sample: Sample, backward: Backward, under_test: UnderTest) -> Verdict:
+    """`verdict` is the judge's, on the gradients that the back end gave."""
+    sample = sample.for_differences
+    forward = sample.call()
+    if sum(each.numel() for each in forward.args) > _MAX_ELEMENTS:
+        return verdict
+    if verdict:  # it does as PyTorch does, so a wrong formula there is wrong here
+        formula = _derivative(forward, under_test)
+        return formula if formula is not None and formula.kind == "bug" else verdict
+    if verdict.kind != "bug":
+        return verdict
+    call = forward if under_test.is_plain_cpu else _opaque(sample, backward, under_test)
+    if (own := _derivative(call, under_test)) is None:
+        return verdict
+    if own.kind == "ill-posed" and own.cause in ("kink", "non-finite"):
+        return own  # where there is no derivative, back ends may differ
+    formula = _derivative(forward, under_test)
+    return own if own and formula is not None and formula.kind == "bug" else verdict
+
+
+def _derivative(call: Call, under_test: UnderTest) -> Verdict | None:
+    try:
+        return judge_gradients(call, ("reverse",), under_test.request)
+    except InputError:
+        return None
+
+
+def _opaque(sample: Sample, backward: Backward, under_test: UnderTest) -> Call:
+    """The back end as one autograd Function on the CPU, with both passes run through it."""
+    forward = sample.call()
+
+    def at(given: Sequence[Tensor]) -> Sample:
+        pairs = zip(given, forward.args, strict=True)
+        return sample.on([x.detach().requires_grad_(like.requires_grad) for x, like in pairs])
+
+    class Through(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *given: Tensor) -> tuple[Tensor, ...]:
+            context.save_for_backward(*given)
+            with torch.utils._python_dispatch._disable_current_modes():
+                outputs = under_test.run(at(given))
+            return tuple(outputs[position] for position in backward.incoming)
+
+        @staticmethod
+        def backward(context: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+            pulled = Backward(dict(zip(backward.incoming, incoming, strict=True)))
+            with torch.utils._python_dispatch._disable_current_modes(), torch.enable_grad():
+                found = iter(under_test.run(at(context.saved_tensors), pulled))
+            return tuple(next(found) if each.requires_grad else None for each in forward.args)
+
+    return replace(forward, function=Through.apply)

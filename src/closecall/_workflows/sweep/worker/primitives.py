@@ -1,0 +1,105 @@
+"""The ATen ops that a sample is made of, each with a call that can be run by itself."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ...._program.capture.isolation import Call, Copier, isolated
+from ...._program.execute import widen
+from ...._program.ir import Op, op_name, substitute
+from .device import UnderTest, changed
+from .samples import Sample, is_uninitialised
+
+_BOOKKEEPING = ("detach", "alias", "lift_fresh", "_local_scalar_dense", "is_same_size")
+_MAX_LEFT = 0.3  # of the error, as for any fingerprint
+
+
+@dataclass(frozen=True)
+class Primitive:
+    sample: Sample  # its largest call, which is the likeliest to show a fault
+    size: int
+    variables: list[bool]  # which of its tensors required grad, if the forward pass made it
+
+    @property
+    def is_view(self) -> bool:
+        return bool(getattr(self.sample.op, "is_view", False))
+
+    @property
+    def with_gradients(self) -> Sample:
+        pairs = zip(self.sample.call().args, self.variables, strict=True)
+        return self.sample.on([x.detach().requires_grad_(needs) for x, needs in pairs])
+
+
+class Primitives(TorchDispatchMode):
+    def __init__(self, reference: Call) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._seed = reference.seed
+        self.found: dict[str, Primitive] = {}  # in the order in which they first ran
+        with isolated(reference) as (args, _):
+            with self:
+                self.outputs = reference.function(*args)
+            self.written = changed(reference.args, args)
+
+    def __torch_dispatch__(
+        self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, op_name(op)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        size, known = sum(x.numel() for x in tensors), self.found.get(name)
+        if name not in _BOOKKEEPING and (known is None or size > known.size):
+            given, named = Copier().copy(substitute((args, kwargs), Tensor, Tensor.detach))
+            if not is_uninitialised(name, call := Sample(op, given, named, self._seed)):
+                is_forward = torch._C._current_graph_task_id() == -1
+                variables = [is_forward and x.requires_grad for x in tensors]
+                self.found[name] = Primitive(call, size, variables)
+        return op(*args, **kwargs)
+
+    @property
+    def names(self) -> list[str]:
+        """Views count only where there is nothing else."""
+        return sorted([name for name, each in self.found.items() if not each.is_view] or self.found)
+
+
+class _Borrowing(TorchDispatchMode):
+    """The CPU, with some primitives taken from the back end."""
+
+    def __init__(self, names: set[str], under_test: UnderTest) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._names, self._under_test = names, under_test
+
+    def __torch_dispatch__(
+        self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if op_name(op) not in self._names:
+            return op(*args, **(kwargs or {}))
+        given, named = Copier().copy(substitute((args, kwargs or {}), Tensor, Tensor.detach))
+        borrowed = self._under_test.run(Sample(op, given, named, 0))
+        result = op(*args, **(kwargs or {}))  # for its layout, and for what it writes in place
+        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
+        for tensor, values in zip(tensors, borrowed, strict=True):
+            tensor.copy_(values)
+        return result
+
+
+def reproduces(
+    reference: Call, names: set[str], under_test: UnderTest, results: list[Tensor]
+) -> bool:
+    """Whether these primitives of the back end account for the error in `results`."""
+
+    def borrowing(*args: Tensor) -> Any:
+        with _Borrowing(names, under_test):
+            return reference.function(*args)
+
+    def distance(call: Call) -> float:
+        pairs = zip(call.run("the reference")[0].values(), results, strict=True)
+        gaps = ((widen(a) * 1.0 - widen(b) * 1.0).abs().nan_to_num(0.0) for a, b in pairs)
+        return max((float(gap.max()) for gap in gaps if gap.numel()), default=0.0)
+
+    try:
+        return distance(replace(reference, function=borrowing)) < _MAX_LEFT * distance(reference)
+    except (ValueError, RuntimeError):  # a run raised, or the results have another shape
+        return False

@@ -1,0 +1,84 @@
+"""Answer one request a line, and say what is known as soon as it is: there may be no later."""
+
+import faulthandler
+import json
+import os
+import sys
+import warnings
+from functools import cached_property
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any, TextIO
+
+from ...._core.errors import InputError, describe
+from ..plan import SampleId, Target
+
+if TYPE_CHECKING:
+    from .device import UnderTest
+
+# Importing PyTorch, OpInfo and a compiler takes 10 s, and far longer from a cold network disk.
+_START_SECONDS = 600
+# A child whose sweep was killed must not hold a team's accelerator for good.
+_IDLE_SECONDS = 600
+# Diagnosing a large sample takes some seconds, whatever the kernel was allowed.
+_LEAST_OWN_SECONDS = 120
+
+
+class Server:
+    def __init__(self, target: Target, channel: TextIO) -> None:
+        self._target, self._channel = target, channel
+
+    def tell(self, **news: Any) -> None:
+        print(json.dumps(news), file=self._channel, flush=True)
+
+    def step(self, name: str) -> None:
+        """Whoever takes this step is blamed for a crash in it, or for overrunning its time."""
+        timeout = self._target.timeout
+        limits = {"start": _START_SECONDS, "kernel": timeout}
+        seconds = limits.get(name, max(timeout, _LEAST_OWN_SECONDS))
+        self.tell(step=name, seconds=seconds)
+        faulthandler.dump_traceback_later(seconds, exit=True)
+
+    @cached_property
+    def _under_test(self) -> "UnderTest":
+        try:
+            from .device import UnderTest
+        except ImportError as error:
+            raise InputError(
+                f"a sweep needs PyTorch's OpInfo, which cannot be imported ({describe(error)})."
+                " Install closecall with its extra, as in: pip install '.[sweep]'"
+            ) from error
+        return UnderTest.of(self._target)
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        self.step("start")
+        under_test = self._under_test
+        from . import samples
+        from .checking import Check
+
+        if request["ask"] == "setting":
+            build = f"{version('closecall')} {under_test.loaded.build}"
+            return {"torch": under_test.torch_version, "build": build, "names": samples.names()}
+        if request["ask"] == "samples":
+            asked = (request[key] for key in ("op", "dtypes", "gradients", "count"))
+            return {"samples": samples.listing(under_test.device, *asked)}
+        is_sound = Check(under_test, self.tell, self.step).run(SampleId(*request["sample"]))
+        return {"spoilt": not is_sound}
+
+
+def main() -> None:
+    # Kernels and compilers print, so the replies get a descriptor of their own.
+    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+    faulthandler.enable()
+    warnings.simplefilter("ignore")  # many samples use deprecated forms
+    server = Server(Target(**json.loads(sys.argv.pop())), channel)
+    for line in sys.stdin:
+        try:
+            server.tell(**server.answer(json.loads(line)), done=True)
+        except InputError as error:
+            server.tell(refusal=str(error), done=True)
+        faulthandler.dump_traceback_later(_IDLE_SECONDS, exit=True)
+
+
+if __name__ == "__main__":
+    main()
