@@ -6,7 +6,7 @@ import pytest
 
 from closecall import InputError, Precision
 from closecall._core.formats import FORMATS
-from closecall._precision import parse
+from closecall._precision import parse_precision
 
 NAMED = {
     "default": Precision(),
@@ -21,32 +21,40 @@ NAMED = {
 
 @pytest.mark.parametrize("name", NAMED)
 def test_a_name_and_its_record_stand_for_each_other(name):
-    assert parse(name) == parse(NAMED[name]) == parse(f" {name.upper()} ")
+    assert (
+        parse_precision(name)
+        == parse_precision(NAMED[name])
+        == parse_precision(f" {name.upper()} ")
+    )
     assert str(NAMED[name]) == name
 
 
 def test_no_contract_is_the_default_one():
-    assert parse(None) == parse("default")
+    assert parse_precision(None) == parse_precision("default")
 
 
 @pytest.mark.parametrize("first", NAMED)
 @pytest.mark.parametrize("second", NAMED)
 def test_names_combine_in_any_order_and_print_as_names(first, second):
-    combined = parse(f"{first}+{second}").declared
-    assert combined == parse(f"{second}+{first}").declared == parse(str(combined)).declared
+    combined = parse_precision(f"{first}+{second}").declared
+    assert (
+        combined
+        == parse_precision(f"{second}+{first}").declared
+        == parse_precision(str(combined)).declared
+    )
 
 
 def test_a_combination_allows_what_either_part_does():
-    both = parse("cuda+tf32").declared
+    both = parse_precision("cuda+tf32").declared
     assert (both.matmul_operands, both.narrow_partial_sums) == ("tf32", True)
-    assert parse("tf32+tpu").declared == NAMED["tpu"]
-    assert parse("strict+tf32").declared.intermediates == "wide"
+    assert parse_precision("tf32+tpu").declared == NAMED["tpu"]
+    assert parse_precision("strict+tf32").declared.intermediates == "wide"
 
 
 def test_only_auto_follows_what_was_observed():
-    assert parse("auto").settle(NAMED["cuda"]) == NAMED["cuda"]
-    assert str(parse("strict+auto").settle(NAMED["tf32"])) == "strict+tf32"
-    assert parse("default").settle(NAMED["cuda"]) == NAMED["default"]
+    assert parse_precision("auto").settle(NAMED["cuda"]) == NAMED["cuda"]
+    assert str(parse_precision("strict+auto").settle(NAMED["tf32"])) == "strict+tf32"
+    assert parse_precision("default").settle(NAMED["cuda"]) == NAMED["default"]
 
 
 def test_a_contract_with_no_name_prints_as_code():
@@ -59,7 +67,7 @@ def test_a_contract_with_no_name_prints_as_code():
 )
 def test_an_unknown_contract_is_named(given, message):
     with pytest.raises(InputError, match=message):
-        parse(given)
+        parse_precision(given)
 
 
 def test_a_record_checks_its_fields():

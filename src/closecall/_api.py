@@ -40,7 +40,7 @@ def judge(
     Raises:
         InputError: An argument cannot be used, or a callable raised.
     """
-    request = _precision.parse(precision)
+    request = _precision.parse_precision(precision)
     _check_callable(reference, "reference", "; for two arrays, use closecall.compare")
     call = _call(reference, args, kwargs, seed)
     if save is not None:
@@ -90,7 +90,7 @@ def tolerance(
     Raises:
         InputError: An argument cannot be used, or the reference raised or cannot be replayed.
     """
-    request = _precision.parse(precision)
+    request = _precision.parse_precision(precision)
     _check_callable(reference, "reference")
     call = _call(reference, args, kwargs, seed)
     from ._workflows.judge import tolerance as run
@@ -121,7 +121,7 @@ def judge_gradients(
     Raises:
         InputError: Nothing requires grad, `fn` raised, or it has no derivative in these modes.
     """
-    request = _precision.parse(precision)
+    request = _precision.parse_precision(precision)
     _check_callable(fn, "fn")
     chosen = tuple(modes) if isinstance(modes, list | tuple) else (modes,)
     if not 1 <= len(chosen) <= 3 or any(mode not in ("reverse", "forward") for mode in chosen):
@@ -182,7 +182,7 @@ def locate(
     Raises:
         InputError: An argument cannot be used, a model raised, or the models do not match.
     """
-    request = _precision.parse(precision)
+    request = _precision.parse_precision(precision)
     _check_callable(reference, "reference")
     call = _call(reference, args, kwargs, seed)
     from ._output.cases import check_free

@@ -97,7 +97,7 @@ def _combine(names: tuple[str, ...]) -> Precision:
 
 
 @dataclass(frozen=True)
-class Request:
+class PrecisionSpec:
     """What the caller asked for. "auto" can only be settled once the ops have run."""
 
     declared: Precision
@@ -110,9 +110,9 @@ class Request:
         return replace(combined, intermediates=self.declared.intermediates)
 
 
-def parse(precision: Precision | str | None) -> Request:
+def parse_precision(precision: Precision | str | None) -> PrecisionSpec:
     if precision is None or isinstance(precision, Precision):
-        return Request(precision or Precision())
+        return PrecisionSpec(precision or Precision())
     if not isinstance(precision, str):
         raise InputError(f"precision must be a name or a Precision, not {type(precision).__name__}")
     names = [name.strip().lower() for name in precision.split("+")]
@@ -123,4 +123,4 @@ def parse(precision: Precision | str | None) -> Request:
                 " and they combine as in 'cuda+tf32'"
             )
     named = tuple(name for name in names if name != "auto")
-    return Request(_combine(named or ("default",)), auto="auto" in names)
+    return PrecisionSpec(_combine(named or ("default",)), auto="auto" in names)

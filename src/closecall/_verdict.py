@@ -76,7 +76,7 @@ class Finding:
 
     kind: str
     cause: str | None
-    topic: str
+    message_id: str
     facts: dict[str, Any] = field(default_factory=dict)
     firm: bool = False
     where: Where = field(default_factory=Where)
@@ -88,7 +88,7 @@ class Finding:
         resolution: float | None = None,
         tolerance: Tolerance | None = None,
     ) -> Verdict:
-        evidence = {"finding": self.topic, **(evidence or {}), **self.facts}
+        evidence = {"finding": self.message_id, **(evidence or {}), **self.facts}
         confidence = "firm" if self.firm else "likely"
         return Verdict(
             kind=self.kind,

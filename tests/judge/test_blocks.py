@@ -31,8 +31,8 @@ def test_small_blocks_make_up_the_whole(name, monkeypatch):
     monkeypatch.setattr(chunks, "_CHUNK_ELEMENTS", 2**10)
     monkeypatch.setattr(chunks, "_MAX_CHUNK_ELEMENTS", 2**12)
     function, *shapes = PROGRAMS[name]
-    tape = record(Call(function, tuple(map(torch.randn, shapes)), {}, 0), set())
-    program = lower(tape.program, is_primitive)
+    trace = record(Call(function, tuple(map(torch.randn, shapes)), {}, 0), set())
+    program = lower(trace.program, is_primitive)
     wholes = evaluate(program)
     joined = [torch.zeros_like(each) for each in wholes]
     for chunk in chunks.chunks(program):

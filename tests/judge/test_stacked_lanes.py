@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from closecall import Precision
 from closecall._analysis.error_model import stacked
-from closecall._analysis.error_model.estimate import Effort, envelopes
+from closecall._analysis.error_model.estimate import SamplingPlan, estimate_errors
 from closecall._analysis.error_model.rules import is_primitive
 from closecall._program.capture.isolation import Call
 from closecall._program.capture.trace import record
@@ -25,15 +25,17 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("effort", [Effort(8), Effort(32, scouts=True)], ids=["plain", "scouts"])
+@pytest.mark.parametrize(
+    "effort", [SamplingPlan(8), SamplingPlan(32, amplified=True)], ids=["plain", "scouts"]
+)
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_sigma_is_the_same(name, effort, monkeypatch):
-    tape = record(Call(PROGRAMS[name], (torch.randn(8, 8),), {}, 0), set())
+def test_sigma_is_the_same(name, plan, monkeypatch):
+    trace = record(Call(PROGRAMS[name], (torch.randn(8, 8),), {}, 0), set())
 
     def sigma():
         with replaying():
-            program = lower(tape.program, is_primitive)
-            return envelopes(program, Precision(matmul_operands="tf32"), effort, 0)[0].sigma
+            program = lower(trace.program, is_primitive)
+            return estimate_errors(program, Precision(matmul_operands="tf32"), plan, 0)[0].sigma
 
     together = sigma()
     monkeypatch.setattr(stacked, "_MAX_STACKED", -1)

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import closecall
-from closecall._analysis.tolerance.distribution import Forecast
-from closecall._analysis.tolerance.probability import Odds
+from closecall._analysis.tolerance.distribution import DifferenceDistribution
+from closecall._analysis.tolerance.probability import FailureProbability
 from closecall._core.formats import FLOAT16, FLOAT32
 
 
@@ -87,6 +87,10 @@ def test_the_chance_is_that_of_a_simulation(format, dtype, sigma, atol):
     exact = 1.1 + 0.8 * torch.rand(runs, count, dtype=torch.float64)
     other = exact + sigma * torch.randn_like(exact)
     seen = ((exact.to(dtype) - other.to(dtype)).abs() > atol).any(1).double().mean()
-    forecast = Forecast(exact[:1], torch.full_like(exact[:1], sigma), count, format)
-    chance = Odds(forecast, 0.0, atol, both_round=True).given(use=1.0, over=0, freedom=1)
+    distribution = DifferenceDistribution(
+        exact[:1], torch.full_like(exact[:1], sigma), count, format
+    )
+    chance = FailureProbability(distribution, 0.0, atol, both_round=True).given(
+        use=1.0, over=0, dof=1
+    )
     assert 0.1 < seen < 0.9 and chance == pytest.approx(float(seen), abs=0.03)

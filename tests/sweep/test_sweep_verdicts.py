@@ -11,8 +11,8 @@ from closecall._output.results.results import parse_verdict
 from closecall._workflows.sweep.entries import entry_of
 from closecall._workflows.sweep.plan import SampleId, Target
 from closecall._workflows.sweep.worker import samples
-from closecall._workflows.sweep.worker.checking import Check
-from closecall._workflows.sweep.worker.device import UnderTest
+from closecall._workflows.sweep.worker.checking import SampleCheck
+from closecall._workflows.sweep.worker.device import SystemUnderTest
 from closecall._workflows.sweep.worker.large import _BUILDERS
 from closecall._workflows.sweep.worker.loading import Loaded
 
@@ -22,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def told(name, sample):
     target = Target("cpu", name and backend(name), "auto", 60)
     reply = {}
-    Check(UnderTest.of(target), lambda **news: reply.update(news), lambda step: None).run(sample)
+    SampleCheck(
+        SystemUnderTest.of(target), lambda **news: reply.update(news), lambda step: None
+    ).run(sample)
     return target, reply
 
 
@@ -136,8 +138,10 @@ def test_an_override_of_a_cpu_kernel_is_not_its_own_reference(tmp_path):
         "import torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
         "library.impl('tanh', torch.sigmoid, 'CPU')\nbackend = lambda function: function\n"
     )
-    under_test, reply = UnderTest.of(Target("cpu", f"{port}:backend", "auto", 60)), {}
-    Check(under_test, lambda **news: reply.update(news), str).run(SampleId.parse("tanh/float32/0"))
+    under_test, reply = SystemUnderTest.of(Target("cpu", f"{port}:backend", "auto", 60)), {}
+    SampleCheck(under_test, lambda **news: reply.update(news), str).run(
+        SampleId.parse("tanh/float32/0")
+    )
     assert (reply["verdict"]["kind"], reply["shared"]) == ("bug", False)
     assert torch.zeros(1).tanh() == 0
 

@@ -34,18 +34,20 @@ def exact_result(program: Program, override: Override | None = None) -> Tensor:
     return torch.cat(parts).reshape(program.outputs[0].shape)
 
 
-def leeway(program: Program, exact: Tensor, own: list[Value], constants: Format) -> float:
+def equivalence_tolerance(
+    program: Program, exact: Tensor, own: list[Value], constants: Format
+) -> float:
     """How far the exact result moves if constants, and `own` tables, were rounded otherwise."""
     if not program.outputs[0].is_float:
         return 0.0
-    lane = Lane(0)
+    sample = Lane(0)
     share = _CONSTANT_EPS * constants.eps
 
     def nudge(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
         inexact = [i for i in scalar_positions(node) if is_inexact(args[i])]
         if not inexact or not node.results[0].is_float or rule_for(node).is_fallback:
             return None
-        factor = 1 + share * lane.factor(node.serial)
+        factor = 1 + share * sample.factor(node.serial)
         return run_exact(
             node, tuple(x * factor if i in inexact else x for i, x in enumerate(args)), kwargs
         )
@@ -54,7 +56,7 @@ def leeway(program: Program, exact: Tensor, own: list[Value], constants: Format)
     for leaf in (each for each in own if each.is_float and each.data is not None):
         data = widen(leaf.data)  # type: ignore[arg-type]
         eps = coarsest(FLOAT64, format_of(leaf.dtype)).eps
-        given[leaf] = data + lane.scatter(finite(data.abs()) * eps, data, 0)
+        given[leaf] = data + sample.scatter(finite(data.abs()) * eps, data, 0)
     return _MARGIN * float(finite(evaluate(program, nudge, given)[0] - exact).norm())
 
 
@@ -73,14 +75,14 @@ class _Sums:
     size: int
 
 
-def parting(first: Program, second: Program, gap: float) -> list[Source | None]:
+def first_divergence(first: Program, second: Program, gap: float) -> list[Source | None]:
     """In each, the step after the last one that they agree on. `gap` is relative."""
     if first.work + second.work > _MAX_FOLLOWED_WORK:
         return [None, None]
     closeness = min(max(_CLOSER * gap, _SUM_RANGE[0]), _SUM_RANGE[1])
     sums = [_sums(first, closeness), _sums(second, closeness)]
     return [
-        _first_apart(program, _matched(own, others, closeness))
+        _first_diverging(program, _matched(own, others, closeness))
         for program, own, others in zip((first, second), sums, sums[::-1], strict=True)
     ]
 
@@ -117,7 +119,7 @@ def _matched(own: dict[Value, _Sums], others: dict[Value, _Sums], closeness: flo
     return {value for value, sums in own.items() if has_twin(sums)}
 
 
-def _first_apart(program: Program, matched: set[Value]) -> Source | None:
+def _first_diverging(program: Program, matched: set[Value]) -> Source | None:
     agreed = matched - set(program.outputs)
     for node in reversed(program.nodes):  # another route to an agreed value is no parting
         if not agreed.isdisjoint(node.results):

@@ -12,7 +12,7 @@ from .._core.errors import InputError
 from .._core.formats import FLOAT64, format_of
 from .._precision import Precision
 from .._program.capture.isolation import Call
-from .._program.capture.trace import Tape
+from .._program.capture.trace import Trace
 from .._program.chunks import chunks
 from .._program.execute import evaluate, evaluate_as_recorded, widen
 from .._program.ir import Program
@@ -21,10 +21,10 @@ from .._program.numpy_kernels import independent_kernel
 from .._program.settings import replaying
 from .._program.tensors import to_tensor
 from .._verdict import Finding
-from .error_model.estimate import Effort, envelopes
+from .error_model.estimate import SamplingPlan, estimate_errors
 from .error_model.noise import finite
 from .error_model.rules import is_primitive, rule_for
-from .measure.sampling import FIRST_LANES
+from .measure.sampling import FIRST_SAMPLES
 
 # A rerun of the recorded ops that has this share of the reference's error has its cause too.
 _SAME_ERROR = 0.3
@@ -48,14 +48,14 @@ def distance(first: Tensor, second: Tensor) -> float:
     return math.inf if (~gap.isfinite() & ~is_same).any() else float(finite(gap).norm())
 
 
-def is_faithful(tape: Tape, lowered: Program, index: int) -> bool:
-    """The reference's own output is off. Do the ops on the tape account for that?"""
+def is_faithful(trace: Trace, lowered: Program, index: int) -> bool:
+    """The reference's own output is off. Do the ops on the trace account for that?"""
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            rerun = evaluate_as_recorded(Program([tape.program.outputs[index]]))[0]
-    except Exception:  # noqa: BLE001 - whatever stops the rerun leaves the tape unconfirmed
+            rerun = evaluate_as_recorded(Program([trace.program.outputs[index]]))[0]
+    except Exception:  # noqa: BLE001 - whatever stops the rerun leaves the trace unconfirmed
         return False
-    own = tape.outputs[index]
+    own = trace.outputs[index]
     if rerun.shape != own.shape:
         return False
     errors = [0.0, 0.0]
@@ -68,44 +68,48 @@ def is_faithful(tape: Tape, lowered: Program, index: int) -> bool:
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _Thinned:
     """Evenly spaced elements of one output."""
 
     values: Tensor
     shape: torch.Size
 
     @classmethod
-    def of(cls, output: Tensor) -> "_Sample":
+    def of(cls, output: Tensor) -> "_Thinned":
         return cls(output.flatten()[:: output.numel() // _MAX_COMPARED | 1].clone(), output.shape)
 
-    def changed(self, other: "_Sample") -> int:
+    def changed(self, other: "_Thinned") -> int:
         """How many of the output's elements differ by far more than rounding."""
         a, b = (widen(each.values).to(torch.complex128) for each in (self, other))
         count = int(((a - b).abs() > _RANDOM_CHANGE * finite(a).abs().mean()).sum())
         return count * self.shape.numel() // max(len(a), 1)
 
 
-def _changed(first: list[_Sample], second: list[_Sample]) -> int | None:
+def _changed(first: list[_Thinned], second: list[_Thinned]) -> int | None:
     """None if the shapes differ."""
     if [each.shape for each in first] != [each.shape for each in second]:
         return None
-    return sum(map(_Sample.changed, first, second))
+    return sum(map(_Thinned.changed, first, second))
 
 
-def _can_vary(reference: Call, tape: Tape) -> bool:
+def _can_vary(reference: Call, trace: Trace) -> bool:
     """Whether it shows any source of chance, or a module, which may have a second path."""
     has_module = isinstance(reference.function, torch.nn.Module)
-    has_module |= any(node.source.module for node in tape.program.nodes)
-    return has_module or tape.may_have_drawn or any(v.role != "input" for v in tape.program.leaves)
+    has_module |= any(node.source.module for node in trace.program.nodes)
+    return (
+        has_module or trace.may_have_drawn or any(v.role != "input" for v in trace.program.leaves)
+    )
 
 
-def unrepeatable(reference: Call, tape: Tape, finding: Finding, wrong: int) -> Finding | None:
-    """Whether the reference itself can differ from its tape as `wrong` elements of output do."""
-    if sum(each.nbytes for each in tape.outputs) > _COSTLY_BYTES and not _can_vary(reference, tape):
+def unrepeatable(reference: Call, trace: Trace, finding: Finding, wrong: int) -> Finding | None:
+    """Whether the reference itself can differ from its trace as `wrong` elements of output do."""
+    if sum(each.nbytes for each in trace.outputs) > _COSTLY_BYTES and not _can_vary(
+        reference, trace
+    ):
         return None
     try:
         runs = (replace(reference, seed=reference.seed + step) for step in (0, 1))
-        same, other = (list(each.run("the reference", _Sample.of)[0].values()) for each in runs)
+        same, other = (list(each.run("the reference", _Thinned.of)[0].values()) for each in runs)
     except InputError:
         return None
 
@@ -116,22 +120,24 @@ def unrepeatable(reference: Call, tape: Tape, finding: Finding, wrong: int) -> F
 
     if accounts_for_it(_changed(same, other)):
         return Finding("ill-posed", "random", "random_reference")
-    is_half = any((format_of(each.dtype) or FLOAT64).is_half for each in tape.outputs)
-    if not is_half and accounts_for_it(_changed([*map(_Sample.of, tape.outputs)], same)):
+    is_half = any((format_of(each.dtype) or FLOAT64).is_half for each in trace.outputs)
+    if not is_half and accounts_for_it(_changed([*map(_Thinned.of, trace.outputs)], same)):
         return Finding("undecided", None, "other_path")
     return None
 
 
-def reach_of_close_decisions(tape: Tape, contract: Precision, seed: int) -> float:
-    """The relative error that rounding could cause at a branch or a mask, which the tape fixes."""
-    if not tape.decisions:
+def reach_of_close_decisions(trace: Trace, contract: Precision, seed: int) -> float:
+    """The relative error that rounding could cause at a branch or a mask, which the trace fixes."""
+    if not trace.decisions:
         return 0.0
     with replaying():
-        program = lower(Program([value for value, _ in tape.decisions]), is_primitive)
-        found = envelopes(program, contract, Effort(FIRST_LANES, scouts=True), seed)
+        program = lower(Program([value for value, _ in trace.decisions]), is_primitive)
+        found = estimate_errors(
+            program, contract, SamplingPlan(FIRST_SAMPLES, amplified=True), seed
+        )
     flips = [
         (each.sigma > 0) | (each.exact != taken.cpu())
-        for each, (_, taken) in zip(found, tape.decisions, strict=True)
+        for each, (_, taken) in zip(found, trace.decisions, strict=True)
         if not each.exact.is_floating_point() and taken.numel()
     ]
     share = max((float(each.double().mean()) for each in flips), default=0.0)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from .._output.cases import check_free
 from .._output.results.outcome import Outcome
-from .._precision import parse
+from .._precision import parse_precision
 from . import references
 
 
@@ -13,7 +13,7 @@ def check_options(
 ) -> Path | None:
     """These checks are quick, so they come before torch's import. Gives the folder to save in."""
     with outcome.using(precision):
-        parse(precision)
+        parse_precision(precision)
     with outcome.using(reference):
         references.split(reference)
     with outcome.using(save):

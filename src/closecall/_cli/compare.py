@@ -14,7 +14,7 @@ from .._core.errors import InputError
 from .._core.progress import Progress, counted
 from .._output.results.entry import Entry
 from .._output.results.outcome import Outcome
-from .._precision import Precision, parse
+from .._precision import Precision, parse_precision
 from .._verdict import Finding
 from . import dumps
 from .pages import open_page, save_page
@@ -33,7 +33,7 @@ class Options:
 
 def run(outcome: Outcome, actual: Path, expected: Path, options: Options) -> None:
     with outcome.using(options.precision):
-        contract = parse(options.precision).declared
+        contract = parse_precision(options.precision).declared
     raw = _raw(outcome, options, is_for_one_pair=not actual.is_dir())
     if outcome.problems:
         return

@@ -9,7 +9,7 @@ from .._core.errors import InputError
 from .._core.importing import require_torch
 from .._output.results.entry import Entry
 from .._output.results.outcome import Outcome
-from .._precision import parse
+from .._precision import parse_precision
 from .._verdict import Verdict
 from . import references
 from .checks import check_options
@@ -40,7 +40,7 @@ def run(
         trial = _judge_files(outcome, actual, reference, inputs, precision, folder)
     if page and outcome.entries:
         (entry,) = outcome.entries
-        is_drawable = trial and trial.examination
+        is_drawable = trial and trial.measurement
         page.offer(
             0, entry, partial(_field, trial, entry.verdict) if trial and is_drawable else None
         )
@@ -82,7 +82,7 @@ def _judge_files(
             output = output.matched(expected)
         at_fault = reference
         judging = judge if folder is None else partial(judge_and_save, folder)
-        verdict = judging(output.content, call, parse(precision), trials.append)
+        verdict = judging(output.content, call, parse_precision(precision), trials.append)
     except InputError as error:
         outcome.add_problem(at_fault, str(error))
     except SystemExit as error:  # its status would pass for a verdict
@@ -100,10 +100,10 @@ def _field(trial: "Trial", verdict: Verdict) -> "Field":
     from .._output.html.fields import of_pieces
     from .._program.settings import replaying
 
-    assert trial.examination is not None
-    labels = [label(path) for path in trial.tape.paths]
+    assert trial.measurement is not None
+    labels = [label(path) for path in trial.trace.paths]
     named = verdict.where.output if verdict.where else None
-    index = labels.index(named) if named in labels else trial.examination.worst_output
+    index = labels.index(named) if named in labels else trial.measurement.worst_output
     with replaying():
-        field = of_pieces(trial.examination.pieces(index), trial.tape.program.outputs[index].shape)
+        field = of_pieces(trial.measurement.pieces(index), trial.trace.program.outputs[index].shape)
     return replace(field, output=labels[index])

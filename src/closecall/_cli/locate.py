@@ -8,7 +8,7 @@ from .._core.errors import InputError
 from .._core.importing import require_torch
 from .._output.results.entry import Entry
 from .._output.results.outcome import Outcome
-from .._precision import parse
+from .._precision import parse_precision
 from . import references
 from .checks import check_options
 
@@ -85,7 +85,7 @@ def _locate(
     with outcome.using(under_test.name):
         try:
             verdict = locate(
-                actual, Call(function, args, dict(kwargs), 0), parse(precision), folder
+                actual, Call(function, args, dict(kwargs), 0), parse_precision(precision), folder
             )
         except SystemExit as error:  # its status would pass for a verdict
             raise InputError(f"a model called sys.exit({error.code!r})") from error

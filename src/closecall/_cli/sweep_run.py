@@ -12,7 +12,7 @@ from .._output.results.outcome import Outcome
 from .._output.results.overrides import overrides
 from .._output.results.root_causes import with_root_causes
 from .._output.results.writing import STDOUT
-from .._precision import parse
+from .._precision import parse_precision
 from .._workflows.sweep.cluster import connected
 from .._workflows.sweep.journal import Journal
 from .._workflows.sweep.plan import DEFAULT_PRECISION, Plan, SampleId, Shard, Target, dtype_named
@@ -40,7 +40,7 @@ class Options:
     shard: str
 
     def plan(self) -> Plan:
-        parse(self.precision)
+        parse_precision(self.precision)
         is_compiler = self.backend is not None and ":" not in self.backend
         usual = _COMPILER_TIMEOUT if is_compiler else _TIMEOUT
         timeout = usual if self.timeout is None else self.timeout

@@ -26,7 +26,7 @@ class TooLarge(InputError):
         )
 
 
-class CannotFollow(Exception):
+class TraceError(Exception):
     """The reference is sound, but it cannot be recorded or replayed: `undecided`."""
 
     def __init__(self, reason: str, op: str | None = None) -> None:

@@ -3,59 +3,59 @@
 import math
 
 from .precision_loss import proof, step_name
-from .registry import Facts, Words, count, number, topic
+from .registry import Facts, Wording, count, message, number
 
 
-@topic
-def other_gelu(facts: Facts) -> Words:
-    return Words(
+@message
+def other_gelu(facts: Facts) -> Wording:
+    return Wording(
         f"GELU is computed in its {facts['used']} form, and the reference uses {facts['due']}:"
         f" {proof(facts)}.",
         "Use the same form on both sides (the `approximate` argument in PyTorch).",
     )
 
 
-@topic
-def misplaced_epsilon(facts: Facts) -> Words:
-    return Words(
+@message
+def misplaced_epsilon(facts: Facts) -> Wording:
+    return Wording(
         f"The epsilon is added {facts['used']} the square root, and the reference adds it"
         f" {facts['due']}: {proof(facts)}.",
         "Add it in the same place on both sides.",
     )
 
 
-@topic
-def lost_terms(facts: Facts) -> Words:
+@message
+def lost_terms(facts: Facts) -> Wording:
     lost = "term" if facts["lost"] == 1 else count(facts["lost"], "term")
-    return Words(
+    return Wording(
         f"A sum of {facts['terms']:,} leaves out its last {lost}: {proof(facts)}.",
         "Check the loop bound, and the mask or loop that handles the remainder.",
     )
 
 
-@topic
-def miscounted_terms(facts: Facts) -> Words:
+@message
+def miscounted_terms(facts: Facts) -> Wording:
     amount, first, last = facts["amount"], facts["first"], facts["last"]
     which = f"term {first}" if amount == 1 else f"terms {first}..{last}"
     if amount != last - first + 1:
         which = f"{amount:,} of the {which}"
     what = f"takes {which} twice" if facts["twice"] else f"leaves out {which}"
-    return Words(
+    return Wording(
         f"A sum of {facts['terms']:,} {what}: {proof(facts)}.",
         "Check where one block or split of the sum ends and the next begins.",
     )
 
 
-@topic
-def small_values_zeroed(facts: Facts) -> Words:
-    return Words(
+@message
+def small_values_zeroed(facts: Facts) -> Wording:
+    return Wording(
         f"Every value up to {number(facts['below'])} has become zero; the rest is right.",
         "Look for a threshold, a clamp or an early exit for small values.",
     )
 
 
-@topic
-def wrong_constant(facts: Facts) -> Words:
+@message
+def wrong_constant(facts: Facts) -> Wording:
     """The factor is a fit, good to a few percent of its distance from 1, or to 1e-3 near 0."""
     factor, due = facts["factor"], facts["due"]
     is_count = due is not None and due > 1 and due % 1 == 0
@@ -72,76 +72,76 @@ def wrong_constant(facts: Facts) -> Words:
         text = f"1 {'+' if factor > 1 else '-'} {number(abs(factor - 1), 3)}"
         text = text if near_one else number(factor, 4)
         what = f"The result of the {step_name(facts)} is {text} times what it should be"
-    return Words(
+    return Wording(
         f"{what}: {proof(facts)}.", "Check the constants there: an epsilon, a scale, N or N - 1."
     )
 
 
-@topic
-def wrong_count(facts: Facts) -> Words:
-    return Words(
+@message
+def wrong_count(facts: Facts) -> Wording:
+    return Wording(
         f"The kernel divides by {facts['used']:,} where the reference divides by"
         f" {facts['due']:,}: {proof(facts)}.",
         "Check the divisor there: N or N - 1 (`correction` in torch.var, `ddof` in NumPy).",
     )
 
 
-@topic
-def wrong_epsilon(facts: Facts) -> Words:
+@message
+def wrong_epsilon(facts: Facts) -> Wording:
     due, used = number(facts["due"]), facts["used"]
     what = f"The epsilon of {due} is missing, or far smaller"
     if used:
         what = f"The epsilon is about {number(used)} where the reference has {due}"
-    return Words(
+    return Wording(
         f"{what}: {proof(facts)}.",
         "Pass the reference's epsilon to the kernel, and add it at the same step (under the root).",
     )
 
 
-@topic
-def added_epsilon(facts: Facts) -> Words:
+@message
+def added_epsilon(facts: Facts) -> Wording:
     places = {"log": "inside the logarithm", "sqrt": "under the root", "rsqrt": "under the root"}
     place = places.get(facts["step"], "to a divisor")
-    return Words(
+    return Wording(
         f"The kernel adds about {number(facts['used'])} {place},"
         f" and the reference does not: {proof(facts)}.",
         "Guard against zero in the same way on both sides.",
     )
 
 
-@topic
-def skipped_step(facts: Facts) -> Words:
-    return Words(
+@message
+def skipped_step(facts: Facts) -> Wording:
+    return Wording(
         f"The reference's {step_name(facts)} is left out: {proof(facts)}.",
         "Check that the kernel has that step, and that its flag or argument reaches it.",
     )
 
 
-@topic
-def stops_early(facts: Facts) -> Words:
+@message
+def stops_early(facts: Facts) -> Wording:
     if facts["is_in_loop"]:
-        return Words(
+        return Wording(
             f"The output is that of an earlier turn of a loop: {proof(facts)}.",
             "Check the loop's bound, and which buffer holds the last turn's result.",
         )
-    return Words(
+    return Wording(
         f"The output is an earlier value, without the steps that follow it: {proof(facts)}.",
         "Check which buffer is returned, and that the last stage is launched.",
     )
 
 
-@topic
-def swapped_values(facts: Facts) -> Words:
+@message
+def swapped_values(facts: Facts) -> Wording:
     what = "pieces of one tensor" if facts["are_pieces"] else "inputs"
-    return Words(
+    return Wording(
         f"Two {what}, each of shape {facts['shape']}, have changed places: {proof(facts)}.",
         f"Check the order in which the kernel takes the {what}.",
     )
 
 
-@topic
-def mask_off_by_one(facts: Facts) -> Words:
-    return Words(
+@message
+def mask_off_by_one(facts: Facts) -> Wording:
+    return Wording(
         f"The edge of a mask is off by one along the last dimension: {proof(facts)}.",
         "Check < against <= there, and whether a window counts its own position.",
     )

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 
-from .registry import Facts, Words, count, share, topic
+from .registry import Facts, Wording, count, message, share
 
 _MAX_LISTED = 6
 
 
-@topic
-def graph_within_rounding(facts: Facts) -> Words:
+@message
+def graph_within_rounding(facts: Facts) -> Wording:
     graph = facts["graph"]
     summary = f"Through {graph['backend']}, no op errs beyond rounding, alone or with the others."
     if facts["whole_kind"] == "ill-posed":
-        return Words(summary, "Do not test the final output: rounding alone changes it entirely.")
+        return Wording(summary, "Do not test the final output: rounding alone changes it entirely.")
     if facts["whole_kind"] != "rounding":
-        return Words(summary)
-    return Words(summary, "Keep the compiled model. If a test fails, use the tolerance above.")
+        return Wording(summary)
+    return Wording(summary, "Keep the compiled model. If a test fails, use the tolerance above.")
 
 
 def part_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:

@@ -1,6 +1,6 @@
 """What the gradient checker says."""
 
-from .registry import TOPICS, Facts, Words, count, number, share, topic
+from .registry import MESSAGES, Facts, Wording, count, message, number, share
 
 _ORDINALS = {2: "second-order ", 3: "third-order "}
 
@@ -24,104 +24,106 @@ def _pass_name(modes: list[str]) -> str:
     return name if len(modes) == 1 else f"{_ORDINALS.get(len(modes), '')}{name}"
 
 
-def on_its_side(words: Words, facts: Facts) -> Words:
+def on_its_side(words: Wording, facts: Facts) -> Wording:
     """A fault in the values of one level is a fault in the derivative of the level below."""
     is_in_values = facts["side"] == "values"
     name = _pass_name(facts["modes"][: -1 if is_in_values else None])
-    return Words(f"In the {name}: {words.summary[0].lower()}{words.summary[1:]}", words.advice)
+    return Wording(f"In the {name}: {words.summary[0].lower()}{words.summary[1:]}", words.advice)
 
 
-@topic
-def right_gradient(facts: Facts) -> Words:
+@message
+def right_gradient(facts: Facts) -> Wording:
     if facts["zero"]:
-        return Words(f"{_subject(facts)} is zero, and so are the finite differences.")
+        return Wording(f"{_subject(facts)} is zero, and so are the finite differences.")
     source = "the exact replay" if facts["replayed"] else "the function"
-    return Words(f"{_subject(facts)} matches finite differences of {source}.")
+    return Wording(f"{_subject(facts)} matches finite differences of {source}.")
 
 
-@topic
-def nothing_to_differentiate(facts: Facts) -> Words:
-    return Words("The inputs or the outputs are empty, and the derivative runs.")
+@message
+def nothing_to_differentiate(facts: Facts) -> Wording:
+    return Wording("The inputs or the outputs are empty, and the derivative runs.")
 
 
-@topic
-def unordered_gradient(facts: Facts) -> Words:
-    return Words(
+@message
+def unordered_gradient(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} is right, and varies between runs only within rounding.",
         f"Keep the kernel. For gradcheck, pass nondet_tol={facts['nondet_tol']:.2g}.",
     )
 
 
-@topic
-def wrong_gradient(facts: Facts) -> Words:
+@message
+def wrong_gradient(facts: Facts) -> Wording:
     summary = f"{_subject(facts)} is wrong."
     if "pattern" not in facts:
-        return Words(summary, "Look for a missing term, a stray detach(), or an overwritten sum.")
-    pattern = TOPICS[facts["pattern"]["finding"]]({**facts["pattern"], "where": facts["where"]})
+        return Wording(summary, "Look for a missing term, a stray detach(), or an overwritten sum.")
+    pattern = MESSAGES[facts["pattern"]["finding"]]({**facts["pattern"], "where": facts["where"]})
     detail = pattern.summary.replace("The output", "It").replace("expected result", "true one")
     if facts["pattern"]["finding"] == "conjugated":  # only so under a real incoming gradient
         detail = "The derivative in it lacks a conjugate, or has one too many."
-    return Words(f"{summary} {detail}", pattern.advice)
+    return Wording(f"{summary} {detail}", pattern.advice)
 
 
-@topic
-def zero_gradient(facts: Facts) -> Words:
-    return Words(
+@message
+def zero_gradient(facts: Facts) -> Wording:
+    return Wording(
         "It is all zeros, although the function depends on this input.",
         "Look for a detach(), a backward that returns None, or a saved tensor left unfilled.",
     )
 
 
-@topic
-def transposed_jacobian(facts: Facts) -> Words:
-    return Words("It is that of the transposed Jacobian.", "Look for a missing or extra transpose.")
+@message
+def transposed_jacobian(facts: Facts) -> Wording:
+    return Wording(
+        "It is that of the transposed Jacobian.", "Look for a missing or extra transpose."
+    )
 
 
-@topic
-def wrong_stretch(facts: Facts) -> Words:
+@message
+def wrong_stretch(facts: Facts) -> Wording:
     order = " in row-major order" if facts["is_flat"] else ""
-    return Words(
+    return Wording(
         f"The error is confined to elements {facts['first']}..{facts['last']}{order}.",
         "Check the index arithmetic and the mask of the block that holds them.",
     )
 
 
-@topic
-def wrong_spot(facts: Facts) -> Words:
-    return Words(
+@message
+def wrong_spot(facts: Facts) -> Wording:
+    return Wording(
         "It is worst at the place below; others may be wrong too.",
         "Check the mask and the index arithmetic there.",
     )
 
 
-@topic
-def beyond_both_sides(facts: Facts) -> Words:
-    return Words(
+@message
+def beyond_both_sides(facts: Facts) -> Wording:
+    return Wording(
         f"At a kink, the {_derivative(facts)} is far outside the slopes on either side.",
         "Check the branch for equality.",
     )
 
 
-@topic
-def no_subgradient(facts: Facts) -> Words:
-    return Words(
+@message
+def no_subgradient(facts: Facts) -> Wording:
+    return Wording(
         f"At a tie, the {_derivative(facts)} does not add up: moving all inputs together gives"
         f" {number(facts['numerical'], 4)}, and it claims {number(facts['analytic'], 4)}.",
         "Give the gradient to one of the tied elements, or share it among them.",
     )
 
 
-@topic
-def stray_gradient(facts: Facts) -> Words:
-    return Words(
+@message
+def stray_gradient(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} is NaN or infinite, although the function is smooth here.",
         "Look for 0 * inf, 0 / 0 or an overflow, also in the branch that where() does not take.",
     )
 
 
-@topic
-def racy_derivative(facts: Facts) -> Words:
-    return Words(
+@message
+def racy_derivative(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} differs by {number(facts['spread'])} among {facts['runs']} runs,"
         " which is more than rounding.",
         "Look for a missing atomic or barrier, or memory that is read before it is written.",
@@ -132,140 +134,140 @@ def _changes(facts: Facts) -> str:
     return f"raises ({facts['raised']})" if "raised" in facts else "changes"
 
 
-@topic
-def rare_fault(facts: Facts) -> Words:
-    return Words(
+@message
+def rare_fault(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} was wrong in one run out of many, and right when that was repeated.",
         "Look for a missing atomic or barrier, or memory that is read before it is written.",
     )
 
 
-@topic
-def overwrites_seed(facts: Facts) -> Words:
-    return Words(
+@message
+def overwrites_seed(facts: Facts) -> Wording:
+    return Wording(
         "The backward pass writes into its incoming gradient, which other branches may share.",
         "Write the result to a new tensor.",
     )
 
 
-@topic
-def not_linear(facts: Facts) -> Words:
-    return Words(
+@message
+def not_linear(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} does not grow in step with the incoming gradient.",
         "Look for a clamp on the incoming gradient, or a term that ignores it.",
     )
 
 
-@topic
-def not_reentrant(facts: Facts) -> Words:
-    return Words(
+@message
+def not_reentrant(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} changes in a second backward pass through the same graph.",
         "Do not write to what the forward pass saved.",
     )
 
 
-@topic
-def unused_output(facts: Facts) -> Words:
-    return Words(
+@message
+def unused_output(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} {_changes(facts)} when only the first output is used.",
         "Take an incoming gradient of None as zeros.",
     )
 
 
-@topic
-def gradient_of_nothing(facts: Facts) -> Words:
-    return Words(
+@message
+def gradient_of_nothing(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} is not zero, although the function's inputs or outputs are empty.",
         "Look for a division by the size, or a buffer that only a non-empty launch fills.",
     )
 
 
-@topic
-def outputs_left_out(facts: Facts) -> Words:
-    return Words(f"Not checked, since they do not require grad: outputs {facts['names']}.")
+@message
+def outputs_left_out(facts: Facts) -> Wording:
+    return Wording(f"Not checked, since they do not require grad: outputs {facts['names']}.")
 
 
-@topic
-def parameters_left_out(facts: Facts) -> Words:
+@message
+def parameters_left_out(facts: Facts) -> Wording:
     amount = count(facts["amount"], "parameter")
-    return Words(f"Not checked: {amount} that the function closes over. Pass the Module itself.")
+    return Wording(f"Not checked: {amount} that the function closes over. Pass the Module itself.")
 
 
-@topic
-def ignored_strides(facts: Facts) -> Words:
+@message
+def ignored_strides(facts: Facts) -> Wording:
     seed = "incoming gradient" if facts["modes"][-1] == "reverse" else "tangent"
-    return Words(
+    return Wording(
         f"{_subject(facts)} {_changes(facts)} when the {seed} is {facts['layout']}.",
         f"Call .contiguous() on the {seed}, or pass its strides to the kernel.",
     )
 
 
-@topic
-def narrowing_cast(facts: Facts) -> Words:
-    return Words(
+@message
+def narrowing_cast(facts: Facts) -> Wording:
+    return Wording(
         f"A value is cast to {facts['format']} and back.",
         f"Drop the cast; or allow it with Precision(intermediates='{facts['format']}').",
     )
 
 
-@topic
-def narrow_noise(facts: Facts) -> Words:
+@message
+def narrow_noise(facts: Facts) -> Wording:
     format = "float16 or TF32" if facts["format"] == "float16" else facts["format"]
     noise = f"The results have the noise of {format}, {share(facts['noise'])} of their size."
-    return Words(
+    return Wording(
         f"Every result is exactly a {facts['format']} number." if facts["on_grid"] else noise,
         f"Look for a {format} step in that kernel, or in a library that it calls.",
     )
 
 
-@topic
-def few_digits(facts: Facts) -> Words:
-    return Words(
+@message
+def few_digits(facts: Facts) -> Wording:
+    return Wording(
         f"The result is right only to the digits of {facts['format']}.",
         f"Look for a {facts['format']} constant, an added epsilon or a short series there.",
     )
 
 
-@topic
-def random_function(facts: Facts) -> Words:
-    return Words(
+@message
+def random_function(facts: Facts) -> Wording:
+    return Wording(
         "The function gives other values on each run, although the generators are seeded again.",
         "Draw from torch's default generator, or pass the random values in. If nothing should be"
         " random, the forward pass has a race or keeps state.",
     )
 
 
-@topic
-def not_finite_here(facts: Facts) -> Words:
+@message
+def not_finite_here(facts: Facts) -> Wording:
     name = _pass_name(facts["modes"][:-1])
-    return Words(
+    return Wording(
         f"The {name} itself gives NaN or infinity at this input, so it has no derivative here.",
         "Choose inputs inside the function's domain and range.",
     )
 
 
-@topic
-def edge_of_function(facts: Facts) -> Words:
-    return Words(
+@message
+def edge_of_function(facts: Facts) -> Wording:
+    return Wording(
         "The input lies on the edge of the function's domain: the smallest step leaves it.",
         "Move the inputs away from that edge, such as a root or a log of 0.",
     )
 
 
-@topic
-def too_steep(facts: Facts) -> Words:
-    return Words(
+@message
+def too_steep(facts: Facts) -> Wording:
+    return Wording(
         f"{_subject(facts)} is not finite, and the true one is undefined or beyond"
         f" {facts['format']}.",
         "Choose inputs at which the function is less steep.",
     )
 
 
-@topic
-def kink(facts: Facts) -> Words:
+@message
+def kink(facts: Facts) -> Wording:
     at = f"input {facts['input']!r}" + (f" at {facts['index']}" if facts["index"] else "")
     there = " The check passes there." if facts["passes_nearby"] else ""
-    return Words(
+    return Wording(
         f"The function has a kink or a tie where {at} is {number(facts['value'], 6)}, so finite"
         " differences decide nothing there.",
         f"Use {number(facts['nearby'], 6)} there, and move the other inputs by about"
@@ -273,31 +275,31 @@ def kink(facts: Facts) -> Words:
     )
 
 
-@topic
-def blunt_differences(facts: Facts) -> Words:
-    return Words(
+@message
+def blunt_differences(facts: Facts) -> Wording:
+    return Wording(
         "The function's own rounding hides its slope here, so a wrong gradient would pass too.",
         "Use a wider dtype, or inputs at which the output changes more for its size.",
     )
 
 
-@topic
-def formula_holds(facts: Facts) -> Words:
-    return Words(f"The derivative as a whole is right, to within {share(facts['resolution'])}.")
+@message
+def formula_holds(facts: Facts) -> Wording:
+    return Wording(f"The derivative as a whole is right, to within {share(facts['resolution'])}.")
 
 
-@topic
-def found_nearby(facts: Facts) -> Words:
-    return Words("The given input is at a kink, so this was found at a point very near it.")
+@message
+def found_nearby(facts: Facts) -> Wording:
+    return Wording("The given input is at a kink, so this was found at a point very near it.")
 
 
-@topic
-def on_cpu(facts: Facts) -> Words:
+@message
+def on_cpu(facts: Facts) -> Wording:
     if facts["shares"]:
-        return Words("The CPU shares this failure, so it is not the device's.")
-    return Words(f"The CPU does not share this failure: there the verdict is {facts['kind']}.")
+        return Wording("The CPU shares this failure, so it is not the device's.")
+    return Wording(f"The CPU does not share this failure: there the verdict is {facts['kind']}.")
 
 
-@topic
-def not_on_cpu(facts: Facts) -> Words:
-    return Words(f"The same check does not run on the CPU ({facts['reason']}).")
+@message
+def not_on_cpu(facts: Facts) -> Wording:
+    return Wording(f"The same check does not run on the CPU ({facts['reason']}).")

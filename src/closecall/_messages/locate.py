@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from .registry import Facts, Words, count, share, short_path, topic
+from .registry import Facts, Wording, count, message, share, short_path
 
 _MAX_LAYERS, _MAX_CULPRITS, _MAX_NAMES = 12, 8, 3
 _INDENT = "\n" + " " * 13  # under a row's text
@@ -94,65 +94,65 @@ def _names(names: Sequence[str]) -> str:
     return listed + (f" and {len(names) - _MAX_NAMES} more" if names[_MAX_NAMES:] else "")
 
 
-@topic
-def no_culprit(facts: Facts) -> Words:
+@message
+def no_culprit(facts: Facts) -> Wording:
     passes = "forward and backward" if facts["gradients_compared"] else "in the forward pass"
     amount = facts["modules"]
     subject = f"The model and its {count(amount, 'submodule')} are each" if amount else "It is"
     summary = f"{subject} within rounding on the inputs that were given, {passes}."
     if not facts["drift"]:
-        return Words(summary)
-    return Words(
+        return Wording(summary)
+    return Wording(
         summary,
         f"Keep the model. The outputs differ by {_size(facts['drift'])} of their norm because"
         " rounding builds up.",
     )
 
 
-@topic
-def other_formula(facts: Facts) -> Words:
+@message
+def other_formula(facts: Facts) -> Wording:
     size = f"by {share(facts['gap'])} of their norm" if math.isfinite(facts["gap"]) else "too"
-    return Words(
+    return Wording(
         f"It computes something else than the reference: their exact results differ {size}.",
         "Compare the formulas, constants and settings at this op.",
     )
 
 
-@topic
-def other_weights(facts: Facts) -> Words:
-    return Words(
+@message
+def other_weights(facts: Facts) -> Wording:
+    return Wording(
         f"The two models hold different values in {_names(facts['names'])}.",
         "Load the same weights into both, and check any step that converts them.",
     )
 
 
-@topic
-def overwrites_input(facts: Facts) -> Words:
-    return Words(
+@message
+def overwrites_input(facts: Facts) -> Wording:
+    return Wording(
         "It writes to its input, which the reference leaves alone and the model uses again.",
         "Work on a copy, or drop inplace=True.",
     )
 
 
-@topic
-def no_gradient(facts: Facts) -> Words:
-    return Words(
+@message
+def no_gradient(facts: Facts) -> Wording:
+    return Wording(
         "Its backward gives no gradient where the reference's gives one.",
         "Look for a detach(), .data or no_grad(), or a backward that returns None.",
     )
 
 
-@topic
-def surplus_gradient(facts: Facts) -> Words:
-    return Words(
+@message
+def surplus_gradient(facts: Facts) -> Wording:
+    return Wording(
         "Its backward gives a gradient where the reference's gives none.",
         "Look for a detach() or no_grad() that only the reference has.",
     )
 
 
-@topic
-def other_draws(facts: Facts) -> Words:
-    return Words(
+@message
+def other_draws(facts: Facts) -> Wording:
+    return Wording(
         "This module draws random numbers, and the two models seem to draw different ones.",
         "Call eval() on both models, or have them draw alike.",
     )
@@ -161,55 +161,59 @@ def other_draws(facts: Facts) -> Words:
 # Notes beside a verdict
 
 
-@topic
-def unpaired_modules(facts: Facts) -> Words:
+@message
+def unpaired_modules(facts: Facts) -> Wording:
     sides = (("actual", facts["actual"]), ("the reference", facts["reference"]))
     calls = "; ".join(f"{_names(names)} in {side}" for side, names in sides if names)
     if facts["is_compiled"] and not facts["actual"]:
-        return Words(
+        return Wording(
             "Compiled code was judged as one piece. To look inside it, give torch.compile itself"
             " as actual."
         )
-    return Words(
+    return Wording(
         f"Not called alike in the other model, so judged as part of the caller: {calls}."
         " Give matching submodules the same names to have each judged alone."
     )
 
 
-@topic
-def judged_as_one(facts: Facts) -> Words:
-    return Words(f"Right as a whole, though the parts differ: {_names(facts['modules'])}.")
+@message
+def judged_as_one(facts: Facts) -> Wording:
+    return Wording(f"Right as a whole, though the parts differ: {_names(facts['modules'])}.")
 
 
-@topic
-def nearly_cancels(facts: Facts) -> Words:
-    return Words(
+@message
+def nearly_cancels(facts: Facts) -> Wording:
+    return Wording(
         f"As a whole, {_names([facts['module']])} is off by only {share(facts['error'])}. If its"
         " parts are meant to differ, that is the fault to look for."
     )
 
 
-@topic
-def ended_early(facts: Facts) -> Words:
-    return Words(f"Later layers were not judged: on actual's values, {facts['reason']}.")
+@message
+def ended_early(facts: Facts) -> Wording:
+    return Wording(f"Later layers were not judged: on actual's values, {facts['reason']}.")
 
 
-@topic
-def backward_left_out(facts: Facts) -> Words:
+@message
+def backward_left_out(facts: Facts) -> Wording:
     place = f" of {_names(facts['modules'])}" if facts["modules"] else ""
-    return Words(f"The backward{place} was not checked: {facts['reason'].rstrip('.')}.")
+    return Wording(f"The backward{place} was not checked: {facts['reason'].rstrip('.')}.")
 
 
-@topic
-def not_settled(facts: Facts) -> Words:
-    return Words(f"Not settled for {_names(facts['modules'])}. {facts['why']}")
+@message
+def not_settled(facts: Facts) -> Wording:
+    return Wording(f"Not settled for {_names(facts['modules'])}. {facts['why']}")
 
 
-@topic
-def reference_shares_it(facts: Facts) -> Words:
-    return Words("The reference gives the same bits here, so look at a kernel or a global switch.")
+@message
+def reference_shares_it(facts: Facts) -> Wording:
+    return Wording(
+        "The reference gives the same bits here, so look at a kernel or a global switch."
+    )
 
 
-@topic
-def narrower_model(facts: Facts) -> Words:
-    return Words(f"The weights of actual are {facts['dtype']}, so the reference's were cast alike.")
+@message
+def narrower_model(facts: Facts) -> Wording:
+    return Wording(
+        f"The weights of actual are {facts['dtype']}, so the reference's were cast alike."
+    )

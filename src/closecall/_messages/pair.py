@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from .registry import BEYOND_MEASURE, Facts, Words, number, share, short_path, topic
+from .registry import BEYOND_MEASURE, Facts, Wording, message, number, share, short_path
 
 # The odds of a failure are estimated from one seed, so they are given in few and wide steps.
 _ALWAYS, _OFTEN, _SELDOM = 0.95, 0.095, 1e-3
@@ -66,81 +66,81 @@ def for_a_test(advice: str) -> str:
     return re.sub(r"precision='(tf32|cuda|strict)'", r"--closecall-precision=\1", advice)
 
 
-@topic
-def both_right(facts: Facts) -> Words:
+@message
+def both_right(facts: Facts) -> Wording:
     bound = facts["present"].get("bound")
     other_way = f", or bound the largest difference by {bound:.2g}" if bound else ""
-    return Words(
+    return Wording(
         "Both sides are within rounding of the exact result.",
         f"Give this comparison the tolerance above{other_way}.",
     )
 
 
-@topic
-def near_tie(facts: Facts) -> Words:
-    return Words(
+@message
+def near_tie(facts: Facts) -> Wording:
+    return Wording(
         "The sides differ only where rounding may tip a tie either way.",
         "No tolerance suits a jump. Compare the values before it, or let a few elements differ.",
     )
 
 
-@topic
-def no_tolerance_helps(facts: Facts) -> Words:
-    return Words(
+@message
+def no_tolerance_helps(facts: Facts) -> Wording:
+    return Wording(
         "The sides agree but for NaN or overflow, which these inputs really give.",
         "Keep the inputs inside the function's domain, or pass equal_nan=True if NaN is meant.",
     )
 
 
-@topic
-def lossy_cast(facts: Facts) -> Words:
-    return Words(
+@message
+def lossy_cast(facts: Facts) -> Wording:
+    return Wording(
         f"The code casts {facts['from']} data to {facts['format']}, which gives the error.",
         "Drop that cast. If it is meant, give the test inputs in that dtype, or use autocast.",
     )
 
 
-@topic
-def other_mathematics(facts: Facts) -> Words:
+@message
+def other_mathematics(facts: Facts) -> Wording:
     size = f"by {share(facts['gap'])} of their norm" if math.isfinite(facts["gap"]) else "too"
     hint = f" Taking expected as right: {facts['looks_like']}" if "looks_like" in facts else ""
-    return Words(
+    return Wording(
         f"The two sides compute different things: their exact results differ {size}.{hint}",
         "Compare the formulas where they part. If one is meant to approximate the other, its"
         " method must set the tolerance.",
     )
 
 
-@topic
-def quantised(facts: Facts) -> Words:
-    return Words(
+@message
+def quantised(facts: Facts) -> Wording:
+    return Wording(
         f"The sides differ only by casts to {facts['format']}, which move the result by"
         f" {share(facts['gap'])}.",
         "Give the reference the same quantised values, and the test can be tight.",
     )
 
 
-@topic
-def own_draws(facts: Facts) -> Words:
-    return Words(
+@message
+def own_draws(facts: Facts) -> Wording:
+    return Wording(
         "The sides differ, and one has random numbers that the other was not seen to get.",
         "Copy every weight across, switch dropout off, or seed both sides alike.",
     )
 
 
-@topic
-def unstable_formula(facts: Facts) -> Words:
-    return Words(
+@message
+def unstable_formula(facts: Facts) -> Wording:
+    return Wording(
         f"The mathematics is the same, but one side loses {number(facts['times'])} times more"
         " to rounding than it needs to.",
         "Look on the lossy side for a difference of nearly equal numbers, or a long running sum.",
     )
 
 
-@topic
-def printed_digits(facts: Facts) -> Words:
+@message
+def printed_digits(facts: Facts) -> Wording:
     decimals = facts["decimals"]
-    return Words(
+    return Wording(
         f"The {facts['side']} values stop at {decimals} decimals, and the result matches them all.",
         f"Store them with more digits, or use atol=1e-{decimals}, rtol=0.",
     )
@@ -149,46 +149,48 @@ def printed_digits(facts: Facts) -> Words:
 # Notes beside a verdict
 
 
-@topic
-def arrays_only(facts: Facts) -> Words:
+@message
+def arrays_only(facts: Facts) -> Wording:
     reason = facts["reason"] or "neither side is PyTorch code that could be followed"
-    return Words(f"Judged from the two arrays alone, since {reason}.")
+    return Wording(f"Judged from the two arrays alone, since {reason}.")
 
 
-@topic
-def slightly_other_mathematics(facts: Facts) -> Words:
-    return Words(f"The exact results differ by {share(facts['gap'])}, too little to matter here.")
+@message
+def slightly_other_mathematics(facts: Facts) -> Wording:
+    return Wording(f"The exact results differ by {share(facts['gap'])}, too little to matter here.")
 
 
-@topic
-def declared_cast(facts: Facts) -> Words:
+@message
+def declared_cast(facts: Facts) -> Wording:
     place = f"{short_path(facts['file'])}:{facts['line']}"
-    return Words(f"The test asks for {facts['dtype']} (first used at {place}), so that is allowed.")
+    return Wording(
+        f"The test asks for {facts['dtype']} (first used at {place}), so that is allowed."
+    )
 
 
-@topic
-def narrow_inputs(facts: Facts) -> Words:
-    return Words(f"The test runs {facts['side']} in {facts['dtype']}, so that is allowed.")
+@message
+def narrow_inputs(facts: Facts) -> Wording:
+    return Wording(f"The test runs {facts['side']} in {facts['dtype']}, so that is allowed.")
 
 
-@topic
-def noisier_formula(facts: Facts) -> Words:
-    return Words(f"One formula loses {number(facts['times'])} times more than the other may.")
+@message
+def noisier_formula(facts: Facts) -> Wording:
+    return Wording(f"One formula loses {number(facts['times'])} times more than the other may.")
 
 
-@topic
-def partly_opaque(facts: Facts) -> Words:
-    return Words(f"Part of {facts['side']} ran outside PyTorch, and was taken as right.")
+@message
+def partly_opaque(facts: Facts) -> Wording:
+    return Wording(f"Part of {facts['side']} ran outside PyTorch, and was taken as right.")
 
 
-@topic
-def expected_differs(facts: Facts) -> Words:
-    return Words(
+@message
+def expected_differs(facts: Facts) -> Wording:
+    return Wording(
         "This describes expected against the formula of actual. If expected is the side to"
         " trust, the fault is the opposite one, in that formula."
     )
 
 
-@topic
-def own_tensors(facts: Facts) -> Words:
-    return Words("Each side starts from tensors that the other lacks; those may be what differs.")
+@message
+def own_tensors(facts: Facts) -> Wording:
+    return Wording("Each side starts from tensors that the other lacks; those may be what differs.")

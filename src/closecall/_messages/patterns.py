@@ -4,13 +4,13 @@ import cmath
 from collections.abc import Sequence
 from typing import Any
 
-from .registry import Facts, Words, count, number, topic
+from .registry import Facts, Wording, count, message, number
 
 # Shapes
 
 
-@topic
-def wrong_shape(facts: Facts) -> Words:
+@message
+def wrong_shape(facts: Facts) -> Wording:
     actual, expected = facts["actual_shape"], facts["expected_shape"]
     if [n for n in actual if n != 1] == [n for n in expected if n != 1]:
         advice = "Only dimensions of size 1 differ: check keepdim, squeeze and unsqueeze."
@@ -18,12 +18,12 @@ def wrong_shape(facts: Facts) -> Words:
         advice = "The sizes are the same in another order: look for a missing transpose."
     else:
         advice = "Check the size computed for the output, and that both had the same inputs."
-    return Words(f"The output has the shape {actual}, where {expected} was expected.", advice)
+    return Wording(f"The output has the shape {actual}, where {expected} was expected.", advice)
 
 
-@topic
-def wrong_structure(facts: Facts) -> Words:
-    return Words(
+@message
+def wrong_structure(facts: Facts) -> Wording:
+    return Wording(
         f"The result has {facts['mismatch']}.",
         "Return the same outputs from both sides, in the same order or under the same names.",
     )
@@ -32,10 +32,10 @@ def wrong_structure(facts: Facts) -> Words:
 # Values
 
 
-@topic
-def stray_non_finite(facts: Facts) -> Words:
+@message
+def stray_non_finite(facts: Facts) -> Wording:
     if not facts["nans"] and not facts["infinities"]:
-        return Words(
+        return Wording(
             f"{_are(facts['finite'], 'element')} finite where NaN or infinity was expected.",
             "Look for a clamp, a min or max, or a fast-math flag that drops NaN and infinity.",
         )
@@ -44,23 +44,23 @@ def stray_non_finite(facts: Facts) -> Words:
         word for word, key in (("NaN", "nans"), ("infinite", "infinities")) if facts[key]
     )
     overflow = "overflow past 65504" if facts["format"] == "float16" else "overflow"
-    return Words(
+    return Wording(
         f"{_are(amount, 'element')} {what}, and should not be.",
         f"Look for {overflow}, 0/0, inf - inf, or memory that was never written.",
     )
 
 
-@topic
-def all_zeros(facts: Facts) -> Words:
-    return Words(
+@message
+def all_zeros(facts: Facts) -> Wording:
+    return Wording(
         "The output is all zeros.",
         "Check that the kernel ran, wrote to this buffer, and finished before it was read.",
     )
 
 
-@topic
-def subnormals_flushed(facts: Facts) -> Words:
-    return Words(
+@message
+def subnormals_flushed(facts: Facts) -> Wording:
+    return Wording(
         f"Only subnormals are wrong: {count(facts['amount'], 'value')} below"
         f" {number(facts['tiny'])} became zero.",
         "Turn off flush-to-zero (-ftz, fast math, torch.set_flush_denormal), or allow it with"
@@ -68,11 +68,11 @@ def subnormals_flushed(facts: Facts) -> Words:
     )
 
 
-@topic
-def on_narrow_grid(facts: Facts) -> Words:
+@message
+def on_narrow_grid(facts: Facts) -> Wording:
     grid = facts["grid"]
     size = "one rounding" if facts["once"] else "several roundings"
-    return Words(
+    return Wording(
         f"Every {facts['format']} output is exactly a {grid} number, and the error is that of"
         f" {size} to {grid}.",
         f"Look for a cast to {grid}, or a {grid} buffer, just before the output.",
@@ -82,17 +82,17 @@ def on_narrow_grid(facts: Facts) -> Words:
 # Relations
 
 
-@topic
-def wrong_sign(facts: Facts) -> Words:
-    return Words(
+@message
+def wrong_sign(facts: Facts) -> Wording:
+    return Wording(
         "The output is the expected result with the opposite sign.",
         "Look for swapped operands of a subtraction, or another sign convention.",
     )
 
 
-@topic
-def conjugated(facts: Facts) -> Words:
-    return Words(
+@message
+def conjugated(facts: Facts) -> Wording:
+    return Wording(
         "The output is the complex conjugate of the expected result.",
         "Look for a missing or extra conj(), or a lazy conjugate bit that the kernel ignores.",
     )
@@ -101,55 +101,55 @@ def conjugated(facts: Facts) -> Words:
 _STRIDES = "Check the strides: the kernel may assume a contiguous tensor, or another layout."
 
 
-@topic
-def permuted(facts: Facts) -> Words:
+@message
+def permuted(facts: Facts) -> Wording:
     order = tuple(facts["order"])
     change = "transposed" if order == (1, 0) else f"with its dimensions in the order {order}"
     kept = "" if facts["same"] else ", under the expected shape"
-    return Words(f"The output is the expected result {change}{kept}.", _STRIDES)
+    return Wording(f"The output is the expected result {change}{kept}.", _STRIDES)
 
 
-@topic
-def misread(facts: Facts) -> Words:
-    return Words(
+@message
+def misread(facts: Facts) -> Wording:
+    return Wording(
         "The output is the expected result written in row-major order, but read as if its"
         f" dimensions were stored in the order {tuple(facts['order'])}.",
         _STRIDES,
     )
 
 
-@topic
-def adjoint(facts: Facts) -> Words:
-    return Words("The output is the conjugate transpose of the expected result.", _STRIDES)
+@message
+def adjoint(facts: Facts) -> Wording:
+    return Wording("The output is the conjugate transpose of the expected result.", _STRIDES)
 
 
-@topic
-def flipped(facts: Facts) -> Words:
-    return Words(
+@message
+def flipped(facts: Facts) -> Wording:
+    return Wording(
         f"The output is the expected result reversed along dimension {facts['axis']}.",
         "Check the direction of the index, or of the sort, along that dimension.",
     )
 
 
-@topic
-def shifted(facts: Facts) -> Words:
+@message
+def shifted(facts: Facts) -> Wording:
     axis = "in row-major order" if facts["axis"] is None else f"along dimension {facts['axis']}"
-    return Words(
+    return Wording(
         f"The output is the expected result shifted by {facts['step']:+} {axis}.",
         "Look for an index that is off, a wrong padding, or an ignored storage offset.",
     )
 
 
-@topic
-def reordered(facts: Facts) -> Words:
-    return Words(
+@message
+def reordered(facts: Facts) -> Wording:
+    return Wording(
         f"The output holds the right values, but {facts['amount']:,} are in the wrong places.",
         "Check the output's index arithmetic. If the order is unspecified, sort both sides.",
     )
 
 
-@topic
-def scaled(facts: Facts) -> Words:
+@message
+def scaled(facts: Facts) -> Wording:
     factor = facts["factor"]
     text = number(factor, 4)
     advice = "Look for a constant that is missing, repeated or inexact, or a wrong count in a mean."
@@ -158,12 +158,12 @@ def scaled(facts: Facts) -> Words:
     elif abs(factor - 1) < 0.01:
         text = f"1 {'+' if factor > 1 else '-'} {number(abs(factor - 1), 3)}"
         advice = "Look for a wrong epsilon, a count that is off by one, or an inexact constant."
-    return Words(f"The output is the expected result times {text}.", advice)
+    return Wording(f"The output is the expected result times {text}.", advice)
 
 
-@topic
-def offset_by(facts: Facts) -> Words:
-    return Words(
+@message
+def offset_by(facts: Facts) -> Wording:
+    return Wording(
         f"The output is the expected result plus a constant, {number(facts['offset'], 4)}.",
         "Look for a bias or an epsilon that is missing or repeated, or a sum not started at zero.",
     )
@@ -177,69 +177,69 @@ _BLOCK = _PLACE + "check that block's index arithmetic and synchronisation."
 _LINE = _PLACE + "check the bounds along that dimension, and what is special in its input."
 
 
-@topic
-def wrong_elements(facts: Facts) -> Words:
+@message
+def wrong_elements(facts: Facts) -> Wording:
     amount = facts["amount"]
     places = _listing([_index(index) for index in facts["indices"]], amount)
     subject = f"Element {places} is" if amount == 1 else f"{amount:,} elements ({places}) are"
-    return Words(
+    return Wording(
         f"{subject} far off, and the rest are right.",
         "Look at the inputs there for a special value or a branch; run again to rule out a race.",
     )
 
 
-@topic
-def wrong_run(facts: Facts) -> Words:
+@message
+def wrong_run(facts: Facts) -> Wording:
     order = " in row-major order" if facts["flat"] else ""
-    return Words(
+    return Wording(
         f"The error is confined to elements {_span(facts)}{order}{_alignment(facts)}.",
         _TAIL if _is_last(facts) else _BLOCK,
     )
 
 
-@topic
-def wrong_stride(facts: Facts) -> Words:
+@message
+def wrong_stride(facts: Facts) -> Wording:
     order = " in row-major order" if facts["flat"] else ""
-    return Words(
+    return Wording(
         f"The error is confined to elements {_span(facts)}{order}, in steps of {facts['stride']}.",
         _PLACE + "check the vector lane or the thread that writes those elements.",
     )
 
 
-@topic
-def wrong_band(facts: Facts) -> Words:
+@message
+def wrong_band(facts: Facts) -> Wording:
     lines = _lines(facts, _span(facts), several=facts["first"] < facts["last"])
-    return Words(
+    return Wording(
         f"The error is confined to {lines}{_alignment(facts)}.",
         _TAIL if _is_last(facts) else _LINE,
     )
 
 
-@topic
-def wrong_box(facts: Facts) -> Words:
+@message
+def wrong_box(facts: Facts) -> Wording:
     spans = [_span({"first": s[0], "last": s[1]}) if s else ":" for s in facts["spans"]]
     widths = [str(s[1] - s[0] + 1) for s in facts["spans"] if s and s[0] < s[1]]
     aligned = f", one aligned block of {' x '.join(widths)}" if facts["aligned"] and widths else ""
-    return Words(
+    return Wording(
         f"The error is confined to elements [{', '.join(spans)}]{aligned}.",
         _BLOCK if widths else _LINE,
     )
 
 
-@topic
-def wrong_slices(facts: Facts) -> Words:
+@message
+def wrong_slices(facts: Facts) -> Wording:
     amount = facts["amount"]
     lines = _lines(facts, _listing(facts["indices"], amount), several=amount > 1)
     steps = f", in steps of {facts['stride']}" if facts["stride"] else ""
-    return Words(f"The error is confined to {lines}{steps}.", _LINE)
+    return Wording(f"The error is confined to {lines}{steps}.", _LINE)
 
 
-@topic
-def wrong_rows(facts: Facts) -> Words:
+@message
+def wrong_rows(facts: Facts) -> Wording:
     rows = _listing(
         [f"[{', '.join(map(str, row))}, :]" for row in facts["indices"]], facts["amount"]
     )
-    return Words(f"The error is confined to {count(facts['amount'], 'row')}: {rows}.", _LINE)
+    return Wording(f"The error is confined to {count(facts['amount'], 'row')}: {rows}.", _LINE)
 
 
 def _are(amount: int, noun: str) -> str:

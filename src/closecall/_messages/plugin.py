@@ -1,7 +1,7 @@
 """What the pytest plugin says about a second run, a gradient check and an audit."""
 
 from .pair import present_row
-from .registry import Facts, Words, fault, topic
+from .registry import Facts, Wording, fault, message
 
 # The analysis did not happen, so there is no more to say than one line.
 _ONE_LINE = (
@@ -18,84 +18,86 @@ def short_report(verdict: Facts) -> str | None:
     return f"closecall: undecided. {verdict['summary']}" if is_short else None
 
 
-@topic
-def did_not_come_back(facts: Facts) -> Words:
+@message
+def did_not_come_back(facts: Facts) -> Wording:
     if facts["instead"]:
-        return Words(f"While being recorded, the test failed in another way ({facts['instead']}).")
-    return Words(
+        return Wording(
+            f"While being recorded, the test failed in another way ({facts['instead']})."
+        )
+    return Wording(
         "The failure did not come back in a second run: look for a race, uninitialised memory,"
         " an unseeded generator or state shared between tests."
     )
 
 
-@topic
-def came_back_smaller(facts: Facts) -> Words:
-    return Words(
+@message
+def came_back_smaller(facts: Facts) -> Wording:
+    return Wording(
         "The second run differed only by rounding, but the first by far more: look for a race,"
         " uninitialised memory or a fault in a first call."
     )
 
 
-@topic
-def over_budget(facts: Facts) -> Words:
+@message
+def over_budget(facts: Facts) -> Wording:
     unit, flag = ("GB", "memory") if facts["what"] == "memory" else ("s", "seconds")
-    return Words(
+    return Wording(
         f"The second run and its analysis need over {facts['amount']:.3g} {unit};"
         f" raise --closecall-{flag}."
     )
 
 
-@topic
-def plugin_crashed(facts: Facts) -> Words:
-    return Words(f"The analysis crashed ({facts['reason']}); please report it.")
+@message
+def plugin_crashed(facts: Facts) -> Wording:
+    return Wording(f"The analysis crashed ({facts['reason']}); please report it.")
 
 
-@topic
-def not_reached(facts: Facts) -> Words:
-    return Words(f"It was not judged: {facts['reason'] or 'the test run ended early'}.")
+@message
+def not_reached(facts: Facts) -> Wording:
+    return Wording(f"It was not judged: {facts['reason'] or 'the test run ended early'}.")
 
 
-@topic
-def no_comparison(facts: Facts) -> Words:
-    return Words("It did not fail on a numerical comparison that closecall knows.")
+@message
+def no_comparison(facts: Facts) -> Wording:
+    return Wording("It did not fail on a numerical comparison that closecall knows.")
 
 
-@topic
-def not_about_values(facts: Facts) -> Words:
-    return Words(
+@message
+def not_about_values(facts: Facts) -> Wording:
+    return Wording(
         f"The check failed on something that rounding cannot cause: {facts['reason'].rstrip('.')}.",
         "Mend that first; no tolerance will help.",
     )
 
 
-@topic
-def gradients_unchecked(facts: Facts) -> Words:
-    return Words(
+@message
+def gradients_unchecked(facts: Facts) -> Wording:
+    return Wording(
         f"The derivatives could not be checked ({facts['reason']}).",
         "Call closecall.judge_gradients on the function to see more.",
     )
 
 
-@topic
-def coarse_differences(facts: Facts) -> Words:
-    return Words(
+@message
+def coarse_differences(facts: Facts) -> Wording:
+    return Wording(
         "The derivatives are right; it is gradcheck's finite differences that are off.",
         f"Pass eps={facts['eps']:g}, atol={facts['atol']:g}; or use closecall.assert_gradients,"
         " which needs no tolerance.",
     )
 
 
-@topic
-def gradcheck_disagrees(facts: Facts) -> Words:
-    return Words(
+@message
+def gradcheck_disagrees(facts: Facts) -> Wording:
+    return Wording(
         "No fault was found in the derivatives, yet gradcheck fails at every step that was tried.",
         "Look for random draws, for state that the function keeps, or for inputs that overlap.",
     )
 
 
-@topic
-def other_figures(facts: Facts) -> Words:
-    return Words("The second run, which was judged, failed with other figures than the first.")
+@message
+def other_figures(facts: Facts) -> Wording:
+    return Wording("The second run, which was judged, failed with other figures than the first.")
 
 
 def audit_remark(facts: Facts) -> str:

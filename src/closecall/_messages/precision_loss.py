@@ -1,6 +1,6 @@
 """What the judge says about lost precision, and about faults that it cannot trace to a step."""
 
-from .registry import Facts, Words, count, topic
+from .registry import Facts, Wording, count, message
 
 _TF32_SWITCHES = {
     "matmul": "torch.backends.cuda.matmul.allow_tf32 = False",
@@ -36,8 +36,8 @@ def _unless_absent(advice: str, facts: Facts) -> str:
     return advice if is_replayed else f"{advice} If that is not it, treat this as a bug."
 
 
-@topic
-def narrow_operands(facts: Facts) -> Words:
+@message
+def narrow_operands(facts: Facts) -> Wording:
     format, products = facts["format"], facts["products"]
     how = {True: "truncated", False: "rounded", None: "cut"}[facts["truncated"]]
     name = "TF32" if format == "tf32" else format
@@ -52,15 +52,15 @@ def narrow_operands(facts: Facts) -> Words:
     else:
         advice = f"Look for autocast, or a cast to {format} before the product."
     subject = " and ".join(products).capitalize()
-    return Words(f"{subject} operands are {how} to {name}: {proof(facts)}.", advice)
+    return Wording(f"{subject} operands are {how} to {name}: {proof(facts)}.", advice)
 
 
-@topic
-def narrow_accumulator(facts: Facts) -> Words:
+@message
+def narrow_accumulator(facts: Facts) -> Wording:
     format = facts["format"]
     wider = "float64" if format == "float32" else "float32"
     switch = " On CUDA, check allow_fp16_accumulation." if format == "float16" else ""
-    return Words(
+    return Wording(
         f"A sum is accumulated in {format}: {proof(facts)}.",
         _unless_absent(
             f"Keep the running sum in {wider}, and round once at the end.{switch}", facts
@@ -68,8 +68,8 @@ def narrow_accumulator(facts: Facts) -> Words:
     )
 
 
-@topic
-def narrow_intermediate(facts: Facts) -> Words:
+@message
+def narrow_intermediate(facts: Facts) -> Wording:
     format, step = facts["format"], step_name(facts)
     what = {
         "result": f"The result of the {step} passes through {format}",
@@ -82,126 +82,126 @@ def narrow_intermediate(facts: Facts) -> Words:
     }[facts["what"]]
     suspect = "literal or scalar argument" if facts["what"] == "constant" else "cast or variable"
     advice = _unless_absent(f"Look for a {format} {suspect} in the kernel.", facts)
-    return Words(f"{what}: {proof(facts)}.", advice)
+    return Wording(f"{what}: {proof(facts)}.", advice)
 
 
-@topic
-def matrix_unit(facts: Facts) -> Words:
+@message
+def matrix_unit(facts: Facts) -> Wording:
     if facts["habit"] == "toward-zero":
-        return Words(
+        return Wording(
             "The error fits a product whose sum is rounded toward zero, as on tensor cores.",
             "If this ran on a GPU, pass precision='cuda'.",
         )
-    return Words(
+    return Wording(
         f"The error fits a product whose partial sums are stored in {facts['format']}.",
         "Set torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction (or bf16) to False;"
         " or keep it and pass precision='cuda'.",
     )
 
 
-@topic
-def flushed_inside(facts: Facts) -> Words:
-    return Words(
+@message
+def flushed_inside(facts: Facts) -> Wording:
+    return Wording(
         "The error fits subnormal inputs or steps being taken as zero.",
         "Turn off flush-to-zero, or allow it with Precision(flush_to_zero=True).",
     )
 
 
-@topic
-def loss_shared(facts: Facts) -> Words:
-    return Words(
+@message
+def loss_shared(facts: Facts) -> Wording:
+    return Wording(
         f"The reference's own {facts['format']} kernel makes the same error, which float64 does"
         f" not: both seem to work in {facts['format']} inside.",
         "Cast to float32 around this op, on both sides.",
     )
 
 
-@topic
-def kernel_overflows(facts: Facts) -> Words:
-    return Words(
+@message
+def kernel_overflows(facts: Facts) -> Wording:
+    return Wording(
         f"The {step_name(facts)} leaves the range of {facts['format']}, which accounts for every"
         " wrong element. The reference does that step in a wider format.",
         "Cast to float32 before that step.",
     )
 
 
-@topic
-def truncated_store(facts: Facts) -> Words:
-    return Words(
+@message
+def truncated_store(facts: Facts) -> Wording:
+    return Wording(
         f"The output is the exact result truncated to {facts['format']}, and not rounded.",
         "Convert with round-to-nearest, not by dropping the low bits.",
     )
 
 
-@topic
-def other_algebra(facts: Facts) -> Words:
-    return Words(
+@message
+def other_algebra(facts: Facts) -> Wording:
+    return Wording(
         "The output is right to a few ulp of its large elements, but its small ones have lost"
         " digits that the reference's formula keeps.",
         "If the kernel's formula is meant to differ, write the reference in that form.",
     )
 
 
-@topic
-def wrong_choice(facts: Facts) -> Words:
-    return Words(
+@message
+def wrong_choice(facts: Facts) -> Wording:
+    return Wording(
         f"At {count(facts['amount'], 'place')}, the index is repeated or points at a value that"
         " does not tie with the right one.",
         "Check the comparison, and how partial results carry their indices.",
     )
 
 
-@topic
-def other_tie(facts: Facts) -> Words:
-    return Words(
+@message
+def other_tie(facts: Facts) -> Wording:
+    return Wording(
         "The indices point at equal values, but not at the first of them, as PyTorch's do.",
         "Break ties toward the lower index; or, if any will do, judge the values.",
     )
 
 
-@topic
-def fast_math(facts: Facts) -> Words:
-    return Words(
+@message
+def fast_math(facts: Facts) -> Wording:
+    return Wording(
         "The error fits approximate elementary functions, but no replay matched it exactly.",
         "Build without fast math to confirm it; or allow it with Precision(math_library='fast').",
     )
 
 
-@topic
-def cancelling_formula(facts: Facts) -> Words:
-    return Words(
+@message
+def cancelling_formula(facts: Facts) -> Wording:
+    return Wording(
         f"The kernel seems to compute {facts['formula']}, which cancels: {proof(facts)}.",
         "Use a form that does not subtract nearly equal numbers, as the reference does.",
     )
 
 
-@topic
-def unexplained(facts: Facts) -> Words:
-    return Words(
+@message
+def unexplained(facts: Facts) -> Wording:
+    return Wording(
         "The error is beyond rounding, and no loss of precision looks like it.",
         "Compare the two formulas; judge the steps one at a time to find where they part.",
     )
 
 
-@topic
-def wrong_integers(facts: Facts) -> Words:
-    return Words(
+@message
+def wrong_integers(facts: Facts) -> Wording:
+    return Wording(
         "Whole-number results differ, and no rounding before them can account for that.",
         "Look at the inputs of the first wrong element; check for overflow and rounding modes.",
     )
 
 
-@topic
-def not_real(facts: Facts) -> Words:
-    return Words(
+@message
+def not_real(facts: Facts) -> Wording:
+    return Wording(
         "The output has imaginary parts, where a real result was expected.",
         "Check the output's dtype, and look for a missing abs() or .real.",
     )
 
 
-@topic
-def race(facts: Facts) -> Words:
-    return Words(
+@message
+def race(facts: Facts) -> Wording:
+    return Wording(
         f"{facts['runs']} runs on the same input differ from each other by more than rounding.",
         "Look for a missing barrier or atomic, memory that is read before it is written, or a"
         " random generator of the kernel's own.",

@@ -14,17 +14,17 @@ Facts = Mapping[str, Any]
 BEYOND_MEASURE = 1e30
 
 
-class Words(NamedTuple):
+class Wording(NamedTuple):
     summary: str  # one sentence
     advice: str | None = None  # what to do next
 
 
-TOPICS: dict[str, Callable[[Facts], Words]] = {}
+MESSAGES: dict[str, Callable[[Facts], Wording]] = {}
 
 
-def topic(function: Callable[[Facts], Words]) -> Callable[[Facts], Words]:
+def message(function: Callable[[Facts], Wording]) -> Callable[[Facts], Wording]:
     """Register the wording for the findings whose topic is this function's name."""
-    TOPICS[function.__name__] = function
+    MESSAGES[function.__name__] = function
     return function
 
 

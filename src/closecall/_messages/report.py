@@ -5,14 +5,24 @@ from typing import Any
 
 from . import cases, compilers, locate, pair
 from .gradients import on_its_side
-from .registry import BEYOND_MEASURE, TOPICS, Facts, Words, count, fault, number, share, short_path
+from .registry import (
+    BEYOND_MEASURE,
+    MESSAGES,
+    Facts,
+    Wording,
+    count,
+    fault,
+    number,
+    share,
+    short_path,
+)
 
 _MAX_NOTES = 2  # so that a report stays within about ten lines
 
 
-def _words(evidence: Facts, where: Facts | None) -> Words:
-    wording = TOPICS.get(evidence.get("finding", ""))
-    words = wording({**evidence, "where": where or {}}) if wording else Words("")
+def _words(evidence: Facts, where: Facts | None) -> Wording:
+    wording = MESSAGES.get(evidence.get("finding", ""))
+    words = wording({**evidence, "where": where or {}}) if wording else Wording("")
     return on_its_side(words, evidence) if "side" in evidence and "modes" in evidence else words
 
 

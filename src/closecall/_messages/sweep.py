@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .registry import Facts, Words, topic
+from .registry import Facts, Wording, message
 
 UNINITIALISED = "uninitialised output"
 NO_OUTPUT = "no tensor or number returned"
@@ -36,72 +36,72 @@ def _in_frame(facts: Facts) -> str:
     return f", in {facts['frame']}" if "frame" in facts else ""
 
 
-@topic
-def kernel_missing(facts: Facts) -> Words:
-    return Words(f"It is not supported: {facts['headline']}", "Add the kernel, or skip the op.")
+@message
+def kernel_missing(facts: Facts) -> Wording:
+    return Wording(f"It is not supported: {facts['headline']}", "Add the kernel, or skip the op.")
 
 
-@topic
-def kernel_raised(facts: Facts) -> Words:
-    return Words(f"It raised {facts['headline']}", "Mend that first: no numbers were compared.")
+@message
+def kernel_raised(facts: Facts) -> Wording:
+    return Wording(f"It raised {facts['headline']}", "Mend that first: no numbers were compared.")
 
 
-@topic
-def kernel_crash(facts: Facts) -> Words:
-    return Words(
+@message
+def kernel_crash(facts: Facts) -> Wording:
+    return Wording(
         f"The process died ({facts['how']}){_in_frame(facts)}.",
         f"{_ALONE}. If it passes then, an earlier kernel damaged memory.",
     )
 
 
-@topic
-def kernel_timeout(facts: Facts) -> Words:
-    return Words(
+@message
+def kernel_timeout(facts: Facts) -> Wording:
+    return Wording(
         f"It had not finished after {facts['seconds']:g} s{_in_frame(facts)}.",
         f"{_ALONE} and a longer --timeout, to tell slow from stuck.",
     )
 
 
-@topic
-def judge_stopped(facts: Facts) -> Words:
+@message
+def judge_stopped(facts: Facts) -> Wording:
     how = facts.get("how") or f"after {facts['seconds']:g} s"
-    return Words(
+    return Wording(
         f"The kernel finished, but the process stopped while its result was judged ({how}).",
         f"{_ALONE}. If it stops again, please report it.",
     )
 
 
-@topic
-def wrong_dtype(facts: Facts) -> Words:
-    return Words(
+@message
+def wrong_dtype(facts: Facts) -> Wording:
+    return Wording(
         f"The result is {facts['found']}, where PyTorch gives {facts['wanted']}.",
         "Look for a cast, or a step that lacks this dtype.",
     )
 
 
-@topic
-def seen_in_primitive(facts: Facts) -> Words:
-    return Words(
+@message
+def seen_in_primitive(facts: Facts) -> Wording:
+    return Wording(
         f"The figures are those of {facts['op']} alone, which accounts for the sample's error."
     )
 
 
-@topic
-def no_tensor(facts: Facts) -> Words:
-    return Words(f"The back end gave a {facts['type']} in place of a tensor.")
+@message
+def no_tensor(facts: Facts) -> Wording:
+    return Wording(f"The back end gave a {facts['type']} in place of a tensor.")
 
 
-@topic
-def writes_argument(facts: Facts) -> Words:
-    return Words(
+@message
+def writes_argument(facts: Facts) -> Wording:
+    return Wording(
         f"It changes its tensor argument {facts['position']}, which PyTorch leaves alone.",
         "Look for an in-place step, or an output that shares the input's memory.",
     )
 
 
-@topic
-def detached(facts: Facts) -> Words:
-    return Words(
+@message
+def detached(facts: Facts) -> Wording:
+    return Wording(
         "Its result has no gradient, although its input requires one.",
         "Give the op a backward, or look for a detach.",
     )

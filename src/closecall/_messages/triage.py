@@ -1,7 +1,7 @@
 """What can be said of a failure from its message alone."""
 
 from .precision_loss import OTHER_STACKS
-from .registry import Facts, Words, count, number, share, topic
+from .registry import Facts, Wording, count, message, number, share
 
 JUDGE_SAVED = "closecall judge actual.npy --reference reference.py:function --inputs inputs.npz"
 
@@ -18,59 +18,59 @@ def _name(format: str) -> str:
 # Failures with no values
 
 
-@topic
-def log_name_only(facts: Facts) -> Words:
+@message
+def log_name_only(facts: Facts) -> Wording:
     listed = f"; it is listed with {facts['follows']}" if "follows" in facts else ""
-    return Words(f"The log gives only this test's name{listed}.", to_decide(facts))
+    return Wording(f"The log gives only this test's name{listed}.", to_decide(facts))
 
 
-@topic
-def log_no_numbers(facts: Facts) -> Words:
-    return Words(f"The message has no numbers to go by: {facts['headline']}", to_decide(facts))
+@message
+def log_no_numbers(facts: Facts) -> Wording:
+    return Wording(f"The message has no numbers to go by: {facts['headline']}", to_decide(facts))
 
 
-@topic
-def log_unread(facts: Facts) -> Words:
-    return Words(
+@message
+def log_unread(facts: Facts) -> Wording:
+    return Wording(
         f"The log shows a failure in a form that closecall cannot read: {facts['headline']}",
         "Read the log itself, or triage the runner's JUnit XML (pytest --junitxml=report.xml).",
     )
 
 
-@topic
-def log_exception(facts: Facts) -> Words:
-    return Words(f"The test raised {facts['headline']}")
+@message
+def log_exception(facts: Facts) -> Wording:
+    return Wording(f"The test raised {facts['headline']}")
 
 
-@topic
-def log_unsupported(facts: Facts) -> Words:
-    return Words(f"A kernel or a feature is missing: {facts['headline']}")
+@message
+def log_unsupported(facts: Facts) -> Wording:
+    return Wording(f"A kernel or a feature is missing: {facts['headline']}")
 
 
-@topic
-def log_crash(facts: Facts) -> Words:
+@message
+def log_crash(facts: Facts) -> Wording:
     ended = "ran out of time" if facts["symptom"] == "timeout" else "crashed"
-    return Words(f"The process {ended}: {facts['headline']}", "Later tests may not have run.")
+    return Wording(f"The process {ended}: {facts['headline']}", "Later tests may not have run.")
 
 
-@topic
-def log_attribute(facts: Facts) -> Words:
+@message
+def log_attribute(facts: Facts) -> Wording:
     sides = f": {facts['actual']} against {facts['expected']}" if "actual" in facts else ""
-    return Words(f"The results differ in {facts['attribute']}{sides}.")
+    return Wording(f"The results differ in {facts['attribute']}{sides}.")
 
 
-@topic
-def log_bound(facts: Facts) -> Words:
+@message
+def log_bound(facts: Facts) -> Wording:
     limit = f"its limit of {number(facts['limit'])}" if "limit" in facts else "its limit"
     text = f"A measure of {number(facts['measured'])} is over {limit}"
-    return Words(f"{text}; the message shows neither a dtype nor a scale.", to_decide(facts))
+    return Wording(f"{text}; the message shows neither a dtype nor a scale.", to_decide(facts))
 
 
 # Verdicts
 
 
-@topic
-def log_rounding(facts: Facts) -> Words:
+@message
+def log_rounding(facts: Facts) -> Wording:
     unit = f" of {facts['unit']}" if facts["unit"] else ""
     size = f"{number(facts['ulp'])} ulp{unit}"
     found = {
@@ -81,37 +81,37 @@ def log_rounding(facts: Facts) -> Words:
         "absolute": f"The largest error is {size} at 1, and leaves nine digits of every element",
     }[facts["basis"]]
     limit = f"the limit was {number(round(facts['limit_ulp']))} ulp"
-    return Words(f"{found}; {limit}.", to_decide(facts, "For a firm answer and a tolerance"))
+    return Wording(f"{found}; {limit}.", to_decide(facts, "For a firm answer and a tolerance"))
 
 
-@topic
-def log_narrow_values(facts: Facts) -> Words:
-    return Words(
+@message
+def log_narrow_values(facts: Facts) -> Wording:
+    return Wording(
         f"The {facts['stored']} results are {facts['format']} numbers in all"
         f" {count(facts['shown'], 'printed place')}, and the expected values are not.",
         f"Look for a cast to {facts['format']}, or a kernel that lacks {facts['stored']}.",
     )
 
 
-@topic
-def log_narrow_size(facts: Facts) -> Words:
-    return Words(
+@message
+def log_narrow_size(facts: Facts) -> Wording:
+    return Wording(
         f"The {facts['stored']} results are off by up to {share(facts['relative'])},"
         f" which is what rounding to {_name(facts['format'])} gives.",
         to_decide(facts, "To find the step"),
     )
 
 
-@topic
-def log_flushed(facts: Facts) -> Words:
-    return Words(
+@message
+def log_flushed(facts: Facts) -> Wording:
+    return Wording(
         f"The failing results are zero where subnormal {facts['stored']} values were expected.",
         "Check the device's flush-to-zero mode.",
     )
 
 
-@topic
-def log_relation(facts: Facts) -> Words:
+@message
+def log_relation(facts: Facts) -> Wording:
     found = {
         "zeros": "zero",
         "sign": "the expected ones with the opposite sign",
@@ -121,71 +121,71 @@ def log_relation(facts: Facts) -> Words:
         "layout": "the expected ones in another order",
     }[facts["relation"]]
     text = f"All {facts['shown']:,} failing values that are printed are {found}."
-    return Words(text, to_decide(facts, "To find the step"))
+    return Wording(text, to_decide(facts, "To find the step"))
 
 
-@topic
-def log_garbage(facts: Facts) -> Words:
-    return Words(
+@message
+def log_garbage(facts: Facts) -> Wording:
+    return Wording(
         f"The results are subnormals such as {number(facts['example'])}: the bits of an address"
         " or an integer, not of a computed value.",
         "Look for an output that is never written, or is read after it was freed.",
     )
 
 
-@topic
-def log_tile(facts: Facts) -> Words:
+@message
+def log_tile(facts: Facts) -> Wording:
     spans = ", ".join(str(a) if a == b else f"{a}..{b}" for a, b in facts["where"]["ranges"])
     part = {
         "block": "one aligned block",
         "tail": "the tail after the last whole tile",
         "row": "one row",
     }
-    return Words(
+    return Wording(
         f"The count of {facts['count']:,} and both printed indices fit {part[facts['pattern']]},"
         f" {spans}; rounding does not pick a {facts['pattern']}.",
         to_decide(facts, "To confirm it"),
     )
 
 
-@topic
-def log_zeros(facts: Facts) -> Words:
-    return Words(
+@message
+def log_zeros(facts: Facts) -> Wording:
+    return Wording(
         "The largest relative error is exactly 1, as when results are zero or never written.",
         to_decide(facts, "To see where"),
     )
 
 
-@topic
-def log_gross(facts: Facts) -> Words:
+@message
+def log_gross(facts: Facts) -> Wording:
     if facts["typical"] and facts["typical"] > 0.05:
         found = f"The printed values are off by {share(facts['typical'])} in norm"
     else:
         found = (
             f"Errors reach {number(facts['largest'])} in {share(facts['share'])} of the elements"
         )
-    return Words(f"{found}, which no precision explains.", to_decide(facts, "To see where"))
+    return Wording(f"{found}, which no precision explains.", to_decide(facts, "To see where"))
 
 
-@topic
-def log_integers(facts: Facts) -> Words:
+@message
+def log_integers(facts: Facts) -> Wording:
     text = f"Integers differ by up to {facts['largest']:,}, and integers do not round."
-    return Words(text, "Look for overflow, or another rule for division, ties or order.")
+    return Wording(text, "Look for overflow, or another rule for division, ties or order.")
 
 
-@topic
-def log_non_finite(facts: Facts) -> Words:
+@message
+def log_non_finite(facts: Facts) -> Wording:
     side = facts["non_finite_in"]
     text = f"Only the {side} result holds NaN or infinity." if side else None
     text = (
         text or "There is NaN or infinity in the results; the message does not say on which side."
     )
-    return Words(text, to_decide(facts, "To find where it arises"))
+    return Wording(text, to_decide(facts, "To find where it arises"))
 
 
-@topic
-def log_both_non_finite(facts: Facts) -> Words:
-    return Words(
+@message
+def log_both_non_finite(facts: Facts) -> Wording:
+    return Wording(
         "Both results are NaN or infinite, so the comparison shows nothing.",
         "Test with inputs that give finite results.",
     )
@@ -194,8 +194,8 @@ def log_both_non_finite(facts: Facts) -> Words:
 # Too little evidence, and leads
 
 
-@topic
-def log_undecided(facts: Facts) -> Words:
+@message
+def log_undecided(facts: Facts) -> Wording:
     unit = facts["unit"] or "an unknown dtype"
     if facts["typical"]:
         found = f"The printed values differ by {share(facts['typical'])} in norm, in {unit}"
@@ -208,59 +208,63 @@ def log_undecided(facts: Facts) -> Words:
     doubt = "that alone cannot tell rounding from a fault"
     if "lead" in facts:
         doubt = f"{_name(facts['lead'])} is the lead, but a bug can have that size too"
-    return Words(f"{found}; {doubt}.", to_decide(facts))
+    return Wording(f"{found}; {doubt}.", to_decide(facts))
 
 
-@topic
-def log_no_mismatch(facts: Facts) -> Words:
-    return Words(
+@message
+def log_no_mismatch(facts: Facts) -> Wording:
+    return Wording(
         "The check failed, yet its message finds no difference: the data changed in between.",
         "Look for a missing synchronisation, or memory that is written after it was returned.",
     )
 
 
-@topic
-def log_integer_ties(facts: Facts) -> Words:
-    return Words(
+@message
+def log_integer_ties(facts: Facts) -> Wording:
+    return Wording(
         f"Integers differ by up to {facts['largest']:,}; if they are indices or quantised floats,"
         " a near-tie may explain that, and otherwise it is a bug.",
         to_decide(facts),
     )
 
 
-@topic
-def log_size_lead(facts: Facts) -> Words:
+@message
+def log_size_lead(facts: Facts) -> Wording:
     text = (
         f"A relative error near {share(facts['relative'])} is the size of {_name(facts['format'])}"
     )
     if facts["format"] != "tf32":
-        return Words(f"{text}: look for a cast, autocast, or a setting of matmul precision.")
+        return Wording(f"{text}: look for a cast, autocast, or a setting of matmul precision.")
     switch = 'PyTorch: torch.backends.fp32_precision = "ieee"'
     tensorflow = "TensorFlow: enable_tensor_float_32_execution(False)"
-    return Words(f"{text} or float16. Try without TF32 ({switch}; {OTHER_STACKS}; {tensorflow}).")
+    return Wording(f"{text} or float16. Try without TF32 ({switch}; {OTHER_STACKS}; {tensorflow}).")
 
 
-@topic
-def log_long_sum_lead(facts: Facts) -> Words:
-    return Words(
+@message
+def log_long_sum_lead(facts: Facts) -> Wording:
+    return Wording(
         f"About {number(facts['ulp'])} ulp of float32 is what a long or cancelling sum gives,"
         " and what a wrong epsilon gives."
     )
 
 
-@topic
-def log_steps_lead(facts: Facts) -> Words:
-    return Words(
+@message
+def log_steps_lead(facts: Facts) -> Wording:
+    return Wording(
         f"The largest error may be only {count(facts['steps'], 'step')} of {facts['unit']};"
         " a large relative error is usual where results cancel."
     )
 
 
-@topic
-def log_outlier_lead(facts: Facts) -> Words:
-    return Words("Few elements are far off: an edge case or a race, or else a tie or a threshold.")
+@message
+def log_outlier_lead(facts: Facts) -> Wording:
+    return Wording(
+        "Few elements are far off: an edge case or a race, or else a tie or a threshold."
+    )
 
 
-@topic
-def log_near_miss_lead(facts: Facts) -> Words:
-    return Words("It misses the tolerance by a factor under 2, as both rounding and small bugs do.")
+@message
+def log_near_miss_lead(facts: Facts) -> Wording:
+    return Wording(
+        "It misses the tolerance by a factor under 2, as both rounding and small bugs do."
+    )

@@ -10,7 +10,7 @@ from .._arrays.convert import to_numpy, widen
 from .._core.formats import FLOAT64, coarsest, format_of
 from .._messages.plugin import audit_remark
 from .._output.results.entry import Entry
-from .._precision import Request
+from .._precision import PrecisionSpec
 from .._verdict import Verdict
 from .._workflows.pair.comparison import Comparison
 from .rerun.listener import Check
@@ -44,12 +44,12 @@ def is_of_floats(check: Check) -> bool:
     return any(isinstance(each, float) or format_of(getattr(each, "dtype", None)) for each in data)
 
 
-def remark(test: str, check: Check, request: Request) -> Entry | None:
+def remark(test: str, check: Check, precision: PrecisionSpec) -> Entry | None:
     comparison = check.comparison
     found = _looseness(comparison) if comparison else {}
     if found.get("is_identical") and not _may_be_loose(found):
         return None
-    verdict = check.judge(request)
+    verdict = check.judge(precision)
     if (finding := _finding(verdict, found)) is None:
         return None
     place = check.places[0]

@@ -24,8 +24,8 @@ _SAME_SIZE = 4.0
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
-def undecided(topic: str, **facts: Any) -> Verdict:
-    return replace(Finding("undecided", None, topic, facts).verdict(""), precision=None)
+def undecided(message_id: str, **facts: Any) -> Verdict:
+    return replace(Finding("undecided", None, message_id, facts).verdict(""), precision=None)
 
 
 def gone(instead: str | None) -> Verdict:
@@ -66,7 +66,7 @@ def judge(
     try:
         judged = []
         for check in checks:
-            judged.append((check.judge(listener.request), check))
+            judged.append((check.judge(listener.precision), check))
             if judged[-1][0].kind == "bug":  # there is no worse
                 break
     except Exception as error:  # noqa: BLE001 - the original failure must stand

@@ -37,6 +37,6 @@ def _save(
     watchdog.start(settings.seconds, from_here=False)
     try:
         with watchdog.guarding():
-            return save_comparison(folder, verdict, check.comparison, settings.request, test)
+            return save_comparison(folder, verdict, check.comparison, settings.precision, test)
     except OverBudget:
         raise InputError(words.over_budget(watchdog.exceeded)) from None

@@ -46,7 +46,7 @@ class SecondRun:
         self._starts, self._results = starts, results
         workers = getattr(config, "workerinput", {}).get("workercount", 1)
         self._watchdog = Watchdog(settings.memory or default_memory(workers), give_up)
-        self._listener = Listener(settings.request)
+        self._listener = Listener(settings.precision)
         self._waiting: list[Failure] = []
         self._instead: str | None = None  # what the test raised, if not what it did before
         self._audited: Counter[object] = Counter()
@@ -103,7 +103,7 @@ class SecondRun:
             line = *check.places[:2], check.about.get("dtype")
             if self._audited[line] < _AUDITS_PER_LINE and audit.is_of_floats(check):
                 self._audited[line] += 1
-                entry = audit.remark(test.item.nodeid, check, self._settings.request)
+                entry = audit.remark(test.item.nodeid, check, self._settings.precision)
                 self._results.audited += 1
                 if entry and (key := (line, entry.extras["finding"])) not in found:
                     found[key] = entry

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from .._core.errors import InputError
-from .._precision import Request, parse
+from .._precision import PrecisionSpec, parse_precision
 
 
 @dataclass(frozen=True)
 class Settings:
-    request: Request
+    precision: PrecisionSpec
     json: Path | None
     audits: bool
     seconds: float
@@ -34,7 +34,7 @@ def register(config: pytest.Config) -> None:
 def _settings(config: pytest.Config) -> Settings:
     option = config.option
     try:
-        request = parse(option.closecall_precision)
+        precision = parse_precision(option.closecall_precision)
     except InputError as error:
         raise pytest.UsageError(f"--closecall-precision: {error}") from error
     for name in ("seconds", "audit_seconds", "memory"):
@@ -48,7 +48,7 @@ def _settings(config: pytest.Config) -> Settings:
             f" {'a folder' if json.is_dir() else 'Python source'}"
         )
     return Settings(
-        request,
+        precision,
         json or None,
         option.closecall_audit,
         option.closecall_seconds,

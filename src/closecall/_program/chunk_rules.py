@@ -11,7 +11,7 @@ aten = torch.ops.aten
 
 _LIKE_POINTWISE = {
     *("_to_copy", "detach", "alias", "expand", "_conj", "zeros_like", "ones_like", "full_like"),
-    *("closecall::allow", "closecall::quantise"),
+    *("closecall::inject_error", "closecall::quantise"),
 }
 _SPLITS = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
 _REDUCTIONS = {"sum", "amax", "amin", "prod"}

@@ -17,9 +17,9 @@ aten = torch.ops.aten
 
 # 2 MB of float64: a few such tensors stay in cache, and each op outlasts its Python overhead.
 _CHUNK_ELEMENTS = 2**18
-# Statistics and fingerprints need this many results, so a chunk may grow to 32 MB to hold them.
+# Statistics and reproductions need this many results, so a chunk may grow to 32 MB to hold them.
 _MIN_RESULTS, _MAX_CHUNK_ELEMENTS = 256, 2**22
-# Enough for a fingerprint, and few enough that a hundred replays take a tenth of a second.
+# Enough for a reproduction, and few enough that a hundred replays take a tenth of a second.
 _SAMPLE_ELEMENTS = 2**14
 # With fewer chunks than this behind it, a value is cheap enough to work out for each chunk.
 _MIN_BOTTLENECK_CHUNKS = 4
@@ -50,7 +50,7 @@ def _tiles(whole: Chunk, cuts: list[tuple[_Dims, int]]) -> Iterator[Chunk]:
     if not cuts:
         yield whole
         return
-    plan = _Plan(whole.program, cuts[0][0])
+    plan = _ChunkPlan(whole.program, cuts[0][0])
     count = min(cuts[0][1], plan.grains)
     for index in range(count):
         part = plan.chunk(plan.grains * index // count, plan.grains * (index + 1) // count)
@@ -67,7 +67,7 @@ def _cuts(program: Program) -> list[tuple[_Dims, int]]:
     """Into how many parts along which dimensions: rows, and in a huge program others too."""
     if max(sizes(program), default=0) < 2 * _CHUNK_ELEMENTS:
         return []
-    plan = _Plan(program)
+    plan = _ChunkPlan(program)
     count, cuts = plan.count(), {}
     is_huge = max(sizes(program)) > _MAX_CHUNK_ELEMENTS
     if count > 1:
@@ -98,15 +98,15 @@ def _best_halving(program: Program) -> tuple[_Dims, Program] | None:
         return None
     places = (*range(min(map(len, long)) - 1), -1)
     choices = (tuple(dims[at] for dims in long) for at in places)
-    plans = (_Plan(program, dims) for dims in choices)
+    plans = (_ChunkPlan(program, dims) for dims in choices)
     halves = [(plan.dims, plan.last_of(2)) for plan in plans if plan.can_be_halved()]
     best = min(halves, key=lambda half: sum(sizes(half[1])), default=None)
     return best if best and sum(sizes(best[1])) <= _WORTH_HALVING * sum(sizes(program)) else None
 
 
-def sample(program: Program) -> Chunk:
+def first_rows(program: Program) -> Chunk:
     """The first few rows, for a close look; or all of it, if it cannot be cut."""
-    plan = _Plan(program)
+    plan = _ChunkPlan(program)
     if any(dim is None for _, dim in plan.outputs):
         return Chunk(program, [() for _ in program.outputs])
     wanted = -(-plan.grains * _SAMPLE_ELEMENTS // max(plan.cut_sizes))
@@ -115,7 +115,7 @@ def sample(program: Program) -> Chunk:
 
 def bottlenecks(program: Program) -> list[Value]:
     """Small results of much work, which every chunk needs whole and which can be cut themselves."""
-    plan = _Plan(program)
+    plan = _ChunkPlan(program)
     needed_whole = {
         source: None
         for (value, _), dims in plan.input_dims.items()
@@ -123,10 +123,10 @@ def bottlenecks(program: Program) -> list[Value]:
         if dim is None and source.node and source.dtype.is_floating_point
     }
     own = ((value, Program([value])) for value in needed_whole if value.size < _CHUNK_ELEMENTS)
-    return [value for value, before in own if _Plan(before).count() >= _MIN_BOTTLENECK_CHUNKS]
+    return [value for value, before in own if _ChunkPlan(before).count() >= _MIN_BOTTLENECK_CHUNKS]
 
 
-class _Plan:
+class _ChunkPlan:
     """Each cut dimension is divided into `grains` equal parts, and a chunk takes some of them."""
 
     def __init__(self, program: Program, dims: _Dims | None = None) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.budget import checkpoint
-from .._core.errors import CannotFollow, TooLarge, describe
+from .._core.errors import TooLarge, TraceError, describe
 from . import phases
 from .ir import Node, Program, Value, argument, leaves, substitute, wide
 from .numpy_kernels import independent_kernel
@@ -18,7 +18,7 @@ Results = list[Any]  # one entry for each of a node's outputs
 # Gets a node and its arguments, and gives its results, or None to leave it alone.
 Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
 
-_COPIES = ("detach", "alias", "_to_dense", "closecall::allow")
+_COPIES = ("detach", "alias", "_to_dense", "closecall::inject_error")
 VIEWS = {
     *(*_COPIES, "expand", "t", "transpose", "permute", "slice", "select", "squeeze", "unsqueeze"),
     *("unfold", "split", "split_with_sizes", "unbind"),
@@ -54,7 +54,7 @@ def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
         args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))
     results = _call(independent_kernel(node) or node.op, node, args, kwargs)
     results = [_widened(result) for result in results]
-    return phases.align(node, results) if node.recorded else results
+    return phases._align_phases(node, results) if node.recorded else results
 
 
 def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
@@ -64,10 +64,10 @@ def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
         raise
     except Exception as error:
         reason = f"it does not run in float64 on the CPU ({describe(error)})"
-        raise CannotFollow(reason, node.source.op) from error
+        raise TraceError(reason, node.source.op) from error
     for value, result in zip(node.outputs, results, strict=False):
         if value is not None and value.is_float and result.shape != value.shape:
-            raise CannotFollow("it gives another shape in float64", node.source.op)
+            raise TraceError("it gives another shape in float64", node.source.op)
     return results
 
 

@@ -29,7 +29,7 @@ class Value:
     node: "Node | None" = field(default=None, repr=False)
     data: torch.Tensor | None = field(default=None, repr=False)
     role: Role | None = None
-    draw: "Draw | None" = field(default=None, repr=False)
+    draw: "RandomDraw | None" = field(default=None, repr=False)
 
     @classmethod
     def leaf(cls, data: torch.Tensor, role: Role) -> "Value":
@@ -56,7 +56,7 @@ class Source:
     is_declared: bool = False  # in a test: by its own code or by autocast, so a cast is meant
 
 
-class Draw(NamedTuple):
+class RandomDraw(NamedTuple):
     """Where and when random numbers were drawn."""
 
     source: Source

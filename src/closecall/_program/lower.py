@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 
 from . import primitives
 from .capture.recorder import Recorder
-from .decompositions import PARTS
+from .decompositions import DECOMPOSITIONS
 from .ir import Node, Op, Program, Value, argument, leaves, op_name, substitute, wide
 
 aten = torch.ops.aten
@@ -90,7 +90,7 @@ def _fill_dtype_defaults(node: Node) -> None:
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Placeholder:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -110,7 +110,7 @@ class _Signature:
 
 
 def _signature(arguments: Any) -> _Signature:
-    return _Signature(substitute(arguments, Value, lambda v: _Slot(v.shape, wide(v.dtype))))
+    return _Signature(substitute(arguments, Value, lambda v: _Placeholder(v.shape, wide(v.dtype))))
 
 
 @dataclass
@@ -169,7 +169,7 @@ def _template(
     op: Op, signature: _Signature, mutates: tuple[str, ...], is_primitive: IsPrimitive
 ) -> _Template | None:
     """None if the op has no parts that can be traced. It is then replayed whole."""
-    own = PARTS.get(op_name(op))
+    own = DECOMPOSITIONS.get(op_name(op))
     function = own.bind(op) if own else decomposition_table.get(op)
     if function is None:
         return None
@@ -200,13 +200,13 @@ def _trace(
     recorder = Recorder()
     parameters: list[Value] = []
 
-    def placeholder(slot: _Slot) -> Tensor:
+    def placeholder(slot: _Placeholder) -> Tensor:
         tensor = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
         parameters.append(Value(slot.shape, slot.dtype))
         recorder.memory.write(tensor, parameters[-1])
         return tensor
 
-    args, kwargs = substitute(signature.arguments, _Slot, placeholder)
+    args, kwargs = substitute(signature.arguments, _Placeholder, placeholder)
     with warnings.catch_warnings(action="ignore"), recorder:
         result = function(*args, **kwargs)
     results = outputs(result, args, kwargs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .ir import Node
 
 
-def align(node: Node, results: list[Any]) -> list[Any]:
+def _align_phases(node: Node, results: list[Any]) -> list[Any]:
     recorded = [r.cpu().to(x.dtype) for r, x in zip(node.recorded, results, strict=True)]
     if node.name == "_linalg_svd":
         left, values, right = results

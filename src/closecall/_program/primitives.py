@@ -58,6 +58,6 @@ def quantise(x: Tensor, target: str) -> Tensor:
 
 
 @_define("(Tensor x, Tensor size, float roundings) -> Tensor")
-def allow(x: Tensor, size: Tensor, roundings: float) -> Tensor:
+def inject_error(x: Tensor, size: Tensor, roundings: float) -> Tensor:
     """`x` itself, which another correct algorithm misses by `roundings * u * |size|` (RMS)."""
     return x.clone()

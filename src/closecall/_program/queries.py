@@ -16,7 +16,7 @@ def only_moves(node: Node) -> bool:
     """Whether its result holds its input's values, rearranged or cast."""
     rule = RULES.get(node.name)
     is_view = node.name in ("view", "_unsafe_view", "_reshape_alias", "closecall::reinterpret")
-    return node.name in _CASTS or is_view or bool(rule and rule.is_exact and not rule.jumps)
+    return node.name in _CASTS or is_view or bool(rule and rule.is_exact and not rule.discontinuous)
 
 
 def is_arithmetic(node: Node) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch._higher_order_ops.flex_attention import sdpa_dense
 
-from .._core.errors import CannotFollow
+from .._core.errors import TraceError
 from .ir import Op, argument, op_name
 
 _Key = torch._C.DispatchKey
@@ -77,7 +77,7 @@ def run_higher_order(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return (if_true if condition else if_false)(*operands)
     if op.name() == "flex_attention":
         return sdpa_dense(*args, **kwargs)
-    raise CannotFollow("it takes functions as arguments", op.name())
+    raise TraceError("it takes functions as arguments", op.name())
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._precision import Precision, loosest, parse
+from .._precision import Precision, loosest, parse_precision
 
 _C: Any = torch._C
 _FLAG_FORMATS = {"tf32": "tf32", "bf16": "bfloat16"}
@@ -97,7 +97,7 @@ def observed_precision(devices: set[torch.device]) -> Precision:
 
 def _device_precision(kind: str) -> Precision:
     if kind == "xla":
-        return parse("tpu").declared
+        return parse_precision("tpu").declared
     backend = "cuda" if kind == "cuda" else "mkldnn"
     matmul, conv = (
         _FLAG_FORMATS.get(_C._get_fp32_precision_getter(backend, op)) for op in ("matmul", "conv")
@@ -105,7 +105,7 @@ def _device_precision(kind: str) -> Precision:
     if kind == "cuda":
         flags = torch.backends.cuda.matmul
         return replace(
-            parse("cuda").declared,
+            parse_precision("cuda").declared,
             matmul_operands=matmul,
             conv_operands=conv,
             narrow_partial_sums=flags.allow_fp16_reduced_precision_reduction

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from .._analysis.pipeline import Trial
-from .._analysis.tolerance.derive import Outlook, Side, against_the_reference
+from .._analysis.tolerance.derive import SideNoise, ToleranceModel, against_the_reference
 from .._core.budget import require
-from .._core.errors import CannotFollow, InputError, TooLarge, describe
+from .._core.errors import InputError, TooLarge, TraceError, describe
 from .._core.progress import Progress
 from .._core.tree import Path, flatten
-from .._precision import Request
+from .._precision import PrecisionSpec
 from .._program.capture.isolation import Call
-from .._program.capture.trace import Tape, record
+from .._program.capture.trace import Trace, record
 from .._program.settings import replaying
 from .._program.tensors import to_tensor
 from .._verdict import Finding, Tolerance, Verdict, Where
@@ -29,35 +29,38 @@ _RUNS = 3
 
 
 def judge(
-    actual: Any, reference: Call, request: Request, watch: Callable[[Trial], None] | None = None
+    actual: Any,
+    reference: Call,
+    precision: PrecisionSpec,
+    watch: Callable[[Trial], None] | None = None,
 ) -> Verdict:
     """`watch` is given each trial, for a caller that will draw its errors."""
-    return judge_results(*results_of(actual, reference), reference, request, watch)
+    return judge_results(*results_of(actual, reference), reference, precision, watch)
 
 
 def judge_results(
     results: list[Result],
     devices: set[torch.device],
     reference: Call,
-    request: Request,
+    precision: PrecisionSpec,
     watch: Callable[[Trial], None] | None = None,
 ) -> Verdict:
     outputs = sum(tensor.nbytes for tensor in results[0].values())
     require(reference.argument_bytes + outputs, "running the reference on copies of its arguments")
     try:
         with Progress("running the reference") as progress:
-            reference, tape = recorded(reference, devices)
+            reference, trace = recorded(reference, devices)
             progress.show("judging")
             verdicts = []
             for result in results:
-                trial = Trial(tape, request, reference.seed, reference)
+                trial = Trial(trace, precision, reference.seed, reference)
                 verdicts.append(_tried(trial, result))
                 if watch:
                     watch(trial)
     except InputError:
         raise
     except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault
-        return obstacle(error).verdict(str(request.declared))
+        return obstacle(error).verdict(str(precision.declared))
     return verdicts[0] if len(verdicts) == 1 else _varying(verdicts)
 
 
@@ -66,27 +69,27 @@ def _tried(trial: Trial, result: Result) -> Verdict:
     return replace(verdict, tolerance=against_the_reference(trial.fit)) if trial.fit else verdict
 
 
-def tolerance(reference: Call, request: Request) -> Tolerance:
+def tolerance(reference: Call, precision: PrecisionSpec) -> Tolerance:
     """For any two kernels that keep the contract."""
     try:
-        _, tape = recorded(reference, set())
-        if tape.program.has("opaque"):
-            raise CannotFollow("part of it runs outside PyTorch")
-        examination = Trial(tape, request, reference.seed).examine(tape.outputs)
+        _, trace = recorded(reference, set())
+        if trace.program.has("opaque"):
+            raise TraceError("part of it runs outside PyTorch")
+        measurement = Trial(trace, precision, reference.seed).examine(trace.outputs)
         with replaying():
-            return Outlook((Side(examination), Side(examination))).tolerance
-    except CannotFollow as error:
+            return ToleranceModel((SideNoise(measurement), SideNoise(measurement))).tolerance
+    except TraceError as error:
         place = f" at {error.op}" if error.op else ""
         raise InputError(f"the reference cannot be replayed{place}: {error}") from error
 
 
-def recorded(reference: Call, devices: set[torch.device]) -> tuple[Call, Tape]:
+def recorded(reference: Call, devices: set[torch.device]) -> tuple[Call, Trace]:
     """Some devices give no access to their storage. The same ops on the CPU then serve."""
     try:
         return reference, record(reference, devices)
-    except CannotFollow:
+    except TraceError:
         if any(device.type != "cpu" for device in reference.devices):
-            with suppress(InputError, CannotFollow):
+            with suppress(InputError, TraceError):
                 twin = reference.on_cpu()
                 return twin, record(twin, devices | reference.devices)
         raise
@@ -96,7 +99,7 @@ def obstacle(error: Exception) -> Finding:
     facts = {"reason": str(error), "traceback": "".join(traceback.format_exception(error))}
     if isinstance(error, TooLarge):
         return Finding("undecided", None, "too_large", facts)
-    if isinstance(error, CannotFollow):
+    if isinstance(error, TraceError):
         return Finding("undecided", None, "cannot_follow", facts, where=Where(op=error.op))
     return Finding("undecided", None, "analysis_failed", facts | {"reason": describe(error)})
 

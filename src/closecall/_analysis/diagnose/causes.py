@@ -12,13 +12,13 @@ from ..._core.formats import FLOAT32
 from ..._precision import Precision
 from ..._program.ir import Program
 from ..._verdict import Finding, Where
-from ..measure.measurement import Examination
+from ..measure.measurement import Measurement
 from . import legal_roundings, looser_contracts, overflow, ulp_level
-from .failure import Case
+from .failure import FailedOutput
 from .hypotheses import constants, intermediates
-from .search import UNMISTAKABLE, Trials
+from .search import UNMISTAKABLE, HypothesisSearch
 
-# The envelope is a model. An error this little beyond it, with no pattern, proves nothing.
+# The error bound is a model. An error this little beyond it, with no pattern, proves nothing.
 _MARGINAL = 1.25
 # Lost precision that is seen at all spoils more than one element in twenty.
 _CONFINED_SHARE = 0.05
@@ -39,52 +39,56 @@ class _Rank(IntEnum):
     SIZE_ALONE = auto()
 
 
-def diagnose(examination: Examination, index: int, difference: Difference) -> Finding:
+def diagnose(measurement: Measurement, index: int, difference: Difference) -> Finding:
     place = location.locate(difference)
     if difference.format is None:
         found = values.gross(difference) or values.relation(difference) or place
         return found or _unexplained(difference, "wrong_integers")
-    found = _explain(_case(examination, index, examination.terms.contract), difference, place)
-    if found is None and examination.tallies[index].excess < _MARGINAL:
+    found = _explain(
+        _failed_output(measurement, index, measurement.config.contract), difference, place
+    )
+    if found is None and measurement.stats[index].limit_ratio < _MARGINAL:
         return Finding("undecided", None, "marginal")
     return found or _unexplained(difference, "unexplained")
 
 
-def fingerprint(sharper: Examination, contract: Precision) -> Finding | None:
+def reproduced_fault(sharper: Measurement, contract: Precision) -> Finding | None:
     """A fault that `contract` forbids and that gives the very output, although it is so small."""
-    case = _case(sharper, sharper.worst_output, contract)
-    match = Trials(case, UNMISTAKABLE).match()
-    return match if match and match.firm and not legal_roundings.gives_the_error(case) else None
+    failure = _failed_output(sharper, sharper.worst_output, contract)
+    match = HypothesisSearch(failure, UNMISTAKABLE).match()
+    return match if match and match.firm and not legal_roundings.gives_the_error(failure) else None
 
 
-def _case(examination: Examination, index: int, contract: Precision) -> Case:
-    chunk, gauge = examination.worst[index]
-    return Case(
+def _failed_output(measurement: Measurement, index: int, contract: Precision) -> FailedOutput:
+    chunk, bound = measurement.worst[index]
+    return FailedOutput(
         Program([chunk.program.outputs[index]]),
-        chunk.take(examination.actual)[index],
-        gauge,
-        replace(examination.terms, formats=[gauge.format], contract=contract),
+        chunk.take(measurement.actual)[index],
+        bound,
+        replace(measurement.config, formats=[bound.format], contract=contract),
     )
 
 
-def _explain(case: Case, difference: Difference, place: Finding | None) -> Finding | None:
-    trials = cache(lambda: Trials(case))
+def _explain(
+    failure: FailedOutput, difference: Difference, place: Finding | None
+) -> Finding | None:
+    fits = cache(lambda: HypothesisSearch(failure))
     # In 16 bits, narrow accumulators and small bugs also come to a few ulp, and are likelier.
     is_half = difference.format is not None and difference.format.is_half
     explanations: list[tuple[_Rank, Callable[[], Finding | None]]] = [
         (_Rank.PLAIN, lambda: values.flushed(difference)),
-        (_Rank.PLAIN, lambda: overflow.out_of_range(case)),
+        (_Rank.PLAIN, lambda: overflow.out_of_range(failure)),
         (_Rank.PLAIN, lambda: values.gross(difference)),
         (_Rank.PLAIN, lambda: cutoff(difference)),
-        (_Rank.PLAIN, lambda: ulp_level.truncated_store(case)),
-        (_Rank.REPLAYED, lambda: _unless_fitted(trials().match())),
+        (_Rank.PLAIN, lambda: ulp_level.truncated_store(failure)),
+        (_Rank.REPLAYED, lambda: _unless_fitted(fits().match())),
         (_Rank.FITTED, lambda: values.narrow_grid(difference)),
-        (_Rank.FITTED, lambda: looser_contracts.hardware_habit(case)),
-        (_Rank.FITTED, lambda: _plainer(case, trials().match(), _relation(difference, case))),
-        (_Rank.FITTED, lambda: trials().partial_match()),
-        (_Rank.ALIKE, lambda: trials().lookalike()),
-        (_Rank.SIZE_ALONE, lambda: looser_contracts.lower_precision(case)),
-        (_Rank.SIZE_ALONE if is_half else _Rank.FITTED, lambda: ulp_level.other_algebra(case)),
+        (_Rank.FITTED, lambda: looser_contracts.hardware_habit(failure)),
+        (_Rank.FITTED, lambda: _plainer(failure, fits().match(), _relation(difference, failure))),
+        (_Rank.FITTED, lambda: fits().partial_match()),
+        (_Rank.ALIKE, lambda: fits().lookalike()),
+        (_Rank.SIZE_ALONE, lambda: looser_contracts.lower_precision(failure)),
+        (_Rank.SIZE_ALONE if is_half else _Rank.FITTED, lambda: ulp_level.other_algebra(failure)),
         (_rank_of_place(place, difference), lambda: place),
     ]
     ranked = sorted(explanations, key=lambda entry: entry[0])
@@ -98,28 +102,32 @@ def _rank_of_place(place: Finding | None, difference: Difference) -> _Rank:
 
 
 def _unless_fitted(match: Finding | None) -> Finding | None:
-    return None if match and match.topic in _WRONG_STEPS else match
+    return None if match and match.message_id in _WRONG_STEPS else match
 
 
-def _relation(difference: Difference, case: Case) -> Finding | None:
+def _relation(difference: Difference, failure: FailedOutput) -> Finding | None:
     """Of a large output, evenly spaced elements will do, unless it could be a wrong layout."""
     step = difference.actual.size // _MAX_RELATED | 1
-    if step > 1 and case.relative_error <= _SCRAMBLED:
+    if step > 1 and failure.relative_error <= _SCRAMBLED:
         whole = difference.actual, difference.expected, difference.sigma
         actual, expected, sigma = (each.ravel()[::step] for each in whole)
         difference = replace(difference, actual=actual, expected=expected, sigma=sigma)
     return values.relation(difference)
 
 
-def _plainer(case: Case, step: Finding | None, relation: Finding | None) -> Finding | None:
+def _plainer(
+    failure: FailedOutput, step: Finding | None, relation: Finding | None
+) -> Finding | None:
     """A factor on the whole output says most plainly what a factor on one step does."""
     if relation is None or (step and step.facts.get("due") is not None and not relation.firm):
         return step
-    if relation.cause == "scale" and constants.is_float32_rounding(case, relation.facts["factor"]):
-        return intermediates.finding([], FLOAT32, "factor")
+    if relation.cause == "scale" and constants.is_float32_rounding(
+        failure, relation.facts["factor"]
+    ):
+        return intermediates.intermediate_finding([], FLOAT32, "factor")
     return relation
 
 
-def _unexplained(difference: Difference, topic: str) -> Finding:
+def _unexplained(difference: Difference, message_id: str) -> Finding:
     where = Where(ranges=location.extent(difference))
-    return Finding("bug", None, topic, firm=topic == "wrong_integers", where=where)
+    return Finding("bug", None, message_id, firm=message_id == "wrong_integers", where=where)

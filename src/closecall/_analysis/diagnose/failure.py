@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.errors import CannotFollow
+from ..._core.errors import TraceError
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ROUNDING_SIGMA, Format, format_of
 from ..._program.execute import Results, arguments, evaluate, run_exact, widen
 from ..._program.ir import Node, Program, Value
 from ..._verdict import Finding, Where
-from ..error_model.assignment import Storage
+from ..error_model.assignment import FormatAssignment
 from ..error_model.noise import finite, round_to, ulp
 from ..error_model.rules import rule_for
-from ..measure.bound import Gauge
-from ..measure.sampling import Terms
+from ..measure.bound import ErrorBound
+from ..measure.sampling import AnalysisConfig
 
 # Gives a node's first result from its arguments, in place of the node's own op.
 Change = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tensor]
@@ -32,7 +32,7 @@ _TOTAL_WORK, _MIN_REPLAYS = 3 * 10**9, 60
 
 
 @dataclass(frozen=True)
-class Guess:
+class Hypothesis:
     """A concrete fault, and what to say if it gives the observed output."""
 
     finding: Finding
@@ -42,25 +42,27 @@ class Guess:
     repeats_exactly: bool = False  # so a partial match is no match
     # Deep in a model, rounding repeats itself only in part. This gives the n-th other outcome.
     redraw: Callable[[int], Mapping[Node, Change]] | None = None
-    log_choices: float = 0.0  # of the number of guesses among which it was the best fit
+    log_choices: float = 0.0  # of the number of hypotheses among which it was the best fit
 
 
-# Guesses at one fault, from the smallest to the largest.
-Series = list[Guess]
+# Hypotheses at one fault, from the smallest to the largest.
+Series = list[Hypothesis]
 
 
-class Case:
-    def __init__(self, program: Program, actual: Tensor, gauge: Gauge, terms: Terms) -> None:
-        self.program, self.actual, self.gauge, self.terms = program, actual, gauge, terms
-        self.storage = Storage(program, terms.contract)
-        self.z = gauge.z(gauge.error(actual)).flatten()
+class FailedOutput:
+    def __init__(
+        self, program: Program, actual: Tensor, bound: ErrorBound, config: AnalysisConfig
+    ) -> None:
+        self.program, self.actual, self.bound, self.config = program, actual, bound, config
+        self.assignment = FormatAssignment(program, config.contract)
+        self.z = bound.z(bound.error(actual)).flatten()
         self.size = self.z.norm().item()
         self._replay_work = program.work + ELEMENTS_PER_CALL * len(program.nodes)
         self.work_left = max(_TOTAL_WORK, _MIN_REPLAYS * self._replay_work)
         self.is_costly = self.work_left > _TOTAL_WORK  # too much so to try everything
 
     @cached_property
-    def freedom(self) -> float:
+    def dof(self) -> float:
         """How many elements share the error (the participation ratio)."""
         shares = (self.z.abs() / self.size).square()
         return 1 / float(shares.square().sum())
@@ -68,8 +70,8 @@ class Case:
     @cached_property
     def spacing(self) -> Tensor:
         """The rounding of the output itself, in sigma."""
-        spacing = ulp(self.gauge.exact, self.gauge.format or FLOAT64) * ROUNDING_SIGMA
-        return self.gauge.z(spacing).flatten()
+        spacing = ulp(self.bound.exact, self.bound.format or FLOAT64) * ROUNDING_SIGMA
+        return self.bound.z(spacing).flatten()
 
     @cached_property
     def exact_values(self) -> dict[Value, Tensor] | None:
@@ -93,7 +95,7 @@ class Case:
                 self.work_left -= self._replay_work
                 return evaluate(self.program, changed)[0]
             return self._downstream(changes, changed, dict(self.exact_values))
-        except CannotFollow:  # the change made an index or a matrix unusable
+        except TraceError:  # the change made an index or a matrix unusable
             return None
 
     def _downstream(self, changes: Any, changed: Any, values: dict[Value, Tensor]) -> Tensor:
@@ -111,10 +113,10 @@ class Case:
 
     def in_sigma(self, output: Tensor) -> Tensor:
         """The error of another output, as `z` is that of the one under test."""
-        return self.gauge.z(finite(output - self.gauge.exact)).flatten()
+        return self.bound.z(finite(output - self.bound.exact)).flatten()
 
     def stored(self, output: Tensor) -> Tensor:
-        return round_to(output, self.gauge.format or FLOAT64)
+        return round_to(output, self.bound.format or FLOAT64)
 
     @cached_property
     def changeable(self) -> list[Node]:
@@ -132,7 +134,7 @@ class Case:
     def arithmetic(self) -> Format:
         """The widest format that the contract asks for anywhere."""
         values = [node.results[0] for node in self.nodes()] or self.program.outputs
-        return FLOAT64 if FLOAT64 in map(self.storage.arithmetic, values) else FLOAT32
+        return FLOAT64 if FLOAT64 in map(self.assignment.arithmetic, values) else FLOAT32
 
     @cached_property
     def narrower(self) -> list[Format]:
@@ -152,11 +154,11 @@ class Case:
 
     def relative_error_of(self, output: Tensor) -> float:
         """In the plain norm. Infinite if either the error or the exact result is all zeros."""
-        error, norm = finite(self.gauge.error(output)).norm().item(), self.gauge.squared_norm
+        error, norm = finite(self.bound.error(output)).norm().item(), self.bound.squared_norm
         return error / math.sqrt(norm) if norm and error else math.inf
 
 
-_NO_ARITHMETIC = ("_to_copy", "closecall::allow")
+_NO_ARITHMETIC = ("_to_copy", "closecall::inject_error")
 
 
 def _keep(node: Node, results: Results, values: dict[Value, Tensor]) -> None:

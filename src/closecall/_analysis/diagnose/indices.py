@@ -8,8 +8,8 @@ from ..._core.formats import format_of
 from ..._program.execute import evaluate
 from ..._program.ir import Node, Program, Value
 from ..._verdict import Finding, Where
-from ..error_model.estimate import Effort
-from ..measure.sampling import FIRST_LANES, Terms, gauges
+from ..error_model.estimate import SamplingPlan
+from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
 
 _CHOOSERS = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian")
 _KEEPS_ORDER = ("reshape", "squeeze", "unsqueeze", "clone", "detach", "alias", "_to_copy")
@@ -25,8 +25,8 @@ def _chooser(value: Value) -> tuple[Node, Value] | None:
     return (node, value) if gives_indices and node.inputs[0].shape and value.size else None
 
 
-def wrong_choice(output: Value, actual: Tensor, terms: Terms) -> Finding | None:
-    """A near-tie widens the envelope of an index, and so lets in every index between."""
+def wrong_choice(output: Value, actual: Tensor, config: AnalysisConfig) -> Finding | None:
+    """A near-tie widens the error bound of an index, and so lets in every index between."""
     if output.is_float or actual.is_floating_point() or (found := _chooser(output)) is None:
         return None
     node, indices = found
@@ -34,9 +34,11 @@ def wrong_choice(output: Value, actual: Tensor, terms: Terms) -> Finding | None:
     if due.equal(given := actual.long().reshape(due.shape)):
         return None
     source = node.inputs[0]
-    own = Terms.of(Program([source]), terms.contract, [format_of(source.dtype)], terms.seed)
-    (gauge,) = gauges(Program([source]), own, Effort(FIRST_LANES))
-    x, sigma, dim = gauge.exact.double(), gauge.sigma, node.get("dim")
+    own = AnalysisConfig.of(
+        Program([source]), config.contract, [format_of(source.dtype)], config.seed
+    )
+    (bound,) = error_bounds(Program([source]), own, SamplingPlan(FIRST_SAMPLES))
+    x, sigma, dim = bound.exact.double(), bound.sigma, node.get("dim")
     if dim is None:
         x, sigma, dim = x.flatten(), sigma.flatten(), 0
     shape = list(x.shape)
@@ -44,7 +46,7 @@ def wrong_choice(output: Value, actual: Tensor, terms: Terms) -> Finding | None:
     due, given = due.reshape(shape), given.reshape(shape)
     inside = given.clamp(0, x.shape[dim] - 1)
     gap = (x.gather(dim, inside) - x.gather(dim, due)).abs()
-    reach = gauge.limit * sigma.gather(dim, inside).hypot(sigma.gather(dim, due))
+    reach = bound.limit * sigma.gather(dim, inside).hypot(sigma.gather(dim, due))
     ordered, order = given.sort(dim)
     repeats = torch.cat([due.narrow(dim, 0, 1) < 0, ordered.diff(dim=dim) == 0], dim)
     wrong = (gap > reach) | (inside != given) | repeats.scatter(dim, order, repeats)

@@ -12,25 +12,27 @@ from ..error_model.noise import round_to
 from ..error_model.rules import rule_for
 from ..error_model.rules.matmul import operand_format
 from ..error_model.scalars import rounded, scalar_positions
-from .failure import Case, Change, kinds_of, unchanged
+from .failure import Change, FailedOutput, kinds_of, unchanged
 from .hypotheses import plain_loops
 from .search import MAX_LEFT
 
 
-def whole_kernels(case: Case) -> Iterator[Mapping[Node, Change]]:
+def whole_kernels(failure: FailedOutput) -> Iterator[Mapping[Node, Change]]:
     """Common kernels, whose rounding a replay repeats closely."""
-    products = case.nodes("mm", "bmm")
-    cuts = {node: operand_format(node, case.terms.contract, case.arithmetic) for node in products}
+    products = failure.nodes("mm", "bmm")
+    cuts = {
+        node: operand_format(node, failure.config.contract, failure.arithmetic) for node in products
+    }
     if any(cuts.values()):
         for truncated in (False, True):
             yield {node: partial(_cut, cut, truncated) for node, cut in cuts.items() if cut}
-    if loops := plain_loops.changes(case):
+    if loops := plain_loops.plain_loops(failure):
         yield loops
 
 
-def roundings(case: Case) -> Iterator[Mapping[Node, Change]]:
+def roundings(failure: FailedOutput) -> Iterator[Mapping[Node, Change]]:
     """Each kind of step alone, and then all together."""
-    formats = {node: case.storage.inside(node.results[0]) for node in case.nodes()}
+    formats = {node: failure.assignment.inside(node.results[0]) for node in failure.nodes()}
     narrow = [node for node, format in formats.items() if format.is_half]
     with_constants = [n for n in formats if scalar_positions(n) and not rule_for(n).is_fallback]
     divisions = [node for node in with_constants if _divides_by_constant(node)]
@@ -43,11 +45,11 @@ def roundings(case: Case) -> Iterator[Mapping[Node, Change]]:
             yield {node: partial(change, formats[node]) for node in group}
 
 
-def gives_the_error(case: Case) -> bool:
+def gives_the_error(failure: FailedOutput) -> bool:
     """A few rounded statistics move whole rows, and some fault among a hundred then fits too."""
-    outputs = (case.predict(changes) for changes in roundings(case))
-    errors = (case.in_sigma(case.stored(output)) for output in outputs if output is not None)
-    return any((case.z - error).norm() < MAX_LEFT * case.size for error in errors)
+    outputs = (failure.predict(changes) for changes in roundings(failure))
+    errors = (failure.in_sigma(failure.stored(output)) for output in outputs if output is not None)
+    return any((failure.z - error).norm() < MAX_LEFT * failure.size for error in errors)
 
 
 def _divides_by_constant(node: Node) -> bool:

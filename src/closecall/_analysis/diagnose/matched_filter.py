@@ -9,17 +9,17 @@ from torch import Tensor
 
 from ..._precision import Precision
 from ..._program.execute import widen
-from ..error_model.estimate import Effort
+from ..error_model.estimate import SamplingPlan
 from ..error_model.noise import finite
-from ..measure.sampling import gauges
-from .failure import Case
+from ..measure.sampling import error_bounds
+from .failure import FailedOutput
 from .search import MAX_LEFT
 
 # Student's t with 32 degrees of freedom passes 5.5 twice in a million.
-_LANES, _SIGMAS = 32, 5.5
+_SAMPLES, _SIGMAS = 32, 5.5
 # Noise in n independent parts comes within a share r of a given error by a chance of r^n at most.
 _MAX_CHANCE = 1e-5
-# The lanes are the noisiest correct kernel, give or take this factor.
+# The samples are the noisiest correct kernel, give or take this factor.
 _MAX_NOISE = 2.0
 # An amplitude is what it seems within this many sigma, and this much more: a kernel's fault and
 # its roundings do not quite add up.
@@ -27,22 +27,22 @@ _DOUBT_SIGMAS, _SLACK = 3.0, 0.05
 
 
 @dataclass(frozen=True)
-class _Noise:
-    """The lanes' errors, as seen along one direction."""
+class _ProjectedNoise:
+    """The samples' errors, as seen along one direction."""
 
     energy: float  # the sum of the squares, in all directions
-    freedom: float  # noise in n independent parts has 1/n of its energy along any one
+    dof: float  # noise in n independent parts has 1/n of its energy along any one
 
 
-class Meter:
+class WhitenedResidual:
     """Weighs errors by sigma, and counts them from `origin`, a correct kernel's output."""
 
-    def __init__(self, case: Case, origin: Tensor) -> None:
-        self.case, self.origin = case, origin
-        self._actual = case.stored(widen(case.actual))  # a kernel may return a wider dtype
-        self._weight = finite(1 / case.gauge.sigma) * self._actual.isfinite()
-        self._stored = case.stored(origin)
-        self._lanes: dict[Precision, Tensor] = {}
+    def __init__(self, failure: FailedOutput, origin: Tensor) -> None:
+        self.failure, self.origin = failure, origin
+        self._actual = failure.stored(widen(failure.actual))  # a kernel may return a wider dtype
+        self._weight = finite(1 / failure.bound.sigma) * self._actual.isfinite()
+        self._stored = failure.stored(origin)
+        self._samples: dict[Precision, Tensor] = {}
         self.error = self.weighted(self._actual - self._stored)
         self.energy = self.unexplained(origin)
 
@@ -51,7 +51,7 @@ class Meter:
 
     def shown_by(self, output: Tensor) -> Tensor:
         """What `error` would be, had the kernel worked out `output`."""
-        return self.weighted(self.case.stored(output) - self._stored)
+        return self.weighted(self.failure.stored(output) - self._stored)
 
     def unexplained(self, output: Tensor) -> float:
         """The sum of the squares of the kernel's distances from `output`, before its last rounding.
@@ -59,32 +59,36 @@ class Meter:
         That rounding adds the same variance to any value, and is taken off in each element.
         """
         whole = self.weighted(self._actual - output).square()
-        rounding = self.weighted(self.case.stored(output) - output).square()
+        rounding = self.weighted(self.failure.stored(output) - output).square()
         return max(float((whole - rounding).sum()), 0.0)
 
-    def noise(self, contract: Precision, direction: Tensor) -> _Noise:
-        if contract not in self._lanes:
-            self._lanes[contract] = self._sampled_lanes(contract)
-        lanes, along = self._lanes[contract], _unit(self.case.gauge.sampled(direction))
-        total, projected = float(lanes.square().sum()), float((lanes @ along).square().sum())
+    def noise(self, contract: Precision, direction: Tensor) -> _ProjectedNoise:
+        if contract not in self._samples:
+            self._samples[contract] = self._thinned_samples(contract)
+        samples, along = self._samples[contract], _unit(self.failure.bound.thinned(direction))
+        total, projected = float(samples.square().sum()), float((samples @ along).square().sum())
         size = direction.numel()
-        return _Noise(total / lanes.numel() * size, total / projected if projected else size)
+        return _ProjectedNoise(
+            total / samples.numel() * size, total / projected if projected else size
+        )
 
-    def _sampled_lanes(self, contract: Precision) -> Tensor:
-        terms = replace(self.case.terms, contract=contract)
-        (gauge,) = gauges(self.case.program, terms, Effort(_LANES))
-        samples, weight = gauge.envelope.samples, gauge.sampled(self._weight)
-        lanes = finite(samples * weight) if len(samples) else weight[None] * 0
-        if contract != self.case.terms.contract:
-            return lanes
-        known = _unit(gauge.sampled(self.weighted(self.origin - gauge.exact)))
-        return lanes - torch.outer(lanes @ known, known)  # what the origin has is no longer noise
+    def _thinned_samples(self, contract: Precision) -> Tensor:
+        config = replace(self.failure.config, contract=contract)
+        (bound,) = error_bounds(self.failure.program, config, SamplingPlan(_SAMPLES))
+        kept_errors, weight = bound.estimate.kept_errors, bound.thinned(self._weight)
+        samples = finite(kept_errors * weight) if len(kept_errors) else weight[None] * 0
+        if contract != self.failure.config.contract:
+            return samples
+        known = _unit(bound.thinned(self.weighted(self.origin - bound.exact)))
+        return samples - torch.outer(
+            samples @ known, known
+        )  # what the origin has is no longer noise
 
     @cached_property
     def fewest_values(self) -> int:
         """In any one step: a kernel may round nothing but the statistic of each row."""
-        values = (node.results[0] for node in self.case.nodes())
-        sizes = (value.size for value in values if self.case.storage.is_from_data(value))
+        values = (node.results[0] for node in self.failure.nodes())
+        sizes = (value.size for value in values if self.failure.assignment.is_from_data(value))
         return min(sizes, default=self.error.numel())
 
     @cached_property
@@ -97,7 +101,7 @@ class Meter:
     def grain(self) -> float:
         """Two stored values agree no better than their spacing, here as a share of the error."""
         error = self.error.flatten()
-        return float(finite(self.case.spacing)[error != 0].norm() / error.norm())
+        return float(finite(self.failure.spacing)[error != 0].norm() / error.norm())
 
     def factor_in(self, error: Tensor) -> float:
         """The share of the whole output that comes nearest to this error."""
@@ -109,21 +113,21 @@ class Meter:
 
 
 @dataclass(frozen=True)
-class Trace:
+class MatchedFilter:
     """The error along the direction of the fault that would give `output`, in units of that."""
 
-    meter: Meter
+    residual: WhitenedResidual
     output: Tensor
     ignores_factor: bool = False  # any factor on the whole output
 
     @cached_property
     def direction(self) -> Tensor:
-        return self._seen(self.meter.weighted(self.output - self.meter.origin))
+        return self._seen(self.residual.weighted(self.output - self.residual.origin))
 
     @cached_property
     def amplitude(self) -> float:
         """Near 1 if the kernel has the fault, and near 0 if it has not."""
-        return self.amplitude_of(self.meter.error)
+        return self.amplitude_of(self.residual.error)
 
     def amplitude_of(self, error: Tensor) -> float:
         return float((error * self.direction).sum()) * self._per_unit
@@ -131,60 +135,60 @@ class Trace:
     @cached_property
     def left(self) -> float:
         """The share of the error that the fault does not give."""
-        return math.sqrt(self.meter.unexplained(self.output) / self.meter.energy)
+        return math.sqrt(self.residual.unexplained(self.output) / self.residual.energy)
 
     def could_be(self, amplitude: float) -> bool:
         if not self._per_unit:  # too faint to change the stored output, and so to tell
             return True
-        noise = max(self._by_lanes(self.left), self._by_slices, float(self._rest.norm()))
+        noise = max(self._by_samples(self.left), self._by_slices, float(self._rest.norm()))
         return abs(self.amplitude - amplitude) <= _DOUBT_SIGMAS * noise * self._per_unit + _SLACK
 
     def is_beyond_luck(self) -> bool:
-        """Of elements that each err by themselves. This needs no lanes."""
-        meter = self.meter
-        if self._stands_out(float((meter.error * self.direction).norm())):
+        """Of elements that each err by themselves. This needs no samples."""
+        residual = self.residual
+        if self._stands_out(float((residual.error * self.direction).norm())):
             return True
-        return _is_unlikely(max(self.left, meter.grain), meter.elements)
+        return _is_unlikely(max(self.left, residual.grain), residual.elements)
 
     def is_beyond_shared_noise(self) -> bool:
         """Such as that of a rounded statistic, which moves its whole row one way."""
-        is_clear = self._stands_out(max(self._by_lanes(1.0), self._by_slices))
+        is_clear = self._stands_out(max(self._by_samples(1.0), self._by_slices))
         return is_clear or self._is_too_exact(self.left, self._noise)
 
-    def is_beyond_drift(self) -> bool:
+    def is_beyond_summation_bias(self) -> bool:
         """A kernel that is quiet otherwise may still have all the bias of its float32 sums."""
-        meter = self.meter
+        residual = self.residual
         contract = replace(
-            meter.case.terms.contract,
+            residual.failure.config.contract,
             intermediates="wide",
             matmul_operands=None,
             conv_operands=None,
         )
-        noise = meter.noise(contract, self.direction)
+        noise = residual.noise(contract, self.direction)
         if self._stands_out(self._total(noise.energy, noise)):
             return True
-        unscaled = meter.unexplained(meter.origin * (1 + meter.factor_in(meter.error)))
-        share = math.sqrt(meter.energy / unscaled) if unscaled else math.inf
+        unscaled = residual.unexplained(residual.origin * (1 + residual.factor_in(residual.error)))
+        share = math.sqrt(residual.energy / unscaled) if unscaled else math.inf
         return self._is_too_exact(max(self.left, self._least_left) * share, noise)
 
     def _stands_out(self, noise: float) -> bool:
         return self.amplitude > _SIGMAS * noise * self._per_unit
 
-    def _is_too_exact(self, left: float, noise: _Noise) -> bool:
+    def _is_too_exact(self, left: float, noise: _ProjectedNoise) -> bool:
         """For this noise to have given the fault's error by chance."""
-        parts = min(noise.freedom, self.meter.fewest_values)
+        parts = min(noise.dof, self.residual.fewest_values)
         return left < MAX_LEFT and _is_unlikely(max(left, self._least_left), parts)
 
     @property
     def _least_left(self) -> float:
-        return self.meter.grain / math.sqrt(self.meter.elements)
+        return self.residual.grain / math.sqrt(self.residual.elements)
 
     def _seen(self, error: Tensor) -> Tensor:
-        return self.meter.without_factor(error) if self.ignores_factor else error
+        return self.residual.without_factor(error) if self.ignores_factor else error
 
     @cached_property
     def _predicted(self) -> Tensor:
-        return self.meter.shown_by(self.output)
+        return self.residual.shown_by(self.output)
 
     @cached_property
     def _per_unit(self) -> float:
@@ -194,20 +198,20 @@ class Trace:
     @cached_property
     def _rest(self) -> Tensor:
         """Each element's part in the projection, beyond what the fault gives it."""
-        return self._seen(self.meter.error - self.amplitude * self._predicted) * self.direction
+        return self._seen(self.residual.error - self.amplitude * self._predicted) * self.direction
 
     @cached_property
-    def _noise(self) -> _Noise:
-        return self.meter.noise(self.meter.case.terms.contract, self.direction)
+    def _noise(self) -> _ProjectedNoise:
+        return self.residual.noise(self.residual.failure.config.contract, self.direction)
 
-    def _total(self, energy: float, like: _Noise) -> float:
+    def _total(self, energy: float, like: _ProjectedNoise) -> float:
         """The RMS projection of noise with this energy and that shape."""
-        return float(self.direction.norm()) * math.sqrt(energy / like.freedom)
+        return float(self.direction.norm()) * math.sqrt(energy / like.dof)
 
-    def _by_lanes(self, share: float) -> float:
-        """The RMS projection, if that share of the error is noise of the lanes' shape."""
+    def _by_samples(self, share: float) -> float:
+        """The RMS projection, if that share of the error is noise of the samples' shape."""
         most = _MAX_NOISE**2 * self._noise.energy
-        return self._total(min(share**2 * self.meter.energy, most), self._noise)
+        return self._total(min(share**2 * self.residual.energy, most), self._noise)
 
     @cached_property
     def _by_slices(self) -> float:

@@ -10,22 +10,27 @@ from torch import Tensor
 from ..._core.formats import Format
 from ..._program.ir import Node
 from ..._verdict import Finding
-from .failure import Case, place, unchanged
+from .failure import FailedOutput, place, unchanged
 
 
-def out_of_range(case: Case) -> Finding | None:
+def out_of_range(failure: FailedOutput) -> Finding | None:
     """Found if the elements that such a step spoils are the only wrong ones."""
-    values = case.exact_values or {}
-    formats = {n: case.storage.inside(n.results[0]) for n in case.nodes() + case.nodes("_to_copy")}
+    values = failure.exact_values or {}
+    formats = {
+        n: failure.assignment.inside(n.results[0])
+        for n in failure.nodes() + failure.nodes("_to_copy")
+    }
     spoilt = [n for n, f in formats.items() if values and _leaves_range(values[n.results[0]], f)]
-    output = case.predict({n: partial(_in_range, formats[n]) for n in spoilt}) if spoilt else None
+    output = (
+        failure.predict({n: partial(_in_range, formats[n]) for n in spoilt}) if spoilt else None
+    )
     if output is None:
         return None
-    gauge = case.gauge
-    affected = gauge.z(gauge.error(output)).abs().flatten() > gauge.limit
-    wrong = case.z.abs() > gauge.limit
-    is_lost = ~output.isfinite().flatten() & ~case.actual.double().isfinite().flatten()
-    agrees = is_lost | ((case.z - case.in_sigma(output)).abs() <= gauge.limit)
+    bound = failure.bound
+    affected = bound.z(bound.error(output)).abs().flatten() > bound.limit
+    wrong = failure.z.abs() > bound.limit
+    is_lost = ~output.isfinite().flatten() & ~failure.actual.double().isfinite().flatten()
+    agrees = is_lost | ((failure.z - failure.in_sigma(output)).abs() <= bound.limit)
     if not wrong.any() or (wrong & ~(affected & agrees)).any():
         return None
     facts = {"format": formats[spoilt[0]].name, "step": spoilt[0].name}

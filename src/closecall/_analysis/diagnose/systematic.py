@@ -8,12 +8,12 @@ from torch import Tensor
 from ..._verdict import Finding
 from ..error_model.noise import finite
 from . import legal_roundings
-from .failure import Case, Guess, Series
+from .failure import FailedOutput, Hypothesis, Series
 from .hypotheses import accumulators, formulas, lost_terms, plain_loops, slips
-from .matched_filter import Meter, Trace
+from .matched_filter import MatchedFilter, WhitenedResidual
 from .search import MAX_LEFT
 
-Family = Callable[[Case], Iterable[Series]]
+_Family = Callable[[FailedOutput], Iterable[Series]]
 
 # Amplitudes that are nearer to one fault than to none, or to two.
 _LEAST, _MOST = 0.5, 1.5
@@ -23,101 +23,105 @@ _CLOSE = 0.5
 _TOO_LARGE = 2.0
 
 
-def _each_alone(family: Callable[[Case], Iterable[Guess]]) -> Family:
-    return lambda case: ([guess] for guess in family(case))
+def _each_alone(family: Callable[[FailedOutput], Iterable[Hypothesis]]) -> _Family:
+    return lambda failure: ([hypothesis] for hypothesis in family(failure))
 
 
-def _accumulators(case: Case) -> Iterable[Guess]:
-    is_half = case.gauge.format is not None and case.gauge.format.is_half
-    is_forbidden = is_half and not case.terms.contract.narrow_partial_sums
-    return accumulators.long_guesses(case) if is_forbidden else ()
+def _accumulators(failure: FailedOutput) -> Iterable[Hypothesis]:
+    is_half = failure.bound.format is not None and failure.bound.format.is_half
+    is_forbidden = is_half and not failure.config.contract.narrow_partial_sums
+    return accumulators.long_narrow_accumulators(failure) if is_forbidden else ()
 
 
 # None has a free number: that the error has the very size of the fault is half of the evidence.
-QUICK: tuple[Family, ...] = (
-    _each_alone(formulas.twin_guesses),
-    slips.counts,
-    slips.epsilons,
+_QUICK: tuple[_Family, ...] = (
+    _each_alone(formulas.other_gelus),
+    slips.wrong_counts,
+    slips.wrong_epsilons,
     plain_loops.narrow_terms,
-    lost_terms.series,
+    lost_terms.lost_tail_series,
 )
-ALL = (*QUICK, _each_alone(_accumulators))
+_ALL = (*_QUICK, _each_alone(_accumulators))
 
 
 @dataclass(frozen=True)
-class _Suspect:
-    guess: Guess
-    trace: Trace
+class _Detection:
+    hypothesis: Hypothesis
+    match: MatchedFilter
 
 
-def fault(case: Case, families: tuple[Family, ...]) -> Finding | None:
-    meter = _from_nearest_origin(case)
-    if not meter.energy:
+def _detected_fault(failure: FailedOutput, families: tuple[_Family, ...]) -> Finding | None:
+    residual = _from_nearest_origin(failure)
+    if not residual.energy:
         return None
-    suspects = list(_suspects(meter, (series for family in families for series in family(case))))
-    best = min(suspects, key=lambda each: each.trace.left, default=None)
-    if best is None or not _is_confirmed(best.trace):
+    detections = list(
+        _detections(residual, (series for family in families for series in family(failure)))
+    )
+    best = min(detections, key=lambda each: each.match.left, default=None)
+    if best is None or not _is_confirmed(best.match):
         return None
-    trace, finding = best.trace, best.guess.finding
-    facts = {"amplitude": trace.amplitude, "elements": case.actual.numel()}
-    if is_firm := trace.left < MAX_LEFT:
-        facts = {"explained": 1 - trace.left}
+    match, finding = best.match, best.hypothesis.finding
+    facts = {"amplitude": match.amplitude, "elements": failure.actual.numel()}
+    if is_firm := match.left < MAX_LEFT:
+        facts = {"explained": 1 - match.left}
     return replace(finding, firm=is_firm, facts=finding.facts | facts)
 
 
-def _from_nearest_origin(case: Case) -> Meter:
+def _from_nearest_origin(failure: FailedOutput) -> WhitenedResidual:
     """Rounding that can be replayed is taken off first, since it is then no noise."""
-    meter = Meter(case, case.gauge.exact)
-    outputs = (case.predict(changes) for changes in legal_roundings.whole_kernels(case))
-    meters = [Meter(case, output) for output in outputs if output is not None]
-    closer = [each for each in meters if each.energy < _CLOSE * meter.energy]
-    return min(closer, key=lambda each: each.energy, default=meter)
+    residual = WhitenedResidual(failure, failure.bound.exact)
+    outputs = (failure.predict(changes) for changes in legal_roundings.whole_kernels(failure))
+    residuals = [WhitenedResidual(failure, output) for output in outputs if output is not None]
+    closer = [each for each in residuals if each.energy < _CLOSE * residual.energy]
+    return min(closer, key=lambda each: each.energy, default=residual)
 
 
-def _suspects(meter: Meter, all_series: Iterable[Series]) -> Iterator[_Suspect]:
-    case = meter.case
+def _detections(residual: WhitenedResidual, all_series: Iterable[Series]) -> Iterator[_Detection]:
+    failure = residual.failure
     for series in all_series:
-        for guess in series:
-            if case.work_left <= 0:
+        for hypothesis in series:
+            if failure.work_left <= 0:
                 return
-            if (output := case.predict(guess.changes)) is None:
+            if (output := failure.predict(hypothesis.changes)) is None:
                 break
-            is_loss = guess.finding.kind == "precision-loss"
+            is_loss = hypothesis.finding.kind == "precision-loss"
             if not is_loss:  # it is added to the origin's rounding, and does not replace it
-                output = _on_origin(meter, output)
-            trace = Trace(meter, output)
-            if float(trace.direction.square().sum()) > _TOO_LARGE * meter.energy:
+                output = _on_origin(residual, output)
+            match = MatchedFilter(residual, output)
+            if float(match.direction.square().sum()) > _TOO_LARGE * residual.energy:
                 break
             # A loss rounds in part as a correct kernel does, so only a full match tells.
-            is_present = _LEAST < trace.amplitude < _MOST and (not is_loss or trace.left < MAX_LEFT)
-            if is_present and trace.is_beyond_luck():
-                yield _Suspect(guess, trace)
+            is_present = _LEAST < match.amplitude < _MOST and (not is_loss or match.left < MAX_LEFT)
+            if is_present and match.is_beyond_luck():
+                yield _Detection(hypothesis, match)
 
 
-def _on_origin(meter: Meter, output: Tensor) -> Tensor:
-    return meter.origin + finite(output - meter.case.gauge.exact)
+def _on_origin(residual: WhitenedResidual, output: Tensor) -> Tensor:
+    return residual.origin + finite(output - residual.failure.bound.exact)
 
 
-def _is_confirmed(trace: Trace) -> bool:
+def _is_confirmed(match: MatchedFilter) -> bool:
     return (
-        trace.could_be(1.0)
+        match.could_be(1.0)
         # Whatever the fault does besides scaling the output must be there too.
-        and replace(trace, ignores_factor=True).could_be(1.0)
-        and trace.is_beyond_shared_noise()
-        and not any(map(trace.could_be, _innocent(trace)))
-        and trace.is_beyond_drift()
+        and replace(match, ignores_factor=True).could_be(1.0)
+        and match.is_beyond_shared_noise()
+        and not any(map(match.could_be, _innocent(match)))
+        and match.is_beyond_summation_bias()
     )
 
 
-def _innocent(trace: Trace) -> Iterator[float]:
+def _innocent(match: MatchedFilter) -> Iterator[float]:
     """The amplitudes that correct kernels would show."""
-    meter, case = trace.meter, trace.meter.case
-    for changes in legal_roundings.roundings(case):
-        if (output := case.predict(changes)) is not None:
-            amplitude = trace.amplitude_of(meter.shown_by(_on_origin(meter, output)))
+    residual, failure = match.residual, match.residual.failure
+    for changes in legal_roundings.roundings(failure):
+        if (output := failure.predict(changes)) is not None:
+            amplitude = match.amplitude_of(residual.shown_by(_on_origin(residual, output)))
             yield amplitude
-            if meter.origin is not case.gauge.exact:  # it has roundings that the kernel may lack
+            if (
+                residual.origin is not failure.bound.exact
+            ):  # it has roundings that the kernel may lack
                 yield -amplitude
-    for changes in legal_roundings.whole_kernels(case):
-        if (output := case.predict(changes)) is not None:
-            yield trace.amplitude_of(meter.shown_by(output))
+    for changes in legal_roundings.whole_kernels(failure):
+        if (output := failure.predict(changes)) is not None:
+            yield match.amplitude_of(residual.shown_by(output))

@@ -4,7 +4,7 @@ import torch
 
 from ..._verdict import Finding
 from ..error_model.noise import finite, round_to
-from .failure import Case
+from .failure import FailedOutput
 
 # A right kernel lands on the truncated side of a value about half the time, so that 95% of
 # 32 values or more is no accident.
@@ -14,13 +14,13 @@ _RMS_EPS, _MAX_EPS = 3.0, 8.0
 _SMALL_SHARE = 0.75  # "larger" is the top quarter of the sizes
 
 
-def truncated_store(case: Case) -> Finding | None:
-    format, exact = case.gauge.format, case.gauge.exact
+def truncated_store(failure: FailedOutput) -> Finding | None:
+    format, exact = failure.bound.format, failure.bound.exact
     if format is None or exact.is_complex():
         return None
     cut = round_to(exact, format, toward_zero=True)
     is_telling = (cut != round_to(exact, format)) & exact.isfinite()
-    is_cut = case.actual.double() == cut
+    is_cut = failure.actual.double() == cut
     if is_telling.sum() < _MIN_VALUES or is_cut.double().mean() < _TRUNCATED_SHARE:
         return None
     if is_cut[is_telling].double().mean() < _TRUNCATED_SHARE:
@@ -28,14 +28,14 @@ def truncated_store(case: Case) -> Finding | None:
     return Finding("precision-loss", format.name, "truncated_store", {"format": format.name}, True)
 
 
-def other_algebra(case: Case) -> Finding | None:
+def other_algebra(failure: FailedOutput) -> Finding | None:
     """Right in the norm, and wrong only in the digits of small elements."""
-    format = case.gauge.format
-    if format is None or case.relative_error > _RMS_EPS * format.eps:
+    format = failure.bound.format
+    if format is None or failure.relative_error > _RMS_EPS * format.eps:
         return None
-    error, size = case.gauge.error(case.actual).abs(), finite(case.gauge.exact).abs()
-    is_wrong = case.z.abs().reshape(size.shape) > case.gauge.limit
-    is_small = size <= torch.quantile(case.gauge.sampled(size), _SMALL_SHARE)
+    error, size = failure.bound.error(failure.actual).abs(), finite(failure.bound.exact).abs()
+    is_wrong = failure.z.abs().reshape(size.shape) > failure.bound.limit
+    is_small = size <= torch.quantile(failure.bound.thinned(size), _SMALL_SHARE)
     is_confined = is_wrong.any() and not (is_wrong & ~is_small).any()
     if not is_confined or error.max() > _MAX_EPS * format.eps * size.max():
         return None

@@ -17,7 +17,7 @@ from .rules import rule_for
 _CASTS = ("_to_copy", "copy")
 
 
-class Storage:
+class FormatAssignment:
     """Formats follow from the dtypes of the arguments and outputs, not from upcasts between.
 
     Values that descend from no narrow argument, such as positions and tables, keep their dtype.
@@ -65,7 +65,7 @@ class Storage:
         return coarsest(self.stored(value), self._operand.get(value))
 
     def is_rounded_by_output(self, value: Value) -> bool:
-        """Whether its only rounding is the output's own, which the envelope adds exactly."""
+        """Whether its only rounding is the output's own, which the error bound adds exactly."""
         final = self._final.get(value)
         return final is not None and final == self.stored(value)
 
@@ -113,5 +113,5 @@ class Storage:
 
     def _only_moves(self, node: Node) -> bool:
         rule = self.rules[node]
-        moves = (rule.is_exact and not rule.jumps) or node.name == "_to_copy"
+        moves = (rule.is_exact and not rule.discontinuous) or node.name == "_to_copy"
         return moves and all(value.is_float for value in node.results)

@@ -18,7 +18,7 @@ _STEPS_PER_UNIT = 8
 def exact_elements(
     node: Node, moves_only: bool, from_counts: bool, y: Tensor, format: Format
 ) -> Tensor | None:
-    """Where the result `y` is a count in every lane. None if it is nowhere."""
+    """Where the result `y` is a count in every sample. None if it is nowhere."""
     if node.name in _GIVES_COUNTS and moves_only:
         return torch.tensor(True)
     if y.is_complex() or not from_counts or not (moves_only or node.name in _KEEPS_COUNTS):

@@ -1,4 +1,4 @@
-"""How far rounding may move each element of an output: the spread of the lanes."""
+"""How far rounding may move each element of an output: the spread of the samples."""
 
 import cmath
 from collections.abc import Iterator, Mapping
@@ -13,78 +13,80 @@ from ..._program.chunks import sizes
 from ..._program.execute import VIEWS
 from ..._program.ir import Program, Value
 from . import quick
-from .assignment import Storage
+from .assignment import FormatAssignment
 from .noise import Lane, finite, magnitude
 from .pooling import pooled
-from .replay import Lanes, Track
+from .replay import Samples, ShadowValue
 from .stacked import StackedReplay
 
-# A scout's errors are this many times a lane's, so it crosses whatever a kernel may cross.
-_SCOUT_GAIN = 4.0
+# A sample with this many times the errors crosses whatever kink or jump a kernel may cross.
+_AMPLIFICATION = 4.0
 # A jump counts as two sigma: well inside the limit, while many jumps together stay near the
 # truth, since four times the noise makes four times as many and so twice their RMS.
 _JUMP_SIGMAS = 2.0
-# Lanes run together while their tensors take 32 MB. Each group repeats the exact replay and the
-# rules, which cost as much as a few lanes, so that many may take up to 1 GB.
-_LANE_ELEMENTS, _FEW_LANES, _MAX_LANE_ELEMENTS = 2**22, 8, 2**27
+# Samples run together while their tensors take 32 MB. Each group repeats the exact replay and the
+# rules, which cost as much as a few samples, so that many may take up to 1 GB.
+_SAMPLE_ELEMENTS, _FEW_SAMPLES, _MAX_SAMPLE_ELEMENTS = 2**22, 8, 2**27
 # As measured: a thorough rule holds about this many tensors like its input, and the statistics
 # this many like the output.
 _RULE_TEMPORARIES, _OUTPUT_TEMPORARIES = 9, 7
-# Enough elements to tell how alike the lanes' errors are across an output.
-_SAMPLE_SIZE = 2**13
+# Enough elements to tell how alike the samples' errors are across an output.
+_KEPT_ELEMENTS = 2**13
 # The error of a float64 value under this has a square that underflows: (1e-140 * 1e-16)^2.
 _UNSQUARABLE = 1e-140
 
 
 @dataclass(frozen=True)
-class Effort:
-    lanes: int
+class SamplingPlan:
+    samples: int
     thorough: bool = True
-    scouts: bool = False
+    amplified: bool = False
     errs_wide: bool = False  # for a map of the errors, in which a false stray would hide a place
 
 
 @dataclass
-class Envelope:
+class ErrorEstimate:
     exact: Tensor
     sigma: Tensor  # without the rounding of the output itself; for integers, the widest miss
-    samples: Tensor  # lanes by elements: the errors of every `stride`-th element
+    kept_errors: Tensor  # samples by elements: the errors of every `stride`-th element
     stride: int
-    unsettled: Tensor | None  # where only some lanes are finite
+    maybe_nonfinite: Tensor | None  # where only some samples are finite
     is_rounded: bool
     can_jump: bool
 
 
-def envelopes(program: Program, contract: Precision, effort: Effort, seed: int) -> list[Envelope]:
-    return envelopes_on({}, Storage(program, contract), effort, seed)
+def estimate_errors(
+    program: Program, contract: Precision, plan: SamplingPlan, seed: int
+) -> list[ErrorEstimate]:
+    return estimate_errors_on({}, FormatAssignment(program, contract), plan, seed)
 
 
-def envelopes_on(
-    given: Mapping[Value, Tensor], storage: Storage, effort: Effort, seed: int
-) -> list[Envelope]:
+def estimate_errors_on(
+    given: Mapping[Value, Tensor], assignment: FormatAssignment, plan: SamplingPlan, seed: int
+) -> list[ErrorEstimate]:
     """With other data for some of the program's leaves."""
-    is_quick = not (effort.thorough or given) and quick.suits(storage.program)
+    is_quick = not (plan.thorough or given) and quick.suits(assignment.program)
     replay = quick.QuickReplay if is_quick else StackedReplay
-    spreads: list[_Spread] = []
-    for lanes in _groups(storage.program, effort, seed):
-        tracks = replay(storage, lanes, given).outputs()
-        spreads = spreads or [_Spread(track) for track in tracks]
-        for spread, track in zip(spreads, tracks, strict=True):
-            spread.add(track, effort.scouts)
-    return [spread.envelope(effort) for spread in spreads]
+    spreads: list[_Moments] = []
+    for samples in _groups(assignment.program, plan, seed):
+        shadows = replay(assignment, samples, given).outputs()
+        spreads = spreads or [_Moments(shadow) for shadow in shadows]
+        for spread, shadow in zip(spreads, shadows, strict=True):
+            spread.add(shadow, plan.amplified)
+    return [spread.estimate(plan) for spread in spreads]
 
 
-def _groups(program: Program, effort: Effort, seed: int) -> Iterator[list[Lane]]:
-    gains = (1.0, _SCOUT_GAIN) if effort.scouts else (1.0,)
+def _groups(program: Program, plan: SamplingPlan, seed: int) -> Iterator[list[Lane]]:
+    gains = (1.0, _AMPLIFICATION) if plan.amplified else (1.0,)
     peak, largest = _peak_size(program), max(sizes(program), default=0)
     each = len(gains) * max(peak, 1)
-    together = max(1, min(_FEW_LANES, _MAX_LANE_ELEMENTS // each), _LANE_ELEMENTS // each)
-    temporaries = _RULE_TEMPORARIES if effort.thorough else 1
-    in_hand = min(together, effort.lanes) * each + peak + temporaries * largest
+    together = max(1, min(_FEW_SAMPLES, _MAX_SAMPLE_ELEMENTS // each), _SAMPLE_ELEMENTS // each)
+    temporaries = _RULE_TEMPORARIES if plan.thorough else 1
+    in_hand = min(together, plan.samples) * each + peak + temporaries * largest
     in_hand += _OUTPUT_TEMPORARIES * sum(value.size for value in program.outputs)
     require(8 * in_hand, f"a step of {largest:,} elements, which cannot be cut into blocks,")
-    seeds = range(seed << 8, (seed << 8) + effort.lanes)
-    for start in range(0, effort.lanes, together):
+    seeds = range(seed << 8, (seed << 8) + plan.samples)
+    for start in range(0, plan.samples, together):
         yield [Lane(each, gain) for each in seeds[start : start + together] for gain in gains]
 
 
@@ -99,54 +101,60 @@ def _peak_size(program: Program) -> int:
     return peak
 
 
-class _Spread:
-    """Running statistics of the lanes of one output."""
+class _Moments:
+    """Running statistics of the samples of one output."""
 
-    def __init__(self, track: Track) -> None:
-        self.track = Track(track.exact, None, track.is_rounded, track.can_jump)
-        self.is_float = track.exact.is_floating_point() or track.exact.is_complex()
-        self.stride = (track.exact.numel() // _SAMPLE_SIZE) | 1  # odd, to visit every column
-        self.scale, self.has_tiny_values = self._range(track.exact)
+    def __init__(self, shadow: ShadowValue) -> None:
+        self.shadow = ShadowValue(shadow.exact, None, shadow.is_rounded, shadow.can_jump)
+        self.is_float = shadow.exact.is_floating_point() or shadow.exact.is_complex()
+        self.stride = (shadow.exact.numel() // _KEPT_ELEMENTS) | 1  # odd, to visit every column
+        self.scale, self.has_tiny_values = self._range(shadow.exact)
         self.widest: Tensor | None = None  # error of each element, where squares will not do
         self.squares: Tensor | None = None
         self.jump: Tensor | None = None
-        self.unsettled: Tensor | None = None
-        self.samples: list[Tensor] = []  # each of some lanes by elements
-        self.known_variance = track.variance if track.variance is None else finite(track.variance)
+        self.maybe_nonfinite: Tensor | None = None
+        self.kept_errors: list[Tensor] = []  # each of some samples by elements
+        self.known_variance = (
+            shadow.variance if shadow.variance is None else finite(shadow.variance)
+        )
 
     def _range(self, exact: Tensor) -> tuple[float, bool]:
         """A divisor that keeps the squares of float64 errors in range; and if it fails some."""
         if not (self.is_float and exact.numel()):
             return 1.0, False
-        sample = finite(exact.flatten()[:: self.stride].abs())
-        size = sample.max().item()
+        thinned = finite(exact.flatten()[:: self.stride].abs())
+        size = thinned.max().item()
         scale = size if size and not 1e-60 < size < 1e60 else 1.0
-        return scale, bool(((sample > 0) & (sample < _UNSQUARABLE * scale)).any())
+        return scale, bool(((thinned > 0) & (thinned < _UNSQUARABLE * scale)).any())
 
-    def add(self, track: Track, has_scouts: bool) -> None:
-        for error, far in self._errors([] if track.lanes is None else track.lanes, has_scouts):
+    def add(self, shadow: ShadowValue, is_amplified: bool) -> None:
+        for error, far in self._errors(
+            [] if shadow.samples is None else shadow.samples, is_amplified
+        ):
             if not self.is_float:
                 self._widen_jump(error.abs() if far is None else error.abs().maximum(far.abs()))
                 continue
-            self.samples.append(
+            self.kept_errors.append(
                 error.reshape(len(error), error[0].numel())[:, :: self.stride].clone()
             )
             if far is not None:
-                self._widen_jump((far - _SCOUT_GAIN * error).abs().minimum(far.abs()))
+                self._widen_jump((far - _AMPLIFICATION * error).abs().minimum(far.abs()))
             if self.has_tiny_values:
                 widest = error.abs().amax(0)
                 self.widest = widest if self.widest is None else self.widest.maximum(widest)
             self._add_squares(magnitude(error if self.scale == 1 else error / self.scale))
 
-    def _errors(self, lanes: Lanes, has_scouts: bool) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Those of one lane or of all along a first dimension, and those of their scouts."""
-        if isinstance(lanes, Tensor):
-            both = self._error(lanes)
-            yield (both[::2], both[1::2]) if has_scouts else (both, None)
+    def _errors(
+        self, samples: Samples, is_amplified: bool
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Those of one sample or of all along a first dimension, plain and amplified."""
+        if isinstance(samples, Tensor):
+            both = self._error(samples)
+            yield (both[::2], both[1::2]) if is_amplified else (both, None)
             return
-        errors = (self._error(lane[None]) for lane in lanes)
+        errors = (self._error(sample[None]) for sample in samples)
         for error in errors:
-            yield error, next(errors) if has_scouts else None
+            yield error, next(errors) if is_amplified else None
 
     def _add_squares(self, sizes: Tensor) -> None:
         if len(sizes) == 1 and self.squares is not None:
@@ -155,36 +163,38 @@ class _Spread:
         squares = sizes[0].square() if len(sizes) == 1 else sizes.square().sum(0)
         self.squares = squares if self.squares is None else self.squares.add_(squares)
 
-    def _error(self, lane: Tensor) -> Tensor:
-        exact = self.track.exact
+    def _error(self, sample: Tensor) -> Tensor:
+        exact = self.shadow.exact
         if not self.is_float:
-            return lane.double() - exact.double()
-        error = lane - exact
+            return sample.double() - exact.double()
+        error = sample - exact
         if cmath.isfinite(error.sum().item()):
             return error
-        differs = ~error.isfinite() & (lane != exact) & ~(lane.isnan() & exact.isnan())
+        differs = ~error.isfinite() & (sample != exact) & ~(sample.isnan() & exact.isnan())
         differs = differs.any(0)
-        self.unsettled = differs if self.unsettled is None else self.unsettled | differs
+        self.maybe_nonfinite = (
+            differs if self.maybe_nonfinite is None else self.maybe_nonfinite | differs
+        )
         return finite(error)
 
     def _widen_jump(self, size: Tensor) -> None:
         size = size.amax(0) if len(size) > 1 else size[0]
         self.jump = size if self.jump is None else self.jump.maximum(size)
 
-    def _draw_into_samples(self, variance: Tensor) -> None:
-        exact, variance = (x.flatten()[:: self.stride] for x in (self.track.exact, variance))
+    def _draw_into_kept_errors(self, variance: Tensor) -> None:
+        exact, variance = (x.flatten()[:: self.stride] for x in (self.shadow.exact, variance))
         noise = Lane(0).scatter(variance.sqrt(), exact, 0)
-        self.samples = [sample + noise for sample in self.samples] or [noise[None]]
+        self.kept_errors = [thinned + noise for thinned in self.kept_errors] or [noise[None]]
 
-    def envelope(self, effort: Effort) -> Envelope:
-        exact = self.track.exact
+    def estimate(self, plan: SamplingPlan) -> ErrorEstimate:
+        exact = self.shadow.exact
         sigma = torch.zeros((), dtype=torch.float64).expand(exact.shape)
         variance = None
         if self.squares is not None:
-            variance = self.squares.div_(effort.lanes) if effort.lanes > 1 else self.squares
-            variance = pooled(variance, exact, effort.lanes, effort.errs_wide)
+            variance = self.squares.div_(plan.samples) if plan.samples > 1 else self.squares
+            variance = pooled(variance, exact, plan.samples, plan.errs_wide)
         if self.known_variance is not None and self.scale == 1:
-            self._draw_into_samples(self.known_variance)
+            self._draw_into_kept_errors(self.known_variance)
             variance = self.known_variance if variance is None else variance + self.known_variance
         if variance is not None:
             sigma = variance.sqrt() if self.scale == 1 else variance.sqrt() * self.scale
@@ -193,9 +203,9 @@ class _Spread:
                 exact.abs() >= _UNSQUARABLE * self.scale, sigma.maximum(self.widest)
             )
         if self.jump is not None:
-            # Past a mere corner the error grows with the noise, so a scout's is scaled back.
-            sigmas = _JUMP_SIGMAS if self.track.can_jump else _SCOUT_GAIN
+            # Past a mere kink the error grows with the noise, so an amplified one is scaled back.
+            sigmas = _JUMP_SIGMAS if self.shadow.can_jump else _AMPLIFICATION
             sigma = sigma.maximum(self.jump / (sigmas if self.is_float else 1))
-        samples = torch.cat(self.samples) if self.samples else torch.zeros(0, 0)
-        flags = self.track.is_rounded, self.track.can_jump
-        return Envelope(exact, sigma, samples, self.stride, self.unsettled, *flags)
+        kept_errors = torch.cat(self.kept_errors) if self.kept_errors else torch.zeros(0, 0)
+        flags = self.shadow.is_rounded, self.shadow.can_jump
+        return ErrorEstimate(exact, sigma, kept_errors, self.stride, self.maybe_nonfinite, *flags)

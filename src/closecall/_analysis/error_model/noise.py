@@ -1,4 +1,4 @@
-"""The size of a rounding error, and its sign in each lane."""
+"""The size of a rounding error, and its sign in each sample."""
 
 import math
 from typing import NamedTuple
@@ -18,10 +18,12 @@ class Lane(NamedTuple):
     """One draw of all the rounding errors in a program."""
 
     seed: int
-    gain: float = 1.0  # above 1 in a scout, which looks for the jumps that are within reach
+    gain: float = (
+        1.0  # above 1 in an amplified sample, which looks for the jumps that are within reach
+    )
 
     def salt(self, site: int) -> int:
-        """An odd int64 for this lane at one source of error (SplitMix64's output function)."""
+        """An odd int64 for this sample at one source of error (SplitMix64's output function)."""
         x = (self.seed * 0x9E37_79B9_7F4A_7C15 + site * 0xD1B5_4A32_D192_ED03 + 1) & _MASK
         x = ((x ^ (x >> 30)) * 0xBF58_476D_1CE4_E5B9) & _MASK
         x = ((x ^ (x >> 27)) * 0x94D0_49BB_1331_11EB) & _MASK
@@ -59,10 +61,10 @@ def ulp(x: Tensor, format: Format) -> Tensor:
 
 
 def unit(format: Format) -> float:
-    """The unit roundoff, as the lanes use it.
+    """The unit roundoff, as the samples use it.
 
     It is doubled for float64: the exact replay then rounds too, and anything under half an ulp
-    would vanish when a lane adds it.
+    would vanish when a sample adds it.
     """
     return format.eps if format is FLOAT64 else format.unit
 

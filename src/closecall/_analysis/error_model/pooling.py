@@ -1,4 +1,4 @@
-"""A few lanes give only a rough variance for each element, so like elements share theirs."""
+"""A few samples give only a rough variance for each element, so like elements share theirs."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _TELLING_COUNT = 16
 _SMALLEST = torch.finfo(torch.float64).tiny
 
 
-def pooled(variance: Tensor, exact: Tensor, lanes: int, errs_wide: bool = False) -> Tensor:
+def pooled(variance: Tensor, exact: Tensor, samples: int, errs_wide: bool = False) -> Tensor:
     """Fit f(binade of the exact value) * row factor * column factor.
 
     A binade with few elements may by luck show far too little noise. If `errs_wide`, it gets no
@@ -26,17 +26,17 @@ def pooled(variance: Tensor, exact: Tensor, lanes: int, errs_wide: bool = False)
     binades = (magnitude(exact).reshape(-1).view(torch.int64) >> 52).bitwise_and_(0x7FF)
     counts = torch.bincount(binades).clamp_min_(1)
     fit, rest = torch.ones((), dtype=own.dtype), own
-    for _ in range(1 if lanes == 1 else 2):
+    for _ in range(1 if samples == 1 else 2):
         level = torch.bincount(binades, rest.flatten()).div_(counts).clamp_min_(_SMALLEST)
         level = _with_neighbours(level, counts) if errs_wide else level
         factor = level.index_select(0, binades).view_as(own)
         fit, rest = fit * factor, rest / factor
         for dim in (1, 0):
-            if own.shape[dim] * lanes >= _TELLING_COUNT:
+            if own.shape[dim] * samples >= _TELLING_COUNT:
                 factor = rest.mean(dim, keepdim=True).clamp_min_(_SMALLEST)
                 fit, rest = fit.mul_(factor), rest.div_(factor)
-    if lanes > 1:
-        fit = fit.minimum(own / _LOWEST_SHARE[lanes]).maximum(own)
+    if samples > 1:
+        fit = fit.minimum(own / _LOWEST_SHARE[samples]).maximum(own)
     return fit.view(variance.shape)
 
 

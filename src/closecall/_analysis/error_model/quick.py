@@ -2,7 +2,7 @@
 
 Independent errors are not drawn at each op. Their variance is carried through sums and
 products, and drawn only where it meets another kind of op. What reaches the output that way
-is known exactly for each element, so that one lane is enough for the rest. Where there is a lane
+is known exactly for each element, so that one sample is enough for the rest. Where there is one
 already and the output is out of reach, carrying would gain nothing, and each error is drawn.
 
 It leaves out what only unusual data has: subnormals, and equal values that round alike. A
@@ -20,8 +20,8 @@ from ..._core.formats import FLOAT64, ROUNDING_SIGMA, format_of
 from ..._program.execute import VIEWS, Results, arguments, run
 from ..._program.ir import Node, Program, Value
 from .noise import MEAN_ULP
-from .replay import Replay, Track
-from .rules import Error, Rule
+from .replay import Replay, ShadowValue
+from .rules import RoundingError, RoundingRule
 
 _RESHAPES = ("reshape", "t", "transpose", "permute", "unsqueeze", "squeeze", "sum")
 _UNIT_GAIN = ("add", "sub", "rsub", "neg", "_to_copy", "clone", "detach", "alias")
@@ -48,13 +48,13 @@ class QuickReplay(Replay):
     def _advance(self, node: Node) -> None:
         self._carried: Tensor | None = None
         for position, value in enumerate(node.inputs):
-            track = self._track(value)
-            variance, track.variance = track.variance, None
+            shadow = self._shadow(value)
+            variance, shadow.variance = shadow.variance, None
             if variance is not None and self._carries(node, position):
                 moved = self._carry(node, position, variance)
                 self._carried = moved if self._carried is None else moved.add_(self._carried)
             elif variance is not None:
-                self._add(track, Error(variance.nan_to_num_(0.0, 0.0).sqrt_()))
+                self._add(shadow, RoundingError(variance.nan_to_num_(0.0, 0.0).sqrt_()))
         super()._advance(node)
 
     def _carries(self, node: Node, position: int) -> bool:
@@ -64,7 +64,7 @@ class QuickReplay(Replay):
             return False
         if node.name in _RESHAPES:
             return True
-        is_first = node.args[0] is value and node.name in ("div", "closecall::allow")
+        is_first = node.args[0] is value and node.name in ("div", "closecall::inject_error")
         is_linear = is_first or node.name in ("mul", "exp") or node.name in _UNIT_GAIN
         return is_linear and value.shape == result.shape and not node.get("rounding_mode")
 
@@ -74,53 +74,60 @@ class QuickReplay(Replay):
             return moved
         if node.name not in ("mul", "div"):
             return variance
-        args, _ = arguments(node, lambda value: self._track(value).exact)
+        args, _ = arguments(node, lambda value: self._shadow(value).exact)
         other = args[node.args[0] is node.inputs[position]]
         square = other * other if not isinstance(other, Tensor) else other.double().square()
         return variance.mul_(square) if node.name == "mul" else variance.div_(square)
 
-    def _round(self, value: Value, error: Error, from_counts: bool) -> None:
-        track = self._live[value]
-        track.variance, y = self._carried, track.exact
-        if track.variance is not None and value.node is not None and value.node.name == "exp":
-            track.variance.mul_(y).mul_(y)  # its slope is its result
+    def _round(self, value: Value, error: RoundingError, from_counts: bool) -> None:
+        shadow = self._live[value]
+        shadow.variance, y = self._carried, shadow.exact
+        if shadow.variance is not None and value.node is not None and value.node.name == "exp":
+            shadow.variance.mul_(y).mul_(y)  # its slope is its result
         if from_counts or not self._is_plain(value):
             super()._round(value, error, from_counts)
             return
         relative = error.relative**2
         if self._is_stored(value):
-            relative += (self.storage.stored(value).eps * MEAN_ULP * ROUNDING_SIGMA) ** 2
-        sources = (y, relative), (error.scattered, 1.0)
+            relative += (self.assignment.stored(value).eps * MEAN_ULP * ROUNDING_SIGMA) ** 2
+        sources = (y, relative), (error.independent, 1.0)
         terms = [(size, factor) for size, factor in sources if size is not None and factor]
         if terms and self._gains_nothing_by_waiting(value):
             self._draw(value, terms)
         else:
             for size, factor in terms:
-                if track.variance is None:
-                    track.variance = torch.addcmul(y.new_zeros(()), size, size, value=factor)
+                if shadow.variance is None:
+                    shadow.variance = torch.addcmul(y.new_zeros(()), size, size, value=factor)
                 else:
-                    track.variance.addcmul_(size, size, value=factor)
-        self._add(track, Error(shared=error.shared, walk=error.walk, shrink=error.shrink))
+                    shadow.variance.addcmul_(size, size, value=factor)
+        self._add(
+            shadow,
+            RoundingError(
+                common_mode=error.common_mode,
+                random_walk=error.random_walk,
+                relative_bias=error.relative_bias,
+            ),
+        )
 
     def _draw(self, value: Value, terms: list[tuple[Tensor, float]]) -> None:
         """Each term has the variance factor * size^2."""
-        track = self._live[value]
+        shadow = self._live[value]
         assert value.node is not None
-        lane = track.lane(0)
-        may_be_a_view = value.node.name in VIEWS or self.storage.rules[value.node].is_fallback
-        is_borrowed = may_be_a_view or lane is track.exact
+        sample = shadow.sample(0)
+        may_be_a_view = value.node.name in VIEWS or self.assignment.rules[value.node].is_fallback
+        is_borrowed = may_be_a_view or sample is shadow.exact
         for size, factor in terms:
-            noise, out = self._noise(lane, 0, next(self._sites)), None if is_borrowed else lane
-            lane = torch.addcmul(lane, size, noise, value=math.sqrt(factor), out=out)
+            noise, out = self._noise(sample, 0, next(self._sites)), None if is_borrowed else sample
+            sample = torch.addcmul(sample, size, noise, value=math.sqrt(factor), out=out)
             is_borrowed = False
-        track.lanes = [lane]
+        shadow.samples = [sample]
 
     def _gains_nothing_by_waiting(self, value: Value) -> bool:
-        track = self._live[value]
-        if track.lanes is None or len(self.lanes) > 1 or value in self._carried_to_an_output:
+        shadow = self._live[value]
+        if shadow.samples is None or len(self.samples) > 1 or value in self._carried_to_an_output:
             return False
         # Noise in proportion to a mask's -inf would make it NaN.
-        return value.size <= _MAX_TABLE and math.isfinite(track.exact.sum())
+        return value.size <= _MAX_TABLE and math.isfinite(shadow.exact.sum())
 
     @cached_property
     def _carried_to_an_output(self) -> set[Value]:
@@ -130,31 +137,31 @@ class QuickReplay(Replay):
                 found.update(v for at, v in enumerate(node.inputs) if self._carries(node, at))
         return found
 
-    def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
-        if track.exact.numel() > _MAX_TABLE:
-            return super()._shaken(track, index, sigma, site)
-        return torch.addcmul(track.lane(index), sigma, self._noise(track.exact, index, site))
+    def _perturbed(self, shadow: ShadowValue, index: int, sigma: Tensor, site: int) -> Tensor:
+        if shadow.exact.numel() > _MAX_TABLE:
+            return super()._perturbed(shadow, index, sigma, site)
+        return torch.addcmul(shadow.sample(index), sigma, self._noise(shadow.exact, index, site))
 
     def _noise(self, like: Tensor, index: int, site: int) -> Tensor:
-        count, start = like.numel(), self.lanes[index].salt(site) % _OFFSETS
+        count, start = like.numel(), self.samples[index].salt(site) % _OFFSETS
         return _unit_noise(count.bit_length())[start : start + count].view(like.shape)
 
     def _is_plain(self, value: Value) -> bool:
         """Whether it is the rounded result of arithmetic on data, and no cast or table."""
         assert value.node is not None
-        rounds_nothing = self.storage.rules[value.node].is_exact
+        rounds_nothing = self.assignment.rules[value.node].is_exact
         return (
             not rounds_nothing
             and value.node.name != "_to_copy"
-            and self.storage.is_from_data(value)
+            and self.assignment.is_from_data(value)
         )
 
-    def _run_in_lane(
-        self, node: Node, rule: Rule, args: Any, kwargs: Any, exact: Results, salt: int
+    def _run_in_sample(
+        self, node: Node, rule: RoundingRule, args: Any, kwargs: Any, exact: Results, salt: int
     ) -> Results:
-        """A lane's product is the exact one plus a change, for which float32 will do."""
+        """A sample's product is the exact one plus a change, for which float32 will do."""
         if node.name not in ("mm", "bmm") or not node.results[0].is_float or rule.is_fallback:
-            return super()._run_in_lane(node, rule, args, kwargs, exact, salt)
+            return super()._run_in_sample(node, rule, args, kwargs, exact, salt)
         (a, b), (exact_a, exact_b) = args, (self._live[each].exact for each in node.inputs)
         changes = []
         if a is not exact_a:

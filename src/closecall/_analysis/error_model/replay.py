@@ -1,4 +1,4 @@
-"""Replay a program exactly and, in step with that, in lanes that round as the contract allows."""
+"""Replay a program exactly and, in step with that, in samples that round as the contract allows."""
 
 import itertools
 import math
@@ -9,48 +9,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.errors import CannotFollow, TooLarge, describe
+from ..._core.errors import TooLarge, TraceError, describe
 from ..._core.formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, format_of
 from ..._program.execute import Results, arguments, run, run_exact, widen
 from ..._program.ir import Node, Value
-from .assignment import Storage
+from .assignment import FormatAssignment
 from .counting import exact_elements
 from .noise import Lane, finite, round_to, rounding
-from .rules import Error, Rule, Step
+from .rules import OpContext, RoundingError, RoundingRule
 from .scalars import is_exact_scaling, scalar_errors
 from .ties import break_ties
 
-Lanes = list[Tensor] | Tensor  # a tensor has them along its first dimension; see `stacked`
+Samples = list[Tensor] | Tensor  # a tensor has them along its first dimension; see `stacked`
 
 
 @dataclass
-class Track:
-    """One value in the exact replay and in each lane. `lanes` is None if they all agree."""
+class ShadowValue:
+    """One value in the exact replay and in each sample. `samples` is None if they all agree."""
 
     exact: Tensor
-    lanes: Lanes | None = None
+    samples: Samples | None = None
     is_rounded: bool = False  # whether it may lie between the numbers of its dtype
     can_jump: bool = False
     is_count: bool = False  # see `counting`
-    variance: Tensor | None = None  # of errors that are in no lane yet; see `quick`
+    variance: Tensor | None = None  # of errors that are in no sample yet; see `quick`
 
-    def lane(self, index: int) -> Tensor:
-        return self.exact if self.lanes is None else self.lanes[index]
+    def sample(self, index: int) -> Tensor:
+        return self.exact if self.samples is None else self.samples[index]
 
 
 class Replay:
     thorough = True
 
     def __init__(
-        self, storage: Storage, lanes: Sequence[Lane], given: Mapping[Value, Tensor]
+        self, assignment: FormatAssignment, samples: Sequence[Lane], given: Mapping[Value, Tensor]
     ) -> None:
         """`given` holds other data for any of the program's leaves."""
-        self.program, self.contract, self.storage = storage.program, storage.contract, storage
-        self.lanes, self._given = tuple(lanes), given
-        self._live: dict[Value, Track] = {}
+        self.program, self.contract, self.assignment = (
+            assignment.program,
+            assignment.contract,
+            assignment,
+        )
+        self.samples, self._given = tuple(samples), given
+        self._live: dict[Value, ShadowValue] = {}
         self._sites = itertools.count()
 
-    def outputs(self) -> list[Track]:
+    def outputs(self) -> list[ShadowValue]:
         for node in self.program.nodes:
             try:
                 self._advance(node)
@@ -58,20 +62,20 @@ class Replay:
                 raise
             except (RuntimeError, IndexError, TypeError, ValueError) as error:
                 reason = f"its rounding could not be modelled ({describe(error)})"
-                raise CannotFollow(reason, node.source.op) from error
+                raise TraceError(reason, node.source.op) from error
             for value in self.program.last_uses[node]:
                 del self._live[value]
-        return [self._track(value) for value in self.program.outputs]
+        return [self._shadow(value) for value in self.program.outputs]
 
-    def _track(self, value: Value) -> Track:
+    def _shadow(self, value: Value) -> ShadowValue:
         if value not in self._live:
             assert value.data is not None
-            track = self._live[value] = Track(widen(self._given.get(value, value.data)))
-            self._add(track, Error(self._flushed(value, track.exact)))
+            shadow = self._live[value] = ShadowValue(widen(self._given.get(value, value.data)))
+            self._add(shadow, RoundingError(self._flushed(value, shadow.exact)))
         return self._live[value]
 
     def _advance(self, node: Node) -> None:
-        rule, inputs = self.storage.rules[node], [self._track(value) for value in node.inputs]
+        rule, inputs = self.assignment.rules[node], [self._shadow(value) for value in node.inputs]
         args, kwargs = arguments(node, lambda value: self._live[value].exact)
         exact = run_exact(node, args, kwargs)
         pairs = zip(node.outputs, exact, strict=False)
@@ -85,43 +89,46 @@ class Replay:
             and not is_exact_scaling(node)
         }
         floats = [value for value in (*node.results, *node.inputs) if value.is_float]
-        scalars = scalar_errors(node, rule, self.storage.inside(floats[0])) if floats else {}
-        shaken = max((error.inputs for error in errors.values()), key=len, default={})
-        shaken = {at: finite(sigma) for at, sigma in shaken.items()} if self.thorough else shaken
-        is_noisy = bool(scalars or shaken) or any(each.lanes is not None for each in inputs)
-        lanes = None
+        scalars = scalar_errors(node, rule, self.assignment.inside(floats[0])) if floats else {}
+        perturbed = max((error.inputs for error in errors.values()), key=len, default={})
+        perturbed = (
+            {at: finite(sigma) for at, sigma in perturbed.items()} if self.thorough else perturbed
+        )
+        is_noisy = bool(scalars or perturbed) or any(each.samples is not None for each in inputs)
+        samples = None
         if is_noisy or rule.ties == "always":
-            lanes = self._run_lanes(
-                node, rule, exact, shaken, scalars, self._new_sites(len(inputs) + 1)
+            samples = self._run_samples(
+                node, rule, exact, perturbed, scalars, self._new_sites(len(inputs) + 1)
             )
         is_rounded = bool(scalars) or not rule.is_exact or any(each.is_rounded for each in inputs)
         from_counts = all(self._live[each].is_count for each in node.inputs if each.is_float)
         for index, (value, y) in results.items():
-            self._live[value] = Track(
+            self._live[value] = ShadowValue(
                 y,
-                lanes[index] if lanes else None,
+                samples[index] if samples else None,
                 is_rounded and node.name != "closecall::quantise",
-                (rule.jumps and lanes is not None) or any(each.can_jump for each in inputs),
+                (rule.discontinuous and samples is not None)
+                or any(each.can_jump for each in inputs),
             )
             if value.is_float:
-                self._round(value, errors.get(index, Error()), from_counts)
+                self._round(value, errors.get(index, RoundingError()), from_counts)
 
-    def _round(self, value: Value, error: Error, from_counts: bool) -> None:
-        node, track = value.node, self._live[value]
+    def _round(self, value: Value, error: RoundingError, from_counts: bool) -> None:
+        node, shadow = value.node, self._live[value]
         assert node is not None
-        moves_only, format = self.storage.rules[node].is_exact, self.storage.stored(value)
-        counts = exact_elements(node, moves_only, from_counts, track.exact, format)
-        track.is_count = counts is not None and bool(counts.all())
-        if not (moves_only or track.is_count):
-            error = self._with_store(value, track, error)
-            if counts is not None and error.scattered is not None:
-                error.scattered = error.scattered * ~counts
-            self._add(track, error)
+        moves_only, format = self.assignment.rules[node].is_exact, self.assignment.stored(value)
+        counts = exact_elements(node, moves_only, from_counts, shadow.exact, format)
+        shadow.is_count = counts is not None and bool(counts.all())
+        if not (moves_only or shadow.is_count):
+            error = self._with_store(value, shadow, error)
+            if counts is not None and error.independent is not None:
+                error.independent = error.independent * ~counts
+            self._add(shadow, error)
 
-    def _step(self, node: Node, args: Any, kwargs: Any, value: Value, result: Tensor) -> Step:
+    def _step(self, node: Node, args: Any, kwargs: Any, value: Value, result: Tensor) -> OpContext:
         floats = [each for each in node.inputs if each.is_float]
         like = value if value.is_float or not floats else floats[0]
-        return Step(
+        return OpContext(
             node,
             self.program,
             args,
@@ -129,56 +136,56 @@ class Replay:
             [self._live[each].exact for each in node.inputs],
             result,
             self.contract,
-            self.storage.arithmetic(like),
-            self.storage.inside(like),
-            finest(*map(self.storage.operand, floats or [like])),
+            self.assignment.arithmetic(like),
+            self.assignment.inside(like),
+            finest(*map(self.assignment.operand, floats or [like])),
             self.thorough,
         )
 
-    def _run_lanes(
+    def _run_samples(
         self,
         node: Node,
-        rule: Rule,
+        rule: RoundingRule,
         exact: Results,
-        shaken: dict[int, Tensor],
+        perturbed: dict[int, Tensor],
         scalars: dict[int, Any],
         sites: list[int],
-    ) -> list[Lanes]:
+    ) -> list[Samples]:
         """For each of the node's outputs. There is a site for each input, and one for the op."""
-        tracks = [self._live[value] for value in node.inputs]
+        shadows = [self._live[value] for value in node.inputs]
 
         def inputs(index: int) -> list[Tensor]:
             return [
-                self._shaken(track, index, shaken[at], sites[at])
-                if at in shaken
-                else track.lane(index)
-                for at, track in enumerate(tracks)
+                self._perturbed(shadow, index, perturbed[at], sites[at])
+                if at in perturbed
+                else shadow.sample(index)
+                for at, shadow in enumerate(shadows)
             ]
 
-        given = map(inputs, range(len(self.lanes)))
+        given = map(inputs, range(len(self.samples)))
         return self._run_each(node, rule, exact, given, scalars, sites[-1])
 
     def _run_each(
         self,
         node: Node,
-        rule: Rule,
+        rule: RoundingRule,
         exact: Results,
         given: Iterable[list[Tensor]],
         scalars: dict[int, Any],
         site: int,
-    ) -> list[Lanes]:
+    ) -> list[Samples]:
         found = []
-        for lane, inputs in zip(self.lanes, given, strict=True):
-            is_tie_wanted = node.name in ("eq", "ne") and lane.seed % 2
+        for sample, inputs in zip(self.samples, given, strict=True):
+            is_tie_wanted = node.name in ("eq", "ne") and sample.seed % 2
             remaining = iter(self._as_stored(node) if is_tie_wanted else inputs)
             args, kwargs = arguments(node, lambda _: next(remaining))  # noqa: B023
             if scalars:
-                factor = lane.factor(site)
+                factor = sample.factor(site)
                 args = tuple(
                     x + factor * scalars[i] if i in scalars else x for i, x in enumerate(args)
                 )
             try:
-                results = self._run_in_lane(node, rule, args, kwargs, exact, lane.salt(site))
+                results = self._run_in_sample(node, rule, args, kwargs, exact, sample.salt(site))
             except TooLarge:
                 raise
             except (RuntimeError, IndexError, ValueError):  # say, a matrix made singular
@@ -186,56 +193,62 @@ class Replay:
             found.append([_same_shape(*pair) for pair in zip(results, exact, strict=False)])
         return list(map(list, zip(*found, strict=True)))
 
-    def _run_in_lane(
-        self, node: Node, rule: Rule, args: Any, kwargs: Any, exact: Results, salt: int
+    def _run_in_sample(
+        self, node: Node, rule: RoundingRule, args: Any, kwargs: Any, exact: Results, salt: int
     ) -> Results:
         results = run(node, args, kwargs)
         return break_ties(node, args, kwargs, results, salt) if rule.ties else results
 
     def _as_stored(self, node: Node) -> list[Tensor]:
         """Noise never makes two values equal, but rounding does."""
-        tracks = [self._live[value] for value in node.inputs]
+        shadows = [self._live[value] for value in node.inputs]
         return [
-            round_to(track.exact, self.storage.stored(value)) if value.is_float else track.exact
-            for value, track in zip(node.inputs, tracks, strict=True)
+            round_to(shadow.exact, self.assignment.stored(value))
+            if value.is_float
+            else shadow.exact
+            for value, shadow in zip(node.inputs, shadows, strict=True)
         ]
 
-    def _with_store(self, value: Value, track: Track, error: Error) -> Error:
-        y = track.exact
+    def _with_store(self, value: Value, shadow: ShadowValue, error: RoundingError) -> RoundingError:
+        y = shadow.exact
         relative = finite(y.abs()).mul_(error.relative) if error.relative else None
-        for sigma in (relative, self._store(value, track), self._flushed(value, y)):
+        for sigma in (relative, self._store(value, shadow), self._flushed(value, y)):
             if sigma is not None:
-                error.scattered = sigma if error.scattered is None else sigma.hypot(error.scattered)
+                error.independent = (
+                    sigma if error.independent is None else sigma.hypot(error.independent)
+                )
         return error
 
     def _is_stored(self, value: Value) -> bool:
         """Whether writing the result of arithmetic on data rounds it."""
-        node, format = value.node, self.storage.stored(value)
+        node, format = value.node, self.assignment.stored(value)
         assert node is not None
-        if self.storage.is_rounded_by_output(value) or node.name == "closecall::allow":
+        if self.assignment.is_rounded_by_output(value) or node.name == "closecall::inject_error":
             return False
         return not (is_exact_scaling(node) and format.min_exponent <= FLOAT32.min_exponent)
 
-    def _store(self, value: Value, track: Track) -> Tensor | None:
-        node, format, y = value.node, self.storage.stored(value), track.exact
+    def _store(self, value: Value, shadow: ShadowValue) -> Tensor | None:
+        node, format, y = value.node, self.assignment.stored(value), shadow.exact
         assert node is not None
         if not self._is_stored(value):
             return None
         if node.name == "_to_copy":
-            return self._cast(node.inputs[0], track, format)
-        is_table = track.lanes is None and not self.storage.is_from_data(value)
+            return self._cast(node.inputs[0], shadow, format)
+        is_table = shadow.samples is None and not self.assignment.is_from_data(value)
         # Any result lies on float64's grid, so only a short one is known to be exact.
         is_exact = is_table and round_to(y, coarsest(format, FLOAT32)).equal(y)
         # Where the reference upcasts, a kernel may keep float16's digits, but not lose range.
         has_range = format is FLOAT16 and format_of(value.dtype) is not FLOAT16
         return None if is_exact else rounding(y, TF32 if has_range else format)
 
-    def _cast(self, source: Value, track: Track, format: Format) -> Tensor | None:
-        if source.is_float and coarsest(self.storage.stored(source), format) != format:
+    def _cast(self, source: Value, shadow: ShadowValue, format: Format) -> Tensor | None:
+        if source.is_float and coarsest(self.assignment.stored(source), format) != format:
             return None
-        if track.lanes is not None:
-            return None if self.storage.stored(source) == format else rounding(track.exact, format)
-        lost = finite(round_to(track.exact, format) - track.exact).abs()
+        if shadow.samples is not None:
+            return (
+                None if self.assignment.stored(source) == format else rounding(shadow.exact, format)
+            )
+        lost = finite(round_to(shadow.exact, format) - shadow.exact).abs()
         return lost if lost.any() else None
 
     def _flushed(self, value: Value, y: Tensor) -> Tensor | None:
@@ -245,35 +258,39 @@ class Replay:
         lost = torch.where(y.abs() < format.tiny, y.abs(), 0)
         return lost if lost.any() else None
 
-    def _add(self, track: Track, error: Error) -> None:
-        if error.shrink or any(e is not None for e in (error.scattered, error.shared, error.walk)):
-            track.lanes = self._add_to_lanes(track, error, self._new_sites(3))
+    def _add(self, shadow: ShadowValue, error: RoundingError) -> None:
+        if error.relative_bias or any(
+            e is not None for e in (error.independent, error.common_mode, error.random_walk)
+        ):
+            shadow.samples = self._add_to_samples(shadow, error, self._new_sites(3))
 
     def _new_sites(self, count: int) -> list[int]:
         return list(itertools.islice(self._sites, count))
 
-    def _add_to_lanes(self, track: Track, error: Error, sites: list[int]) -> Lanes:
+    def _add_to_samples(
+        self, shadow: ShadowValue, error: RoundingError, sites: list[int]
+    ) -> Samples:
         first, second, third = sites
-        lanes = []
-        for index, lane in enumerate(self.lanes):
-            values = track.lane(index)
-            if error.scattered is not None:
-                values = self._shaken(track, index, error.scattered, first)
-            if error.shared is not None:
-                values = values.add(error.shared, alpha=lane.factor(second))
-            if error.walk is not None:
-                steps = lane.scatter(error.walk[0], track.exact, third)
-                values = values.add(steps.cumsum(error.walk[1]), alpha=lane.gain)
-            if error.shrink:
-                values = values * (1 + error.shrink * lane.factor(-1))
-            lanes.append(values)
-        return lanes
+        samples = []
+        for index, sample in enumerate(self.samples):
+            values = shadow.sample(index)
+            if error.independent is not None:
+                values = self._perturbed(shadow, index, error.independent, first)
+            if error.common_mode is not None:
+                values = values.add(error.common_mode, alpha=sample.factor(second))
+            if error.random_walk is not None:
+                steps = sample.scatter(error.random_walk[0], shadow.exact, third)
+                values = values.add(steps.cumsum(error.random_walk[1]), alpha=sample.gain)
+            if error.relative_bias:
+                values = values * (1 + error.relative_bias * sample.factor(-1))
+            samples.append(values)
+        return samples
 
-    def _shaken(self, track: Track, index: int, sigma: Tensor, site: int) -> Tensor:
-        """One lane of `track`, with noise of RMS `sigma`."""
-        lane = self.lanes[index]
-        noise = lane.scatter(sigma, track.exact, site)
-        return torch.add(track.lane(index), noise, alpha=lane.gain, out=noise)
+    def _perturbed(self, shadow: ShadowValue, index: int, sigma: Tensor, site: int) -> Tensor:
+        """One sample of `track`, with noise of RMS `sigma`."""
+        sample = self.samples[index]
+        noise = sample.scatter(sigma, shadow.exact, site)
+        return torch.add(shadow.sample(index), noise, alpha=sample.gain, out=noise)
 
 
 def _failed(exact: Any) -> Any:

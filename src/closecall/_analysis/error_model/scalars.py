@@ -5,12 +5,12 @@ import math
 from ..._core.formats import Format
 from ..._program.ir import Node
 from ..._program.schemas import is_pointwise
-from .rules import Rule
+from .rules import RoundingRule
 
 
 def scalar_positions(node: Node) -> list[int]:
     """Where the node's arguments are constants of the mathematics, and not sizes or flags."""
-    if node.name == "closecall::allow":
+    if node.name == "closecall::inject_error":
         return []
     kinds = (int, float, complex) if is_pointwise(node.op) else (float, complex)
     return [index for index, item in enumerate(node.args) if type(item) in kinds]
@@ -26,7 +26,7 @@ def rounded(number: complex, format: Format) -> complex:
     return round(number / spacing) * spacing
 
 
-def scalar_errors(node: Node, rule: Rule, format: Format) -> dict[int, complex]:
+def scalar_errors(node: Node, rule: RoundingRule, format: Format) -> dict[int, complex]:
     """The error of each constant that `format` cannot hold, by its position."""
     if rule.is_fallback or node.name == "arange":
         return {}

@@ -1,7 +1,7 @@
-"""The thorough replay, with all the lanes of a small value in one tensor.
+"""The thorough replay, with all the samples of a small value in one tensor.
 
 A call into PyTorch costs as much as the arithmetic on some thousands of elements. So below that
-size the lanes lie along a first dimension, and one call serves them all. The noise is the same.
+size the samples lie along a first dimension, and one call serves them all. The noise is the same.
 """
 
 from functools import lru_cache
@@ -15,12 +15,12 @@ from ..._program.ir import Node, Value
 from ..._program.numpy_kernels import independent_kernel
 from ..._program.schemas import is_pointwise
 from .noise import Lane, scatter
-from .replay import Lanes, Replay, Track
-from .rules import Error, Rule
+from .replay import Replay, Samples, ShadowValue
+from .rules import RoundingError, RoundingRule
 
 aten = torch.ops.aten
 
-# All the lanes of one value then take 1 MB, and stay in the processor's cache.
+# All the samples of one value then take 1 MB, and stay in the processor's cache.
 _MAX_STACKED = 2**17
 _LIKE_POINTWISE = ("_to_copy", "detach", "alias", "closecall::quantise")
 _RESHAPES = ("reshape", "unsqueeze", "squeeze")
@@ -30,30 +30,30 @@ _ARITHMETIC = {getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div
 
 class StackedReplay(Replay):
     def _is_small(self, count: int) -> bool:
-        return count * len(self.lanes) <= _MAX_STACKED
+        return count * len(self.samples) <= _MAX_STACKED
 
-    def _run_lanes(
+    def _run_samples(
         self,
         node: Node,
-        rule: Rule,
+        rule: RoundingRule,
         exact: Results,
-        shaken: dict[int, Tensor],
+        perturbed: dict[int, Tensor],
         scalars: dict[int, Any],
         sites: list[int],
-    ) -> list[Lanes]:
-        tracks = [self._live[value] for value in node.inputs]
-        if not all(self._is_small(track.exact.numel()) for track in tracks):
-            return super()._run_lanes(node, rule, exact, shaken, scalars, sites)
-        inputs = [self._stack(track) for track in tracks]
-        for at, sigma in shaken.items():
-            inputs[at] = self._with_noise(inputs[at], tracks[at].exact, sigma, sites[at])
+    ) -> list[Samples]:
+        shadows = [self._live[value] for value in node.inputs]
+        if not all(self._is_small(shadow.exact.numel()) for shadow in shadows):
+            return super()._run_samples(node, rule, exact, perturbed, scalars, sites)
+        inputs = [self._stack(shadow) for shadow in shadows]
+        for at, sigma in perturbed.items():
+            inputs[at] = self._with_noise(inputs[at], shadows[at].exact, sigma, sites[at])
         is_plain = len(exact) == 1 and not rule.ties and node.name not in ("eq", "ne")
         if is_plain and node.inputs and self._is_small(node.results[0].size):
             try:
                 found = self._run_at_once(node, inputs, scalars, sites[-1])
-            except (RuntimeError, IndexError, ValueError):  # in some lanes, perhaps
+            except (RuntimeError, IndexError, ValueError):  # in some samples, perhaps
                 found = None
-            shape = torch.Size((len(self.lanes), *exact[0].shape))
+            shape = torch.Size((len(self.samples), *exact[0].shape))
             if found is not None and (found.dtype, found.numel()) == (
                 exact[0].dtype,
                 shape.numel(),
@@ -61,21 +61,21 @@ class StackedReplay(Replay):
                 return [found.reshape(shape)]
         # Copies, since a few ops take their offsets from the start of a storage.
         apart = [
-            aten.unbind_copy.int(stack) if at in shaken or track.lanes is not None else None
-            for at, (track, stack) in enumerate(zip(tracks, inputs, strict=True))
+            aten.unbind_copy.int(stack) if at in perturbed or shadow.samples is not None else None
+            for at, (shadow, stack) in enumerate(zip(shadows, inputs, strict=True))
         ]
         given = (
-            [t.exact if each is None else each[i] for t, each in zip(tracks, apart, strict=True)]
-            for i in range(len(self.lanes))
+            [t.exact if each is None else each[i] for t, each in zip(shadows, apart, strict=True)]
+            for i in range(len(self.samples))
         )
         return self._run_each(node, rule, exact, given, scalars, sites[-1])
 
     def _run_at_once(
         self, node: Node, inputs: list[Tensor], scalars: dict[int, Any], site: int
     ) -> Tensor | None:
-        """The elements of the result in every lane. None if the op cannot be given a stack."""
+        """The elements of the result in every sample. None if the op cannot be given a stack."""
         x, rank = inputs[0], len(node.results[0].shape)
-        if node.name in _RESHAPES or node.name == "closecall::allow":
+        if node.name in _RESHAPES or node.name == "closecall::inject_error":
             return x
         if node.name == "sum" and x.ndim > 1:
             dims = [dim % (x.ndim - 1) + 1 for dim in node.get("dim") or range(x.ndim - 1)]
@@ -92,57 +92,61 @@ class StackedReplay(Replay):
 
         args, kwargs = arguments(node, aligned)
         if scalars:
-            factors = self._column(_factors(self.lanes, site), rank)
+            factors = self._column(_factors(self.samples, site), rank)
             args = tuple(
                 x + factors * scalars[i] if i in scalars else x for i, x in enumerate(args)
             )
         result: Tensor = run(node, args, kwargs)[0]
         return result
 
-    def _add_to_lanes(self, track: Track, error: Error, sites: list[int]) -> Lanes:
-        exact = track.exact
+    def _add_to_samples(
+        self, shadow: ShadowValue, error: RoundingError, sites: list[int]
+    ) -> Samples:
+        exact = shadow.exact
         if not self._is_small(exact.numel()):
-            return super()._add_to_lanes(track, error, sites)
-        values = self._stack(track)
-        if error.scattered is not None:
-            values = self._with_noise(values, exact, error.scattered, sites[0])
-        if error.shared is not None:
-            values = values + error.shared * self._column(
-                _factors(self.lanes, sites[1]), exact.ndim
+            return super()._add_to_samples(shadow, error, sites)
+        values = self._stack(shadow)
+        if error.independent is not None:
+            values = self._with_noise(values, exact, error.independent, sites[0])
+        if error.common_mode is not None:
+            values = values + error.common_mode * self._column(
+                _factors(self.samples, sites[1]), exact.ndim
             )
-        if error.walk is not None:
-            steps = self._with_noise(values.new_zeros(()), exact, error.walk[0], sites[2])
-            values = values + steps.cumsum(error.walk[1] % exact.ndim + 1)
-        if error.shrink:
+        if error.random_walk is not None:
+            steps = self._with_noise(values.new_zeros(()), exact, error.random_walk[0], sites[2])
+            values = values + steps.cumsum(error.random_walk[1] % exact.ndim + 1)
+        if error.relative_bias:
             values = values * (
-                1 + error.shrink * self._column(_factors(self.lanes, -1), exact.ndim)
+                1 + error.relative_bias * self._column(_factors(self.samples, -1), exact.ndim)
             )
         return values
 
     def _with_noise(self, values: Tensor, exact: Tensor, sigma: Tensor, site: int) -> Tensor:
         rank = exact.ndim + exact.is_complex()
-        factor, offset = (self._column(_salts(self.lanes, each), rank) for each in (site, ~site))
+        factor, offset = (self._column(_salts(self.samples, each), rank) for each in (site, ~site))
         noise = scatter(sigma, exact, factor, offset)
-        if self.lanes[-1].gain != 1:
-            noise.mul_(self._column(_factors(self.lanes, site).abs(), exact.ndim))
+        if self.samples[-1].gain != 1:
+            noise.mul_(self._column(_factors(self.samples, site).abs(), exact.ndim))
         return noise.add_(values)
 
-    def _stack(self, track: Track) -> Tensor:
-        if track.lanes is None:
-            return track.exact.expand(len(self.lanes), *track.exact.shape)
-        if not isinstance(track.lanes, Tensor):
-            track.lanes = torch.stack(track.lanes)
-        return track.lanes
+    def _stack(self, shadow: ShadowValue) -> Tensor:
+        if shadow.samples is None:
+            return shadow.exact.expand(len(self.samples), *shadow.exact.shape)
+        if not isinstance(shadow.samples, Tensor):
+            shadow.samples = torch.stack(shadow.samples)
+        return shadow.samples
 
-    def _column(self, each_lane: Tensor, rank: int) -> Tensor:
-        return each_lane.view(-1, *[1] * rank)
-
-
-@lru_cache(maxsize=4096)
-def _salts(lanes: tuple[Lane, ...], site: int) -> Tensor:
-    return torch.tensor([lane.salt(site) for lane in lanes], dtype=torch.int64, device="cpu")
+    def _column(self, each_sample: Tensor, rank: int) -> Tensor:
+        return each_sample.view(-1, *[1] * rank)
 
 
 @lru_cache(maxsize=4096)
-def _factors(lanes: tuple[Lane, ...], site: int) -> Tensor:
-    return torch.tensor([lane.factor(site) for lane in lanes], dtype=torch.float64, device="cpu")
+def _salts(samples: tuple[Lane, ...], site: int) -> Tensor:
+    return torch.tensor([sample.salt(site) for sample in samples], dtype=torch.int64, device="cpu")
+
+
+@lru_cache(maxsize=4096)
+def _factors(samples: tuple[Lane, ...], site: int) -> Tensor:
+    return torch.tensor(
+        [sample.factor(site) for sample in samples], dtype=torch.float64, device="cpu"
+    )

@@ -1,4 +1,4 @@
-"""Let each lane pick another of several equal values."""
+"""Let each sample pick another of several equal values."""
 
 from typing import Any
 

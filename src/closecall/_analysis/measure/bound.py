@@ -1,4 +1,4 @@
-"""Measure an output against an envelope: its largest error, its RMS and its bias."""
+"""Measure an output against an error bound: its largest error, its RMS and its bias."""
 
 import cmath
 import math
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._core.formats import FLOAT64, ROUNDING_SIGMA, Format
 from ..._program.execute import widen
-from ..error_model.estimate import Envelope
+from ..error_model.estimate import ErrorEstimate
 from ..error_model.noise import finite, magnitude, ulp
 
 # Pure noise passes sqrt(2 ln(1000 N)) once in 1000 tests; 15% more covers a rough sigma.
@@ -31,30 +31,30 @@ def element_limit(count: int) -> float:
 
 @dataclass(frozen=True)
 class Score:
-    excess: float  # the worst of the three statistics as a multiple of its limit
+    limit_ratio: float  # the worst of the three statistics as a multiple of its limit
     rms_z: float = 0.0
     squared_error: float = 0.0
-    excused: int = 0  # elements that rounding may, or may not, make NaN or infinite
+    masked_count: int = 0  # elements that rounding may, or may not, make NaN or infinite
 
     @property
     def passes(self) -> bool:
-        return self.excess <= 1
+        return self.limit_ratio <= 1
 
 
-class Gauge:
+class ErrorBound:
     """`format` is that of the output, None for integers. `total` counts all judged elements."""
 
-    def __init__(self, envelope: Envelope, format: Format | None, total: int) -> None:
-        self.envelope, self.exact, self.format = envelope, envelope.exact, format
+    def __init__(self, estimate: ErrorEstimate, format: Format | None, total: int) -> None:
+        self.estimate, self.exact, self.format = estimate, estimate.exact, format
         self.limit = element_limit(total)
         self.half_ulp: Tensor | None = None
         if format is None:
-            self.sigma = envelope.sigma / (self.limit - 1)
-        elif not envelope.is_rounded:
-            self.sigma = envelope.sigma
+            self.sigma = estimate.sigma / (self.limit - 1)
+        elif not estimate.is_rounded:
+            self.sigma = estimate.sigma
         else:
             self.half_ulp = ulp(self.exact, format).mul_(0.5)
-            self.sigma = self._with_output_rounding(envelope.sigma, self.half_ulp)
+            self.sigma = self._with_output_rounding(estimate.sigma, self.half_ulp)
 
     def _with_output_rounding(self, sigma: Tensor, half_ulp: Tensor) -> Tensor:
         if self.format is FLOAT64:  # as in `noise.unit`; and squares could underflow
@@ -87,48 +87,48 @@ class Gauge:
     def score(self, actual: Tensor) -> Score:
         if not self.exact.numel():
             return Score(0.0)
-        error, excused = self.error(actual), 0
-        if (unsettled := self.envelope.unsettled) is not None:
-            excusable = unsettled & error.isinf()
-            error, excused = error.masked_fill(excusable, 0), int(excusable.sum())
+        error, masked_count = self.error(actual), 0
+        if (maybe_nonfinite := self.estimate.maybe_nonfinite) is not None:
+            excusable = maybe_nonfinite & error.isinf()
+            error, masked_count = error.masked_fill(excusable, 0), int(excusable.sum())
         squared_error, z = _sum_of_squares(error), self.z(error)
         rms_z = math.sqrt(_sum_of_squares(z) / z.numel())
         low, high = torch.aminmax(magnitude(z))
-        excess = max(-low.item(), high.item()) / self.limit
+        limit_ratio = max(-low.item(), high.item()) / self.limit
         if self.format is not None and rms_z > _BIAS_FLOOR:
-            excess = max(excess, self._overall_excess(error, z))
-        return Score(excess, rms_z, squared_error, excused)
+            limit_ratio = max(limit_ratio, self._overall_ratio(error, z))
+        return Score(limit_ratio, rms_z, squared_error, masked_count)
 
-    def _overall_excess(self, error: Tensor, z: Tensor) -> float:
+    def _overall_ratio(self, error: Tensor, z: Tensor) -> float:
         if self.half_ulp is not None:  # what is correctly rounded is no evidence at all
             z = z * (error.abs() > self.half_ulp)
-        odds = _RMS_SURPRISE / self.freedom
+        odds = _RMS_SURPRISE / self.dof
         rms_limit = _RMS_MARGIN * math.sqrt(1 + 2 * math.sqrt(odds) + 2 * odds)
-        excess = math.sqrt(_sum_of_squares(z) / z.numel()) / rms_limit
+        limit_ratio = math.sqrt(_sum_of_squares(z) / z.numel()) / rms_limit
         along = finite(self.exact.sgn()).conj()
-        lanes = self.lane_z * self.sampled(along)
-        chance = lanes.mean(1).abs().square().mean().sqrt().item() if len(lanes) else 0.0
-        bias_limit = _BIAS_FLOOR + _BIAS_CHANCE * max(chance, self.freedom**-0.5)
-        return max(excess, (z * along).mean().abs().item() / bias_limit)
+        samples = self.sample_z * self.thinned(along)
+        chance = samples.mean(1).abs().square().mean().sqrt().item() if len(samples) else 0.0
+        bias_limit = _BIAS_FLOOR + _BIAS_CHANCE * max(chance, self.dof**-0.5)
+        return max(limit_ratio, (z * along).mean().abs().item() / bias_limit)
 
-    def sampled(self, tensor: Tensor) -> Tensor:
-        """The elements for which the lanes' errors were kept."""
-        return tensor.flatten()[:: self.envelope.stride]
-
-    @cached_property
-    def lane_z(self) -> Tensor:
-        sigma, samples = self.sampled(self.sigma), self.envelope.samples
-        return finite(samples / sigma) if len(samples) else sigma.new_zeros(0, len(sigma))
+    def thinned(self, tensor: Tensor) -> Tensor:
+        """The elements for which the samples' errors were kept."""
+        return tensor.flatten()[:: self.estimate.stride]
 
     @cached_property
-    def freedom(self) -> float:
-        """How many independent errors the output holds: two lanes correlate by 1/sqrt of it."""
-        lanes, count = self.lane_z, len(self.lane_z)
+    def sample_z(self) -> Tensor:
+        sigma, kept_errors = self.thinned(self.sigma), self.estimate.kept_errors
+        return finite(kept_errors / sigma) if len(kept_errors) else sigma.new_zeros(0, len(sigma))
+
+    @cached_property
+    def dof(self) -> float:
+        """How many independent errors the output holds: two samples correlate by 1/sqrt of it."""
+        samples, count = self.sample_z, len(self.sample_z)
         if count < 2:
             return max(self.exact.numel(), 1)
-        gram = (lanes @ lanes.mH).abs().square()
+        gram = (samples @ samples.mH).abs().square()
         shared = (gram.sum() - gram.trace()).item() / (count * (count - 1))
-        scale = max(lanes.abs().square().sum(1).mean().item(), lanes.shape[1] / 4) ** 2
+        scale = max(samples.abs().square().sum(1).mean().item(), samples.shape[1] / 4) ** 2
         return min(max(scale / shared, 1), self.exact.numel()) if shared else self.exact.numel()
 
     @cached_property

@@ -1,7 +1,7 @@
-"""Ops that are flat on one side of a corner, such as ReLU, clamp and maximum.
+"""Ops that are flat on one side of a kink, such as ReLU, clamp and maximum.
 
-An element just on the flat side has no noise in most lanes, and yet a kernel's rounding may carry
-it round the corner. Scouts find those elements.
+An element just on the flat side has no noise in most samples, and yet a kernel's rounding may carry
+it round the kink. Amplified samples find those elements.
 """
 
 from ..._program.ir import Node, Program, Value
@@ -10,12 +10,12 @@ from ..error_model.rules import rule_for
 _EXTREMES = ("amax", "amin")
 
 
-def has_corner(program: Program) -> bool:
+def has_kink(program: Program) -> bool:
     """Whether a rounded value reaches such an op."""
     rounded: set[Value] = set()
     for node in program.nodes:
         rule, is_reached = rule_for(node), not rounded.isdisjoint(node.inputs)
-        if is_reached and rule.flattens and not _is_shift(node):
+        if is_reached and rule.saturating and not _is_shift(node):
             return True
         if is_reached or not rule.is_exact:
             rounded.update(node.results)

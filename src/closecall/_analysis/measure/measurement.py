@@ -16,10 +16,10 @@ from ..._program.chunks import Chunk, chunks
 from ..._program.ir import Program
 from . import sampling
 from .bottlenecks import without_bottlenecks
-from .bound import Gauge, Score, element_limit
+from .bound import ErrorBound, Score, element_limit
 from .pieces import gatherer_for, joined, piece_of
-from .profile import Sampler
-from .sampling import Reading, Terms
+from .profile import Profiler
+from .sampling import AnalysisConfig, ChunkResult
 
 # A fault of three times the RMS noise fails the RMS test in any output of some size.
 _SEEN_SIGMAS = 3.0
@@ -28,32 +28,32 @@ _MAX_WHOLE = 2**20
 
 
 @dataclass
-class Tally:
+class ResidualStats:
     """The scores of one output, over its chunks."""
 
-    excess: float = 0.0
+    limit_ratio: float = 0.0
     count: int = 0
     squared_z: float = 0.0
     squared_error: float = 0.0
     squared_norm: float = 0.0
     signal: float = 0.0
-    excused: int = 0
-    freedom: float = 0.0  # how many of the errors are independent
+    masked_count: int = 0
+    dof: float = 0.0  # how many of the errors are independent
 
-    def add(self, gauge: Gauge, score: Score) -> None:
-        self.excess = max(self.excess, score.excess)
-        self.count += gauge.exact.numel()
-        self.squared_z += score.rms_z**2 * gauge.exact.numel()
+    def add(self, bound: ErrorBound, score: Score) -> None:
+        self.limit_ratio = max(self.limit_ratio, score.limit_ratio)
+        self.count += bound.exact.numel()
+        self.squared_z += score.rms_z**2 * bound.exact.numel()
         self.squared_error += score.squared_error
-        self.squared_norm += gauge.squared_norm
-        if gauge.format is None:
+        self.squared_norm += bound.squared_norm
+        if bound.format is None:
             self.signal = math.inf
-        elif gauge.envelope.is_rounded:
-            self.signal += gauge.signal
-        elif gauge.squared_norm:  # a copy: any fault shows that moves it to the next number
-            self.signal += gauge.exact.numel() * (_SEEN_SIGMAS / gauge.format.unit) ** 2
-        self.excused += score.excused
-        self.freedom += gauge.freedom
+        elif bound.estimate.is_rounded:
+            self.signal += bound.signal
+        elif bound.squared_norm:  # a copy: any fault shows that moves it to the next number
+            self.signal += bound.exact.numel() * (_SEEN_SIGMAS / bound.format.unit) ** 2
+        self.masked_count += score.masked_count
+        self.dof += bound.dof
 
     @property
     def rms_z(self) -> float:
@@ -75,50 +75,59 @@ class Tally:
 
 
 @dataclass
-class Examination:
+class Measurement:
     program: Program
     actual: list[Tensor]
     own: list[Tensor] | None  # what the reference itself gave
-    terms: Terms
-    samplers: list[Sampler]
-    tallies: list[Tally]
-    own_tallies: list[Tally]
-    lanes: int = 0
+    config: AnalysisConfig
+    profilers: list[Profiler]
+    stats: list[ResidualStats]
+    reference_stats: list[ResidualStats]
+    samples: int = 0
     can_jump: bool = False
     # For each output, the chunk in which it is worst, once that has failed.
-    worst: dict[int, tuple[Chunk, Gauge]] = field(default_factory=dict)
+    worst: dict[int, tuple[Chunk, ErrorBound]] = field(default_factory=dict)
     # Of the chunks that failed, by chunk and output, where the output is small enough.
-    _kept: dict[tuple[int, int], Gauge] = field(default_factory=dict)
+    _kept: dict[tuple[int, int], ErrorBound] = field(default_factory=dict)
     # For each larger one, what has been gathered, and from which chunk on.
     _gatherers: dict[int, tuple[Gatherer, int]] = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, program: Program, actual: list[Tensor], own: list[Tensor] | None, terms: Terms
-    ) -> "Examination":
-        samplers = [Sampler(value.shape) for value in program.outputs]
-        tallies, own_tallies = [Tally() for _ in actual], [Tally() for _ in actual]
-        self = cls(program, actual, own, terms, samplers, tallies, own_tallies)
+        cls,
+        program: Program,
+        actual: list[Tensor],
+        own: list[Tensor] | None,
+        config: AnalysisConfig,
+    ) -> "Measurement":
+        profilers = [Profiler(value.shape) for value in program.outputs]
+        stats, reference_stats = (
+            [ResidualStats() for _ in actual],
+            [ResidualStats() for _ in actual],
+        )
+        self = cls(program, actual, own, config, profilers, stats, reference_stats)
         for number, chunk in enumerate(chunks(self._to_cut)):
-            reading = sampling.read(chunk.program, chunk.take(actual), terms, not self.passes)
-            self._add(chunk, reading, chunk.take(own) if own else None)
+            result = sampling.measure_chunk(
+                chunk.program, chunk.take(actual), config, not self.passes
+            )
+            self._add(chunk, result, chunk.take(own) if own else None)
             for index in range(len(actual)):
-                self._keep(number, chunk, reading, index)
+                self._keep(number, chunk, result, index)
         return self
 
-    def _keep(self, number: int, chunk: Chunk, reading: Reading, index: int) -> None:
-        actual, gauge = self.actual[index], reading.gauges[index]
-        is_cut = gauge.exact.numel() < actual.numel()
+    def _keep(self, number: int, chunk: Chunk, result: ChunkResult, index: int) -> None:
+        actual, bound = self.actual[index], result.bounds[index]
+        is_cut = bound.exact.numel() < actual.numel()
         # The free signs of singular vectors show only in whole rows and columns.
         if not is_cut or actual.numel() <= _MAX_WHOLE or self._has_free_signs:
-            if reading.excess > 1:
-                self._kept[number, index] = gauge
+            if result.limit_ratio > 1:
+                self._kept[number, index] = bound
         elif index in self.worst:
             if index not in self._gatherers:
                 own = self.own[index] if self.own else None
                 self._gatherers[index] = gatherer_for(actual, own), number
             window = chunk.windows[index]
-            self._gatherers[index][0].add(window, piece_of(actual[window], gauge))
+            self._gatherers[index][0].add(window, piece_of(actual[window], bound))
 
     @cached_property
     def _has_free_signs(self) -> bool:
@@ -126,52 +135,52 @@ class Examination:
 
     @cached_property
     def _to_cut(self) -> Program:
-        return without_bottlenecks(self.program, self.terms)
+        return without_bottlenecks(self.program, self.config)
 
-    def _add(self, chunk: Chunk, reading: Reading, own: list[Tensor] | None) -> None:
-        self.lanes = max(self.lanes, reading.lanes)
-        for index, (gauge, score) in enumerate(zip(reading.gauges, reading.scores, strict=True)):
-            if score.excess > max(1, self.tallies[index].excess):
-                self.worst[index] = chunk, gauge
-            self.tallies[index].add(gauge, score)
-            self.can_jump |= gauge.envelope.can_jump
+    def _add(self, chunk: Chunk, result: ChunkResult, own: list[Tensor] | None) -> None:
+        self.samples = max(self.samples, result.samples)
+        for index, (bound, score) in enumerate(zip(result.bounds, result.scores, strict=True)):
+            if score.limit_ratio > max(1, self.stats[index].limit_ratio):
+                self.worst[index] = chunk, bound
+            self.stats[index].add(bound, score)
+            self.can_jump |= bound.estimate.can_jump
             if own:
-                self.own_tallies[index].add(gauge, gauge.score(own[index]))
-            self.samplers[index].add(gauge.envelope, chunk.windows[index])
+                self.reference_stats[index].add(bound, bound.score(own[index]))
+            self.profilers[index].add(bound.estimate, chunk.windows[index])
 
     @property
     def passes(self) -> bool:
         return not self.worst
 
     @property
-    def needed_scouts(self) -> bool:
-        """Whether a result lay beyond the plain lanes, in a program where ties can tip."""
-        return self.can_jump and self.lanes > sampling.FIRST_LANES
+    def needed_amplified_samples(self) -> bool:
+        """Whether a result lay beyond the plain samples, in a program where ties can tip."""
+        return self.can_jump and self.samples > sampling.FIRST_SAMPLES
 
     @property
     def worst_output(self) -> int:
-        return max(range(len(self.tallies)), key=lambda index: self.tallies[index].excess)
+        return max(range(len(self.stats)), key=lambda index: self.stats[index].limit_ratio)
 
     @property
     def resolution(self) -> float | None:
         """Of the bluntest output. Whole numbers count for nothing, since any fault there shows."""
-        return max((t.resolution for t in self.tallies if t.resolution is not None), default=None)
+        return max((t.resolution for t in self.stats if t.resolution is not None), default=None)
 
     @property
     def has_room_for_narrow_steps(self) -> bool:
         formats = (format_of(value.dtype) for value in self.program.leaves)
-        is_allowed = self.terms.contract.intermediates == "narrow"
+        is_allowed = self.config.contract.intermediates == "narrow"
         return is_allowed and any(each and each.is_half for each in formats)
 
     @cached_property
-    def strict(self) -> "Examination":
+    def strict(self) -> "Measurement":
         """The same, with every step held in float32 at least."""
-        contract = replace(self.terms.contract, intermediates="wide")
-        terms = replace(self.terms, contract=contract)
-        return Examination.of(self.program, self.actual, self.own, terms)
+        contract = replace(self.config.contract, intermediates="wide")
+        config = replace(self.config, contract=contract)
+        return Measurement.of(self.program, self.actual, self.own, config)
 
     def difference(self, index: int) -> Difference:
-        """One output beside its envelope: all of it, or an `Excerpt` if it is large and fails."""
+        """One output beside its bound: all of it, or an `Excerpt` if it is large and fails."""
         if index not in self._gatherers:
             return self.whole_difference(index)
         gatherer, first = self._gatherers[index]
@@ -185,12 +194,12 @@ class Examination:
 
     def pieces(self, index: int) -> Iterator[tuple[Window, Difference]]:
         """The difference of one output in each chunk. Those not kept are worked out again."""
-        worst, worst_gauge = self.worst.get(index, (None, None))
+        worst, worst_bound = self.worst.get(index, (None, None))
         for number, chunk in enumerate(chunks(self._to_cut)):
             actual, window = chunk.take(self.actual), chunk.windows[index]
             is_worst = worst and worst.windows[index] == window
-            gauge = worst_gauge if is_worst else self._kept.get((number, index))
-            if gauge is None:
-                reading = sampling.read(chunk.program, actual, self.terms, has_failed=True)
-                gauge = reading.gauges[index]
-            yield window, piece_of(actual[index], gauge)
+            bound = worst_bound if is_worst else self._kept.get((number, index))
+            if bound is None:
+                result = sampling.measure_chunk(chunk.program, actual, self.config, has_failed=True)
+                bound = result.bounds[index]
+            yield window, piece_of(actual[index], bound)

@@ -13,20 +13,20 @@ from ..._arrays.convert import as_array
 from ..._arrays.sides import Window
 from ..._core.budget import require
 from ..._program.execute import widen
-from .bound import Gauge
+from .bound import ErrorBound
 
 
-def piece_of(actual: Tensor, gauge: Gauge) -> Difference:
-    """A chunk's part of the output, beside its envelope."""
-    if gauge.format is not None:
+def piece_of(actual: Tensor, bound: ErrorBound) -> Difference:
+    """A chunk's part of the output, beside its error bound."""
+    if bound.format is not None:
         actual = widen(actual)
     elif actual.is_floating_point():
         actual = actual.double()
-    is_right = gauge.error(actual) == 0  # such as an overflow that was due
-    exact = torch.where(is_right, actual, gauge.exact.to(actual.dtype))
-    sigma = gauge.sigma.double() * (math.sqrt(2) if actual.is_complex() else 1)
+    is_right = bound.error(actual) == 0  # such as an overflow that was due
+    exact = torch.where(is_right, actual, bound.exact.to(actual.dtype))
+    sigma = bound.sigma.double() * (math.sqrt(2) if actual.is_complex() else 1)
     arrays = (each.contiguous().numpy() for each in (actual, exact, sigma))
-    return Difference(next(arrays), next(arrays), next(arrays), gauge.limit, gauge.format)
+    return Difference(next(arrays), next(arrays), next(arrays), bound.limit, bound.format)
 
 
 def joined(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...]) -> Difference:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._arrays.convert import Array
 from ..._arrays.sides import Window, within
-from ..error_model.estimate import Envelope
+from ..error_model.estimate import ErrorEstimate
 
 # One row in a thousand is still met several times.
 _POINTS = 2**13
@@ -22,7 +22,7 @@ class Profile:
     sigma: Tensor  # without the rounding of the output itself
 
 
-class Sampler:
+class Profiler:
     """Takes the same elements of an output, however that is cut into chunks."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
@@ -30,11 +30,11 @@ class Sampler:
         self._stride = (count // _POINTS) | 1  # odd, to visit every column
         self._size, self._sigma = torch.zeros(2, -(-count // self._stride), dtype=torch.float64)
 
-    def add(self, envelope: Envelope, window: Window) -> None:
-        """`window` is where the envelope lies in the output."""
-        pair = envelope.exact, envelope.sigma
+    def add(self, estimate: ErrorEstimate, window: Window) -> None:
+        """`window` is where the error bound lies in the output."""
+        pair = estimate.exact, estimate.sigma
         slots: slice | Tensor = slice(None)
-        if envelope.exact.shape == self._shape:
+        if estimate.exact.shape == self._shape:
             exact, sigma = (each.flatten()[:: self._stride] for each in pair)
         else:
             inside, index = within(window, self._index)

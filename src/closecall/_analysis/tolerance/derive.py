@@ -12,11 +12,11 @@ from ..._program.execute import widen
 from ..._program.settings import replaying
 from ..._verdict import Tolerance
 from ..error_model.noise import finite
-from ..measure.measurement import Examination, Tally
+from ..measure.measurement import Measurement, ResidualStats
 from ..measure.profile import Profile
-from .distribution import Forecast
-from .probability import Odds
-from .redraw import Draw, other_draws
+from .distribution import DifferenceDistribution
+from .probability import FailureProbability
+from .redraw import Profiles, other_draws
 
 # Another thread count or library version changes the order of a sum. Halving the number of
 # partial sums raises the noise by about sqrt(2), so this allows for a quarter as many.
@@ -29,99 +29,103 @@ _BLOCK = 2**18  # elements that stay in the processor's cache
 
 
 @dataclass(frozen=True)
-class Side:
+class SideNoise:
     """The noise that one side's program allows, and how much of that it was seen to have."""
 
-    examination: Examination
-    tallies: list[Tally] | None = None  # None if there is no output in hand
+    measurement: Measurement
+    stats: list[ResidualStats] | None = None  # None if there is no output in hand
 
     def share(self, index: int, is_cautious: bool) -> float:
         """The contract describes the noisiest correct kernel, and most kernels are quieter."""
-        if self.tallies is None:
+        if self.stats is None:
             return 1.0
-        tally = self.tallies[index]
+        stat = self.stats[index]
         if not is_cautious:
-            return tally.rms_z
+            return stat.rms_z
         # The low quantile of chi-squared over its degrees of freedom (Wilson and Hilferty).
-        spread = 2 / (9 * max(tally.freedom, 1))
+        spread = 2 / (9 * max(stat.dof, 1))
         low = max(1 - spread - _CONFIDENCE * math.sqrt(spread), 0) ** 3
-        highest = tally.rms_z / math.sqrt(low) if low else math.inf
-        return max(tally.rms_z, min(1.0, _OTHER_ORDER * highest))
+        highest = stat.rms_z / math.sqrt(low) if low else math.inf
+        return max(stat.rms_z, min(1.0, _OTHER_ORDER * highest))
 
 
 @dataclass(frozen=True)
-class Outlook:
+class ToleranceModel:
     """What to expect of two results on other seeds."""
 
-    sides: tuple[Side, Side]
+    sides: tuple[SideNoise, SideNoise]
     seen: Sequence[tuple[Tensor, Tensor]] = ()  # each output, as actual and as expected
 
     @cached_property
     def tolerance(self) -> Tolerance:
-        forecasts = self._forecasts(is_cautious=True)
-        bounds = [forecast.bounds() for forecast in forecasts.values()]
+        distributions = self._distributions(is_cautious=True)
+        bounds = [distribution.bounds() for distribution in distributions.values()]
         rtol = round_up(max((rtol for rtol, _ in bounds), default=0.0))
         atol = max((atol for _, atol in bounds), default=0.0)
-        pairs = (self.seen[index] for index in forecasts if self.seen)
+        pairs = (self.seen[index] for index in distributions if self.seen)
         atol = round_up(max([atol, *(_HEADROOM * _beyond(rtol, *pair) for pair in pairs)]))
-        sizes = [forecast.typical for forecast in forecasts.values() if forecast.typical]
+        sizes = [
+            distribution.typical for distribution in distributions.values() if distribution.typical
+        ]
         return Tolerance(rtol=rtol, atol=atol, detects=rtol + atol / min(sizes) if sizes else None)
 
     def chance_of_failing(self, rtol: float, atol: float) -> float:
         passes = 1.0
-        for index, forecast in self._forecasts(is_cautious=False).items():
+        for index, distribution in self._distributions(is_cautious=False).items():
             actual, expected = self.seen[index]
-            odds = Odds(forecast, rtol, atol, both_round=actual.dtype == expected.dtype)
-            freedom = min(side.examination.tallies[index].freedom for side in self.sides)
-            passes *= 1 - odds.given(*_use_of(rtol, atol, actual, expected), freedom)
+            odds = FailureProbability(
+                distribution, rtol, atol, both_round=actual.dtype == expected.dtype
+            )
+            dof = min(side.measurement.stats[index].dof for side in self.sides)
+            passes *= 1 - odds.given(*_use_of(rtol, atol, actual, expected), dof)
         return 1 - passes
 
     @cached_property
-    def _draws(self) -> list[Draw]:
+    def _draws(self) -> list[Profiles]:
         """The profiles of the two sides, or of the one program that serves for both."""
-        first, second = (side.examination for side in self.sides)
-        examinations = [first] if first is second else [first, second]
-        profiles = [[sampler.profile() for sampler in each.samplers] for each in examinations]
-        programs = [(each.program, each.terms) for each in examinations]
-        rounded = zip(first.tallies, first.terms.formats, strict=True)
-        freedom = min((tally.freedom for tally, format in rounded if format), default=math.inf)
-        return [profiles, *other_draws(programs, profiles, freedom)]
+        first, second = (side.measurement for side in self.sides)
+        measurements = [first] if first is second else [first, second]
+        profiles = [[profiler.profile() for profiler in each.profilers] for each in measurements]
+        programs = [(each.program, each.config) for each in measurements]
+        rounded = zip(first.stats, first.config.formats, strict=True)
+        dof = min((stat.dof for stat, format in rounded if format), default=math.inf)
+        return [profiles, *other_draws(programs, profiles, dof)]
 
-    def _forecasts(self, is_cautious: bool) -> dict[int, Forecast]:
-        first, second = (side.examination for side in self.sides)
+    def _distributions(self, is_cautious: bool) -> dict[int, DifferenceDistribution]:
+        first, second = (side.measurement for side in self.sides)
         found = {}
         for index, value in enumerate(first.program.outputs):
-            if (format := first.terms.formats[index]) is None or not value.size:
+            if (format := first.config.formats[index]) is None or not value.size:
                 continue
             shares = [side.share(index, is_cautious) for side in self.sides]
             pairs = ((draw[0][index], draw[-1][index]) for draw in self._draws)
             draws = [
                 Profile(a.size, (a.sigma * shares[0]).hypot(b.sigma * shares[1])) for a, b in pairs
             ]
-            format = coarsest(format, second.terms.formats[index])
-            found[index] = Forecast.of(draws, value.size, format)
+            format = coarsest(format, second.config.formats[index])
+            found[index] = DifferenceDistribution.of(draws, value.size, format)
         return found
 
 
-def tightened(passed: Examination, alone: bool = False) -> Examination:
+def tightened(passed: Measurement, alone: bool = False) -> Measurement:
     """Under "strict" if the results fit that too: room for 16-bit steps would be slack.
 
     `alone` says that the other result has a program of its own, and need not fit this one.
     """
     if not passed.has_room_for_narrow_steps:
         return passed
-    tallies = passed.strict.tallies + ([] if alone else passed.strict.own_tallies)
-    return passed.strict if all(tally.excess <= 1 for tally in tallies) else passed
+    stats = passed.strict.stats + ([] if alone else passed.strict.reference_stats)
+    return passed.strict if all(stat.limit_ratio <= 1 for stat in stats) else passed
 
 
-def against_the_reference(passed: Examination) -> Tolerance:
+def against_the_reference(passed: Measurement) -> Tolerance:
     """For the output under test and the reference's own."""
     assert passed.own is not None
     with replaying():
         # A second look at a large program would double the time of a pass.
-        fit = passed if passed.terms.is_large else tightened(passed)
-        sides = Side(fit, fit.tallies), Side(fit, fit.own_tallies)
-        return Outlook(sides, list(zip(passed.actual, passed.own, strict=True))).tolerance
+        fit = passed if passed.config.is_large else tightened(passed)
+        sides = SideNoise(fit, fit.stats), SideNoise(fit, fit.reference_stats)
+        return ToleranceModel(sides, list(zip(passed.actual, passed.own, strict=True))).tolerance
 
 
 def _differences(actual: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -27,14 +27,14 @@ _BINADES, _HALVINGS = 40, 12
 
 
 @dataclass(frozen=True)
-class Forecast:
+class DifferenceDistribution:
     size: Tensor  # draws by points
     sigma: Tensor  # of the difference, before either result is rounded to the output's format
     count: int  # of the elements that the points of one draw stand for
     format: Format
 
     @classmethod
-    def of(cls, draws: list[Profile], count: int, format: Format) -> "Forecast":
+    def of(cls, draws: list[Profile], count: int, format: Format) -> "DifferenceDistribution":
         size, sigma = torch.stack([d.size for d in draws]), torch.stack([d.sigma for d in draws])
         counts = (size <= format.largest) & sigma.isfinite()
         return cls(torch.where(counts, size, 0), torch.where(counts, sigma, 0), count, format)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..error_model.noise import ulp
-from .distribution import Forecast, two_tails
+from .distribution import DifferenceDistribution, two_tails
 
 # Where the noise is this many ulp, the steps of the format no longer show in it.
 _SMOOTH_ULPS = 16
@@ -18,23 +18,23 @@ _JUST_UNDER = 0.999
 
 
 @dataclass(frozen=True)
-class Odds:
-    forecast: Forecast
+class FailureProbability:
+    distribution: DifferenceDistribution
     rtol: float
     atol: float
     both_round: bool  # whether both results are rounded to the forecast's format
 
-    def given(self, use: float, over: int, freedom: float) -> float:
+    def given(self, use: float, over: int, dof: float) -> float:
         """On the seed in hand, the worst element took `use` of its allowance, and `over` failed."""
         if not use:
             return 0.0
         scale = 1.0
         if use < torch.finfo(torch.float64).max:
             # The more independent errors there are, the less their largest varies between seeds.
-            trust = 1 - 1 / (1 + math.log10(max(freedom, 1)))
+            trust = 1 - 1 / (1 + math.log10(max(dof, 1)))
             scale = self._scale_with_median(use) ** trust
         # Failures beyond the first, which is why we are looking, show their rate directly.
-        others = max(over - 1, 0) * min(freedom / self.forecast.count, 1)
+        others = max(over - 1, 0) * min(dof / self.distribution.count, 1)
         return max(self._chance(1.0, scale), -math.expm1(-others))
 
     def _scale_with_median(self, use: float) -> float:
@@ -48,15 +48,15 @@ class Odds:
 
     def _chance(self, share: float, scale: float) -> float:
         """That some element takes over `share` of its allowance, with `scale` times the noise."""
-        size, noise = self.forecast.size, self.forecast.sigma
-        allowed, step = share * (size * self.rtol + self.atol), ulp(size, self.forecast.format)
+        size, noise = self.distribution.size, self.distribution.sigma
+        allowed, step = share * (size * self.rtol + self.atol), ulp(size, self.distribution.format)
         sigma = (noise * scale).clamp_min(torch.finfo(torch.float64).tiny)
         # Two rounded values differ by whole steps, and one rounding moves a value by half of one.
         start = (allowed / step).floor() * step if self.both_round else allowed - step / 2
         stepped = 2 * (_beyond(start, sigma) - _beyond(start + step, sigma)) / step
         each = torch.where(sigma > _SMOOTH_ULPS * step, two_tails(allowed / sigma), stepped)
         each = torch.where((size == 0) & (noise == 0), 0, each.nan_to_num(1.0)).clamp(0, 1)
-        return float(-torch.expm1(torch.log1p(-each).mean(1) * self.forecast.count).mean())
+        return float(-torch.expm1(torch.log1p(-each).mean(1) * self.distribution.count).mean())
 
 
 def _beyond(limit: Tensor, sigma: Tensor) -> Tensor:

@@ -7,48 +7,48 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._core.errors import CannotFollow
+from ..._core.errors import TraceError
 from ..._program.ir import Program, Value
-from ..error_model.assignment import Storage
-from ..error_model.estimate import Effort, envelopes_on
+from ..error_model.assignment import FormatAssignment
+from ..error_model.estimate import SamplingPlan, estimate_errors_on
 from ..error_model.noise import finite
-from ..measure.profile import Profile, Sampler
-from ..measure.sampling import FIRST_LANES, Terms
+from ..measure.profile import Profile, Profiler
+from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig
 
 # Fewer independent errors do not show the sizes and the cancellation that other seeds bring. An
 # output may be large and have few: a running sum, or an inverse with its one condition number.
-_TELLING_FREEDOM = 256
+_TELLING_DOF = 256
 # Enough for a rough spread, at under twice the cost of the longest look at a small program.
 _DRAWS = 6
-# A node takes about a millisecond in eight lanes, however small it is.
+# A node takes about a millisecond in eight samples, however small it is.
 _MAX_NODES = 500
 # Inputs with a structure, such as orthogonal ones, give a noise that no draw comes this near.
 _UNLIKE = 2.0
 
-Draw = list[list[Profile]]  # for each program, for each output
+Profiles = list[list[Profile]]  # for each program, for each output
 
 
 def other_draws(
-    programs: Sequence[tuple[Program, Terms]], first: Draw, freedom: float
-) -> list[Draw]:
+    programs: Sequence[tuple[Program, AnalysisConfig]], first: Profiles, dof: float
+) -> list[Profiles]:
     """Empty if one input says enough, if more would be slow, or if no like inputs can be made.
 
     `freedom` is the least number of independent errors that any output holds.
     """
-    if freedom >= _TELLING_FREEDOM or any(
-        t.is_large or len(p.nodes) > _MAX_NODES for p, t in programs
-    ):
+    if dof >= _TELLING_DOF or any(t.is_large or len(p.nodes) > _MAX_NODES for p, t in programs):
         return []
     inputs = {v: None for program, _ in programs for v in program.leaves if _can_be_drawn(v)}
     generator = torch.Generator().manual_seed(programs[0][1].seed)
     sources = {leaf: _like(leaf, generator) for leaf in inputs}
-    storages = [(Storage(program, terms.contract), terms.seed) for program, terms in programs]
+    assignments = [
+        (FormatAssignment(program, config.contract), config.seed) for program, config in programs
+    ]
     draws = []
     for _ in range(_DRAWS if inputs else 0):
         drawn = {v: draw().to(v.dtype).reshape(v.shape) for v, draw in sources.items()}
         try:
-            draws.append([_profiles(drawn, *each) for each in storages])
-        except CannotFollow:  # a matrix had to be definite, say
+            draws.append([_profiles(drawn, *each) for each in assignments])
+        except TraceError:  # a matrix had to be definite, say
             return []
     levels = [_level(draw) for draw in draws]
     is_alike = draws and min(levels) / _UNLIKE <= _level(first) <= max(levels) * _UNLIKE
@@ -78,14 +78,16 @@ def _like(leaf: Value, generator: torch.Generator) -> Callable[[], Tensor]:
     return between_neighbours
 
 
-def _profiles(drawn: dict[Value, Tensor], storage: Storage, seed: int) -> list[Profile]:
-    samplers = [Sampler(value.shape) for value in storage.program.outputs]
-    for sampler, envelope in zip(
-        samplers, envelopes_on(drawn, storage, Effort(FIRST_LANES), seed), strict=True
+def _profiles(drawn: dict[Value, Tensor], assignment: FormatAssignment, seed: int) -> list[Profile]:
+    profilers = [Profiler(value.shape) for value in assignment.program.outputs]
+    for profiler, estimate in zip(
+        profilers,
+        estimate_errors_on(drawn, assignment, SamplingPlan(FIRST_SAMPLES), seed),
+        strict=True,
     ):
-        sampler.add(envelope, ())
-    return [sampler.profile() for sampler in samplers]
+        profiler.add(estimate, ())
+    return [profiler.profile() for profiler in profilers]
 
 
-def _level(draw: Draw) -> float:
+def _level(draw: Profiles) -> float:
     return math.hypot(*(float(finite(p.sigma).norm()) for profiles in draw for p in profiles))

@@ -24,7 +24,7 @@ _SAMPLE = 256
 class Guess:
     values: Array  # what `actual` would hold, for each element of the scene
     cause: str
-    topic: str
+    message_id: str
     facts: dict[str, Any]
 
 

@@ -24,9 +24,9 @@ def layouts(trial: Fitting) -> Iterator[Guess]:
     if trial.distinct < 2:
         return
     shape, scene = trial.scene.shape, trial.scene
-    for source, topic, facts in _rearrangements(shape):
+    for source, message_id, facts in _rearrangements(shape):
         if (values := _moved(trial, source)) is not None:
-            yield Guess(values, "layout", topic, facts)
+            yield Guess(values, "layout", message_id, facts)
     if trial.expected.dtype.kind == "c" and shape[-2:] == shape[-1:] * 2:
         order = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
         values = scene.expected_at(_permuted(shape, order, scene.positions.ravel()))

@@ -65,7 +65,9 @@ def locate_in(scene: Scene) -> Finding | None:
                 best, most = region, saving
     if best and (contrast := _contrast(scene, best.covers(scene), peers)) >= _CONTRAST:
         firm = most >= _FIRM_BITS and contrast >= _FIRM_CONTRAST
-        return Finding("bug", best.cause, best.topic, best.facts, firm, Where(ranges=best.ranges))
+        return Finding(
+            "bug", best.cause, best.message_id, best.facts, firm, Where(ranges=best.ranges)
+        )
     return _isolated(scene, *cores[-1], peers)
 
 

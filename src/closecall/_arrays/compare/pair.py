@@ -10,7 +10,7 @@ from ..._core.errors import InputError
 from ..._core.formats import FLOAT32, FORMATS, Format, finest
 from ..._core.tree import Path, StructureMismatch, align, flatten, label
 from ..._messages.agreement import SEVERITY
-from ..._precision import Precision, parse
+from ..._precision import Precision, parse_precision
 from ..._verdict import Finding, Verdict, Where
 from ..convert import Array, as_array
 from ..sides import Sides
@@ -48,7 +48,7 @@ def compare(actual: Any, expected: Any, *, precision: Precision | str | None = N
     Raises:
         InputError: If the contract is unknown, or either side holds anything but numbers.
     """
-    contract = parse(precision).declared
+    contract = parse_precision(precision).declared
     got, due = _arrays(actual, "actual"), _arrays(expected, "expected")
     for name, arrays in (("actual", got), ("expected", due)):
         if not arrays:
@@ -109,7 +109,7 @@ def _compare_integers(sides: Sides) -> Finding:
     census = Census.of(Ruler(sides))
     finding = gross(census.scene.difference) or relation_in(census.scene) or locate_in(census.scene)
     # A near-tie in the floats behind them changes a few scattered integers, or swaps them.
-    if finding is None or finding.topic in ("wrong_elements", "reordered") or not finding.firm:
+    if finding is None or finding.message_id in ("wrong_elements", "reordered") or not finding.firm:
         if census.figures["max_abs"] <= 1:
             finding = Finding("undecided", None, "integers_off_by_one")
         else:
@@ -155,7 +155,7 @@ def _is_conclusive(pattern: Finding, survey: Survey) -> bool:
         # What was expected may itself be the residue of terms near 1 that cancel exactly.
         residue = survey.ruler.limits.each * finest(survey.ruler.stored, FLOAT32).eps
         return survey.ruler.typical.largest > residue
-    if pattern.topic in ("wrong_slices", "wrong_rows") and not pattern.firm:
+    if pattern.message_id in ("wrong_slices", "wrong_rows") and not pattern.firm:
         return False  # some rows of an ill-conditioned sum are lucky, and the others are not
     return survey.is_beyond_rounding
 
@@ -177,7 +177,7 @@ def _with_figures(finding: Finding, census: Census) -> Finding:
 
 
 def _note(lead: Finding) -> dict[str, Any]:
-    return {"finding": "pattern_lead", "lead": {"finding": lead.topic, **lead.facts}}
+    return {"finding": "pattern_lead", "lead": {"finding": lead.message_id, **lead.facts}}
 
 
 def _size_leads(

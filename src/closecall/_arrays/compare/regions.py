@@ -35,7 +35,7 @@ class Region:
     ranges: Ranges
     bits: float  # that it takes to name this region among those of its family
     cause: str
-    topic: str
+    message_id: str
     facts: dict[str, Any]
 
 

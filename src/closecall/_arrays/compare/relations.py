@@ -40,7 +40,7 @@ def relation_in(scene: Scene) -> Finding | None:
                 if exact or trial.distinct >= MIN_VALUES:
                     firm = exact and trial.distinct >= FIRM_VALUES
                     facts = guess.facts | {"remaining": remaining}
-                    return Finding("bug", guess.cause, guess.topic, facts, firm)
+                    return Finding("bug", guess.cause, guess.message_id, facts, firm)
         return reordered(trial)
 
 

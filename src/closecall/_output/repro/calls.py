@@ -11,16 +11,16 @@ from torch import Tensor
 
 from ..._analysis.pipeline import Trial
 from ..._arrays.convert import is_array_like
-from ..._core.errors import CannotFollow, InputError
+from ..._core.errors import InputError, TraceError
 from ..._core.tree import flatten
-from ..._precision import Precision, Request, parse
+from ..._precision import Precision, PrecisionSpec, parse_precision
 from ..._program.capture.isolation import Call
 from ..._program.tensors import to_tensor
 from ..._verdict import Verdict
 from ..._workflows.judge import Result, judge_results, recorded, results_of
 from ..cases.placing import Folder
 from ..cases.writing import noting_the_place
-from .material import Material, main_device, write
+from .material import ReproData, main_device, write
 from .plans import COMPILER
 
 
@@ -30,7 +30,7 @@ def save_case(
     reference: Call,
     observed: Any,
     *,
-    request: Request | None = None,
+    precision: PrecisionSpec | None = None,
     backend: str | None = None,
     device: torch.device | str | None = None,
 ) -> Verdict:
@@ -58,11 +58,11 @@ def save_case(
         devices = {leaf.device for leaf in leaves.values() if isinstance(leaf, Tensor)}
         devices = devices if device is None else {torch.device(device)}
         trial = None
-        with suppress(CannotFollow):
-            call, tape = recorded(reference, devices)
-            trial = Trial(tape, request or _request_of(verdict), call.seed, call)
-        material = Material(verdict, result, trial, reference, backend, main_device(devices))
-        return write(Path(folder), material)
+        with suppress(TraceError):
+            call, trace = recorded(reference, devices)
+            trial = Trial(trace, precision or _precision_of(verdict), call.seed, call)
+        data = ReproData(verdict, result, trial, reference, backend, main_device(devices))
+        return write(Path(folder), data)
 
     return noting_the_place(verdict, save)
 
@@ -71,38 +71,38 @@ def judge_and_save(
     folder: Path,
     actual: Any,
     reference: Call,
-    request: Request,
+    precision: PrecisionSpec,
     watch: Callable[[Trial], None] = lambda trial: None,
 ) -> Verdict:
     """`judge`, and the case of any verdict but rounding. The trial that found it is reused."""
     results, devices = results_of(actual, reference)
     trials: list[Trial] = []
-    verdict = judge_results(results, devices, reference, request, trials.append)
+    verdict = judge_results(results, devices, reference, precision, trials.append)
     for trial in trials:
         watch(trial)
     if verdict:
         return verdict
     tried: list[tuple[Result, Trial | None]] = list(zip(results, trials, strict=False))
-    result, worst = max(tried, key=lambda pair: _excess(pair[1]), default=(results[0], None))
+    result, worst = max(tried, key=lambda pair: _limit_ratio(pair[1]), default=(results[0], None))
     backend = COMPILER if _is_compiled(actual) else None
-    material = Material(verdict, result, worst, reference, backend, main_device(devices))
+    data = ReproData(verdict, result, worst, reference, backend, main_device(devices))
     if worst and worst.reference:  # its twin on the CPU, if the device could not be recorded
-        material = replace(material, call=worst.reference)
-    return noting_the_place(verdict, lambda: write(folder, material))
+        data = replace(data, call=worst.reference)
+    return noting_the_place(verdict, lambda: write(folder, data))
 
 
-def _excess(trial: Trial | None) -> float:
-    if trial is None or trial.examination is None:  # another shape or structure
+def _limit_ratio(trial: Trial | None) -> float:
+    if trial is None or trial.measurement is None:  # another shape or structure
         return float("inf")
-    return max(tally.excess for tally in trial.examination.tallies)
+    return max(stat.limit_ratio for stat in trial.measurement.stats)
 
 
 def _is_compiled(actual: Any) -> bool:
     return hasattr(actual, "_torchdynamo_orig_callable") or hasattr(actual, "_orig_mod")
 
 
-def _request_of(verdict: Verdict) -> Request:
+def _precision_of(verdict: Verdict) -> PrecisionSpec:
     try:
-        return parse(verdict.precision)
+        return parse_precision(verdict.precision)
     except InputError:  # a Precision that has no name
-        return Request(Precision())
+        return PrecisionSpec(Precision())

@@ -14,7 +14,7 @@ from ..._arrays.convert import Array, to_numpy
 from ..._core.tree import Path, flatten
 from ..._program.capture.isolation import Call, held_by
 from ..._program.capture.memory import Layout
-from ..._program.capture.trace import Tape
+from ..._program.capture.trace import Trace
 from ..._program.ir import Value
 from ..cases.case import Input, Keys
 
@@ -30,15 +30,15 @@ _ALIGNMENT = 64
 class Inputs:
     """Every tensor among the arguments, and every other leaf that the program reads."""
 
-    def __init__(self, tape: Tape | None, call: Call | None) -> None:
+    def __init__(self, trace: Trace | None, call: Call | None) -> None:
         self.records: dict[Value, Input] = {}
         self.memories: dict[str, Array] = {}
         self._keys = Keys(RESERVED)
         self._by_tensor: dict[int, str] = {}
         if call:
-            self._add_arguments(call, tape)
+            self._add_arguments(call, trace)
         weights = _weights(call) if call else {}
-        for value in _in_order_of_use(tape) if tape else ():
+        for value in _in_order_of_use(trace) if trace else ():
             name, tensor = weights.get(_place(_data(value)), (None, None))
             self._add(value, name, "weight" if name else str(value.role), tensor)
         for group in _overlapping(list(self.records)):
@@ -52,10 +52,10 @@ class Inputs:
             "seed": call.seed,
         }
 
-    def _add_arguments(self, call: Call, tape: Tape | None) -> None:
+    def _add_arguments(self, call: Call, trace: Trace | None) -> None:
         leaves = flatten((call.args, call.kwargs))
         tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
-        values = tape.inputs if tape else [_leaf(each) for each in tensors.values()]
+        values = trace.inputs if trace else [_leaf(each) for each in tensors.values()]
         names = _parameter_names(call.function)
         for (path, tensor), value in zip(tensors.items(), values, strict=True):
             self._add(value, _argument_name(path, names), "argument", tensor)
@@ -129,9 +129,9 @@ def _data(value: Value) -> Tensor:
     return value.data
 
 
-def _in_order_of_use(tape: Tape) -> Iterator[Value]:
-    used = (value for node in tape.program.nodes for value in node.inputs)
-    return (value for value in (*used, *tape.program.outputs) if value.node is None)
+def _in_order_of_use(trace: Trace) -> Iterator[Value]:
+    used = (value for node in trace.program.nodes for value in node.inputs)
+    return (value for value in (*used, *trace.program.outputs) if value.node is None)
 
 
 def _parameter_names(function: Any) -> list[str]:
@@ -184,12 +184,12 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _overlapping(values: list[Value]) -> Iterator[list[Value]]:
     """Groups that share memory. Weights that only lie in the same buffer stay apart."""
-    storages: dict[object, list[Value]] = {}
+    assignments: dict[object, list[Value]] = {}
     for value in values:
         data = _data(value)
         home = (data.untyped_storage()._cdata, data.dtype) if _has_layout(data) else value
-        storages.setdefault(home, []).append(value)
-    for sharing in storages.values():
+        assignments.setdefault(home, []).append(value)
+    for sharing in assignments.values():
         group: list[Value] = []
         stop = 0
         for value in sorted(sharing, key=lambda each: _span(_data(each)).start):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._analysis.measure.measurement import Examination
+from ..._analysis.measure.measurement import Measurement
 from ..._analysis.measure.outputs import comparable
 from ..._analysis.pipeline import Trial
 from ..._arrays.convert import Array, to_numpy
@@ -27,7 +27,7 @@ from .listing import listing_of
 
 
 @dataclass(frozen=True)
-class Material:
+class ReproData:
     verdict: Verdict
     observed: Result
     trial: Trial | None  # None if the reference could not be recorded
@@ -42,15 +42,15 @@ def main_device(devices: set[torch.device]) -> str | None:
     return min(map(str, devices), key=lambda name: (name == "cpu", name), default=None)
 
 
-def write(folder: Path, material: Material, numbered: bool = False) -> Path:
-    trial, call = material.trial, material.call
-    tape = trial.tape if trial else None
-    if tape:
-        expected = dict(zip(tape.paths, tape.outputs, strict=True))
+def write(folder: Path, data: ReproData, numbered: bool = False) -> Path:
+    trial, call = data.trial, data.call
+    trace = trial.trace if trial else None
+    if trace:
+        expected = dict(zip(trace.paths, trace.outputs, strict=True))
     else:
         assert call is not None
         expected = call.run("the reference")[0]
-    observed = material.observed
+    observed = data.observed
     with suppress(StructureMismatch):
         observed = dict(zip(expected, align(observed, list(expected)), strict=True))
     observed = {path: _as_judged(each, expected.get(path)) for path, each in observed.items()}
@@ -59,9 +59,9 @@ def write(folder: Path, material: Material, numbered: bool = False) -> Path:
         torch.set_default_dtype(torch.float32)
         outputs = outputs_at(expected | observed)
         keys = {output.path: output.key for output in outputs}
-        inputs = Inputs(tape, call)
+        inputs = Inputs(trace, call)
         case = Case(
-            material.verdict,
+            data.verdict,
             outputs,
             {
                 "inputs": inputs.memories,
@@ -71,16 +71,16 @@ def write(folder: Path, material: Material, numbered: bool = False) -> Path:
             list(inputs.records.values()),
             call=inputs.call,
             contract={"name": str(trial.contract), **asdict(trial.contract)} if trial else None,
-            backend=material.backend,
-            device=material.device,
-            test=material.test,
+            backend=data.backend,
+            device=data.device,
+            test=data.test,
         )
-        examination = _examination(trial, observed) if trial else None
-        if examination:
-            case = _with_exact(case, examination)
+        measurement = _measurement(trial, observed) if trial else None
+        if measurement:
+            case = _with_exact(case, measurement)
         due = [keys[path] for path in expected]
-        listing = listing_of(tape.program, inputs.records, due) if tape else None
-        script = partial(plans.script, case, listing, examination, material.may_be_compiled)
+        listing = listing_of(trace.program, inputs.records, due) if trace else None
+        script = partial(plans.script, case, listing, measurement, data.may_be_compiled)
         return write_case(folder, case, script, numbered)
 
 
@@ -95,13 +95,13 @@ def _arrays(result: Result, keys: dict[Any, str]) -> dict[str, Array]:
     return {keys[path]: to_numpy(tensor, keys[path]) for path, tensor in result.items()}
 
 
-def _examination(trial: Trial, observed: Result) -> Examination | None:
+def _measurement(trial: Trial, observed: Result) -> Measurement | None:
     """The reference's own output stands in for one that has another shape, or is missing."""
-    if trial.examination:
-        return trial.examination
-    tape = trial.tape
+    if trial.measurement:
+        return trial.measurement
+    trace = trial.trace
     paired: list[Tensor] = []
-    for path, due, own in zip(tape.paths, tape.program.outputs, tape.outputs, strict=True):
+    for path, due, own in zip(trace.paths, trace.program.outputs, trace.outputs, strict=True):
         fits = path in observed and tuple(observed[path].shape) == due.shape
         tensor = comparable(observed[path], due) if fits else None
         paired.append(own if tensor is None else tensor)
@@ -111,11 +111,11 @@ def _examination(trial: Trial, observed: Result) -> Examination | None:
         return None
 
 
-def _with_exact(case: Case, examination: Examination) -> Case:
+def _with_exact(case: Case, measurement: Measurement) -> Case:
     exact, sigma, limit = {}, {}, None
-    for index, output in enumerate(case.outputs[: len(examination.actual)]):
+    for index, output in enumerate(case.outputs[: len(measurement.actual)]):
         with replaying():
-            difference = examination.whole_difference(index)
+            difference = measurement.whole_difference(index)
         exact[output.key], sigma[output.key] = difference.expected, difference.sigma
         limit = float(np.ceil(100 * difference.limit) / 100)
     return replace(case, arrays=case.arrays | {"exact": exact, "sigma": sigma}, limit=limit)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._analysis.measure.measurement import Examination, Tally
+from ..._analysis.measure.measurement import Measurement, ResidualStats
 from ..._program.execute import widen
 from ..cases.case import SCRIPT, Case
 from ..cases.script import Listing, Plan, Rerun, render, tolerance_of
@@ -19,7 +19,7 @@ from ..cases.script import Listing, Plan, Rerun, render, tolerance_of
 COMPILER = "torch.compile"
 _COMPILER_NAMES = (COMPILER, "torch-compile", "compile", "inductor")
 _FAULTS = ("bug", "precision-loss")
-# A second run is the same failure if it leaves under this share of the error, as a fingerprint is.
+# A second run is the same failure if it leaves under this share of the error, as a reproduction is.
 _SAME_FAILURE = 0.3
 # Below this ratio to the reference's own error, that is no measure of what is right.
 _DISTINCT_ERRORS = 1.2
@@ -28,17 +28,17 @@ _DISTINCT_ERRORS = 1.2
 def script(
     case: Case,
     listing: Listing | None,
-    examination: Examination | None,
+    measurement: Measurement | None,
     may_be_compiled: bool,
     folder: Path,
 ) -> str:
     """`folder` holds the case's arrays."""
-    if examination is None or listing is None:
+    if measurement is None or listing is None:
         return render(case, Plan(listing, tolerance=tolerance_of(case)))
     plan = Plan(listing)
     shows = not case.verdict and _Draft(case, plan, folder).fails("observed")
     if not shows and case.verdict.kind in _FAULTS:
-        plan = replace(plan, error_limits=_error_limits(case, examination))
+        plan = replace(plan, error_limits=_error_limits(case, measurement))
     if case.test and not (shows or plan.error_limits):
         plan = replace(plan, tolerance=tolerance_of(case))
     if listing.foreign_ops:
@@ -122,15 +122,15 @@ def _rerun(case: Case) -> Rerun:
     return Rerun(device, case.backend in _COMPILER_NAMES, settings)
 
 
-def _error_limits(case: Case, examination: Examination) -> dict[str, float]:
+def _error_limits(case: Case, measurement: Measurement) -> dict[str, float]:
     """For the worst output: halfway, in orders of magnitude, from a right error to its own."""
 
-    def right(tally: Tally, own: Tally) -> float:
-        is_distinct = 0 < _DISTINCT_ERRORS * own.relative_error < tally.relative_error
-        return own.relative_error if is_distinct else tally.relative_error / max(tally.rms_z, 2)
+    def right(stat: ResidualStats, own: ResidualStats) -> float:
+        is_distinct = 0 < _DISTINCT_ERRORS * own.relative_error < stat.relative_error
+        return own.relative_error if is_distinct else stat.relative_error / max(stat.rms_z, 2)
 
-    index = examination.worst_output
-    tally, own = examination.tallies[index], examination.own_tallies[index]
-    if not 0 < tally.relative_error < math.inf:
+    index = measurement.worst_output
+    stat, own = measurement.stats[index], measurement.reference_stats[index]
+    if not 0 < stat.relative_error < math.inf:
         return {}
-    return {case.outputs[index].key: math.sqrt(tally.relative_error * right(tally, own))}
+    return {case.outputs[index].key: math.sqrt(stat.relative_error * right(stat, own))}

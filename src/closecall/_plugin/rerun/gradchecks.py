@@ -14,7 +14,7 @@ from torch.autograd.gradcheck import GradcheckError
 from ..._core.errors import InputError, describe
 from ..._core.formats import FLOAT64, coarsest, format_of, round_up
 from ..._output.results.grouping import severity
-from ..._precision import Request
+from ..._precision import PrecisionSpec
 from ..._program.capture.isolation import Call
 from ..._verdict import Finding, Tolerance, Verdict
 from ..._workflows.gradients.judge import judge_gradients
@@ -57,11 +57,14 @@ def _listened_to(listener: Listener, check: Function) -> Function:
 
 
 def _tell(
-    listener: Listener, judge: Callable[[Request], Verdict], given: dict[str, Any], passed: bool
+    listener: Listener,
+    judge: Callable[[PrecisionSpec], Verdict],
+    given: dict[str, Any],
+    passed: bool,
 ) -> None:
     with listener.taking_down():
         if not passed:
-            verdict = judge(listener.request)
+            verdict = judge(listener.precision)
             judge = lambda _: verdict  # noqa: E731
         about = about_of(next(iter(_checked(given["inputs"])), None))
         listener.heard(Check(judge, stack_places(), object(), about=about), passed)
@@ -80,7 +83,7 @@ def _judge(
     given: dict[str, Any],
     second: dict[str, Any] | None,
     failure: str | None,
-    request: Request,
+    precision: PrecisionSpec,
 ) -> Verdict:
     function, inputs = (second or given)["func"], _as_tuple((second or given)["inputs"])
     wanted = {"reverse": given["check_backward_ad"], "forward": given["check_forward_ad"]}
@@ -91,11 +94,11 @@ def _judge(
                 raise InputError("the function holds its inputs, and does not take them")
             function = of_its_arguments(function, inputs)
         call = Call(function, inputs, {}, 0)
-        verdicts = [judge_gradients(call, (*first, m), request) for m, on in wanted.items() if on]
+        verdicts = [judge_gradients(call, (*first, m), precision) for m, on in wanted.items() if on]
     except Exception as error:  # noqa: BLE001 - the function is the test's, and may raise anything
         facts = {"reason": describe(error.__cause__ or error).removeprefix("InputError: ")}
         finding = Finding("undecided", None, "gradients_unchecked", facts)
-        return finding.verdict(str(request.declared))
+        return finding.verdict(str(precision.declared))
     verdict = min(verdicts, key=lambda each: severity(each.kind))
     if not verdict or failure is None or verdict.cause == "nondeterministic":
         return verdict

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..._core.errors import describe
-from ..._precision import Request
+from ..._precision import PrecisionSpec
 from ..._verdict import Finding, Verdict
 from ..._workflows.pair.comparison import Comparison, History, Operand
 from ..._workflows.pair.judge import judge_comparison
@@ -28,7 +28,7 @@ _KEPT = 256
 class Check:
     """One comparison, or one gradient check."""
 
-    judge: Callable[[Request], Verdict]
+    judge: Callable[[PrecisionSpec], Verdict]
     places: list[Place]  # the call stack, innermost first, without library frames
     call: object  # the assertion that made it, with others; None if it only gave a bool
     comparison: Comparison | None = None
@@ -40,8 +40,8 @@ class Check:
 
 
 class Listener:
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, precision: PrecisionSpec) -> None:
+        self.precision = precision
         self.recording: Recording | None = None
         self.failed: deque[Check] = deque(maxlen=_KEPT)
         # Sizes of differences, as in `(a - b).abs()`, which the test may go on to bound.
@@ -141,7 +141,7 @@ class Listener:
 
     def settled(self, finding: Finding, data: Any, call: object) -> None:
         """A comparison has failed before it came to the values."""
-        verdict = finding.verdict(str(self.request.declared))
+        verdict = finding.verdict(str(self.precision.declared))
         check = Check(lambda _: verdict, stack_places(), call, about=about_of(data))
         self.heard(check, passed=False)
 

@@ -118,7 +118,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def library_generators() -> tuple[object, ...]:
-    """The states of Python's and NumPy's, whose draws no tape shows."""
+    """The states of Python's and NumPy's, whose draws no trace shows."""
     _, key, *rest = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), *rest
 

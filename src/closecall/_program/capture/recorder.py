@@ -7,7 +7,19 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import schemas
-from ..ir import Draw, Node, Op, Program, Source, Value, argument, call, leaves, op_name, substitute
+from ..ir import (
+    Node,
+    Op,
+    Program,
+    RandomDraw,
+    Source,
+    Value,
+    argument,
+    call,
+    leaves,
+    op_name,
+    substitute,
+)
 from .memory import Memory
 from .sources import Sources
 
@@ -17,7 +29,7 @@ _UNINITIALISED = {
     *("empty", "empty_like", "empty_strided", "empty_permuted"),
     *("new_empty", "new_empty_strided"),
 }
-# The arguments whose values set the shape of the result. Every lane must get the same shape.
+# The arguments whose values set the shape of the result. Every sample must get the same shape.
 _SETS_SHAPE = {
     "index": "indices",
     "index_put": "indices",
@@ -193,7 +205,7 @@ class Recorder(TorchDispatchMode):
         def frozen(tensor: Tensor) -> Value:
             is_fused = node.get("dropout_p") is not None  # the mask never leaves the kernel
             value = Value.leaf(tensor.detach().clone(), "opaque" if is_fused else "random")
-            value.draw = Draw(node.source, node.serial)
+            value.draw = RandomDraw(node.source, node.serial)
             return value
 
         values = {id(tensor): frozen(tensor) for tensor in (*returned, *written)}

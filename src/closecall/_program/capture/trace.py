@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._arrays.convert import is_array_like
-from ..._core.errors import CannotFollow, InputError, describe
+from ..._core.errors import InputError, TraceError, describe
 from ..._core.tree import Path, flatten
 from ..._precision import Precision
 from ..ir import Program, Source, Value, call
@@ -27,7 +27,7 @@ _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
 @dataclass
-class Tape:
+class Trace:
     program: Program
     paths: list[Path]
     outputs: list[Tensor]  # what the reference itself gave, on the CPU
@@ -38,7 +38,7 @@ class Tape:
     may_have_drawn: bool = True  # from Python's or NumPy's generator
 
 
-class _Exits(TorchFunctionMode):
+class _EscapeWatcher(TorchFunctionMode):
     """Sees data leave PyTorch, which no ATen op announces."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -78,18 +78,18 @@ def _unfused(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
         torch._C._set_cudnn_enabled(before[1])
 
 
-def record(reference: Call, devices: set[torch.device]) -> Tape:
+def record(reference: Call, devices: set[torch.device]) -> Trace:
     """`devices` are those that the output under test is on."""
     try:
         return _record(reference, devices)
-    except (InputError, CannotFollow):
+    except (InputError, TraceError):
         raise
     except Exception as error:
         reference.run("the reference")  # raises InputError, unless the fault is the recorder's
-        raise CannotFollow(f"it runs, but not while recorded ({describe(error)})") from error
+        raise TraceError(f"it runs, but not while recorded ({describe(error)})") from error
 
 
-def _record(reference: Call, devices: set[torch.device]) -> Tape:
+def _record(reference: Call, devices: set[torch.device]) -> Trace:
     recorder = Recorder()
     with isolated(reference) as (args, kwargs):
         tensors = [leaf for leaf in flatten((args, kwargs)).values() if isinstance(leaf, Tensor)]
@@ -107,13 +107,13 @@ def _record(reference: Call, devices: set[torch.device]) -> Tape:
         drew = library_generators() != before
     reads_floats = any(value.node for value, _ in recorder.read_as_numbers)
     program, paths = Program(values), list(results)
-    return Tape(program, paths, outputs, observed, recorder.decisions, reads_floats, inputs, drew)
+    return Trace(program, paths, outputs, observed, recorder.decisions, reads_floats, inputs, drew)
 
 
 def run_reference(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The search for an op's source line stops at this frame."""
     # Without the stance, a compiled function that meets a dispatch mode stays eager for good.
-    with torch.compiler.set_stance("force_eager"), _Exits(recorder), recorder:
+    with torch.compiler.set_stance("force_eager"), _EscapeWatcher(recorder), recorder:
         return function(*args, **kwargs)
 
 

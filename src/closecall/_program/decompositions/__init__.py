@@ -5,6 +5,14 @@ on float64 meta tensors, and takes the op's arguments by their names in its sche
 """
 
 from . import attention, convolution, elementwise, matmul, norms, reductions
-from .registry import PARTS
+from .registry import DECOMPOSITIONS
 
-__all__ = ["PARTS", "attention", "convolution", "elementwise", "matmul", "norms", "reductions"]
+__all__ = [
+    "DECOMPOSITIONS",
+    "attention",
+    "convolution",
+    "elementwise",
+    "matmul",
+    "norms",
+    "reductions",
+]

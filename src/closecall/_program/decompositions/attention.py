@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .reductions import logsumexp, safe_softmax
-from .registry import parts_of
+from .registry import register_decomposition
 
 _KERNELS = [
     f"_scaled_dot_product_{kind}"
@@ -52,7 +52,7 @@ def _scores(
     return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
 
 
-@parts_of(*_KERNELS)
+@register_decomposition(*_KERNELS)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -65,7 +65,7 @@ def attention(
     return safe_softmax(scores, -1) @ _shared_heads(value, query), logsumexp(scores, [-1])
 
 
-@parts_of(*(f"{name}_backward" for name in _KERNELS))
+@register_decomposition(*(f"{name}_backward" for name in _KERNELS))
 def attention_backward(
     grad: Tensor,
     query: Tensor,

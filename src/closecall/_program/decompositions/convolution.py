@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .matmul import add_bias
-from .registry import parts_of
+from .registry import register_decomposition
 
 Sizes = Sequence[int]
 
@@ -78,7 +78,7 @@ def _filter_gradient(
     return torch.bmm(columns, _as_rows(patches, groups)).reshape(weight.shape)
 
 
-@parts_of("convolution", "_convolution")
+@register_decomposition("convolution", "_convolution")
 def convolution(
     x: Tensor,
     weight: Tensor,
@@ -107,7 +107,7 @@ def convolution(
     return add_bias(out, bias.reshape(-1, *[1] * rank), terms)
 
 
-@parts_of("convolution_backward")
+@register_decomposition("convolution_backward")
 def convolution_backward(
     grad: Tensor,
     x: Tensor,

@@ -6,28 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .registry import parts_of
+from .registry import register_decomposition
 
 # The cubic term of GELU's tanh form (Hendrycks and Gimpel, arXiv 1606.08415).
 GELU_CUBIC = 0.044715
 
 
-@parts_of("copy")
+@register_decomposition("copy")
 def copy(x: Tensor, src: Tensor) -> Tensor:
     return src.to(x.dtype).expand(x.shape)
 
 
-@parts_of("sigmoid")
+@register_decomposition("sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
     return (1 + torch.exp(-x.to(torch.promote_types(x.dtype, torch.float64)))).reciprocal()
 
 
-@parts_of("silu")
+@register_decomposition("silu")
 def silu(x: Tensor) -> Tensor:
     return x * sigmoid(x)
 
 
-@parts_of("gelu")
+@register_decomposition("gelu")
 def gelu(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         gate = torch.tanh(math.sqrt(2 / math.pi) * (x + GELU_CUBIC * x**3))
@@ -36,38 +36,38 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
     return x * (1 + gate) * 0.5
 
 
-@parts_of("elu")
+@register_decomposition("elu")
 def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     """The definition has exp(x) - 1, and kernels are free to compute just that."""
     return torch.where(x > 0, x * scale, (torch.exp(x * input_scale) - 1) * (alpha * scale))
 
 
-@parts_of("celu")
+@register_decomposition("celu")
 def celu(x: Tensor, alpha: float) -> Tensor:
     return elu(x, alpha, 1.0, 1 / alpha)
 
 
-@parts_of("rrelu_with_noise")
+@register_decomposition("rrelu_with_noise")
 def rrelu_in_evaluation(x: Tensor, lower: float, upper: float) -> Tensor:
     return torch.where(x > 0, x, x * ((lower + upper) / 2))
 
 
-@parts_of("addcmul")
+@register_decomposition("addcmul")
 def addcmul(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: float) -> Tensor:
     return x + value * tensor1 * tensor2
 
 
-@parts_of("addcdiv")
+@register_decomposition("addcdiv")
 def addcdiv(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: float) -> Tensor:
     return x + value * tensor1 / tensor2
 
 
-@parts_of("lerp")
+@register_decomposition("lerp")
 def lerp(x: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
     return x + weight * (end - x)
 
 
-@parts_of("add", "sub", "rsub")
+@register_decomposition("add", "sub", "rsub")
 def scaled_sum(op: str, x: Tensor, other: Tensor, alpha: float) -> Tensor:
     """`alpha` hides a product, whose rounding the sum can then magnify."""
     x, other = (other, x) if op == "rsub" else (x, other)
@@ -75,13 +75,15 @@ def scaled_sum(op: str, x: Tensor, other: Tensor, alpha: float) -> Tensor:
     return x + other if op == "add" else -other + x
 
 
-@parts_of("div", "floor_divide")
+@register_decomposition("div", "floor_divide")
 def rounded_quotient(x: Tensor, other: Tensor, rounding_mode: str | None = "floor") -> Tensor:
     quotient = x / other
     return quotient.floor() if rounding_mode == "floor" else quotient.trunc()
 
 
-@parts_of(*(name for name in dir(torch) if name.startswith("_foreach_") and name[-1] != "_"))
+@register_decomposition(
+    *(name for name in dir(torch) if name.startswith("_foreach_") and name[-1] != "_")
+)
 def each_tensor(op: str, arguments: Any) -> list[Tensor]:
     args, kwargs = arguments
     function = getattr(torch.ops.aten, op.removeprefix("_foreach_"))

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..primitives import allow
-from .registry import parts_of
+from ..primitives import inject_error
+from .registry import register_decomposition
 
 # The RMS relative error of one rounding, in u, averaged over a binade and rounded up.
 STEP_ERROR = 0.45
@@ -15,7 +15,7 @@ STEP_ERROR = 0.45
 def add_bias(product: Tensor, bias: Tensor, terms: int) -> Tensor:
     """The accumulator may start from the bias, which then takes part in every rounding."""
     if product.is_floating_point() or product.is_complex():
-        product = allow(product, bias, STEP_ERROR * math.sqrt(terms))
+        product = inject_error(product, bias, STEP_ERROR * math.sqrt(terms))
     return product + bias
 
 
@@ -26,47 +26,47 @@ def _finish(product: Tensor, x: Tensor, beta: float, alpha: float, terms: int) -
     return add_bias(product, x if beta == 1 else x * beta, terms)
 
 
-@parts_of("addmm")
+@register_decomposition("addmm")
 def addmm(x: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> Tensor:
     return _finish(torch.mm(mat1, mat2), x, beta, alpha, mat1.shape[-1])
 
 
-@parts_of("baddbmm")
+@register_decomposition("baddbmm")
 def baddbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
     return _finish(torch.bmm(batch1, batch2), x, beta, alpha, batch1.shape[-1])
 
 
-@parts_of("addbmm")
+@register_decomposition("addbmm")
 def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
     return addmm(x, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta, alpha)
 
 
-@parts_of("mv")
+@register_decomposition("mv")
 def mv(x: Tensor, vec: Tensor) -> Tensor:
     return torch.mm(x, vec[:, None])[:, 0]
 
 
-@parts_of("addmv")
+@register_decomposition("addmv")
 def addmv(x: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> Tensor:
     return _finish(mv(mat, vec), x, beta, alpha, len(vec))
 
 
-@parts_of("dot")
+@register_decomposition("dot")
 def dot(x: Tensor, tensor: Tensor) -> Tensor:
     return mv(x[None], tensor)[0]
 
 
-@parts_of("vdot")
+@register_decomposition("vdot")
 def vdot(x: Tensor, other: Tensor) -> Tensor:
     return dot(x.conj(), other)
 
 
-@parts_of("mm", "bmm", "_int_mm")
+@register_decomposition("mm", "bmm", "_int_mm")
 def product_into_another_dtype(op: str, x: Tensor, mat2: Tensor) -> Tensor:
     return x.int() @ mat2.int() if op == "_int_mm" else x @ mat2
 
 
-@parts_of("_scaled_mm")
+@register_decomposition("_scaled_mm")
 def scaled_mm(
     x: Tensor, mat2: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None
 ) -> Tensor:
@@ -74,7 +74,7 @@ def scaled_mm(
     return product if bias is None else product + bias
 
 
-@parts_of("_trilinear")
+@register_decomposition("_trilinear")
 def trilinear(
     i1: Tensor,
     i2: Tensor,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..primitives import allow
+from ..primitives import inject_error
 from .matmul import STEP_ERROR
 from .reductions import mean, moments
-from .registry import parts_of
+from .registry import register_decomposition
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -25,7 +25,7 @@ def _per_channel(vector: Tensor | None, x: Tensor) -> Tensor | None:
     return None if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2))
 
 
-@parts_of("native_layer_norm")
+@register_decomposition("native_layer_norm")
 def layer_norm(
     x: Tensor,
     normalized_shape: Sequence[int],
@@ -38,7 +38,7 @@ def layer_norm(
     return _affine(centred * scale, weight, bias), centre, scale
 
 
-@parts_of("native_layer_norm_backward")
+@register_decomposition("native_layer_norm_backward")
 def layer_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -52,13 +52,13 @@ def layer_norm_backward(
     slope = (scaled * normed).sum(dims, True)
     # Kernels also work it out as sum(g x) - mean * sum(g), which cancels if the mean is large.
     cancelled = (scaled**2).sum(dims, True).sqrt() * mean * rstd
-    slope = allow(slope, cancelled, STEP_ERROR * math.sqrt(count))
+    slope = inject_error(slope, cancelled, STEP_ERROR * math.sqrt(count))
     grad_x = (scaled - (scaled.sum(dims, True) + normed * slope) / count) * rstd
     rows = (math.prod(x.shape[: dims[0]]), *normalized_shape)
     return grad_x, (grad * normed).reshape(rows).sum(0), grad.reshape(rows).sum(0)
 
 
-@parts_of("_fused_rms_norm")
+@register_decomposition("_fused_rms_norm")
 def rms_norm(
     x: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
@@ -74,7 +74,7 @@ def _folded(
     return x * gain + _affine(-centre, gain, bias)
 
 
-@parts_of("native_group_norm")
+@register_decomposition("native_group_norm")
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,7 +85,7 @@ def group_norm(
     return _folded(grouped, centre, scale, weight, bias), centre, scale
 
 
-@parts_of(
+@register_decomposition(
     "native_batch_norm",
     "_native_batch_norm_legit",
     "_native_batch_norm_legit_no_training",

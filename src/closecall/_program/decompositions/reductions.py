@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..primitives import allow
-from .registry import parts_of
+from ..primitives import inject_error
+from .registry import register_decomposition
 
 Dims = Sequence[int] | None
 
@@ -26,7 +26,7 @@ def _count(x: Tensor, dim: Dims) -> int:
     return math.prod(x.shape[each] for each in _dims(x, dim))
 
 
-@parts_of("mean")
+@register_decomposition("mean")
 def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return x.sum(_dims(x, dim), keepdim) / _count(x, dim)
 
@@ -37,22 +37,22 @@ def moments(x: Tensor, dim: Dims, correction: float = 0) -> tuple[Tensor, Tensor
     centred = x - centre
     squares = (centred.abs() if x.is_complex() else centred) ** 2
     variance = squares.sum(_dims(x, dim), True) / max(_count(x, dim) - correction, 0)
-    return centred, allow(variance, centre.abs() * variance.sqrt(), _WELFORD_ERROR), centre
+    return centred, inject_error(variance, centre.abs() * variance.sqrt(), _WELFORD_ERROR), centre
 
 
-@parts_of("var", "std", "var_mean", "std_mean")
+@register_decomposition("var", "std", "var_mean", "std_mean")
 def spread(op: str, x: Tensor, dim: Dims, correction: float | None) -> tuple[Tensor, ...]:
     _, variance, centre = moments(x, dim, 1 if correction is None else correction)
     result = variance.sqrt() if op.startswith("std") else variance
     return (result, centre) if op.endswith("mean") else (result,)
 
 
-@parts_of("nansum")
+@register_decomposition("nansum")
 def nansum(x: Tensor, dim: Dims) -> Tensor:
     return torch.where(x.isnan(), 0, x).sum(_dims(x, dim))
 
 
-@parts_of("embedding_dense_backward")
+@register_decomposition("embedding_dense_backward")
 def embedding_backward(
     grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
@@ -64,12 +64,12 @@ def embedding_backward(
     return rows.new_zeros(num_weights, rows.shape[1]).index_add(0, indices, rows)
 
 
-@parts_of("trace")
+@register_decomposition("trace")
 def trace(x: Tensor) -> Tensor:
     return x.diagonal().sum()
 
 
-@parts_of("linalg_vector_norm")
+@register_decomposition("linalg_vector_norm")
 def vector_norm(x: Tensor, ord: float, dim: Dims) -> Tensor:
     dims = _dims(x, dim)
     if ord == 0:
@@ -81,7 +81,7 @@ def vector_norm(x: Tensor, ord: float, dim: Dims) -> Tensor:
     return x.abs().sum(dims) if ord == 1 else (x.abs() ** ord).sum(dims) ** (1 / ord)
 
 
-@parts_of("_cdist_forward")
+@register_decomposition("_cdist_forward")
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     if compute_mode == 1 and p == 2:
         return euclidean_by_product(x1, x2)
@@ -91,7 +91,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return vector_norm(differences, p, [-1])
 
 
-@parts_of("_euclidean_dist")
+@register_decomposition("_euclidean_dist")
 def euclidean_by_product(x1: Tensor, x2: Tensor) -> Tensor:
     left, right = (x1**2).sum(-1, True), (x2**2).sum(-1, True)
     rows = torch.cat([x1 * -2, left, torch.ones_like(left)], -1)
@@ -104,20 +104,20 @@ def _peak(x: Tensor, dims: list[int]) -> Tensor:
     return torch.where(peak.isinf(), 0, peak)
 
 
-@parts_of("logsumexp")
+@register_decomposition("logsumexp")
 def logsumexp(x: Tensor, dim: Dims) -> Tensor:
     x = x.to(torch.promote_types(x.dtype, torch.float64))
     peak = _peak(x, _dims(x, dim))
     return peak + (x - peak).exp().sum(_dims(x, dim), True).log()
 
 
-@parts_of("_softmax")
+@register_decomposition("_softmax")
 def softmax(x: Tensor, dim: int) -> Tensor:
     weights = (x - x.amax(dim, True)).exp()
     return weights / weights.sum(dim, True)
 
 
-@parts_of("_safe_softmax")
+@register_decomposition("_safe_softmax")
 def safe_softmax(x: Tensor, dim: int) -> Tensor:
     """Rows that are masked throughout give zeros."""
     peak = x.amax(dim, True)
@@ -125,7 +125,7 @@ def safe_softmax(x: Tensor, dim: int) -> Tensor:
     return weights / torch.where(peak.isneginf(), 1, weights.sum(dim, True))
 
 
-@parts_of("_log_softmax")
+@register_decomposition("_log_softmax")
 def log_softmax(x: Tensor, dim: int) -> Tensor:
     peak = x.amax(dim, True)
     return x - (peak + (x - peak).exp().sum(dim, True).log())

@@ -23,7 +23,7 @@ _SYNONYMS = {
 
 
 @dataclass(frozen=True)
-class Parts:
+class Decomposition:
     function: Callable[..., Any]
 
     def bind(self, op: Op) -> Callable[..., Any]:
@@ -38,12 +38,12 @@ class Parts:
         return bound
 
 
-PARTS: dict[str, Parts] = {}
+DECOMPOSITIONS: dict[str, Decomposition] = {}
 
 
-def parts_of(*names: str) -> Callable[[Function], Function]:
+def register_decomposition(*names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        PARTS.update(dict.fromkeys(names, Parts(function)))
+        DECOMPOSITIONS.update(dict.fromkeys(names, Decomposition(function)))
         return function
 
     return register

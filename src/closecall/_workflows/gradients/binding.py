@@ -12,13 +12,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..._core.errors import InputError
 from ..._core.tree import Path, flatten, label
 from ..._program.capture.isolation import Call, Copier, held_by, seed_generators
-from .space import ShapeChanged, Slot
+from .space import ShapeChanged, TensorSpec
 
 # A view keeps its offset and what lies around it, unless that is many times its own size.
 _MAX_SURROUNDINGS = 8
 
 
-class Bound:
+class BoundFunction:
     """Each call starts from the same generators, buffers and other arguments."""
 
     def __init__(self, call: Call) -> None:
@@ -40,11 +40,11 @@ class Bound:
             )
         self.start = [_stored(tensor).detach() for _, tensor in self._variables.values()]
         names = (name for name, _ in self._variables.values())
-        self.inputs = list(map(Slot.of, names, self.start))
+        self.inputs = list(map(TensorSpec.of, names, self.start))
         self._paths: list[Path] = []
         self.unchecked_outputs: list[int | str | None] = []
 
-    def find_outputs(self) -> list[Slot]:
+    def find_outputs(self) -> list[TensorSpec]:
         """Float outputs that are marked as not differentiable are left out, unless all are."""
         results = self._run([tensor.clone().requires_grad_() for tensor in self.start])
         floats = {p: y for p, y in results.items() if y.is_floating_point() or y.is_complex()}
@@ -53,7 +53,7 @@ class Bound:
         chosen = {path: y for path, y in floats.items() if y.requires_grad} or floats
         self._paths = list(chosen)
         self.unchecked_outputs = [label(path) for path in floats if path not in chosen]
-        return [Slot.of(label(path) or 0, y) for path, y in chosen.items()]
+        return [TensorSpec.of(label(path) or 0, y) for path, y in chosen.items()]
 
     @property
     def unchecked_parameters(self) -> int:

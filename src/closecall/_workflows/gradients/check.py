@@ -8,15 +8,15 @@ from ..._arrays.compare.marks import bounds
 from ..._core.formats import FLOAT64
 from ..._precision import Precision
 from ..._verdict import Finding, Where
-from .culprit import Culprit, bisect, index_in
-from .directional import BLUNT_RESOLUTION, Survey
-from .draws import Draws
-from .invariants import bad_manners
-from .orders import Level
+from .culprit import MismatchSearch, bisect, index_in
+from .directional import BLUNT_RESOLUTION, DirectionalProbes
+from .draws import RandomDirections
+from .invariants import broken_invariant
+from .orders import DerivativeOrder
 from .probes import Probe
 from .repeats import Repeats
 from .space import Space, part_of
-from .strategy import Inquiry
+from .strategy import ProbeStrategy
 
 # A derivative whose rounding is this share of it is a zero, left over from cancellation.
 _PURE_NOISE = 0.05
@@ -27,7 +27,7 @@ _WILD_EXCESS = 8.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     finding: Finding
     resolution: float | None = None
     nondet_tol: float | None = None
@@ -35,74 +35,81 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Check:
-    level: Level
+class DerivativeCheck:
+    order: DerivativeOrder
     x: Tensor
     contract: Precision
-    draws: Draws
+    draws: RandomDirections
     is_nudged: bool = False
 
-    def outcome(self) -> Outcome:
-        level = self.level
-        repeats = Repeats(level, self.x, self.draws)
-        if not (level.inputs.size and level.outputs.size):
+    def outcome(self) -> CheckResult:
+        order = self.order
+        repeats = Repeats(order, self.x, self.draws)
+        if not (order.inputs.size and order.outputs.size):
             if repeats.derivative.any():
-                where = _place(level.derivatives, repeats.derivative != 0)
-                facts = {"input": where.output} if level.is_reverse else {}
-                return Outcome(Finding("bug", None, "gradient_of_nothing", facts, True, where))
-            return Outcome(Finding("rounding", None, "nothing_to_differentiate", firm=True))
+                where = _place(order.derivatives, repeats.derivative != 0)
+                facts = {"input": where.output} if order.is_reverse else {}
+                return CheckResult(Finding("bug", None, "gradient_of_nothing", facts, True, where))
+            return CheckResult(Finding("rounding", None, "nothing_to_differentiate", firm=True))
         if found := repeats.random_values() or repeats.race():
-            return Outcome(found)
+            return CheckResult(found)
         is_stray = ~repeats.derivative.isfinite()
         if repeats.values.isnan().any() or (repeats.values.isinf().any() and is_stray.any()):
-            where = _place(level.outputs, ~repeats.values.isfinite())
-            return Outcome(Finding("ill-posed", "non-finite", "not_finite_here", {}, True, where))
-        if not self.is_nudged and (found := bad_manners(repeats)):
-            return Outcome(found)
-        outcome = self._conclude(Inquiry(level, self.x, self.contract, self.draws), is_stray)
+            where = _place(order.outputs, ~repeats.values.isfinite())
+            return CheckResult(
+                Finding("ill-posed", "non-finite", "not_finite_here", {}, True, where)
+            )
+        if not self.is_nudged and (found := broken_invariant(repeats)):
+            return CheckResult(found)
+        outcome = self._conclude(ProbeStrategy(order, self.x, self.contract, self.draws), is_stray)
         return replace(outcome, nondet_tol=repeats.nondet_tol)
 
-    def _conclude(self, inquiry: Inquiry, is_stray: Tensor) -> Outcome:
-        survey, fault = inquiry.survey, inquiry.fault
+    def _conclude(self, strategy: ProbeStrategy, is_stray: Tensor) -> CheckResult:
+        probing, fault = strategy.probing, strategy.fault
         if fault and fault.kind == "bug":
-            return Outcome(fault)
-        if is_stray.any() and (stray := self._stray(survey, is_stray)).kind == "bug":
-            return Outcome(stray)
-        is_singular = survey.kinked or survey.is_at_edge
-        if is_singular and not self.is_nudged and (found := self._at_singularity(inquiry)):
-            return Outcome(found)
+            return CheckResult(fault)
+        if is_stray.any() and (stray := self._stray(probing, is_stray)).kind == "bug":
+            return CheckResult(stray)
+        is_singular = probing.kinked or probing.is_at_edge
+        if is_singular and not self.is_nudged and (found := self._at_singularity(strategy)):
+            return CheckResult(found)
         if is_stray.any():
-            return Outcome(stray)
-        if survey.mismatch:
-            return Outcome(Culprit(survey.prober, survey.mismatch).finding())
-        resolution = self._resolution(inquiry)
-        format = survey.prober.value_format
+            return CheckResult(stray)
+        if probing.mismatch:
+            return CheckResult(MismatchSearch(probing.prober, probing.mismatch).finding())
+        resolution = self._resolution(strategy)
+        format = probing.prober.value_format
         is_blunt = format.is_half if resolution is None else resolution > BLUNT_RESOLUTION
         if fault is None and is_blunt:
-            return Outcome(Finding("undecided", None, "blunt_differences"), resolution)
+            return CheckResult(Finding("undecided", None, "blunt_differences"), resolution)
         is_firm = format is FLOAT64 or not (resolution is None or format.is_half)
-        facts = {"replayed": survey.prober.value_format != inquiry.own, "zero": resolution is None}
+        facts = {
+            "replayed": probing.prober.value_format != strategy.own,
+            "zero": resolution is None,
+        }
         passed = Finding("rounding", None, "right_gradient", facts, is_firm)
-        return Outcome(fault or passed, resolution, has_kink=bool(survey.kinked))
+        return CheckResult(fault or passed, resolution, has_kink=bool(probing.kinked))
 
-    def _resolution(self, inquiry: Inquiry) -> float | None:
-        shares = inquiry.survey.resolutions()
+    def _resolution(self, strategy: ProbeStrategy) -> float | None:
+        shares = strategy.probing.resolutions()
         for span, share in list(shares.items()):
-            noise = inquiry.seed_noise.within(span) if self.level.is_reverse else inquiry.seed_noise
+            noise = (
+                strategy.seed_noise.within(span) if self.order.is_reverse else strategy.seed_noise
+            )
             if share > _PURE_NOISE and noise.share > _PURE_NOISE:
                 del shares[span]
         return max(shares.values(), default=None)
 
-    def _stray(self, survey: Survey, is_stray: Tensor) -> Finding:
-        space = self.level.derivatives
+    def _stray(self, probing: DirectionalProbes, is_stray: Tensor) -> Finding:
+        space = self.order.derivatives
         where = _place(space, is_stray)
         facts: dict[str, object] = {"format": space.format.name}
-        if self.level.is_reverse:  # only this input's own slope can excuse it
+        if self.order.is_reverse:  # only this input's own slope can excuse it
             at = int(is_stray.nonzero()[0])
             span, facts["input"] = range(at, at + 1), where.output
-            probes = [survey.prober.probe(span, survey.prober.direction(span, True))]
+            probes = [probing.prober.probe(span, probing.prober.direction(span, True))]
         else:
-            probes = survey.probes
+            probes = probing.probes
         steepest = max(
             float((p.slope.value.abs() + p.slope.error).sum() / p.direction.abs().max())
             for p in probes
@@ -112,47 +119,52 @@ class Check:
             return Finding("ill-posed", "non-finite", "too_steep", facts, True, where)
         return Finding("bug", "non-finite", "stray_gradient", facts, True, where)
 
-    def _at_singularity(self, inquiry: Inquiry) -> Finding | None:
+    def _at_singularity(self, strategy: ProbeStrategy) -> Finding | None:
         """A kink excuses only itself. None if there are kinks everywhere, which are then noise."""
-        survey, prober, whole = inquiry.survey, inquiry.survey.prober, range(len(self.x))
-        step = max(_NUDGE, _NUDGE_EPS * self.level.inputs.format.eps)
+        probing, prober, whole = strategy.probing, strategy.probing.prober, range(len(self.x))
+        step = max(_NUDGE, _NUDGE_EPS * self.order.inputs.format.eps)
         signs = self.draws.signs(len(whole))
-        signs = signs.abs() if survey.is_at_edge else signs
-        nearby = self.level.inputs.rounded(self.x + step * prober.direction(whole, True, signs))
+        signs = signs.abs() if probing.is_at_edge else signs
+        nearby = self.order.inputs.rounded(self.x + step * prober.direction(whole, True, signs))
         there = replace(self, x=nearby, is_nudged=True).outcome()
         if there.finding.kind in ("bug", "precision-loss"):
             return replace(there.finding, facts=there.finding.facts | {"nudged": step})
-        if survey.is_at_edge or survey.kinked is None:
+        if probing.is_at_edge or probing.kinked is None:
             return Finding("ill-posed", "non-finite", "edge_of_function", firm=True)
         if there.has_kink:
             return None
-        probe = survey.kinked
-        weights = self.draws.signed(self.level.outputs.size) * probe.slope.is_kinked
-        if prober.read(probe.direction, probe.slope, weights).excess > _WILD_EXCESS:
+        probe = probing.kinked
+        weights = self.draws.signed(self.order.outputs.size) * probe.slope.is_kinked
+        if prober.read(probe.direction, probe.slope, weights).limit_ratio > _WILD_EXCESS:
             return Finding("bug", "tie", "beyond_both_sides")
         # Tied values stay tied when all move together, so that direction has no kink.
-        together = prober.probe(whole, self.level.inputs.rounded(_alike(prober.scale(False))))
-        if together.worst.excess > 1 and not together.slope.is_kinked.any():
-            reading = together.worst
-            facts = {"analytic": reading.analytic, "numerical": reading.numerical}
+        together = prober.probe(whole, self.order.inputs.rounded(_alike(prober.scale(False))))
+        if together.worst.limit_ratio > 1 and not together.slope.is_kinked.any():
+            projection = together.worst
+            facts = {"analytic": projection.analytic, "numerical": projection.numerical}
             return Finding("bug", "tie", "no_subgradient", facts)
-        return self._kink(survey, survey.kinked, nearby, there.finding.kind == "rounding", step)
+        return self._kink(probing, probing.kinked, nearby, there.finding.kind == "rounding", step)
 
     def _kink(
-        self, survey: Survey, probe: Probe, nearby: Tensor, passes_there: bool, step: float
+        self,
+        probing: DirectionalProbes,
+        probe: Probe,
+        nearby: Tensor,
+        passes_there: bool,
+        step: float,
     ) -> Finding:
         def has_kink(span: range) -> bool:
-            _, found = survey.prober.slope_within(probe, span)
+            _, found = probing.prober.slope_within(probe, span)
             return bool(found.is_kinked.any())
 
         at = bisect(probe.span, lambda left, right: left if has_kink(left) else right)
-        slot, span = self.level.inputs.owner(at)
-        index = index_in(slot, at - span.start)
+        spec, span = self.order.inputs.owner(at)
+        index = index_in(spec, at - span.start)
         value, other = (
-            slot.shaped(part_of(x, span))[tuple(index)].item() for x in (self.x, nearby)
+            spec.shaped(part_of(x, span))[tuple(index)].item() for x in (self.x, nearby)
         )
-        facts = {"input": slot.name, "index": index, "value": value, "nearby": other}
-        where = Where(output=slot.name, ranges=tuple((each, each) for each in index) or None)
+        facts = {"input": spec.name, "index": index, "value": value, "nearby": other}
+        where = Where(output=spec.name, ranges=tuple((each, each) for each in index) or None)
         facts |= {"step": step, "passes_nearby": passes_there}
         return Finding("ill-posed", "kink", "kink", facts, True, where)
 
@@ -162,6 +174,6 @@ def _alike(scale: Tensor) -> Tensor:
 
 
 def _place(space: Space, mask: Tensor) -> Where:
-    slot, span = space.owner(int(mask.nonzero()[0]))
-    elements = part_of(mask, span).reshape(-1, slot.parts).any(1).reshape(slot.shape)
-    return Where(output=slot.name, ranges=bounds(elements.numpy()))
+    spec, span = space.owner(int(mask.nonzero()[0]))
+    elements = part_of(mask, span).reshape(-1, spec.parts).any(1).reshape(spec.shape)
+    return Where(output=spec.name, ranges=bounds(elements.numpy()))

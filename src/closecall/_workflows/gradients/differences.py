@@ -1,4 +1,4 @@
-"""A derivative along one direction, with an error bar for each output.
+"""A derivative along one direction, with an error bound for each output.
 
 Central differences are taken from the shortest step upward, and extrapolated. A longer step has
 less noise, and is believed only while it agrees with the shorter ones (Lepski's method). So a
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._analysis.error_model.noise import finite
 from ..._core.formats import FLOAT64, Format
-from .noise import Path
+from .noise import Curve
 from .space import rms
 
 # A difference of two noisy values over 2h has an RMS of 0.7 sigma / h. This is over four of those.
@@ -43,7 +43,7 @@ class Slope:
 
 
 @dataclass(frozen=True)
-class _Rung:
+class _Stencil:
     slope: Tensor
     bend: Tensor  # the slope on the right, less that on the left
     noise: Tensor
@@ -56,22 +56,22 @@ def _steps(format: Format) -> tuple[float, Iterator[float]]:
     return 2.0**stride, (2.0**power for power in range(shortest, 1, stride))
 
 
-def slope(path: Path, centre: Tensor, sigma: Tensor, format: Format) -> Slope:
+def slope(path: Curve, centre: Tensor, sigma: Tensor, format: Format) -> Slope:
     ratio, steps = _steps(format)
-    best = _Best(centre)
+    best = _BestEstimate(centre)
     # With five degrees of freedom, one sigma in fifty comes out under 0.4 of the truth.
     sigma = sigma.clamp_min(float(finite(sigma).median()) / 2)
-    rungs: list[_Rung] = []
+    stencils: list[_Stencil] = []
     for step in steps:
         right, left = path(step), path(-step)
         best.is_still &= (right == centre) & (left == centre)
         floor = right.abs().maximum(left.abs()).clamp_min_(format.tiny) * (_FLOOR_EPS * format.eps)
         noise = sigma.maximum(floor) * (_NOISE_BOUND / step)
         bend = ((right - centre) + (left - centre)) / step
-        if not rungs and format.is_half:
+        if not stencils and format.is_half:
             best.is_steep = _is_steep(left, centre, right)
-        rungs = [*rungs[-2:], _Rung((right - left) / (2 * step), bend, noise)]
-        if len(rungs) > 1 and not best.climb(rungs, ratio):
+        stencils = [*stencils[-2:], _Stencil((right - left) / (2 * step), bend, noise)]
+        if len(stencils) > 1 and not best.climb(stencils, ratio):
             break
     return Slope(
         best.value, best.error, best.is_kinked & ~best.is_steep, best.is_still, best.is_steep
@@ -85,34 +85,34 @@ def _is_steep(left: Tensor, centre: Tensor, right: Tensor) -> Tensor:
     return (right - centre).abs().maximum((left - centre).abs()) > _STEEP_CHANGE * size
 
 
-class _Best:
+class _BestEstimate:
     def __init__(self, centre: Tensor) -> None:
         self.value, self.error = torch.zeros_like(centre), torch.full_like(centre, math.inf)
         self.is_kinked = torch.zeros_like(centre, dtype=torch.bool)
         self.is_still, self._is_open = ~self.is_kinked, ~self.is_kinked
         self.is_steep = self.is_kinked.clone()
-        self._gap = torch.zeros_like(centre)  # at the last rung, where it was more than noise
+        self._gap = torch.zeros_like(centre)  # at the last stencil, where it was more than noise
 
-    def climb(self, rungs: list[_Rung], ratio: float) -> bool:
-        """Take in one more rung, and say whether a further one could still help."""
-        short, long = rungs[-2:]
+    def climb(self, stencils: list[_Stencil], ratio: float) -> bool:
+        """Take in one more stencil, and say whether a further one could still help."""
+        short, long = stencils[-2:]
         gap = ((ratio * short.bend - long.bend) / (ratio - 1)).abs()
         # Three values make a bend and two bends a gap, so that it has this much more noise.
         noise = short.noise * (2 * ratio / (ratio - 1))
-        excess = (gap - noise).clamp_min(0)
+        limit_ratio = (gap - noise).clamp_min(0)
         is_steady = (gap * _STEADY > self._gap) & (gap > _KINK_NOISES * noise)
         is_jump = gap > _JUMP_NOISES * noise
         is_kink = (is_steady | is_jump) & (gap < _STEADY * self._gap) & self._is_open
         self._gap = gap * (gap > _KINK_NOISES * noise)
         change = long.slope - short.slope
         before = self.error
-        self._consider(short.slope, short.noise + change.abs() / ratio + excess / 2)
-        if len(rungs) == 3:
-            first = rungs[0]
+        self._consider(short.slope, short.noise + change.abs() / ratio + limit_ratio / 2)
+        if len(stencils) == 3:
+            first = stencils[0]
             earlier = first.slope - (short.slope - first.slope) / (ratio**2 - 1)
             later = short.slope - change / (ratio**2 - 1)
             noise = first.noise * ratio**2 / (ratio**2 - 1)
-            self._consider(earlier, noise + (later - earlier).abs() / ratio + excess / 2)
+            self._consider(earlier, noise + (later - earlier).abs() / ratio + limit_ratio / 2)
         # A kink that the shorter steps stayed clear of is none of this point's concern.
         is_here = is_kink & (self.error > gap * _CLEAR_OF_KINK)
         self.is_kinked |= is_here

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._analysis.error_model.noise import finite
 from ..._core.formats import FLOAT32, FLOAT64
 from .culprit import bisect
-from .probes import Probe, Prober, Reading
+from .probes import Probe, Prober, Projection
 from .space import Space, norm, part_of
 
 # Tensors are moved apart, so that a large gradient cannot drown a small one; but no more than
@@ -19,7 +19,7 @@ from .space import Space, norm, part_of
 _MAX_GROUPS = 4
 # A mismatch is believed once one of so many fresh directions repeats it.
 _RETRIES = 3
-# Two exact replays agree to about 1e-10, which is under this share of a float32 bar. More than
+# Two exact replays agree to about 1e-10, which is under this share of a float32 bound. More than
 # that is either a rounded constant, or one wrong entry that thousands of right ones dilute.
 _REPLAYED_EXCESS = 1e-2
 # A check that would not see a gradient off by half means nothing.
@@ -29,18 +29,20 @@ _NEGLIGIBLE = 1e-10
 
 
 @dataclass(frozen=True)
-class Survey:
+class DirectionalProbes:
     prober: Prober
     probes: list[Probe]
     mismatch: Probe | None
 
     @classmethod
-    def of(cls, prober: Prober) -> "Survey":
+    def of(cls, prober: Prober) -> "DirectionalProbes":
         probes: list[Probe] = []
-        for span in _groups(prober.level.inputs):
+        for span in _groups(prober.order.inputs):
             for make in _probes(prober, span, probes):
                 probes.append(probe := make())
-                if probe.worst.excess > 1 and any(make().worst.excess > 1 for _ in range(_RETRIES)):
+                if probe.worst.limit_ratio > 1 and any(
+                    make().worst.limit_ratio > 1 for _ in range(_RETRIES)
+                ):
                     return cls(prober, probes, probe)
         return cls(prober, probes, None)
 
@@ -61,16 +63,20 @@ class Survey:
     def resolutions(self) -> dict[range, float]:
         """For each group of inputs whose derivative is not zero, the least share that shows."""
         found: dict[range, list[float]] = {}
-        groups = _groups(self.prober.level.inputs)
+        groups = _groups(self.prober.order.inputs)
         for probe in (each for each in self.probes if each.span in groups):
-            shares = [r.bar / abs(r.analytic) for r in probe.readings if not self._is_zero(r)]
+            shares = [
+                r.error_bound / abs(r.analytic) for r in probe.projections if not self._is_zero(r)
+            ]
             found.setdefault(probe.span, []).extend(shares)
         return {span: min(shares) for span, shares in found.items() if shares}
 
-    def _is_zero(self, reading: Reading) -> bool:
+    def _is_zero(self, projection: Projection) -> bool:
         is_sharp = self.prober.value_format is FLOAT64
         negligible = _NEGLIGIBLE * norm(self.prober.centre) if is_sharp else 0.0
-        return abs(reading.analytic) <= min(negligible, reading.bar / BLUNT_RESOLUTION)
+        return abs(projection.analytic) <= min(
+            negligible, projection.error_bound / BLUNT_RESOLUTION
+        )
 
 
 def _groups(inputs: Space) -> list[range]:
@@ -85,9 +91,9 @@ def _probes(prober: Prober, span: range, done: list[Probe]) -> Iterator[Callable
     yield partial(_probe, prober, span, False)
     first = done[-1]
     yield partial(_probe, prober, span, True)
-    if prober.are_claims_replayed and first.worst.excess > _REPLAYED_EXCESS:
+    if prober.is_analytic_replayed and first.worst.limit_ratio > _REPLAYED_EXCESS:
         yield partial(_probe, prober, _worst_element(prober, first), False)
-    if prober.are_claims_replayed or prober.claim_error < FLOAT32.eps:  # sharp enough as it is
+    if prober.is_analytic_replayed or prober.analytic_error < FLOAT32.eps:  # sharp enough as it is
         return
     if not first.worst.analytic:  # with no claim to go uphill by, try a shift and a stretch
         for signs in (torch.ones_like(prober.x), finite(prober.x).sign()):
@@ -97,22 +103,22 @@ def _probes(prober: Prober, span: range, done: list[Probe]) -> Iterator[Callable
 
 
 def _worst_element(prober: Prober, probe: Probe) -> range:
-    excess = partial(prober.excess_within, probe)
-    at = bisect(probe.span, lambda *halves: max(halves, key=excess))
+    limit_ratio = partial(prober.limit_ratio_within, probe)
+    at = bisect(probe.span, lambda *halves: max(halves, key=limit_ratio))
     return range(at, at + 1)
 
 
 def _suspects(prober: Prober, probe: Probe) -> Iterator[range]:
     """If each element or row of the output depends on the same of an input, faults show there."""
-    level, weights, found = prober.level, probe.readings[0].weights, probe.slope
-    if not level.is_reverse:
+    order, weights, found = prober.order, probe.projections[0].weights, probe.slope
+    if not order.is_reverse:
         return
-    claimed = finite(prober.claims(prober.x, weights)) * probe.direction
-    for slot, span in zip(level.inputs.slots, level.inputs.spans, strict=True):
-        if slot.size == level.outputs.size > 1 and span.start in probe.span:
-            gaps = part_of(claimed, span) - weights * found.value
+    analytic = finite(prober.analytic_derivative(prober.x, weights)) * probe.direction
+    for spec, span in zip(order.inputs.specs, order.inputs.spans, strict=True):
+        if spec.size == order.outputs.size > 1 and span.start in probe.span:
+            gaps = part_of(analytic, span) - weights * found.value
             errors = finite(weights * found.error).abs()
-            for width in {slot.parts, slot.shape[-1] * slot.parts} - {slot.size}:
+            for width in {spec.parts, spec.shape[-1] * spec.parts} - {spec.size}:
                 z = gaps.view(-1, width).sum(1).abs() / errors.view(-1, width).norm(dim=1)
                 row = int(finite(z).argmax())
                 if z.nan_to_num(0.0).median() < 1 < z[row]:
@@ -120,13 +126,13 @@ def _suspects(prober: Prober, probe: Probe) -> Iterator[range]:
 
 
 def _probe(prober: Prober, span: range, is_relative: bool, signs: Tensor | None = None) -> Probe:
-    if signs is None and is_relative and prober.level.is_reverse:
+    if signs is None and is_relative and prober.order.is_reverse:
         signs = _uphill(prober)
     return prober.probe(span, prober.direction(span, is_relative, signs))
 
 
 def _uphill(prober: Prober) -> Tensor:
     """Along a claimed gradient, the slope of a lone output cannot be small by chance."""
-    draws, level = prober.draws, prober.level
-    claim = finite(prober.claims(prober.x, draws.signed(level.outputs.size)))
-    return claim.sign() + draws.signs(len(claim)) * (claim == 0)
+    draws, order = prober.draws, prober.order
+    analytic = finite(prober.analytic_derivative(prober.x, draws.signed(order.outputs.size)))
+    return analytic.sign() + draws.signs(len(analytic)) * (analytic == 0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-class Draws:
+class RandomDirections:
     def __init__(self, seed: int) -> None:
         self._generator = torch.Generator().manual_seed(seed)
 

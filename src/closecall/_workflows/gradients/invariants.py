@@ -10,8 +10,8 @@ from ..._analysis.error_model.noise import finite
 from ..._core.errors import InputError
 from ..._core.formats import FLOAT32
 from ..._verdict import Finding
-from .orders import Level
-from .repeats import Repeats, spread
+from .orders import DerivativeOrder
+from .repeats import Repeats, spread_of
 
 # A power of two scales every rounding with it. This one takes a seed well past 1.
 _LARGER = 8.0
@@ -21,81 +21,85 @@ _REORDERED = 64 * FLOAT32.eps
 
 
 @dataclass(frozen=True)
-class _Trial:
-    topic: str
+class _Invariant:
+    message_id: str
     cause: str
     usual: Callable[[], Tensor]
     unusual: Callable[[], Tensor]  # must give the same
     layout: str | None = None
 
 
-def bad_manners(repeats: Repeats) -> Finding | None:
-    level, x = repeats.level, repeats.x
-    seeds = level.seeds.native(repeats.seed)
-    level.derivative_for(x, seeds)
-    if level.is_reverse and not level.seeds.pack(seeds).equal(level.seeds.rounded(repeats.seed)):
+def broken_invariant(repeats: Repeats) -> Finding | None:
+    order, x = repeats.order, repeats.x
+    seeds = order.seeds.native(repeats.seed)
+    order.derivative_for(x, seeds)
+    if order.is_reverse and not order.seeds.pack(seeds).equal(order.seeds.rounded(repeats.seed)):
         return Finding("bug", "in-place", "overwrites_seed", firm=True)
-    for trial in _trials(repeats):
-        if (facts := _failure(repeats, trial)) is None:
+    for invariant in _invariants(repeats):
+        if (facts := _failure(repeats, invariant)) is None:
             continue
-        if _failure(repeats, trial) is None:  # then it was chance, and not this treatment
+        if _failure(repeats, invariant) is None:  # then it was chance, and not this treatment
             return Finding("bug", "race", "rare_fault", facts)
-        return Finding("bug", trial.cause, trial.topic, facts | {"layout": trial.layout}, True)
+        return Finding(
+            "bug", invariant.cause, invariant.message_id, facts | {"layout": invariant.layout}, True
+        )
     return None
 
 
-def _failure(repeats: Repeats, trial: _Trial) -> dict[str, object] | None:
-    usual = trial.usual()
+def _failure(repeats: Repeats, invariant: _Invariant) -> dict[str, object] | None:
+    usual = invariant.usual()
     try:
-        gap = trial.unusual() - usual
+        gap = invariant.unusual() - usual
     except InputError as error:
         return {"raised": str(error).partition("mode (")[2][:-1]}
     # The trial's seed may cancel to nothing, so its error is set against a random seed's result.
     base = finite(repeats.derivative)
-    found = spread([base, base + finite(gap)], repeats.level.derivatives)
+    found = spread_of([base, base + finite(gap)], repeats.order.derivatives)
     if found.culprit is None or found.largest <= _REORDERED * float(base.abs().max()):
         return None
-    return {"input": found.culprit} if repeats.level.is_reverse else {}
+    return {"input": found.culprit} if repeats.order.is_reverse else {}
 
 
-def _trials(repeats: Repeats) -> Iterator[_Trial]:
-    level, x, seed = repeats.level, repeats.x, repeats.seed
+def _invariants(repeats: Repeats) -> Iterator[_Invariant]:
+    order, x, seed = repeats.order, repeats.x, repeats.seed
 
     def laid_out(seed: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
-        return lambda: level.derivative_for(x, [*map(lay_out, level.seeds.native(seed))])
+        return lambda: order.derivative_for(x, [*map(lay_out, order.seeds.native(seed))])
 
     def plain() -> Tensor:
         return repeats.derivative
 
     for name, lay_out in _LAYOUTS.items():
-        yield _Trial("ignored_strides", "layout", plain, laid_out(seed, lay_out), name)
-    if not level.is_reverse:
+        yield _Invariant("ignored_strides", "layout", plain, laid_out(seed, lay_out), name)
+    if not order.is_reverse:
         return
     ones = torch.ones_like(seed)
     expanded = laid_out(ones, _expanded)
-    yield _Trial("ignored_strides", "layout", laid_out(ones, torch.clone), expanded, "expanded")
-    if not level.derivatives.format.is_half:  # where a larger seed could overflow
+    yield _Invariant("ignored_strides", "layout", laid_out(ones, torch.clone), expanded, "expanded")
+    if not order.derivatives.format.is_half:  # where a larger seed could overflow
         larger = laid_out(seed * _LARGER, torch.clone)
-        yield _Trial("not_linear", "scale", plain, lambda: larger() / _LARGER)
-    if not level.uses_transforms:
-        yield _Trial("not_reentrant", "reentrancy", plain, lambda: _second_pass(level, x, seed))
-        if len(level.outputs.slots) > 1:
-            first = seed * (torch.arange(len(seed), device="cpu") < level.outputs.slots[0].size)
+        yield _Invariant("not_linear", "scale", plain, lambda: larger() / _LARGER)
+    if not order.uses_transforms:
+        yield _Invariant("not_reentrant", "reentrancy", plain, lambda: _second_pass(order, x, seed))
+        if len(order.outputs.specs) > 1:
+            first = seed * (torch.arange(len(seed), device="cpu") < order.outputs.specs[0].size)
             zeroed = laid_out(first, torch.clone)
-            yield _Trial("unused_output", "undefined", zeroed, lambda: _first_only(level, x, seed))
+            yield _Invariant(
+                "unused_output", "undefined", zeroed, lambda: _first_only(order, x, seed)
+            )
 
 
-def _second_pass(level: Level, x: Tensor, seed: Tensor) -> Tensor:
-    pull_back = level.pull_back(x)
-    first = pull_back(level.seeds.native(seed))
+def _second_pass(order: DerivativeOrder, x: Tensor, seed: Tensor) -> Tensor:
+    pull_back = order.pull_back(x)
+    first = pull_back(order.seeds.native(seed))
     try:
-        return pull_back(level.seeds.native(seed))
+        return pull_back(order.seeds.native(seed))
     except InputError:  # to refuse is honest
         return first
 
 
-def _first_only(level: Level, x: Tensor, seed: Tensor) -> Tensor:
-    return level.pull_back(x)(level.seeds.native(seed)[:1])
+def _first_only(order: DerivativeOrder, x: Tensor, seed: Tensor) -> Tensor:
+    return order.pull_back(x)(order.seeds.native(seed)[:1])
 
 
 def _expanded(ones: Tensor) -> Tensor:

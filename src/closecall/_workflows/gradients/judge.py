@@ -8,25 +8,25 @@ import torch
 from ..._core.budget import require
 from ..._core.errors import InputError, describe
 from ..._core.progress import Progress
-from ..._precision import Request
+from ..._precision import PrecisionSpec
 from ..._program.capture.isolation import Call, isolated
 from ..._program.settings import observed_precision
 from ..._verdict import Finding, Verdict
 from ..judge import obstacle
-from .binding import Bound
-from .check import Check, Outcome
+from .binding import BoundFunction
+from .check import CheckResult, DerivativeCheck
 from .directional import BLUNT_RESOLUTION
-from .draws import Draws
-from .orders import levels
+from .draws import RandomDirections
+from .orders import derivative_orders
 
 # For each element, as measured: the tables of differences at many steps, in float64.
 _INPUT_BYTES, _OUTPUT_BYTES = 300, 700
 
 
-def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Verdict:
-    bound = Bound(call)
-    devices = {slot.device for slot in bound.inputs}
-    contract = request.settle(observed_precision(devices))
+def judge_gradients(call: Call, modes: tuple[str, ...], precision: PrecisionSpec) -> Verdict:
+    bound = BoundFunction(call)
+    devices = {spec.device for spec in bound.inputs}
+    contract = precision.settle(observed_precision(devices))
     for kind in {device.type for device in devices}:
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             narrow = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
@@ -34,12 +34,12 @@ def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Ver
     try:
         # The autograd engine must not be left without a graph by the caller's inference mode.
         with torch.inference_mode(False), isolated(call, keep_weights=True):
-            draws, outcomes = Draws(call.seed), []
-            for level in levels(bound, modes, draws):
-                need = _INPUT_BYTES * level.inputs.size + _OUTPUT_BYTES * level.outputs.size
+            draws, outcomes = RandomDirections(call.seed), []
+            for order in derivative_orders(bound, modes, draws):
+                need = _INPUT_BYTES * order.inputs.size + _OUTPUT_BYTES * order.outputs.size
                 require(need, "checking these gradients")
                 with Progress("checking the gradients"):
-                    outcomes.append(Check(level, level.point, contract, draws).outcome())
+                    outcomes.append(DerivativeCheck(order, order.point, contract, draws).outcome())
                 if outcomes[-1].finding.kind != "rounding":
                     break
     except InputError:
@@ -58,13 +58,13 @@ def judge_gradients(call: Call, modes: tuple[str, ...], request: Request) -> Ver
         evidence["notes"].append({"finding": "parameters_left_out", "amount": amount})
     verdict = finding.verdict(str(contract), evidence, resolution)
     if not verdict and any(device.type != "cpu" for device in devices):
-        note = _on_the_cpu(call, modes, request, verdict)
+        note = _on_the_cpu(call, modes, precision, verdict)
         verdict.evidence["notes"].append(note)
         verdict.evidence["cpu_shares"] = note.get("shares")
     return verdict
 
 
-def _together(outcomes: list[Outcome]) -> tuple[Finding, float | None]:
+def _together(outcomes: list[CheckResult]) -> tuple[Finding, float | None]:
     finding = outcomes[-1].finding
     if finding.kind != "rounding":
         return finding, outcomes[-1].resolution
@@ -76,10 +76,10 @@ def _together(outcomes: list[Outcome]) -> tuple[Finding, float | None]:
 
 
 def _on_the_cpu(
-    call: Call, modes: tuple[str, ...], request: Request, verdict: Verdict
+    call: Call, modes: tuple[str, ...], precision: PrecisionSpec, verdict: Verdict
 ) -> dict[str, Any]:
     try:
-        there = judge_gradients(call.on_cpu(), modes, request)
+        there = judge_gradients(call.on_cpu(), modes, precision)
     except Exception as error:  # noqa: BLE001 - a device's own kernel may refuse in any way
         return {"finding": "not_on_cpu", "reason": describe(error.__cause__ or error)}
     shares = (there.kind, there.cause) == (verdict.kind, verdict.cause)

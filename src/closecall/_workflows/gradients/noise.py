@@ -15,7 +15,7 @@ from ..._analysis.error_model.noise import finite, round_to
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
 from .space import rms
 
-Path = Callable[[float], Tensor]
+Curve = Callable[[float], Tensor]
 
 # Uneven, so that they cannot keep step with a grid, and clear of a kink at the point itself.
 _NODES = (0.07, 0.181, 0.313, 0.409, 0.557, 0.641, 0.773, 0.907, 1.0)
@@ -83,7 +83,7 @@ def span_for(format: Format) -> float:
     return float(format.eps**_SPAN_POWER)
 
 
-def measure(path: Path, span: float) -> Noise:
+def measure_noise(path: Curve, span: float) -> Noise:
     values = torch.stack([path(span * node) for node in _NODES])
     if not values.sum().isfinite():  # one side may lie outside the domain
         other = torch.stack([path(-span * node) for node in _NODES])
@@ -103,15 +103,15 @@ def narrower_format(noise: Noise, own: Format) -> Format | None:
     return min(fitting, key=lambda each: abs(math.log(ratios[each])), default=None)
 
 
-def staircase(path: Path, own: Format) -> tuple[Format, Noise] | None:
+def staircase(path: Curve, own: Format) -> tuple[Format, Noise] | None:
     """The steps of a narrower format inside a function, which too short a span would miss."""
     for coarse in (FLOAT32, BFLOAT16):
         if coarse.eps <= own.eps:
             continue
         span = span_for(coarse) * 4  # so that there are still steps in the shorter span below
-        noise = measure(path, span)
+        noise = measure_noise(path, span)
         if (format := narrower_format(noise, own)) is not None:
-            is_flat = measure(path, span / _SHORTER).share * _PLATEAU > noise.share
+            is_flat = measure_noise(path, span / _SHORTER).share * _PLATEAU > noise.share
             if is_flat or format == noise.grid:
                 return format, noise
     return None

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..._core.errors import InputError, describe
-from .binding import Bound, dense
-from .draws import Draws
-from .space import ShapeChanged, Slot, Space
+from .binding import BoundFunction, dense
+from .draws import RandomDirections
+from .space import ShapeChanged, Space, TensorSpec
 
 Function = Callable[..., list[Tensor]]
 Tensors = Sequence[Tensor]
@@ -22,7 +22,7 @@ Pair = tuple[list[Tensor], list[Tensor]]
 
 
 @dataclass(frozen=True)
-class Level:
+class DerivativeOrder:
     """The function itself, run in its own dtypes on its own devices."""
 
     function: Function
@@ -81,18 +81,18 @@ class Level:
             return _backward(self.function, inputs, seeds, keep_graph)
         return _forward(self.function, inputs, seeds)
 
-    def above(self, mode: str, draws: Draws) -> "Level":
+    def above(self, mode: str, draws: RandomDirections) -> "DerivativeOrder":
         """Its derivative, as a function of the inputs and of the seeds."""
-        count, kind = len(self.inputs.slots), "grad_output" if self.is_reverse else "tangent"
+        count, kind = len(self.inputs.specs), "grad_output" if self.is_reverse else "tangent"
 
         def function(*tensors: Tensor) -> list[Tensor]:
             seeds = [tensor.clone() for tensor in tensors[count:]]
             return self.differentiate(tensors[:count], seeds, keep_graph=True)[1]
 
-        seeds = [replace(slot, name=f"{kind}[{slot.name}]") for slot in self.seeds.slots]
-        return Level(
+        seeds = [replace(spec, name=f"{kind}[{spec.name}]") for spec in self.seeds.specs]
+        return DerivativeOrder(
             function,
-            Space([*self.inputs.slots, *seeds]),
+            Space([*self.inputs.specs, *seeds]),
             self.derivatives,
             torch.cat([self.point, draws.signed(self.seeds.size)]),
             (*self.modes, mode),
@@ -100,18 +100,22 @@ class Level:
         )
 
 
-def levels(bound: Bound, modes: tuple[str, ...], draws: Draws) -> Iterator[Level]:
+def derivative_orders(
+    bound: BoundFunction, modes: tuple[str, ...], draws: RandomDirections
+) -> Iterator[DerivativeOrder]:
     with _blamed(()):
-        outputs: list[Slot] = bound.find_outputs()
+        outputs: list[TensorSpec] = bound.find_outputs()
     inputs = Space(bound.inputs)
-    first = partial(Level, bound, inputs, Space(outputs), inputs.pack(bound.start), modes[:1])
-    for order in range(1, len(modes) + 1):
-        level = first(uses_transforms=modes[:order].count("forward") > 1)
-        for mode in modes[1:order]:
-            level = level.above(mode, draws)
-        if order > 1 and not level.uses_transforms:
-            _refuse_error_nodes(level)
-        yield level
+    first = partial(
+        DerivativeOrder, bound, inputs, Space(outputs), inputs.pack(bound.start), modes[:1]
+    )
+    for depth in range(1, len(modes) + 1):
+        order = first(uses_transforms=modes[:depth].count("forward") > 1)
+        for mode in modes[1:depth]:
+            order = order.above(mode, draws)
+        if depth > 1 and not order.uses_transforms:
+            _refuse_error_nodes(order)
+        yield order
 
 
 @contextmanager
@@ -155,17 +159,17 @@ def _gradients(outputs: Tensors, inputs: Tensors, seeds: Tensors, **keep: bool) 
     return _or_zeros(torch.autograd.grad(ends, inputs, cotangents, **options), inputs)
 
 
-def _refuse_error_nodes(level: Level) -> None:
+def _refuse_error_nodes(order: DerivativeOrder) -> None:
     """`once_differentiable` leaves a node that would raise, but `autograd.grad` skips it."""
-    with _blamed(level.modes[:-1]):
-        pending = [y.grad_fn for y in level.function(*level.variables(level.point))]
+    with _blamed(order.modes[:-1]):
+        pending = [y.grad_fn for y in order.function(*order.variables(order.point))]
     seen = set()
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue
         if node.name() == "torch::autograd::Error":
             raise InputError(
-                f"the function has no derivative in {' over '.join(reversed(level.modes))} mode"
+                f"the function has no derivative in {' over '.join(reversed(order.modes))} mode"
                 " (its backward is marked once_differentiable)"
             )
         seen.add(node)

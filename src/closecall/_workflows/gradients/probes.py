@@ -9,41 +9,41 @@ import torch
 from torch import Tensor
 
 from ..._analysis.error_model.noise import binade, finite
-from ..._core.errors import CannotFollow, InputError
+from ..._core.errors import InputError, TraceError
 from ..._core.formats import FLOAT64, Format
 from .differences import Slope, slope
-from .draws import Draws
-from .noise import Noise, Path, measure, span_for
-from .orders import Level
+from .draws import RandomDirections
+from .noise import Curve, Noise, measure_noise, span_for
+from .orders import DerivativeOrder
 from .space import ShapeChanged, norm, part_of, rms
 
-# Each output's bar is a bound of about four sigma, or an estimate of its truncation. Added in
+# Each output's error bound is about four sigma, or an estimate of its truncation. Added in
 # squares under random signs, twice that holds either.
 _RANDOM_MARGIN, _ALIGNED_MARGIN = 2.0, 1.5
 # A measured sigma has five degrees of freedom, and passes six times itself once in 500.
-_CLAIM_SIGMAS = 6.0
-# A slope this many bars from zero has a known sign.
+_ANALYTIC_SIGMAS = 6.0
+# A slope this many error bounds from zero has a known sign.
 _KNOWN_SIGN = 2.0
 # Plain central differences keep two thirds of the digits.
 _SHARP_POWER = 2 / 3
-# Outputs that are this much sharper than the rest get a reading of their own. But those under
+# Outputs that are this much sharper than the rest get a projection of their own. But those under
 # the rounding of the largest are often saturated, and right to no digit.
 _FAR_SMALLER, _SMALLEST_SEEN = 1e6, FLOAT64.eps
 
 
 @dataclass(frozen=True)
-class Reading:
+class Projection:
     """One number, `weights @ J @ direction`, both ways."""
 
     analytic: float
     numerical: float
-    bar: float
+    error_bound: float
     weights: Tensor = field(repr=False)
 
     @property
-    def excess(self) -> float:
+    def limit_ratio(self) -> float:
         gap = abs(self.analytic - self.numerical)
-        return gap / self.bar if self.bar else math.inf if gap else 0.0
+        return gap / self.error_bound if self.error_bound else math.inf if gap else 0.0
 
 
 @dataclass(frozen=True)
@@ -52,24 +52,24 @@ class Probe:
     direction: Tensor
     noise: Noise
     slope: Slope
-    readings: list[Reading]
+    projections: list[Projection]
 
     @property
-    def worst(self) -> Reading:
-        return max(self.readings, key=lambda reading: reading.excess)
+    def worst(self) -> Projection:
+        return max(self.projections, key=lambda projection: projection.limit_ratio)
 
 
 @dataclass(frozen=True)
 class Prober:
-    level: Level
+    order: DerivativeOrder
     x: Tensor
-    draws: Draws
+    draws: RandomDirections
     values: Callable[[Tensor], Tensor]  # the function itself, or its exact replay
     value_format: Format
-    claims: Callable[[Tensor, Tensor], Tensor]  # its derivative at a point, for a seed
-    claim_error: float  # the share by which each element of a right claim may be off
-    claim_sigma: Tensor | None = None  # and its measured noise, if that proved to be more
-    are_claims_replayed: bool = False
+    analytic_derivative: Callable[[Tensor, Tensor], Tensor]  # its derivative at a point, for a seed
+    analytic_error: float  # the share by which each element of a right claim may be off
+    analytic_sigma: Tensor | None = None  # and its measured noise, if that proved to be more
+    is_analytic_replayed: bool = False
     noise_span: float = 0.0  # over which to measure the values' noise, if more than usual
 
     @cached_property
@@ -82,7 +82,7 @@ class Prober:
 
     def scale(self, is_relative: bool) -> Tensor:
         """A power of two for each input: its own size, or at least that of its tensor."""
-        size, typical = finite(self.x).abs(), self.level.inputs.typical(self.x)
+        size, typical = finite(self.x).abs(), self.order.inputs.typical(self.x)
         size = torch.where(size > 0, size, typical) if is_relative else size.maximum(typical)
         return binade(torch.where(size > 0, size, 1.0)) * self.x.isfinite()
 
@@ -90,9 +90,9 @@ class Prober:
         count = len(self.x)
         signs = self.draws.signs(count) if signs is None else signs
         whole = self.draws.sizes(count) * signs * self.scale(is_relative)
-        return only(self.level.inputs.rounded(whole), span)
+        return only(self.order.inputs.rounded(whole), span)
 
-    def path(self, direction: Tensor) -> Path:
+    def path(self, direction: Tensor) -> Curve:
         """NaN where the function cannot be had, and 0 where it keeps an infinity, as masks do."""
         here = self._values_here
         is_masked = here.isinf() if not here.sum().isfinite() else None
@@ -100,7 +100,7 @@ class Prober:
         def at(step: float) -> Tensor:
             try:
                 y = self.values(torch.add(self.x, direction, alpha=step))
-            except (InputError, ShapeChanged, CannotFollow):
+            except (InputError, ShapeChanged, TraceError):
                 return torch.full_like(here, math.nan)
             return y if is_masked is None else y.masked_fill(is_masked & (y == here), 0)
 
@@ -114,29 +114,35 @@ class Prober:
         direction = only(probe.direction, span)
         return direction, self.slope(direction, probe.noise)
 
-    def excess_within(self, probe: Probe, span: range, claim: Tensor | None = None) -> float:
+    def limit_ratio_within(
+        self, probe: Probe, span: range, analytic: Tensor | None = None
+    ) -> float:
         """How much of a probe's worst mismatch these inputs show on their own."""
-        return self.read(*self.slope_within(probe, span), probe.worst.weights, claim=claim).excess
+        return self.read(
+            *self.slope_within(probe, span), probe.worst.weights, analytic=analytic
+        ).limit_ratio
 
     def probe(self, span: range, direction: Tensor) -> Probe:
-        noise = measure(self.path(direction), max(span_for(self.value_format), self.noise_span))
+        noise = measure_noise(
+            self.path(direction), max(span_for(self.value_format), self.noise_span)
+        )
         found = self.slope(direction, noise)
-        readings = [self.read(direction, found, self._weights(found, self._usual_error(found)))]
+        projections = [self.read(direction, found, self._weights(found, self._usual_error(found)))]
         known = found.value.abs() > _KNOWN_SIGN * found.error
         if known.any() and len(known) > 1:  # added with one sign, a wrong factor cannot hide
-            aligned = readings[0].weights.abs() * found.value.sign() * known
-            readings.append(self.read(direction, found, aligned, is_aligned=True))
+            aligned = projections[0].weights.abs() * found.value.sign() * known
+            projections.append(self.read(direction, found, aligned, is_aligned=True))
         moving = found.error[found.value != 0]
         least = max(float(moving.min()) if len(moving) else math.inf, FLOAT64.tiny)
         if least * _FAR_SMALLER < (usual := self._usual_error(found)) < math.inf:
-            small = self._weights(found, max(least * _CLAIM_SIGMAS, usual * _SMALLEST_SEEN))
-            readings.append(self.read(direction, found, small))
-        return Probe(span, direction, noise, found, readings)
+            small = self._weights(found, max(least * _ANALYTIC_SIGMAS, usual * _SMALLEST_SEEN))
+            projections.append(self.read(direction, found, small))
+        return Probe(span, direction, noise, found, projections)
 
     def _usual_error(self, found: Slope) -> float:
         """An output is not blunt for being large, although most others may be nearly zero."""
         moving = found.error[~found.is_still & found.error.isfinite()]
-        typical = _CLAIM_SIGMAS * float(moving.median()) if len(moving) else math.inf
+        typical = _ANALYTIC_SIGMAS * float(moving.median()) if len(moving) else math.inf
         size = max(rms(found.value), rms(self.centre))
         return max(typical, float(self.value_format.eps**_SHARP_POWER) * size)
 
@@ -144,7 +150,7 @@ class Prober:
         """Random, and smaller for outputs with more than this error, which would blunt the rest."""
         trust = (error / found.error).nan_to_num(0.0, 1.0).clamp_max(1)
         is_usable = self._values_here.isfinite() & ~found.is_steep
-        return self.level.outputs.rounded(self.draws.signed(len(trust)) * trust * is_usable)
+        return self.order.outputs.rounded(self.draws.signed(len(trust)) * trust * is_usable)
 
     def read(
         self,
@@ -152,25 +158,25 @@ class Prober:
         found: Slope,
         weights: Tensor,
         is_aligned: bool = False,
-        claim: Tensor | None = None,
-    ) -> Reading:
+        analytic: Tensor | None = None,
+    ) -> Projection:
         """`claim` is the derivative for these weights or this direction, if that is at hand."""
-        seed, other = (weights, direction) if self.level.is_reverse else (direction, weights)
-        claim = finite(self.claims(self.x, seed) if claim is None else claim)
-        analytic = float(claim @ other)
-        sizes = claim.abs() + self.level.derivatives.typical(claim)
-        bar = self.claim_error * (norm(sizes * other) + abs(analytic))
+        seed, other = (weights, direction) if self.order.is_reverse else (direction, weights)
+        analytic = finite(self.analytic_derivative(self.x, seed) if analytic is None else analytic)
+        projected = float(analytic @ other)
+        sizes = analytic.abs() + self.order.derivatives.typical(analytic)
+        error_bound = self.analytic_error * (norm(sizes * other) + abs(projected))
         # Far under the rounding of the result, saturated steps leave neither side any digits.
-        bar += FLOAT64.eps * norm(weights * self.centre)
-        if self.claim_sigma is not None:
-            bar += _CLAIM_SIGMAS * norm(self.claim_sigma * other)
+        error_bound += FLOAT64.eps * norm(weights * self.centre)
+        if self.analytic_sigma is not None:
+            error_bound += _ANALYTIC_SIGMAS * norm(self.analytic_sigma * other)
         errors = finite(weights * found.error).abs()
         if is_aligned:
-            bar += _ALIGNED_MARGIN * float(errors.sum())
+            error_bound += _ALIGNED_MARGIN * float(errors.sum())
         else:  # an output that never moved is rarely one whose slope was lost in rounding
             hidden = float(errors.masked_fill(~found.is_still, 0).max())
-            bar += _RANDOM_MARGIN * (norm(errors[~found.is_still]) + hidden)
-        return Reading(analytic, float(weights @ found.value), bar, weights)
+            error_bound += _RANDOM_MARGIN * (norm(errors[~found.is_still]) + hidden)
+        return Projection(projected, float(weights @ found.value), error_bound, weights)
 
 
 def only(vector: Tensor, span: range) -> Tensor:

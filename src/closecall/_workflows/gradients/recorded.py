@@ -11,23 +11,23 @@ from ..._analysis import validity
 from ..._analysis.diagnose.causes import diagnose
 from ..._analysis.diagnose.failure import place, torch_dtype
 from ..._analysis.error_model.rules import is_primitive
-from ..._analysis.measure.measurement import Examination
-from ..._analysis.measure.sampling import Terms
+from ..._analysis.measure.measurement import Measurement
+from ..._analysis.measure.sampling import AnalysisConfig
 from ..._arrays.compare import location
-from ..._core.errors import CannotFollow, InputError
+from ..._core.errors import InputError, TraceError
 from ..._core.formats import FLOAT64, Format, coarsest, format_of
 from ..._precision import Precision
 from ..._program.capture.isolation import Call
-from ..._program.capture.trace import Tape, record
+from ..._program.capture.trace import Trace, record
 from ..._program.execute import evaluate, widen
 from ..._program.ir import Node, Program, Value
 from ..._program.lower import lower, rewrite
 from ..._program.settings import replaying
 from ..._verdict import Finding
-from .orders import Level
+from .orders import DerivativeOrder
 from .space import Space
 
-# The judge's envelope is a model. In float64 an error under 2e-12 bears on no gradient check,
+# The judge's error bound is a model. In float64 an error under 2e-12 bears on no gradient check,
 # and in narrower formats an error of a few eps with no cause is not worth an alarm.
 _HARMLESS_EPS = {FLOAT64: 1e4}
 _UNEXPLAINED_EPS = 16
@@ -36,18 +36,18 @@ _CAST_EPS = 256
 
 
 @dataclass
-class Recording:
-    tape: Tape
+class ExactReplay:
+    trace: Trace
     arguments: Space
     results: Space
     declared: Format  # in which the contract lets any step be stored
 
     def __post_init__(self) -> None:
         self.casts: list[Node] = []
-        self._allowed = {value: format_of(value.dtype) or FLOAT64 for value in self.tape.inputs}
-        ends = _narrowest_outputs(self.tape.program)
-        originals = iter(self.tape.program.nodes)
-        widened = rewrite(self.tape.program, lambda node: self._widen(node, ends[next(originals)]))
+        self._allowed = {value: format_of(value.dtype) or FLOAT64 for value in self.trace.inputs}
+        ends = _narrowest_outputs(self.trace.program)
+        originals = iter(self.trace.program.nodes)
+        widened = rewrite(self.trace.program, lambda node: self._widen(node, ends[next(originals)]))
         with replaying():
             self.program = lower(widened, is_primitive)
 
@@ -70,32 +70,32 @@ class Recording:
         return {leaf: widen(leaf.data) for leaf in self.program.leaves if leaf.data is not None}
 
     def __call__(self, *vectors: Tensor) -> Tensor:
-        given = dict(zip(self.tape.inputs, self.arguments.wide(torch.cat(vectors)), strict=True))
+        given = dict(zip(self.trace.inputs, self.arguments.wide(torch.cat(vectors)), strict=True))
         with replaying():
             return self.results.pack(evaluate(self.program, given=self._constants | given))
 
     def fault(self, contract: Precision, seed: int) -> Finding | None:
         """What the judge finds in the recorded run. Raises CannotFollow if it cannot say."""
-        outputs = self.tape.outputs
+        outputs = self.trace.outputs
         with replaying():
             formats = [format_of(value.dtype) for value in self.program.outputs]
-            terms = Terms.of(self.program, contract, formats, seed)
-            examination = Examination.of(self.program, outputs, None, terms)
-        index = examination.worst_output
-        error, own = examination.tallies[index].relative_error, self.results.slots[index].format
-        if examination.passes or error < _HARMLESS_EPS.get(own, 0) * own.eps:
+            config = AnalysisConfig.of(self.program, contract, formats, seed)
+            measurement = Measurement.of(self.program, outputs, None, config)
+        index = measurement.worst_output
+        error, own = measurement.stats[index].relative_error, self.results.specs[index].format
+        if measurement.passes or error < _HARMLESS_EPS.get(own, 0) * own.eps:
             return None
-        if not validity.is_faithful(self.tape, self.program, index):
-            raise CannotFollow("the recorded ops do not reproduce it")
+        if not validity.is_faithful(self.trace, self.program, index):
+            raise TraceError("the recorded ops do not reproduce it")
         with replaying():
-            difference = examination.difference(index)
-            finding = self._cast(error) or diagnose(examination, index, difference)
+            difference = measurement.difference(index)
+            finding = self._cast(error) or diagnose(measurement, index, difference)
         is_vague = finding.kind == "bug" and not finding.firm
         if finding.kind not in ("bug", "precision-loss") or finding.cause == "non-finite":
             return None
         if is_vague and error < _UNEXPLAINED_EPS * own.eps:
             return None
-        where = replace(finding.where, output=self.results.slots[index].name)
+        where = replace(finding.where, output=self.results.specs[index].name)
         return replace(finding, facts=finding.facts | location.figures(difference), where=where)
 
     def _cast(self, error: float) -> Finding | None:
@@ -118,36 +118,38 @@ def _narrowest_outputs(program: Program) -> dict[Node, Format]:
     return found
 
 
-def of_values(level: Level, x: Tensor, declared: Format) -> Recording | None:
-    return _record(level, level.function, level.variables(x), level.inputs, level.outputs, declared)
+def of_values(order: DerivativeOrder, x: Tensor, declared: Format) -> ExactReplay | None:
+    return _record(order, order.function, order.variables(x), order.inputs, order.outputs, declared)
 
 
-def of_derivative(level: Level, x: Tensor, seed: Tensor, declared: Format) -> Recording | None:
-    count = len(level.inputs.slots)
+def of_derivative(
+    order: DerivativeOrder, x: Tensor, seed: Tensor, declared: Format
+) -> ExactReplay | None:
+    count = len(order.inputs.specs)
 
     def derivative(*tensors: Tensor) -> list[Tensor]:
-        return level.differentiate(tensors[:count], [s.clone() for s in tensors[count:]])[1]
+        return order.differentiate(tensors[:count], [s.clone() for s in tensors[count:]])[1]
 
-    tensors = [*level.variables(x), *level.seeds.native(seed)]
-    arguments = Space([*level.inputs.slots, *level.seeds.slots])
-    return _record(level, derivative, tensors, arguments, level.derivatives, declared)
+    tensors = [*order.variables(x), *order.seeds.native(seed)]
+    arguments = Space([*order.inputs.specs, *order.seeds.specs])
+    return _record(order, derivative, tensors, arguments, order.derivatives, declared)
 
 
 def _record(
-    level: Level,
+    order: DerivativeOrder,
     function: Callable[..., list[Tensor]],
     tensors: list[Tensor],
     arguments: Space,
     results: Space,
     declared: Format,
-) -> Recording | None:
-    if level.uses_transforms:
+) -> ExactReplay | None:
+    if order.uses_transforms:
         return None
     try:
         with torch.enable_grad():
-            tape = record(Call(function, tuple(tensors), {}, 0), set())
-        if tape.reads_floats or tape.program.has("opaque"):
+            trace = record(Call(function, tuple(tensors), {}, 0), set())
+        if trace.reads_floats or trace.program.has("opaque"):
             return None
-        return Recording(tape, arguments, results, declared)
-    except (InputError, CannotFollow):
+        return ExactReplay(trace, arguments, results, declared)
+    except (InputError, TraceError):
         return None

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..._analysis.error_model.noise import finite
 from ..._core.formats import round_up
 from ..._verdict import Finding
-from .draws import Draws
-from .orders import Level
+from .draws import RandomDirections
+from .orders import DerivativeOrder
 from .space import ShapeChanged, Space
 
 # A fault that strikes every other run goes unseen once in 16 times.
@@ -27,45 +27,45 @@ class Spread:
     culprit: int | str | None  # the tensor that varies by more than rounding, if one does
 
 
-def spread(results: list[Tensor], space: Space) -> Spread:
+def spread_of(results: list[Tensor], space: Space) -> Spread:
     stack = torch.stack(results)
     gaps = finite(stack).amax(0) - finite(stack).amin(0)
     gaps[stack.isfinite().any(0) != stack.isfinite().all(0)] = math.inf
     # A tensor that is all cancellation has no digits to keep, so the others lend it a size.
     least = float(finite(stack).abs().max()) * space.format.eps ** (1 - _KEPT_DIGITS) * 4
-    for slot, gap, part in zip(space.slots, space.split(gaps), space.split(stack[0]), strict=True):
-        size = max(float(finite(part).abs().max()), least) if slot.size else 0.0
-        if slot.size and gap.max() > space.format.eps**_KEPT_DIGITS * size:
-            return Spread(float(gap.max()), slot.name)
+    for spec, gap, part in zip(space.specs, space.split(gaps), space.split(stack[0]), strict=True):
+        size = max(float(finite(part).abs().max()), least) if spec.size else 0.0
+        if spec.size and gap.max() > space.format.eps**_KEPT_DIGITS * size:
+            return Spread(float(gap.max()), spec.name)
     return Spread(float(gaps.max()), None)
 
 
 class Repeats:
-    def __init__(self, level: Level, x: Tensor, draws: Draws) -> None:
-        self.level, self.x = level, x
-        self.values = level.value(x)
-        self.seed = draws.ragged(level.seeds.size)
-        if level.is_reverse:
+    def __init__(self, order: DerivativeOrder, x: Tensor, draws: RandomDirections) -> None:
+        self.order, self.x = order, x
+        self.values = order.value(x)
+        self.seed = draws.ragged(order.seeds.size)
+        if order.is_reverse:
             self.seed *= self.values.isfinite()
-        self.derivative = level.derivative(x, self.seed)
+        self.derivative = order.derivative(x, self.seed)
         self.nondet_tol: float | None = None
 
     def random_values(self) -> Finding | None:
         try:
-            others = [self.level.value(self.x) for _ in range(_RUNS - 1)]
+            others = [self.order.value(self.x) for _ in range(_RUNS - 1)]
         except ShapeChanged:
             return Finding("ill-posed", "random", "random_function", firm=True)
-        found = spread([self.values, *others], self.level.outputs)
+        found = spread_of([self.values, *others], self.order.outputs)
         if found.culprit is None:
             return None
         return Finding("ill-posed", "random", "random_function", firm=True)
 
     def race(self) -> Finding | None:
-        others = [self.level.derivative(self.x, self.seed) for _ in range(_RUNS - 1)]
-        found = spread([self.derivative, *others], self.level.derivatives)
+        others = [self.order.derivative(self.x, self.seed) for _ in range(_RUNS - 1)]
+        found = spread_of([self.derivative, *others], self.order.derivatives)
         if found.culprit is not None:
             facts: dict[str, object] = {"runs": _RUNS, "spread": found.largest}
-            facts |= {"input": found.culprit} if self.level.is_reverse else {}
+            facts |= {"input": found.culprit} if self.order.is_reverse else {}
             return Finding("bug", "race", "racy_derivative", facts, firm=True)
         if found.largest:
             self.nondet_tol = round_up(_TOLERANCE_MARGIN * found.largest)

@@ -17,14 +17,14 @@ from ..._program.ir import wide
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorSpec:
     name: int | str
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
-    def of(cls, name: int | str, tensor: Tensor) -> "Slot":
+    def of(cls, name: int | str, tensor: Tensor) -> "TensorSpec":
         return cls(name, tuple(tensor.shape), tensor.dtype, tensor.device)
 
     @property
@@ -51,44 +51,44 @@ class ShapeChanged(Exception):
 
 
 class Space:
-    def __init__(self, slots: Iterable[Slot]) -> None:
-        self.slots = list(slots)
-        ends = [0, *accumulate(slot.size for slot in self.slots)]
+    def __init__(self, specs: Iterable[TensorSpec]) -> None:
+        self.specs = list(specs)
+        ends = [0, *accumulate(spec.size for spec in self.specs)]
         self.spans = [range(first, end) for first, end in pairwise(ends)]
         self.size = ends[-1]
-        self.format = coarsest(FLOAT64, *(slot.format for slot in self.slots))
+        self.format = coarsest(FLOAT64, *(spec.format for spec in self.specs))
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        if [tuple(tensor.shape) for tensor in tensors] != [slot.shape for slot in self.slots]:
+        if [tuple(tensor.shape) for tensor in tensors] != [spec.shape for spec in self.specs]:
             raise ShapeChanged
-        pairs = zip(tensors, self.slots, strict=True)
-        parts = [widen(tensor).to(wide(slot.dtype)) for tensor, slot in pairs]
+        pairs = zip(tensors, self.specs, strict=True)
+        parts = [widen(tensor).to(wide(spec.dtype)) for tensor, spec in pairs]
         reals = [torch.view_as_real(part) if part.is_complex() else part for part in parts]
         return torch.cat([part.reshape(-1) for part in reals])
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        return list(vector.split([slot.size for slot in self.slots]))
+        return list(vector.split([spec.size for spec in self.specs]))
 
     def wide(self, vector: Tensor) -> list[Tensor]:
-        return list(map(Slot.shaped, self.slots, self.split(vector)))
+        return list(map(TensorSpec.shaped, self.specs, self.split(vector)))
 
     def native(self, vector: Tensor) -> list[Tensor]:
         """Fresh tensors. They are narrowed on the CPU, since a device may have no float64."""
-        pairs = zip(self.wide(vector), self.slots, strict=True)
-        return [tensor.to(slot.dtype, copy=True).to(slot.device) for tensor, slot in pairs]
+        pairs = zip(self.wide(vector), self.specs, strict=True)
+        return [tensor.to(spec.dtype, copy=True).to(spec.device) for tensor, spec in pairs]
 
     def rounded(self, vector: Tensor) -> Tensor:
-        pairs = zip(self.split(vector), self.slots, strict=True)
-        return torch.cat([part.to(slot.dtype.to_real()).double() for part, slot in pairs])
+        pairs = zip(self.split(vector), self.specs, strict=True)
+        return torch.cat([part.to(spec.dtype.to_real()).double() for part, spec in pairs])
 
     def typical(self, vector: Tensor) -> Tensor:
         """For each number, the RMS of the finite numbers in its tensor."""
         parts = self.split(vector.nan_to_num(0.0, 0.0, 0.0))
         return torch.cat([part.new_full(part.shape, rms(part)) for part in parts])
 
-    def owner(self, position: int) -> tuple[Slot, range]:
+    def owner(self, position: int) -> tuple[TensorSpec, range]:
         return next(
-            pair for pair in zip(self.slots, self.spans, strict=True) if position in pair[1]
+            pair for pair in zip(self.specs, self.spans, strict=True) if position in pair[1]
         )
 
 

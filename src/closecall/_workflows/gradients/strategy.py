@@ -8,18 +8,18 @@ from functools import cached_property
 from torch import Tensor
 
 from ..._analysis.error_model.noise import finite
-from ..._core.errors import CannotFollow, InputError
+from ..._core.errors import InputError, TraceError
 from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operand_cut
 from ..._precision import Precision
 from ..._verdict import Finding
 from . import recorded
 from .differences import Slope
-from .directional import Survey
-from .draws import Draws
-from .noise import Noise, measure, narrower_format, span_for, staircase
-from .orders import Level
+from .directional import DirectionalProbes
+from .draws import RandomDirections
+from .noise import Noise, measure_noise, narrower_format, span_for, staircase
+from .orders import DerivativeOrder
 from .probes import Prober
-from .recorded import Recording
+from .recorded import ExactReplay
 from .space import ShapeChanged, norm
 
 # A claim's elements are each within a rounding or two, at four sigma. Beyond that its noise is
@@ -34,44 +34,46 @@ _LOCKED_IN = 2e-10
 _LONG_SPAN = 2.0**-12
 
 
-class Inquiry:
+class ProbeStrategy:
     """`survey` is the one to go by, and `fault` what was found on the way to it."""
 
-    def __init__(self, level: Level, x: Tensor, contract: Precision, draws: Draws) -> None:
-        self.level, self.x, self.contract, self.draws = level, x, contract, draws
-        self.own = _allowed_format(level, contract)
+    def __init__(
+        self, order: DerivativeOrder, x: Tensor, contract: Precision, draws: RandomDirections
+    ) -> None:
+        self.order, self.x, self.contract, self.draws = order, x, contract, draws
+        self.own = _allowed_format(order, contract)
         self._declared = FORMATS.get(contract.intermediates, FLOAT64)
         self.fault: Finding | None = None
         self._are_values_judged = False
         native = Prober(
-            level, x, draws, level.value, self.own, level.derivative, _NATIVE_EPS * self.own.eps
+            order, x, draws, order.value, self.own, order.derivative, _NATIVE_EPS * self.own.eps
         )
-        self.survey = Survey.of(self._replayed(native))
+        self.probing = DirectionalProbes.of(self._replayed(native))
         if not self._are_values_judged:
             self._look_for_steps_in_values()
-        self._look_at_rounding_of_claims()
-        if self.survey.mismatch:
-            self._look_for_noise_in_claims()
-        if self.survey.mismatch:
-            self._look_for_flat_stairs(self.survey.mismatch.slope)
+        self._look_at_rounding_of_analytic()
+        if self.probing.mismatch:
+            self._look_for_noise_in_analytic()
+        if self.probing.mismatch:
+            self._look_for_flat_stairs(self.probing.mismatch.slope)
 
     @cached_property
     def seed_noise(self) -> Noise:
         """A derivative is linear in its seed, so whatever is not linear there is rounding."""
         start, change = (self._ragged_seed() for _ in range(2))
-        return measure(lambda step: self.level.derivative(self.x, start + step * change), 0.5)
+        return measure_noise(lambda step: self.order.derivative(self.x, start + step * change), 0.5)
 
     def _ragged_seed(self) -> Tensor:
-        seed = self.draws.ragged(self.level.seeds.size)
-        return seed * self._is_finite if self.level.is_reverse else seed
+        seed = self.draws.ragged(self.order.seeds.size)
+        return seed * self._is_finite if self.order.is_reverse else seed
 
     @cached_property
     def _is_finite(self) -> Tensor:
-        return self.level.value(self.x).isfinite()
+        return self.order.value(self.x).isfinite()
 
     def _replayed(self, native: Prober) -> Prober:
         """Float64 needs no replay to be sharp, unless it is not float64 inside."""
-        values = self._judged("values", recorded.of_values(self.level, self.x, self._declared))
+        values = self._judged("values", recorded.of_values(self.order, self.x, self._declared))
         self._are_values_judged = values is not None
         if values is None or (self.own is FLOAT64 and not self.fault):
             return native
@@ -79,26 +81,29 @@ class Inquiry:
             self._are_values_judged = self.fault is not None
             return native
         prober = replace(native, values=values, value_format=FLOAT64)
-        if self._recorded_claims is not None:
-            stored = self.level.inputs.format, self.level.outputs.format
+        if self._recorded_analytic is not None:
+            stored = self.order.inputs.format, self.order.outputs.format
             error = _REPLAYED_EPS * coarsest(self._declared, self._lost, *stored).eps
             return replace(
-                prober, claims=self._recorded_claims, claim_error=error, are_claims_replayed=True
+                prober,
+                analytic_derivative=self._recorded_analytic,
+                analytic_error=error,
+                is_analytic_replayed=True,
             )
-        return replace(prober, claim_error=_NATIVE_EPS * self._noisiest.eps)
+        return replace(prober, analytic_error=_NATIVE_EPS * self._noisiest.eps)
 
     @cached_property
-    def _recorded_claims(self) -> Recording | None:
+    def _recorded_analytic(self) -> ExactReplay | None:
         seed = self._ragged_seed()
-        recording = recorded.of_derivative(self.level, self.x, seed, self._declared)
+        recording = recorded.of_derivative(self.order, self.x, seed, self._declared)
         return self._judged("claims", recording)
 
-    def _judged(self, side: str, recording: Recording | None) -> Recording | None:
+    def _judged(self, side: str, recording: ExactReplay | None) -> ExactReplay | None:
         if recording is None:
             return None
         try:
             fault = recording.fault(self.contract, 0)
-        except CannotFollow:
+        except TraceError:
             return None
         self._found(side, fault)
         return recording
@@ -116,7 +121,7 @@ class Inquiry:
         return FORMATS.get(self.fault.cause or "") if self.fault else None
 
     def _look_for_steps_in_values(self) -> None:
-        first = self.survey
+        first = self.probing
         is_noisy = any(probe.noise.is_foreign_to(self.own) for probe in first.probes)
         if not (first.mismatch or first.kinked or is_noisy or self.own.is_half):
             return
@@ -124,69 +129,71 @@ class Inquiry:
         if (steps := staircase(first.prober.path(whole), self.own)) is None:
             return
         error = _NATIVE_EPS * steps[0].eps
-        second = Survey.of(replace(first.prober, value_format=steps[0], claim_error=error))
+        second = DirectionalProbes.of(
+            replace(first.prober, value_format=steps[0], analytic_error=error)
+        )
         if first.mismatch or not second.mismatch:  # else the steps are the function's own
-            self.survey = second
+            self.probing = second
             self._found("values", _noise_of(*steps))
 
-    def _look_at_rounding_of_claims(self) -> None:
-        for span in filter(None, self.level.derivatives.spans):
+    def _look_at_rounding_of_analytic(self) -> None:
+        for span in filter(None, self.order.derivatives.spans):
             noise = self.seed_noise.within(span)
             if format := narrower_format(noise, self._noisiest):
-                self._suspect_claims(_noise_of(format, noise))
+                self._suspect_analytic(_noise_of(format, noise))
                 return
 
-    def _look_for_noise_in_claims(self) -> None:
-        prober, probe = self.survey.prober, self.survey.mismatch
+    def _look_for_noise_in_analytic(self) -> None:
+        prober, probe = self.probing.prober, self.probing.mismatch
         assert probe is not None
-        seed = probe.worst.weights if self.level.is_reverse else probe.direction
+        seed = probe.worst.weights if self.order.is_reverse else probe.direction
         direction = prober.direction(range(len(self.x)), is_relative=True)
 
         def path(step: float) -> Tensor:
-            with suppress(InputError, ShapeChanged, CannotFollow):
-                return prober.claims(self.x + step * direction, seed)
-            return seed.new_full((self.level.derivatives.size,), math.nan)
+            with suppress(InputError, ShapeChanged, TraceError):
+                return prober.analytic_derivative(self.x + step * direction, seed)
+            return seed.new_full((self.order.derivatives.size,), math.nan)
 
-        if prober.claim_error < _LOCKED_IN:
-            self.survey = Survey.of(replace(prober, claim_error=_LOCKED_IN))
-        if self.survey.mismatch and (steps := staircase(path, self._noisiest)):
-            self._suspect_claims(_noise_of(*steps))
-        if self.survey.mismatch:
-            format = FLOAT64 if prober.are_claims_replayed else self._noisiest
-            sigma = finite(measure(path, span_for(format)).sigma)
-            self.survey = Survey.of(replace(self.survey.prober, claim_sigma=sigma))
-        if self.survey.mismatch and self._noisiest is FLOAT64:  # a float32 constant has no noise
-            looser = Survey.of(replace(self.survey.prober, claim_error=FLOAT32.eps))
+        if prober.analytic_error < _LOCKED_IN:
+            self.probing = DirectionalProbes.of(replace(prober, analytic_error=_LOCKED_IN))
+        if self.probing.mismatch and (steps := staircase(path, self._noisiest)):
+            self._suspect_analytic(_noise_of(*steps))
+        if self.probing.mismatch:
+            format = FLOAT64 if prober.is_analytic_replayed else self._noisiest
+            sigma = finite(measure_noise(path, span_for(format)).sigma)
+            self.probing = DirectionalProbes.of(replace(self.probing.prober, analytic_sigma=sigma))
+        if self.probing.mismatch and self._noisiest is FLOAT64:  # a float32 constant has no noise
+            looser = DirectionalProbes.of(replace(self.probing.prober, analytic_error=FLOAT32.eps))
             if not looser.mismatch:
-                self.survey, facts = looser, {"format": FLOAT32.name}
+                self.probing, facts = looser, {"format": FLOAT32.name}
                 self._found("claims", Finding("precision-loss", "float32", "few_digits", facts))
 
     def _look_for_flat_stairs(self, slope: Slope) -> None:
         """After cancellation, as in 1 + erf(x), an output keeps still until the step is long."""
         if ((slope.value == 0) & ~slope.is_still).any():
-            wider = Survey.of(replace(self.survey.prober, noise_span=_LONG_SPAN))
-            self.survey = self.survey if wider.mismatch else wider
+            wider = DirectionalProbes.of(replace(self.probing.prober, noise_span=_LONG_SPAN))
+            self.probing = self.probing if wider.mismatch else wider
 
-    def _suspect_claims(self, suspicion: Finding) -> None:
+    def _suspect_analytic(self, suspicion: Finding) -> None:
         """Cancellation makes noise too. Where the judge can see the ops, it has the last word."""
-        if self._recorded_claims is None:
+        if self._recorded_analytic is None:
             self._found("claims", suspicion)
         error = _NATIVE_EPS * self._noisiest.eps
-        if self.survey.mismatch and error > self.survey.prober.claim_error:
-            self.survey = Survey.of(replace(self.survey.prober, claim_error=error))
+        if self.probing.mismatch and error > self.probing.prober.analytic_error:
+            self.probing = DirectionalProbes.of(replace(self.probing.prober, analytic_error=error))
 
 
-def _allowed_format(level: Level, contract: Precision) -> Format:
-    own = coarsest(level.inputs.format, level.outputs.format)
+def _allowed_format(order: DerivativeOrder, contract: Precision) -> Format:
+    own = coarsest(order.inputs.format, order.outputs.format)
     cuts = (operand_cut(name, own) for name in (contract.matmul_operands, contract.conv_operands))
     names = (contract.accumulator, contract.intermediates)
     return coarsest(own, *cuts, *(FORMATS.get(name or "") for name in names))
 
 
-def _follows(replay: Recording, native: Prober) -> bool:
-    """A tape may hold as a constant what depends on the inputs: a draw, or a kernel's result."""
+def _follows(replay: ExactReplay, native: Prober) -> bool:
+    """A trace may hold as a constant what depends on the inputs: a draw, or a kernel's result."""
     direction = native.direction(range(len(native.x)), is_relative=True)
-    moved = native.level.inputs.rounded(native.x + _TEST_STEP * direction) - native.x
+    moved = native.order.inputs.rounded(native.x + _TEST_STEP * direction) - native.x
     change = native.path(finite(moved))(1) - native.centre
     exact = replace(native, values=replay)
     replayed = exact.path(finite(moved))(1) - exact.centre

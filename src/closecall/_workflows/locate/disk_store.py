@@ -28,7 +28,7 @@ class Stored(NamedTuple):
     dtype: torch.dtype
 
 
-class Spool:
+class DiskStore:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="closecall-")  # noqa: SIM115 - see __exit__
         self._offsets: dict[bytes, int] = {}

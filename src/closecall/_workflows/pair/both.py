@@ -4,7 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ..._analysis.equivalence import exact_result, leeway, parting, typed_digits
+from ..._analysis.equivalence import (
+    equivalence_tolerance,
+    exact_result,
+    first_divergence,
+    typed_digits,
+)
 from ..._analysis.error_model.noise import finite
 from ..._analysis.error_model.rules import is_primitive
 from ..._analysis.validity import distance
@@ -13,13 +18,13 @@ from ..._program.ir import Node, Program, Source
 from ..._program.lower import lower
 from ..._program.settings import replaying
 from ..._verdict import Finding, Verdict
-from .assessing import Court, Hearing, where_of
+from .assessing import Hearing, PairContext, where_of
 from .comparison import Comparison
 from .conclusion import conclude
 from .draws import unshared_draw
 from .inputs import from_shared_inputs
 from .rulings import overruled, with_note
-from .sides import Side, Sight
+from .sides import Side, Traceability
 from .stability import beside_formula, unless_stagnant
 
 # A difference in the mathematics that is a smaller share than this of what the test saw is not
@@ -29,21 +34,23 @@ _NEGLIGIBLE = 1 / 64
 _REPLAY_MARGIN = 16
 
 
-def judge_both(sides: tuple[Side, Side], comparison: Comparison, court: Court) -> Verdict | None:
+def judge_both(
+    sides: tuple[Side, Side], comparison: Comparison, context: PairContext
+) -> Verdict | None:
     """None if they differ, and one has tensors of unknown origin that may be why."""
     first, second = both = from_shared_inputs(*sides)
     with replaying():
         lowered = [lower(side.program, is_primitive) for side in both]
         exact = [exact_result(program) for program in lowered]
         gap, seen = distance(*exact), distance(first.tensor, second.tensor)
-        differs = gap > 0 and gap > _leeway(sides, both, lowered, exact, court)
+        differs = gap > 0 and gap > _equivalence_tolerance(sides, both, lowered, exact, context)
         size = float(finite(exact[1] * 1.0).norm())
     share = gap / size if size else math.inf
-    if differs and any(side.sight != Sight.CLEAR for side in sides):
+    if differs and any(side.traceability != Traceability.CLEAR for side in sides):
         return None
     hearings = [
-        unless_stagnant(court.hear(first, second, first), first),
-        unless_stagnant(court.hear(second, first, second), second),
+        unless_stagnant(context.hear(first, second, first), first),
+        unless_stagnant(context.hear(second, first, second), second),
     ]
     if differs and _may_be_a_tie(hearings):
         differs = False
@@ -57,14 +64,14 @@ def judge_both(sides: tuple[Side, Side], comparison: Comparison, court: Court) -
         return conclude(both, hearings, comparison, verdict)
     if differs and gap >= _NEGLIGIBLE * min(seen, size or seen):
         with replaying():
-            places = parting(lowered[0], lowered[1], share)
-        verdict = _other_mathematics(sides, court.hear(first, second, second), places, share)
+            places = first_divergence(lowered[0], lowered[1], share)
+        verdict = _other_mathematics(sides, context.hear(first, second, second), places, share)
         return conclude(both, hearings, comparison, verdict)
     for index in (0, 1):
         if all(hearing.verdict for hearing in hearings):
             side, other = both[index], both[1 - index]
             hearings[index] = beside_formula(
-                hearings[index], side, other, hearings[1 - index], court
+                hearings[index], side, other, hearings[1 - index], context
             )
     verdict = conclude(both, hearings, comparison)
     if differs:
@@ -76,17 +83,17 @@ def judge_both(sides: tuple[Side, Side], comparison: Comparison, court: Court) -
     return verdict
 
 
-def _leeway(
+def _equivalence_tolerance(
     whole: tuple[Side, Side],
     sides: tuple[Side, Side],
     lowered: list[Program],
     exact: list[Any],
-    court: Court,
+    context: PairContext,
 ) -> float:
     """How far apart the exact results of the same mathematics may be."""
     working = coarsest(*(side.working for side in sides))
     # A number that was read out of a tensor has only that tensor's digits.
-    reads_floats = any(map(court.reads_floats, sides))
+    reads_floats = any(map(context.reads_floats, sides))
     constants = working if reads_floats else typed_digits(working)
     total = 0.0
     for index, (side, program) in enumerate(zip(sides, lowered, strict=True)):
@@ -94,9 +101,10 @@ def _leeway(
         own = [
             v
             for v in program.leaves
-            if v not in shared and (v.role == "constant" or whole[index].sight == Sight.GIVEN)
+            if v not in shared
+            and (v.role == "constant" or whole[index].traceability == Traceability.GIVEN)
         ]
-        total += leeway(program, exact[index], own, constants)
+        total += equivalence_tolerance(program, exact[index], own, constants)
         if side.tensor.is_floating_point() or side.tensor.is_complex():
             error = float(finite(side.tensor.to(exact[index].dtype) - exact[index]).norm())
             error = max(
@@ -121,9 +129,9 @@ def _quantiser(lowered: list[Program], gap: float) -> Node | None:
 def _may_be_a_tie(hearings: list[Hearing]) -> bool:
     """Two ways to sort or to round may settle equal values differently, and both be right."""
     return any(
-        each.examination
-        and each.examination.can_jump
-        and each.examination.own_tallies[0].excess <= 1
+        each.measurement
+        and each.measurement.can_jump
+        and each.measurement.reference_stats[0].limit_ratio <= 1
         for each in hearings
     )
 

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..._arrays.convert import to_numpy
-from ..._core.errors import CannotFollow
+from ..._core.errors import TraceError
 from ..._output.cases.case import Case, outputs_at
 from ..._output.cases.script import Plan, render, tolerance_of
 from ..._output.cases.writing import write_case
-from ..._precision import Request
+from ..._precision import PrecisionSpec
 from ..._verdict import Verdict
 from .comparison import NAMES, Comparison
 
 if TYPE_CHECKING:
-    from ..._output.repro.material import Material
+    from ..._output.repro.material import ReproData
 
 
 def save_comparison(
-    folder: Path, verdict: Verdict, comparison: Comparison, request: Request, test: str
+    folder: Path, verdict: Verdict, comparison: Comparison, precision: PrecisionSpec, test: str
 ) -> Path:
     """If `folder` is taken, as by an earlier run, the case gets a number after its name."""
     about: dict[str, Any] = {
@@ -29,15 +29,15 @@ def save_comparison(
         "observed": NAMES[0],
         **{name: getattr(comparison, name) for name in ("rtol", "atol", "equal_nan")},
     }
-    material: Material | None = None
+    data: ReproData | None = None
     if "torch" in sys.modules and any(each.value for each in comparison.operands):
         from ..._output.repro.material import write
-        from .repro import material_of
+        from .repro import select_repro
 
-        with suppress(CannotFollow):
-            material = material_of(verdict, comparison, request, about)
-        if material:
-            return write(folder, material, numbered=True)
+        with suppress(TraceError):
+            data = select_repro(verdict, comparison, precision, about)
+        if data:
+            return write(folder, data, numbered=True)
     case = _of_arrays(verdict, comparison, about)
     script = render(case, Plan(tolerance=tolerance_of(case)))
     return write_case(folder, case, lambda _: script, numbered=True)

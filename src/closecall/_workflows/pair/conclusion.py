@@ -45,16 +45,16 @@ def conclude(
     verdict = replace(verdict, evidence=evidence | {"sides": facts})
     if settled is not None or any(each.fit is None for each in heard.values()):
         return verdict
-    outlook = _outlook(sides, hearings)
+    model = _model(sides, hearings)
     with replaying():
-        derived = outlook.tolerance
+        derived = model.tolerance
         rtol, atol = comparison.rtol, comparison.atol
-        chance = None if rtol is None or atol is None else outlook.chance_of_failing(rtol, atol)
+        chance = None if rtol is None or atol is None else model.chance_of_failing(rtol, atol)
     if not verdict:  # narrow operands, which the user may choose to keep
         return replace(verdict, tolerance=derived)
     firm = verdict.confidence == "firm"
     is_whole = not (sides[0].tensor.is_floating_point() or sides[0].tensor.is_complex())
-    if is_whole or any(side.examination.needed_scouts for side in outlook.sides):
+    if is_whole or any(side.measurement.needed_amplified_samples for side in model.sides):
         return overruled(verdict, Finding("rounding", None, "near_tie", firm=firm))
     if not _passes(sides, comparison.equal_nan):
         return both_not_finite(verdict)
@@ -65,7 +65,7 @@ def conclude(
     verdict = overruled(
         verdict, Finding("rounding", None, "both_right", {"present": present}, firm)
     )
-    resolution = max(side.examination.resolution or 0 for side in outlook.sides) or None
+    resolution = max(side.measurement.resolution or 0 for side in model.sides) or None
     return replace(verdict, tolerance=derived, resolution=resolution)
 
 
@@ -78,14 +78,14 @@ def _weight(hearing: Hearing) -> tuple[int, bool]:
 def _facts(
     own: Hearing | None, other: Hearing | None, side: Side, is_opaque: bool
 ) -> dict[str, Any]:
-    tally = own.tally if own else other.other_tally if other else None
+    stat = own.stat if own else other.other_stat if other else None
     return {
         "kind": own.verdict.kind if own else "rounding",
         "opaque": is_opaque,
         # An input or a constant, as in a round trip or a test of a statistic.
         "fixed": not side.computes and (not is_opaque or all(v.size == 1 for v in side.private)),
-        "error": tally and tally.relative_error,
-        "rms_z": tally and tally.rms_z,
+        "error": stat and stat.relative_error,
+        "rms_z": stat and stat.rms_z,
     }
 
 
@@ -95,19 +95,23 @@ def _tightened(hearings: Sequence[Hearing | None]) -> list[Hearing | None]:
             return hearing
         with replaying():
             fit = derive.tightened(hearing.fit, alone=all(hearings))
-        return replace(hearing, examination=fit, fit=fit)
+        return replace(hearing, measurement=fit, fit=fit)
 
     return list(map(tighten, hearings))
 
 
-def _outlook(sides: Sequence[Side], hearings: Sequence[Hearing | None]) -> derive.Outlook:
+def _model(sides: Sequence[Side], hearings: Sequence[Hearing | None]) -> derive.ToleranceModel:
     fits = [each.fit if each else None for each in hearings]
     noise = []
     for fit, other in zip(fits, fits[::-1], strict=True):
-        home = fit or other
-        assert home is not None
-        noise.append(derive.Side(home, home.tallies if fit else home.own_tallies))
-    return derive.Outlook((noise[0], noise[1]), [(sides[0].tensor, sides[1].tensor)])
+        reference_side = fit or other
+        assert reference_side is not None
+        noise.append(
+            derive.SideNoise(
+                reference_side, reference_side.stats if fit else reference_side.reference_stats
+            )
+        )
+    return derive.ToleranceModel((noise[0], noise[1]), [(sides[0].tensor, sides[1].tensor)])
 
 
 def _passes(sides: Sequence[Side], equal_nan: bool) -> bool:

@@ -1,17 +1,17 @@
 """Random numbers that only one side has, and that would make any two runs differ."""
 
-from ..._program.ir import Draw
+from ..._program.ir import RandomDraw
 from ..._program.queries import is_arithmetic, values_of
 from .sides import Side
 
 _MASKS = ("bernoulli", "native_dropout", "rrelu_with_noise")
 
 
-def is_mask(draw: Draw) -> bool:
+def is_mask(draw: RandomDraw) -> bool:
     return draw.source.op.removesuffix("_") in _MASKS
 
 
-def unshared_draw(first: Side, second: Side) -> Draw | None:
+def unshared_draw(first: Side, second: Side) -> RandomDraw | None:
     """One side's input that the other ignores is no such thing: that is a forgotten term."""
     draws = [[leaf.draw for leaf in side.private if leaf.draw] for side in (first, second)]
     if all(draws):  # two layers that were each initialised afresh, say

@@ -4,31 +4,31 @@ import sys
 from dataclasses import replace
 
 from ..._arrays.compare.pair import compare
-from ..._core.errors import CannotFollow, InputError
-from ..._precision import Request
+from ..._core.errors import InputError, TraceError
+from ..._precision import PrecisionSpec
 from ..._verdict import Verdict, Where
 from .comparison import Comparison
 from .rulings import both_not_finite, with_note
 
 
-def judge_comparison(comparison: Comparison, request: Request) -> Verdict:
+def judge_comparison(comparison: Comparison, precision: PrecisionSpec) -> Verdict:
     reason = None
     verdict = None
     if "torch" in sys.modules and any(each.value for each in comparison.operands):
         from .recorded import judge_recorded
 
         try:
-            verdict = judge_recorded(comparison, request)
-        except CannotFollow as error:
+            verdict = judge_recorded(comparison, precision)
+        except TraceError as error:
             reason = f"{error.op or 'a step'} cannot be replayed"
     if verdict is None:
-        verdict = with_note(_as_arrays(comparison, request), "arrays_only", reason=reason)
+        verdict = with_note(_as_arrays(comparison, precision), "arrays_only", reason=reason)
     if comparison.output is None:
         return verdict
     return replace(verdict, where=replace(verdict.where or Where(), output=comparison.output))
 
 
-def _as_arrays(comparison: Comparison, request: Request) -> Verdict:
+def _as_arrays(comparison: Comparison, precision: PrecisionSpec) -> Verdict:
     import numpy as np
 
     from ..._arrays.convert import to_numpy
@@ -38,7 +38,7 @@ def _as_arrays(comparison: Comparison, request: Request) -> Verdict:
         actual, expected = np.broadcast_arrays(*arrays)
     except ValueError as error:
         raise InputError("the compared shapes do not broadcast") from error
-    verdict = compare(actual, expected, precision=request.settle(comparison.history.observed))
+    verdict = compare(actual, expected, precision=precision.settle(comparison.history.observed))
     if verdict and not comparison.equal_nan and (actual != actual).any():
         return both_not_finite(verdict)
     return verdict

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..._output.repro.material import Material, main_device
-from ..._precision import Request
+from ..._output.repro.material import ReproData, main_device
+from ..._precision import PrecisionSpec
 from ..._program.ir import Program
 from ..._verdict import Verdict
 from .assessing import Hearing
@@ -16,15 +16,15 @@ from .recorded import judge_recorded
 from .sides import Side
 
 
-def material_of(
-    verdict: Verdict, comparison: Comparison, request: Request, test: dict[str, Any]
-) -> Material | None:
+def select_repro(
+    verdict: Verdict, comparison: Comparison, precision: PrecisionSpec, test: dict[str, Any]
+) -> ReproData | None:
     """None if no program says what the result should be.
 
     The sides are heard again, so that a run that saves nothing need not keep its hearings.
     """
     heard: list[tuple[Side, Hearing]] = []
-    if judge_recorded(comparison, request, lambda *pair: heard.append(pair)) is None or not heard:
+    if judge_recorded(comparison, precision, lambda *pair: heard.append(pair)) is None or not heard:
         return None
     sides = verdict.evidence.get("sides", {})
     blamed = [name for name, facts in sides.items() if facts["kind"] != "rounding"]
@@ -37,10 +37,10 @@ def material_of(
     side, hearing = max(reversed(heard), key=aptness)
     name, observed, trial = side.name, side.tensor, hearing.trial
     if hearing.verdict and blamed and name not in blamed:  # measured in its hearing, as the other
-        name, observed = blamed[0], trial.tape.outputs[0]
-        trial = replace(trial, tape=replace(trial.tape, outputs=[side.tensor]), examination=None)
+        name, observed = blamed[0], trial.trace.outputs[0]
+        trial = replace(trial, trace=replace(trial.trace, outputs=[side.tensor]), measurement=None)
     is_opaque = sides.get(name, {}).get("opaque", False)
-    return Material(
+    return ReproData(
         verdict,
         {(): observed},
         trial,

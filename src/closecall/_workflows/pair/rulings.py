@@ -6,9 +6,9 @@ from typing import Any
 from ..._verdict import Finding, Verdict
 
 
-def with_note(verdict: Verdict, topic: str, is_doubt: bool = False, **facts: Any) -> Verdict:
+def with_note(verdict: Verdict, message_id: str, is_doubt: bool = False, **facts: Any) -> Verdict:
     """The note comes first, since a report has room for only a few."""
-    notes = [{"finding": topic, **facts}, *verdict.evidence.get("notes", [])]
+    notes = [{"finding": message_id, **facts}, *verdict.evidence.get("notes", [])]
     confidence = "likely" if is_doubt and verdict.confidence else verdict.confidence
     return replace(verdict, confidence=confidence, evidence=verdict.evidence | {"notes": notes})
 

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _FAITHFUL_EPS = 4
 
 
-class Sight(IntEnum):
+class Traceability(IntEnum):
     CLEAR = 0  # PyTorch code, on inputs that the test drew or that the other side has too
     GIVEN = 1  # also on tensors of its own from before the test, which may have been computed
     PARTIAL = 2  # also on results of code outside PyTorch
@@ -58,7 +58,7 @@ class Side:
         return any(map(is_arithmetic, self.program.nodes))
 
     @cached_property
-    def sight(self) -> Sight:
+    def traceability(self) -> Traceability:
         unknown = [leaf for leaf in self.private if leaf.role != "random"]
         tables = [leaf for leaf in unknown if leaf.is_float and not _is_one_number(leaf)]
         is_opaque = any(leaf.role == "opaque" for leaf in unknown)
@@ -66,14 +66,20 @@ class Side:
             tables or is_opaque or self.program.leaves == unknown != []
         )
         if is_bare or not self._is_faithful():
-            return Sight.NONE
-        return Sight.PARTIAL if is_opaque else Sight.GIVEN if tables else Sight.CLEAR
+            return Traceability.NONE
+        return (
+            Traceability.PARTIAL
+            if is_opaque
+            else Traceability.GIVEN
+            if tables
+            else Traceability.CLEAR
+        )
 
     def _is_faithful(self) -> bool:
         """A C extension can write into a tensor with no op to show for it."""
         try:
             rerun = evaluate_as_recorded(self.program)[0]
-        except Exception:  # noqa: BLE001 - an op may need a layout that the tape does not keep
+        except Exception:  # noqa: BLE001 - an op may need a layout that the trace does not keep
             return True
         if rerun.shape != self.tensor.shape:
             return False

@@ -18,7 +18,7 @@ from ..._program.execute import Results, evaluate, run_exact, widen
 from ..._program.ir import Node, Program, Value
 from ..._program.settings import replaying
 from ..._verdict import Finding
-from .assessing import Court, Hearing
+from .assessing import Hearing, PairContext
 from .rulings import overruled, with_note
 from .sides import Side
 
@@ -28,28 +28,30 @@ _NOISIER, _UNSTABLE = 4.0, 32.0
 # A stable program rounds at some tens of steps where its inputs round once, which makes its
 # error several times their effect. This is about 250 steps.
 _BEYOND_CONDITIONING = 16.0
-# As for any fingerprint, a replay must leave under this share of the error.
+# As for any reproduction, a replay must leave under this share of the error.
 _MAX_LEFT = 0.3
 # Each of these looks takes two replays that are not chunked.
 _MAX_WORK = 2**28
 
 
-def beside_formula(own: Hearing, side: Side, other: Side, theirs: Hearing, court: Court) -> Hearing:
+def beside_formula(
+    own: Hearing, side: Side, other: Side, theirs: Hearing, context: PairContext
+) -> Hearing:
     """`side` has passed its own hearing, and `other` computes the same thing."""
     is_narrower = side.working.eps > other.working.eps
-    there = theirs.other_tally
+    there = theirs.other_stat
     if there is None or there.rms_z < _NOISIER or is_narrower or not other.computes:
         return own
     # Once more, since the other side may have run in a wider dtype than its formula needs.
-    if (crossed := court.measure(side, other)) is None:
+    if (crossed := context.measure(side, other)) is None:
         return own
-    profile, tally = crossed.samplers[0].profile(), crossed.tallies[0]
+    profile, stat = crossed.profilers[0].profile(), crossed.stats[0]
     allowed = float(finite(finite(profile.sigma).norm() / finite(profile.size).norm()))
     # In the norm too: elements near zero may be far out in sigma, and matter to nobody.
-    times = min(tally.rms_z, tally.relative_error / max(allowed, side.format.unit))
+    times = min(stat.rms_z, stat.relative_error / max(allowed, side.format.unit))
     if times < _NOISIER:
         return own
-    verdict = court.hear(side, other, other).verdict
+    verdict = context.hear(side, other, other).verdict
     if verdict.kind == "precision-loss" and (verdict.confidence == "firm" or times > 2 * _NOISIER):
         return replace(own, verdict=replace(verdict, where=None), fit=None)
     if times < _UNSTABLE:
@@ -59,10 +61,10 @@ def beside_formula(own: Hearing, side: Side, other: Side, theirs: Hearing, court
 
 def beside_conditioning(heard: Hearing, side: Side) -> Hearing | None:
     """A hearing for `side`, if it is far less exact than the opaque result that passed `heard`."""
-    own, theirs, examination = heard.other_tally, heard.tally, heard.examination
-    if not (own and theirs and examination) or examination.program.work > _MAX_WORK:
+    own, theirs, measurement = heard.other_stat, heard.stat, heard.measurement
+    if not (own and theirs and measurement) or measurement.program.work > _MAX_WORK:
         return None
-    format, program = coarsest(side.working, side.format), examination.program
+    format, program = coarsest(side.working, side.format), measurement.program
     if own.relative_error < _BEYOND_CONDITIONING * max(theirs.relative_error, format.unit / 2):
         return None
     with replaying():
@@ -78,11 +80,11 @@ def beside_conditioning(heard: Hearing, side: Side) -> Hearing | None:
 
 
 def unless_stagnant(own: Hearing, side: Side) -> Hearing:
-    """The lanes round without bias. A running sum that is stored in 16 bits stalls instead."""
-    examination = own.examination
+    """The samples round without bias. A running sum that is stored in 16 bits stalls instead."""
+    measurement = own.measurement
     if own.verdict.kind not in ("bug", "undecided") or not side.working.is_half:
         return own
-    if examination is None or examination.program.work > _MAX_WORK:
+    if measurement is None or measurement.program.work > _MAX_WORK:
         return own
 
     def stored(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
@@ -90,7 +92,7 @@ def unless_stagnant(own: Hearing, side: Side) -> Hearing:
         return [round_to(run_exact(node, args, kwargs)[0], format)] if format else None
 
     with replaying():
-        exact, rounded = (evaluate(examination.program, each)[0] for each in (None, stored))
+        exact, rounded = (evaluate(measurement.program, each)[0] for each in (None, stored))
         error, left = distance(side.tensor, exact), distance(side.tensor, rounded)
     if not left < _MAX_LEFT * error < math.inf:
         return own
@@ -111,20 +113,20 @@ def _unstable(own: Hearing, times: float) -> Hearing:
 
 def _swapped(heard: Hearing) -> Hearing:
     """The same measurements, from the other side's point of view."""
-    assert heard.examination is not None
-    seen = heard.examination
+    assert heard.measurement is not None
+    seen = heard.measurement
     return replace(
-        heard, examination=replace(seen, tallies=seen.own_tallies, own_tallies=seen.tallies)
+        heard, measurement=replace(seen, stats=seen.reference_stats, reference_stats=seen.stats)
     )
 
 
 def _with_rounded_inputs(program: Program, format: Format) -> Tensor:
     """Tables that the program works out, such as angles, count as inputs."""
-    lane = Lane(0)
+    sample = Lane(0)
     from_data: set[Value] = {leaf for leaf in program.leaves if leaf.role == "input"}
 
     def shaken(x: Tensor, own: torch.dtype) -> Tensor:
-        return x + lane.scatter(rounding(x, format_of(own) or FLOAT64), x, 0)
+        return x + sample.scatter(rounding(x, format_of(own) or FLOAT64), x, 0)
 
     def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
         if not from_data.isdisjoint(node.inputs):

@@ -12,7 +12,15 @@ from ...._core.formats import FORMATS, Format
 from ...._program.ir import Node, argument
 from ...._verdict import Finding
 from ...error_model.rules.sums import as_rows
-from ..failure import ELEMENTS_PER_CALL, Case, Guess, kinds_of, place, torch_dtype, unchanged
+from ..failure import (
+    ELEMENTS_PER_CALL,
+    FailedOutput,
+    Hypothesis,
+    kinds_of,
+    place,
+    torch_dtype,
+    unchanged,
+)
 from .intermediates import narrow_result
 
 SIMULATED = ("sum", "cumsum", "mm", "bmm", "index_add", "scatter_add")
@@ -21,61 +29,68 @@ _WIDTHS = (8, 1, 32, 4, 16)
 # Matrix units round their accumulator once for this many terms; a plain loop does so for each.
 _BLOCKS = (16, 1, 8, 32, 64)
 # A longer simulation would take seconds. The other widths and blocks remain.
-_MAX_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
+_MAX_SUM_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
 # Attention and its backward pass have up to this many kinds of sum. With more, some kind would
 # have the size of any error at all.
 _FEW_KINDS = 6
 # A running sum of fewer steps rounds much as stored terms and a stored total do.
 _MIN_TELLING_STEPS = 4
-# One of twenty guesses can match the errors of fewer sums than this by chance.
+# One of twenty hypotheses can match the errors of fewer sums than this by chance.
 _MIN_TELLING_SUMS = 8
 
 
-def long_guesses(case: Case) -> Iterator[Guess]:
+def long_narrow_accumulators(failure: FailedOutput) -> Iterator[Hypothesis]:
     """Those that a total which is merely stored in 16 bits does not rival."""
-    for guess in guesses(case, _MIN_TELLING_STEPS):
-        if max(node.results[0].size for node in guess.changes) < _MIN_TELLING_SUMS:
+    for hypothesis in narrow_accumulators(failure, _MIN_TELLING_STEPS):
+        if max(node.results[0].size for node in hypothesis.changes) < _MIN_TELLING_SUMS:
             continue
-        store = partial(narrow_result, FORMATS[guess.finding.facts["format"]])
-        rival = case.predict(dict.fromkeys(guess.changes, store))
-        if rival is None or (case.z - case.in_sigma(case.stored(rival))).norm() > case.size / 2:
-            yield guess
+        store = partial(narrow_result, FORMATS[hypothesis.finding.facts["format"]])
+        rival = failure.predict(dict.fromkeys(hypothesis.changes, store))
+        if (
+            rival is None
+            or (failure.z - failure.in_sigma(failure.stored(rival))).norm() > failure.size / 2
+        ):
+            yield hypothesis
 
 
-def guesses(case: Case, min_steps: int = 0) -> Iterator[Guess]:
-    sums = case.nodes(*SIMULATED)
+def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[Hypothesis]:
+    sums = failure.nodes(*SIMULATED)
     sums = [node for node in sums if not node.results[0].dtype.is_complex and _terms(node) > 2]
     products = [node for node in sums if node.name in ("mm", "bmm")]
     broad, kinds = [sums, products, [node for node in sums if node not in products]], kinds_of(sums)
     groups = [*broad, *kinds]
-    formats = narrower_than_allowed(case)
+    formats = narrower_than_allowed(failure)
     for nodes in filter(None, dict.fromkeys(map(tuple, groups))):
         for width, block in zip(_WIDTHS, _BLOCKS, strict=True):
             steps = [_terms(node) // (block if node in products else width) for node in nodes]
             roundings = sum(n * node.results[0].size for n, node in zip(steps, nodes, strict=True))
-            if max(steps) < min_steps or sum(steps) > _MAX_STEPS or roundings > _MAX_ROUNDINGS:
+            if max(steps) < min_steps or sum(steps) > _MAX_SUM_STEPS or roundings > _MAX_ROUNDINGS:
                 continue
             for format in formats:
-                case.work_left -= roundings + ELEMENTS_PER_CALL * sum(steps)
+                failure.work_left -= roundings + ELEMENTS_PER_CALL * sum(steps)
                 change = partial(_simulate, torch_dtype(format), width, block)
                 is_one_of_few = list(nodes) in broad or len(kinds) <= _FEW_KINDS
-                size_tells = is_one_of_few and format in case.formats_at_hand
-                yield Guess(finding(list(nodes), format), dict.fromkeys(nodes, change), size_tells)
+                size_tells = is_one_of_few and format in failure.formats_at_hand
+                yield Hypothesis(
+                    accumulator_finding(list(nodes), format),
+                    dict.fromkeys(nodes, change),
+                    size_tells,
+                )
 
 
-def narrower_than_allowed(case: Case) -> list[Format]:
+def narrower_than_allowed(failure: FailedOutput) -> list[Format]:
     """The plausible ones first: sums that have stopped growing can match in either format."""
-    allowed = FORMATS.get(case.terms.contract.accumulator or "", case.arithmetic)
-    formats = [each for each in case.narrower if each.fraction_bits < allowed.fraction_bits]
-    return sorted(formats, key=lambda format: not is_plausible(case, format))
+    allowed = FORMATS.get(failure.config.contract.accumulator or "", failure.arithmetic)
+    formats = [each for each in failure.narrower if each.fraction_bits < allowed.fraction_bits]
+    return sorted(formats, key=lambda format: not is_plausible(failure, format))
 
 
-def is_plausible(case: Case, format: Format) -> bool:
+def is_plausible(failure: FailedOutput, format: Format) -> bool:
     """A 16-bit kernel that keeps too narrow a sum keeps it in its own dtype, not in the other."""
-    return format in case.formats_at_hand or not any(f.is_half for f in case.formats_at_hand)
+    return format in failure.formats_at_hand or not any(f.is_half for f in failure.formats_at_hand)
 
 
-def finding(nodes: list[Node], format: Format) -> Finding:
+def accumulator_finding(nodes: list[Node], format: Format) -> Finding:
     facts = {"place": "accumulator", "format": format.name}
     return Finding("precision-loss", format.name, "narrow_accumulator", facts, where=place(nodes))
 

@@ -13,7 +13,7 @@ from ...._verdict import Finding
 from ...error_model.noise import finite
 from ...error_model.rules import rule_for
 from ...error_model.scalars import scalar_positions
-from ..failure import Case, Change, Guess, place, sites, unchanged, with_argument
+from ..failure import Change, FailedOutput, Hypothesis, place, sites, unchanged, with_argument
 from . import intermediates, slips
 
 # The probe must stand clear of float64 rounding, and stay where the response is linear.
@@ -23,14 +23,14 @@ _PROMISING, _STEPS = 0.6, 5
 _SETTLED = 1e-3  # a report prints three digits of the factor's distance from 1
 # The steps that kernels guard with an epsilon, and the argument that gets it.
 _GUARDED = {"sqrt": 0, "rsqrt": 0, "log": 0, "reciprocal": 0, "div": 1}
-_LARGEST_EPSILON = 2 * slips.LARGEST_EPSILON  # a fit may overshoot
+_LARGEST_FITTED_EPSILON = 2 * slips.LARGEST_EPSILON  # a fit may overshoot
 
 
-def guesses(case: Case) -> Iterator[Guess]:
-    nodes = case.nodes()
+def fitted_constants(failure: FailedOutput) -> Iterator[Hypothesis]:
+    nodes = failure.nodes()
     with_constants = [node for node in nodes if _constant(node) is not None]
     others = [node for node in nodes if node.name != "add" or _constant(node) is None]
-    probe = min(max(case.relative_error, _SMALLEST_PROBE), _LARGEST_PROBE)
+    probe = min(max(failure.relative_error, _SMALLEST_PROBE), _LARGEST_PROBE)
     for places, is_constant in (
         (_sites_of_constants(with_constants), True),
         (sites(others), False),
@@ -39,9 +39,9 @@ def guesses(case: Case) -> Iterator[Guess]:
             changes = partial(_changes, site, partial(_scaled, is_constant))
             is_epsilon = is_constant and site[0].name == "add"
             start = 1 - (_LARGEST_PROBE if is_epsilon else probe)
-            if (factor := _fit(case, changes, start, is_epsilon)) is not None:
-                finding = _finding(case, site, is_constant, factor)
-                yield Guess(finding, changes(factor), repeats_exactly=True)
+            if (factor := _fit(failure, changes, start, is_epsilon)) is not None:
+                finding = _fitted_finding(failure, site, is_constant, factor)
+                yield Hypothesis(finding, changes(factor), repeats_exactly=True)
 
 
 def _sites_of_constants(nodes: list[Node]) -> Iterator[list[Node]]:
@@ -50,20 +50,20 @@ def _sites_of_constants(nodes: list[Node]) -> Iterator[list[Node]]:
     yield from (site for site in slips.with_one_constant(nodes) if site not in known)
 
 
-def added_epsilons(case: Case) -> Iterator[Guess]:
+def added_epsilons(failure: FailedOutput) -> Iterator[Hypothesis]:
     """Under a root, in a logarithm or in a divisor, where the reference has none."""
-    if (values := case.exact_values) is None:
+    if (values := failure.exact_values) is None:
         return
-    guarded = [node for node in case.nodes(*_GUARDED) if _smallest_guarded(node, values) > 0]
+    guarded = [node for node in failure.nodes(*_GUARDED) if _smallest_guarded(node, values) > 0]
     for site in sites(guarded):
         # In units of the smallest value, the response is linear up to about 1.
         unit = min(_smallest_guarded(node, values) for node in site)
         changes = partial(_changes, site, partial(_with_epsilon, unit))
-        factor = _fit(case, changes, 1 + _LARGEST_PROBE, is_epsilon=False)
-        if factor is not None and 0 < (used := (factor - 1) * unit) <= _LARGEST_EPSILON:
+        factor = _fit(failure, changes, 1 + _LARGEST_PROBE, is_epsilon=False)
+        if factor is not None and 0 < (used := (factor - 1) * unit) <= _LARGEST_FITTED_EPSILON:
             facts = {"step": site[0].name, "factor": factor, "used": used}
             finding = Finding("bug", "offset", "added_epsilon", facts, where=place(site))
-            yield Guess(finding, changes(factor), repeats_exactly=True)
+            yield Hypothesis(finding, changes(factor), repeats_exactly=True)
 
 
 def _smallest_guarded(node: Node, values: dict[Value, Tensor]) -> float:
@@ -95,20 +95,23 @@ def _changes(nodes: list[Node], change: Callable[..., Tensor], factor: float) ->
 
 
 def _fit(
-    case: Case, changes: Callable[[float], dict[Node, Change]], factor: float, is_epsilon: bool
+    failure: FailedOutput,
+    changes: Callable[[float], dict[Node, Change]],
+    factor: float,
+    is_epsilon: bool,
 ) -> float | None:
     """The secant method on the least-squares factor. None if this is not the place."""
-    if case.work_left <= 0:
+    if failure.work_left <= 0:
         return None
-    last, last_z = 1.0, torch.zeros_like(case.z)
+    last, last_z = 1.0, torch.zeros_like(failure.z)
     for step in range(_STEPS):
-        output = case.predict(changes(factor))
+        output = failure.predict(changes(factor))
         if output is None:
             return None
-        z = case.in_sigma(output)
+        z = failure.in_sigma(output)
         direction = z - last_z
-        along = finite(torch.vdot(direction, case.z - z).real / direction.norm() ** 2).item()
-        left = (case.z - z - along * direction).norm().item() / case.size
+        along = finite(torch.vdot(direction, failure.z - z).real / direction.norm() ** 2).item()
+        left = (failure.z - z - along * direction).norm().item() / failure.size
         if left**2 > 1 - _PROMISING**2:
             return None
         last, last_z, factor = factor, z, factor + along * (factor - last)
@@ -119,14 +122,16 @@ def _fit(
     return factor
 
 
-def is_float32_rounding(case: Case, factor: complex) -> bool:
+def is_float32_rounding(failure: FailedOutput, factor: complex) -> bool:
     """No slip in a float64 formula comes this near to 1, and a rounded factor does."""
-    return case.arithmetic is FLOAT64 and abs(factor - 1) <= FLOAT32.eps
+    return failure.arithmetic is FLOAT64 and abs(factor - 1) <= FLOAT32.eps
 
 
-def _finding(case: Case, nodes: list[Node], is_constant: bool, factor: float) -> Finding:
-    if is_float32_rounding(case, factor):
-        return intermediates.finding(nodes, FLOAT32, "constant")
+def _fitted_finding(
+    failure: FailedOutput, nodes: list[Node], is_constant: bool, factor: float
+) -> Finding:
+    if is_float32_rounding(failure, factor):
+        return intermediates.intermediate_finding(nodes, FLOAT32, "constant")
     node = nodes[0]
     due = _constant(node) if is_constant else None
     facts = {"step": node.name, "factor": factor, "due": due}

@@ -12,7 +12,7 @@ from ...._program.decompositions.elementwise import GELU_CUBIC
 from ...._program.ir import Node, argument
 from ...._verdict import Finding
 from ...error_model.rules.sums import as_rows
-from ..failure import Case, Guess, kinds_of, place, sites, torch_dtype
+from ..failure import FailedOutput, Hypothesis, kinds_of, place, sites, torch_dtype
 
 _ROOT_2 = 2**0.5
 _TANH_SCALE: float = (2 / torch.pi) ** 0.5
@@ -51,20 +51,22 @@ _CANCELLING: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 }
 
 
-def twin_guesses(case: Case) -> Iterator[Guess]:
+def other_gelus(failure: FailedOutput) -> Iterator[Hypothesis]:
     for due, twins in _GELU_TWINS.items():
-        gates = [node for node in case.nodes(due) if due == "erf" or "gelu" in node.source.op]
+        gates = [node for node in failure.nodes(due) if due == "erf" or "gelu" in node.source.op]
         for used, function in twins.items():
             for nodes in sites(gates):
                 facts = {"used": used, "due": due}
                 finding = Finding("bug", "formula", "other_gelu", facts, where=place(nodes))
-                yield Guess(finding, dict.fromkeys(nodes, partial(_apply, function, torch.float64)))
+                yield Hypothesis(
+                    finding, dict.fromkeys(nodes, partial(_apply, function, torch.float64))
+                )
 
 
-def epsilon_guesses(case: Case) -> Iterator[Guess]:
+def misplaced_epsilons(failure: FailedOutput) -> Iterator[Hypothesis]:
     """sqrt(v) + eps for sqrt(v + eps), as in a norm; or the reverse, as in Adam."""
-    roots = [node for node in case.nodes("sqrt", "rsqrt") if _epsilon(node.inputs[0].node)]
-    sums = [n for n in case.nodes("add") if _epsilon(n) and _is_root(n.inputs[0].node)]
+    roots = [node for node in failure.nodes("sqrt", "rsqrt") if _epsilon(node.inputs[0].node)]
+    sums = [n for n in failure.nodes("add") if _epsilon(n) and _is_root(n.inputs[0].node)]
     for found, change, used, due in (
         (roots, _epsilon_outside, "outside", "under"),
         (sums, _epsilon_inside, "under", "outside"),
@@ -72,7 +74,7 @@ def epsilon_guesses(case: Case) -> Iterator[Guess]:
         for nodes in kinds_of(found):
             facts = {"used": used, "due": due}
             finding = Finding("bug", "formula", "misplaced_epsilon", facts, where=place(nodes))
-            yield Guess(finding, dict.fromkeys(nodes, change), repeats_exactly=True)
+            yield Hypothesis(finding, dict.fromkeys(nodes, change), repeats_exactly=True)
 
 
 def _epsilon(node: Node | None) -> float:
@@ -96,17 +98,17 @@ def _epsilon_inside(node: Node, args: Any, kwargs: Any) -> Tensor:
     return root
 
 
-def unstable_guesses(case: Case) -> Iterator[Guess]:
-    dtype = torch_dtype(case.arithmetic)
+def cancelling_formulas(failure: FailedOutput) -> Iterator[Hypothesis]:
+    dtype = torch_dtype(failure.arithmetic)
     for name, (formula, function) in _CANCELLING.items():
-        if nodes := [node for node in case.nodes(name) if not node.results[0].dtype.is_complex]:
+        if nodes := [node for node in failure.nodes(name) if not node.results[0].dtype.is_complex]:
             changes = dict.fromkeys(nodes, partial(_apply, function, dtype))
-            yield Guess(_unstable(nodes, formula), changes, is_chaotic=True)
-    differences = {node: _squared_difference(node) for node in case.nodes("sum")}
+            yield Hypothesis(_unstable(nodes, formula), changes, is_chaotic=True)
+    differences = {node: _squared_difference(node) for node in failure.nodes("sum")}
     sums = [node for node, difference in differences.items() if difference]
-    if sums and (values := case.exact_values) is not None:
+    if sums and (values := failure.exact_values) is not None:
         for serial in (False, True):
-            yield Guess(
+            yield Hypothesis(
                 _unstable(sums, "sum(a^2) - 2 sum(ab) + sum(b^2), as in E[x^2] - E[x]^2"),
                 {
                     node: partial(_expanded, [values[v] for v in found.inputs], dtype, serial)

@@ -14,54 +14,56 @@ from ...._verdict import Finding
 from ...error_model.noise import round_to
 from ...error_model.rules import rule_for
 from ...error_model.scalars import rounded, scalar_positions
-from ..failure import Case, Guess, place, sites, unchanged
+from ..failure import FailedOutput, Hypothesis, place, sites, unchanged
 
 
-def finding(nodes: list[Node], format: Format, what: str) -> Finding:
+def intermediate_finding(nodes: list[Node], format: Format, what: str) -> Finding:
     """`what` is "result", "inputs", "constant", "factor", "epilogue", "all" or "somewhere"."""
     step = nodes[0].name if nodes and all(n.name == nodes[0].name for n in nodes) else None
     facts = {"place": "intermediate", "format": format.name, "what": what, "step": step}
     return Finding("precision-loss", format.name, "narrow_intermediate", facts, where=place(nodes))
 
 
-def broad_guesses(case: Case) -> Iterator[Guess]:
-    nodes = case.nodes()
+def narrow_programs(failure: FailedOutput) -> Iterator[Hypothesis]:
+    nodes = failure.nodes()
     with_constants = [n for n in nodes if scalar_positions(n) and not rule_for(n).is_fallback]
-    for format in case.narrower:
-        lossy = _lossy(case, nodes, format)
+    for format in failure.narrower:
+        lossy = _lossy(failure, nodes, format)
         for what, chosen, change in (
-            ("constant", with_constants + case.nodes("exp"), _with_narrow_constants),
+            ("constant", with_constants + failure.nodes("exp"), _with_narrow_constants),
             ("constant", with_constants, _with_narrow_complements),
-            ("epilogue", _after_last_sum(case, lossy), _all_narrow),
+            ("epilogue", _after_last_sum(failure, lossy), _all_narrow),
             ("all", lossy, _all_narrow),
         ):
             if chosen and lossy:
                 changes = dict.fromkeys(chosen, partial(change, format))
-                yield Guess(
-                    finding(chosen, format, what), changes, repeats_exactly=what == "constant"
+                yield Hypothesis(
+                    intermediate_finding(chosen, format, what),
+                    changes,
+                    repeats_exactly=what == "constant",
                 )
 
 
-def foreign_guesses(case: Case) -> Iterator[Guess]:
+def foreign_steps(failure: FailedOutput) -> Iterator[Hypothesis]:
     """In a format that is coarser than any in the program's own data."""
-    own = coarsest(FLOAT64, *(format_of(leaf.dtype) for leaf in case.program.leaves))
-    return site_guesses(case, own)
+    own = coarsest(FLOAT64, *(format_of(leaf.dtype) for leaf in failure.program.leaves))
+    return narrow_steps(failure, own)
 
 
-def site_guesses(case: Case, own: Format = FLOAT64) -> Iterator[Guess]:
-    for nodes in sites(case.nodes()):
-        for format in (each for each in case.narrower if each.eps > own.eps):
-            if _lossy(case, nodes, format):
+def narrow_steps(failure: FailedOutput, own: Format = FLOAT64) -> Iterator[Hypothesis]:
+    for nodes in sites(failure.nodes()):
+        for format in (each for each in failure.narrower if each.eps > own.eps):
+            if _lossy(failure, nodes, format):
                 changes = dict.fromkeys(nodes, partial(narrow_result, format))
-                yield Guess(finding(nodes, format, "result"), changes)
+                yield Hypothesis(intermediate_finding(nodes, format, "result"), changes)
                 for index in _given_inputs(nodes):
                     changes = dict.fromkeys(nodes, partial(_narrow_input, format, index))
-                    yield Guess(finding(nodes, format, "inputs"), changes)
+                    yield Hypothesis(intermediate_finding(nodes, format, "inputs"), changes)
 
 
-def _lossy(case: Case, nodes: list[Node], format: Format) -> list[Node]:
+def _lossy(failure: FailedOutput, nodes: list[Node], format: Format) -> list[Node]:
     def allowed(node: Node) -> Format:
-        return case.storage.inside(node.results[0])
+        return failure.assignment.inside(node.results[0])
 
     return [node for node in nodes if format.fraction_bits < allowed(node).fraction_bits]
 
@@ -74,8 +76,8 @@ def _given_inputs(nodes: list[Node]) -> list[int]:
     return [i for i in floats if not first.args[i].node or rule_for(first.args[i].node).is_exact]
 
 
-def _after_last_sum(case: Case, nodes: list[Node]) -> list[Node]:
-    sums = case.nodes("sum", "mm", "bmm")
+def _after_last_sum(failure: FailedOutput, nodes: list[Node]) -> list[Node]:
+    sums = failure.nodes("sum", "mm", "bmm")
     return [node for node in nodes if sums and node.serial > sums[-1].serial]
 
 

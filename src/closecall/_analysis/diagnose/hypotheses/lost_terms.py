@@ -10,39 +10,41 @@ from torch import Tensor
 from ...._program.ir import Node, argument
 from ...._verdict import Finding
 from ...error_model.rules.sums import as_rows
-from ..failure import Case, Guess, Series, kinds_of, place
+from ..failure import FailedOutput, Hypothesis, Series, kinds_of, place
 
 # The usual tiles and vector widths; 1 stands for a loop bound that is off by one.
 _BLOCKS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
-def guesses(case: Case) -> Iterator[Guess]:
-    return chain.from_iterable(series(case))
+def lost_tails(failure: FailedOutput) -> Iterator[Hypothesis]:
+    return chain.from_iterable(lost_tail_series(failure))
 
 
-def series(case: Case) -> Iterator[Series]:
-    sums = [node for node in case.nodes("sum", "mm", "bmm") if length(node) > 1]
+def lost_tail_series(failure: FailedOutput) -> Iterator[Series]:
+    sums = [node for node in failure.nodes("sum", "mm", "bmm") if sum_length(node) > 1]
     for nodes in filter(None, dict.fromkeys(map(tuple, [sums, *kinds_of(sums)]))):
         losses = {
-            tuple(length(node) % block or (block if whole else 1) for node in nodes)
+            tuple(sum_length(node) % block or (block if whole else 1) for node in nodes)
             for block in _BLOCKS
             for whole in (False, True)  # what a block leaves over, or the whole last block
         }
         each = (dict(zip(nodes, lost, strict=True)) for lost in sorted(losses, key=sum))
         yield [
-            Guess(finding(lost), {node: partial(_without, k) for node, k in lost.items()})
+            Hypothesis(
+                _tail_finding(lost), {node: partial(_without, k) for node, k in lost.items()}
+            )
             for lost in each
-            if all(k < length(node) for node, k in lost.items())
+            if all(k < sum_length(node) for node, k in lost.items())
         ]
 
 
-def finding(lost: dict[Node, int]) -> Finding:
+def _tail_finding(lost: dict[Node, int]) -> Finding:
     *_, last = lost
-    facts = {"lost": lost[last], "terms": length(last)}
+    facts = {"lost": lost[last], "terms": sum_length(last)}
     return Finding("bug", "tail", "lost_terms", facts, where=place(list(lost)))
 
 
-def length(node: Node) -> int:
+def sum_length(node: Node) -> int:
     x = node.inputs[0]
     return x.size // node.results[0].size if node.name == "sum" else x.shape[-1]
 

@@ -12,7 +12,7 @@ from ...._program.ir import Node, argument
 from ...._verdict import Finding
 from ...error_model.noise import finite
 from ...error_model.rules.sums import as_rows
-from ..failure import Case, Guess, place, unchanged
+from ..failure import FailedOutput, Hypothesis, place, unchanged
 
 # Small enough for a linear response, and large enough to stand clear of float64 rounding.
 _PROBE = 1e-6
@@ -20,27 +20,27 @@ _PROBE = 1e-6
 _CHANGED = 0.5
 
 
-def guesses(case: Case) -> Iterator[Guess]:
+def miscounted_terms(failure: FailedOutput) -> Iterator[Hypothesis]:
     """For the sums that give one value for each element of the output."""
-    values, output = case.exact_values, case.program.outputs[0]
+    values, output = failure.exact_values, failure.program.outputs[0]
     if values is None or output.dtype.is_complex:
         return
-    for node in reversed(case.nodes("sum", "mm", "bmm")):
+    for node in reversed(failure.nodes("sum", "mm", "bmm")):
         result = node.results[0]
         if result.size != output.size or result.dtype.is_complex or not node.inputs[0].is_float:
             continue
         step = _PROBE * finite(values[result]).abs().max().item()
-        probed = case.predict({node: partial(_shifted, step)}) if step else None
+        probed = failure.predict({node: partial(_shifted, step)}) if step else None
         if probed is None:
             continue
-        slope = (case.in_sigma(probed) / step).reshape(result.shape)
+        slope = (failure.in_sigma(probed) / step).reshape(result.shape)
         operands = [values[each] for each in node.inputs]
-        along = _by_term(node, operands, slope * case.z.reshape(result.shape))
+        along = _by_term(node, operands, slope * failure.z.reshape(result.shape))
         size = _by_term(node, [each.square() for each in operands], slope.square())
         for change in _changes_of_weight(finite(along), finite(size)):
             changes = {node: partial(_weighted, 1 + change)}
             log_choices = min(int(change.count_nonzero()) * math.log(len(change)), len(change))
-            yield Guess(_finding(node, change), changes, log_choices=log_choices)
+            yield Hypothesis(_miscount_finding(node, change), changes, log_choices=log_choices)
 
 
 def _shifted(step: float, node: Node, args: Any, kwargs: Any) -> Tensor:
@@ -74,7 +74,7 @@ def _weighted(weights: Tensor, node: Node, args: Any, kwargs: Any) -> Tensor:
     return (rows @ weights).reshape(node.results[0].shape)
 
 
-def _finding(node: Node, change: Tensor) -> Finding:
+def _miscount_finding(node: Node, change: Tensor) -> Finding:
     terms = change.nonzero().flatten().tolist() or [0]
     facts = {
         "amount": len(terms),

@@ -14,7 +14,7 @@ from ...._verdict import Finding, Where
 from ...error_model.rules import rule_for
 from ...error_model.rules.exact import MOVES
 from ...error_model.scalars import scalar_positions
-from ..failure import Case, Change, Guess, place, sites, unchanged
+from ..failure import Change, FailedOutput, Hypothesis, place, sites, unchanged
 
 Values = dict[Value, Tensor]
 
@@ -26,32 +26,32 @@ _PIECES = ("slice", "select", "split", "split_with_sizes", "unbind")
 _MAX_ALIKE = 4
 
 
-def guesses(case: Case) -> Iterator[Guess]:
-    if (values := case.exact_values) is None:
+def structural_mutations(failure: FailedOutput) -> Iterator[Hypothesis]:
+    if (values := failure.exact_values) is None:
         return
-    yield from _shifted_masks(case, values)
-    steps = _whole_steps(case)
-    yield from _early_results(case, values, steps)
-    yield from _swaps(case, values)
+    yield from _shifted_masks(failure, values)
+    steps = _whole_steps(failure)
+    yield from _early_results(failure, values, steps)
+    yield from _swaps(failure, values)
     yield from _skipped_steps(values, steps)
 
 
-def _guess(
-    topic: str, facts: dict[str, Any], where: Where, changes: Mapping[Node, Change]
-) -> Guess:
-    return Guess(Finding("bug", "formula", topic, facts, where=where), changes)
+def _hypothesis(
+    message_id: str, facts: dict[str, Any], where: Where, changes: Mapping[Node, Change]
+) -> Hypothesis:
+    return Hypothesis(Finding("bug", "formula", message_id, facts, where=where), changes)
 
 
 def _given(value: Tensor, node: Node, args: Any, kwargs: Any) -> Tensor:
     return value
 
 
-def _shifted_masks(case: Case, values: Values) -> Iterator[Guess]:
-    masked = [node for node in case.nodes(*_MASKS, "add") if _is_masked(node, values)]
-    for nodes in sites([*masked, *case.nodes(*_TRIANGLES)]):
+def _shifted_masks(failure: FailedOutput, values: Values) -> Iterator[Hypothesis]:
+    masked = [node for node in failure.nodes(*_MASKS, "add") if _is_masked(node, values)]
+    for nodes in sites([*masked, *failure.nodes(*_TRIANGLES)]):
         for is_wider in (True, False):
             changes = dict.fromkeys(nodes, partial(_with_moved_edge, is_wider))
-            yield _guess("mask_off_by_one", {}, place(nodes), changes)
+            yield _hypothesis("mask_off_by_one", {}, place(nodes), changes)
 
 
 def _is_masked(node: Node, values: Values) -> bool:
@@ -83,9 +83,11 @@ def _with_moved_edge(is_wider: bool, node: Node, args: Any, kwargs: Any) -> Tens
     return unchanged(node, substitute(args, Tensor, moved), kwargs)
 
 
-def _early_results(case: Case, values: Values, steps: list[Node]) -> Iterator[Guess]:
+def _early_results(
+    failure: FailedOutput, values: Values, steps: list[Node]
+) -> Iterator[Hypothesis]:
     """The output is some earlier value, as after a loop that is one turn short."""
-    output = case.program.outputs[0]
+    output = failure.program.outputs[0]
     earlier = [
         node
         for node in steps
@@ -93,13 +95,13 @@ def _early_results(case: Case, values: Values, steps: list[Node]) -> Iterator[Gu
     ]
     if not earlier or output.node is None or len(output.node.outputs) > 1:
         return
-    case.work_left -= len(earlier) * output.size
+    failure.work_left -= len(earlier) * output.size
     nearest = min(
-        earlier, key=lambda n: float((case.z - case.in_sigma(values[n.results[0]])).norm())
+        earlier, key=lambda n: float((failure.z - failure.in_sigma(values[n.results[0]])).norm())
     )
     facts = {"is_in_loop": nearest.source == output.node.source}
     change = partial(_given, values[nearest.results[0]])
-    yield _guess("stops_early", facts, place([nearest]), {output.node: change})
+    yield _hypothesis("stops_early", facts, place([nearest]), {output.node: change})
 
 
 def _can_stand_for(value: Value, other: Value) -> bool:
@@ -107,16 +109,16 @@ def _can_stand_for(value: Value, other: Value) -> bool:
     return is_same_kind and value.shape == other.shape
 
 
-def _swaps(case: Case, values: Values) -> Iterator[Guess]:
+def _swaps(failure: FailedOutput, values: Values) -> Iterator[Hypothesis]:
     """Two arguments, or two pieces of one tensor, such as the halves of a gated unit."""
     groups: dict[Any, list[Value]] = {}
-    for leaf in case.program.leaves:
+    for leaf in failure.program.leaves:
         if leaf.role == "input":
             groups.setdefault((None, leaf.shape, leaf.dtype), []).append(leaf)
-    for node in case.program.nodes:
+    for node in failure.program.nodes:
         for piece in node.results if node.name in _PIECES else ():
             groups.setdefault((node.inputs[0], piece.shape, piece.dtype), []).append(piece)
-    consumers = case.program.consumers
+    consumers = failure.program.consumers
     for (whole, shape, _), group in groups.items():
         alike = [value for value in group if value in consumers]
         for first, second in combinations(alike if len(alike) <= _MAX_ALIKE else [], 2):
@@ -125,7 +127,7 @@ def _swaps(case: Case, values: Values) -> Iterator[Guess]:
                 swap = {first: values[second], second: values[first]}
                 facts = {"are_pieces": whole is not None, "shape": list(shape)}
                 changes = dict.fromkeys(users, partial(_with_values, swap))
-                yield _guess("swapped_values", facts, place(users), changes)
+                yield _hypothesis("swapped_values", facts, place(users), changes)
 
 
 def _with_values(swap: Values, node: Node, args: Any, kwargs: Any) -> Tensor:
@@ -137,7 +139,7 @@ def _with_values(swap: Values, node: Node, args: Any, kwargs: Any) -> Tensor:
     return unchanged(node, tuple(put(node.args, args)), kwargs)
 
 
-def _skipped_steps(values: Values, steps: list[Node]) -> Iterator[Guess]:
+def _skipped_steps(values: Values, steps: list[Node]) -> Iterator[Hypothesis]:
     """One call passes an input on as it is. A constant that is left out is a wrong constant."""
     for nodes in sites([n for n in steps if n.source.part or not scalar_positions(n)]):
         starts = [_inputs_of_call(node) for node in nodes]
@@ -149,7 +151,7 @@ def _skipped_steps(values: Values, steps: list[Node]) -> Iterator[Guess]:
                 node: partial(_passed_on, value, values[value])
                 for node, value in zip(nodes, chosen, strict=True)
             }
-            yield _guess("skipped_step", {"step": nodes[0].source.op}, place(nodes), changes)
+            yield _hypothesis("skipped_step", {"step": nodes[0].source.op}, place(nodes), changes)
 
 
 def _passed_on(value: Value, exact: Tensor, node: Node, args: Any, kwargs: Any) -> Tensor:
@@ -157,13 +159,15 @@ def _passed_on(value: Value, exact: Tensor, node: Node, args: Any, kwargs: Any) 
     return next(direct, exact)
 
 
-def _whole_steps(case: Case) -> list[Node]:
+def _whole_steps(failure: FailedOutput) -> list[Node]:
     """The last part of each call that changes values."""
     return [
         node
-        for node in case.changeable
+        for node in failure.changeable
         if (node.source.part or _changes_values(node))
-        and not any(_is_same_call(node, n) for n in case.program.consumers.get(node.results[0], ()))
+        and not any(
+            _is_same_call(node, n) for n in failure.program.consumers.get(node.results[0], ())
+        )
     ]
 
 

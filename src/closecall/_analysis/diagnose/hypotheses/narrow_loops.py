@@ -12,25 +12,29 @@ from ...._program.ir import Node, argument, leaves, substitute
 from ...error_model.rules import rule_for
 from ...error_model.rules.scatters import average, scattered_sum
 from ...error_model.rules.sums import as_rows
-from ..failure import Case, Guess, kinds_of, torch_dtype, unchanged
-from .accumulators import finding, narrower_than_allowed
+from ..failure import FailedOutput, Hypothesis, kinds_of, torch_dtype, unchanged
+from .accumulators import accumulator_finding, narrower_than_allowed
 
 # Beyond these a simulation would take seconds.
-_MAX_STEPS, _MAX_TERMS = 2**16, 2**24
+_MAX_LOOP_STEPS, _MAX_TERMS = 2**16, 2**24
 _PASSES = 100  # over the terms, mostly to sort them
 _EXACT = 1e-6  # of float64 arithmetic on positions below _MAX_TERMS, with room to spare
 
 
-def guesses(case: Case) -> Iterator[Guess]:
-    for nodes in kinds_of([node for node in case.nodes() if _may_accumulate(node)]):
+def narrow_loops(failure: FailedOutput) -> Iterator[Hypothesis]:
+    for nodes in kinds_of([node for node in failure.nodes() if _may_accumulate(node)]):
         ways: list[Callable[..., Tensor]] = [_product if nodes[0].name == "prod" else _sum]
         if nodes[0].get("reduce") == "mean":
             ways.append(partial(_sum, counts_too=True))
         for way in ways:
-            for format in narrower_than_allowed(case):
-                case.work_left -= _PASSES * sum(v.size for node in nodes for v in node.inputs)
+            for format in narrower_than_allowed(failure):
+                failure.work_left -= _PASSES * sum(v.size for node in nodes for v in node.inputs)
                 change = partial(way, torch_dtype(format))
-                yield Guess(finding(nodes, format), dict.fromkeys(nodes, change), way is _product)
+                yield Hypothesis(
+                    accumulator_finding(nodes, format),
+                    dict.fromkeys(nodes, change),
+                    way is _product,
+                )
 
 
 def _may_accumulate(node: Node) -> bool:
@@ -41,7 +45,7 @@ def _may_accumulate(node: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class Terms:
+class _TermTable:
     """An op as `weights * (starts + the sum of each row of table)`."""
 
     table: Tensor
@@ -49,7 +53,7 @@ class Terms:
     weights: Tensor
 
     @classmethod
-    def of(cls, node: Node, args: Any, kwargs: Any) -> "Terms | None":
+    def of(cls, node: Node, args: Any, kwargs: Any) -> "_TermTable | None":
         """Its gradient says where each term goes. None if some term goes to several places."""
         floats = [x for x in leaves((args, kwargs)) if torch.is_tensor(x) and x.is_floating_point()]
         source = floats[0] if "backward" in node.name else floats[-1]
@@ -69,7 +73,7 @@ class Terms:
         places, order = places.round().long().sort(stable=True)
         turns = torch.arange(len(places)) - torch.searchsorted(places, places)
         steps = int(turns.max()) + 1
-        if steps > _MAX_STEPS or steps * len(base) > _MAX_TERMS:
+        if steps > _MAX_LOOP_STEPS or steps * len(base) > _MAX_TERMS:
             return None
         table = base.new_zeros(len(base), steps)
         table[places, turns] = source.flatten()[is_used][order]
@@ -82,7 +86,7 @@ def _sum(
 ) -> Tensor:
     exact = unchanged(node, args, kwargs)
     try:
-        terms = Terms.of(node, args, kwargs)
+        terms = _TermTable.of(node, args, kwargs)
     except RuntimeError:  # it has no derivative
         terms = None
     if terms is None:
@@ -99,7 +103,7 @@ def _sum(
 def _product(dtype: torch.dtype, node: Node, args: Any, kwargs: Any) -> Tensor:
     dim = argument(node.op, args, kwargs, "dim")
     rows = as_rows(args[0].double(), None if dim is None else [dim])
-    if rows.shape[-1] > _MAX_STEPS:
+    if rows.shape[-1] > _MAX_LOOP_STEPS:
         return unchanged(node, args, kwargs)
     total = torch.ones((), dtype=dtype)
     for column in rows.unbind(-1):

@@ -11,33 +11,37 @@ from ...._program.ir import Node
 from ...._verdict import Finding
 from ...error_model.noise import Lane, round_to, rounding
 from ...error_model.rules.matmul import is_convolution, operand_format
-from ..failure import Case, Change, Guess, place, unchanged
+from ..failure import Change, FailedOutput, Hypothesis, place, unchanged
 
 # About what a whole correct layer loses. On roberta-base, 2 left the draws too alike.
 _DRAW_ULPS = 16.0
 
 
-def guesses(case: Case) -> Iterator[Guess]:
-    products = case.nodes("mm", "bmm")
+def narrow_operands(failure: FailedOutput) -> Iterator[Hypothesis]:
+    products = failure.nodes("mm", "bmm")
     convolutions = [node for node in products if is_convolution(node)]
     # Fused attention has switches of its own, so it often keeps its precision.
     plain = [node for node in products if "attention" not in node.source.op]
     others = [node for node in products if node not in convolutions]
     groups = list(filter(None, dict.fromkeys(map(tuple, (products, convolutions, others, plain)))))
-    for format, truncated in _cuts(case):
+    for format, truncated in _cuts(failure):
         for nodes in groups:
-            allowed = (operand_format(n, case.terms.contract, case.arithmetic) for n in nodes)
+            allowed = (
+                operand_format(n, failure.config.contract, failure.arithmetic) for n in nodes
+            )
             if not all(each and each.fraction_bits <= format.fraction_bits for each in allowed):
-                draw = partial(_changes, nodes, format, truncated, case.arithmetic)
-                yield Guess(finding(list(nodes), format, truncated), draw(0), redraw=draw)
+                draw = partial(_changes, nodes, format, truncated, failure.arithmetic)
+                yield Hypothesis(
+                    operand_finding(list(nodes), format, truncated), draw(0), redraw=draw
+                )
 
 
-def _cuts(case: Case) -> list[tuple[Format, bool]]:
+def _cuts(failure: FailedOutput) -> list[tuple[Format, bool]]:
     cuts = [(TF32, False), (TF32, True), (BFLOAT16, False), (BFLOAT16, True), (FLOAT16, False)]
-    return cuts if case.arithmetic is FLOAT32 else [(FLOAT32, False), *cuts]
+    return cuts if failure.arithmetic is FLOAT32 else [(FLOAT32, False), *cuts]
 
 
-def finding(nodes: list[Node], format: Format, truncated: bool | None) -> Finding:
+def operand_finding(nodes: list[Node], format: Format, truncated: bool | None) -> Finding:
     kinds = sorted({"convolution" if is_convolution(node) else "matmul" for node in nodes})
     facts = {"place": "operands", "format": format.name, "products": kinds, "truncated": truncated}
     return Finding("precision-loss", format.name, "narrow_operands", facts, where=place(nodes))

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...._program.ir import Node
 from ...._verdict import Finding
-from ..failure import Case, Guess, Series, kinds_of, place, with_argument
+from ..failure import FailedOutput, Hypothesis, Series, kinds_of, place, with_argument
 
 # Libraries' epsilons run from 1e-12 (BERT's layer norm) to 1e-3 (Keras's).
 LARGEST_EPSILON = 1e-3
@@ -15,22 +15,22 @@ LARGEST_EPSILON = 1e-3
 _MIN_COUNT = 8
 
 
-def counts(case: Case) -> Iterator[Series]:
-    divisions = [node for node in case.nodes("div") if _is_count(node.args[1])]
+def wrong_counts(failure: FailedOutput) -> Iterator[Series]:
+    divisions = [node for node in failure.nodes("div") if _is_count(node.args[1])]
     for nodes in with_one_constant(divisions):
         due = int(nodes[0].args[1])
         for used in (due - 1, due + 1):
-            yield [_guess(nodes, "scale", "wrong_count", due, used)]
+            yield [_hypothesis(nodes, "scale", "wrong_count", due, used)]
 
 
-def epsilons(case: Case) -> Iterator[Series]:
-    additions = [node for node in case.nodes("add") if _is_epsilon(node.args[1])]
+def wrong_epsilons(failure: FailedOutput) -> Iterator[Series]:
+    additions = [node for node in failure.nodes("add") if _is_epsilon(node.args[1])]
     for nodes in with_one_constant(additions):
         due = nodes[0].args[1]
         power = round(math.log10(due))
         larger = [10.0**each for each in range(power + 1, round(math.log10(LARGEST_EPSILON)) + 1)]
         for values in ([10.0 ** (power - 1), 0.0], larger):
-            yield [_guess(nodes, "offset", "wrong_epsilon", due, used) for used in values]
+            yield [_hypothesis(nodes, "offset", "wrong_epsilon", due, used) for used in values]
 
 
 def _is_count(item: Any) -> bool:
@@ -46,6 +46,8 @@ def with_one_constant(nodes: list[Node]) -> Iterator[list[Node]]:
         yield from kinds_of([node for node in nodes if node.args[1] == constant])
 
 
-def _guess(nodes: list[Node], cause: str, topic: str, due: float, used: float) -> Guess:
-    finding = Finding("bug", cause, topic, {"due": due, "used": used}, where=place(nodes))
-    return Guess(finding, dict.fromkeys(nodes, partial(with_argument, 1, used)))
+def _hypothesis(
+    nodes: list[Node], cause: str, message_id: str, due: float, used: float
+) -> Hypothesis:
+    finding = Finding("bug", cause, message_id, {"due": due, "used": used}, where=place(nodes))
+    return Hypothesis(finding, dict.fromkeys(nodes, partial(with_argument, 1, used)))

@@ -1,13 +1,13 @@
 """How a correct kernel may err at each primitive op. One module holds one family."""
 
 from . import elementwise, exact, fallback, matmul, scatters, sums
-from .registry import Error, Rule, Step
+from .registry import OpContext, RoundingError, RoundingRule
 from .selection import is_primitive, rule_for
 
 __all__ = [
-    "Error",
-    "Rule",
-    "Step",
+    "OpContext",
+    "RoundingError",
+    "RoundingRule",
     "elementwise",
     "exact",
     "fallback",

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...._core.formats import FLOAT32
 from ..noise import MEAN_ULP, finite, magnitude, rounding, unit
-from .registry import Error, Rule, Step, add_rule, model_of
+from .registry import OpContext, RoundingError, RoundingRule, add_rule, error_model
 
 # CUDA's library is within 2 ulp and OpenCL's within 3 to 5; RMS errors are well under half that.
 LIBRARY_ULPS = 1.25
@@ -28,72 +28,74 @@ _FAST_FLOORS = {"sin": 2**-11, "cos": 2**-11, "log": 2**-21, "log2": 2**-21, "lo
 # A smooth error that swings up to a bound is within three sigma of this share of it.
 _SIGMA_OF_BOUND = 1 / 3
 
-add_rule(Rule(), "rsub _to_copy arange")
+add_rule(RoundingRule(), "rsub _to_copy arange")
 
 
-def _inexact_inputs(step: Step) -> dict[int, Tensor]:
+def _inexact_inputs(step: OpContext) -> dict[int, Tensor]:
     floats = {i: x for i, x in enumerate(step.inputs) if x.is_floating_point() or x.is_complex()}
     return {index: rounding(x, step.arithmetic) for index, x in floats.items()}
 
 
-@model_of("mul")
-def product(step: Step) -> Error:
+@error_model("mul")
+def product(step: OpContext) -> RoundingError:
     """Each part of a complex product takes two more roundings."""
     if not step.result.is_complex():
-        return Error()
-    return Error(rounding(step.result, step.arithmetic, _QUOTIENT_ULPS))
+        return RoundingError()
+    return RoundingError(rounding(step.result, step.arithmetic, _QUOTIENT_ULPS))
 
 
-@model_of("div reciprocal sqrt")
-def quotient(step: Step) -> Error:
+@error_model("div reciprocal sqrt")
+def quotient(step: OpContext) -> RoundingError:
     return _library(step, LIBRARY_ULPS if step.result.is_complex() else _QUOTIENT_ULPS)
 
 
-def _library(step: Step, ulps: float) -> Error:
+def _library(step: OpContext, ulps: float) -> RoundingError:
     y, name, format = step.result, step.node.name, step.arithmetic
     if step.contract.math_library == "fast" and format is FLOAT32:
         sigma = rounding(y, FLOAT32, max(ulps, _FAST_ULPS.get(name, 0) * _SIGMA_OF_BOUND))
-        return Error(sigma + _FAST_FLOORS.get(name, 0) * _SIGMA_OF_BOUND)
+        return RoundingError(sigma + _FAST_FLOORS.get(name, 0) * _SIGMA_OF_BOUND)
     if step.thorough:
-        return Error(rounding(y, format, ulps))
-    return Error(relative=ulps * MEAN_ULP * format.eps)
+        return RoundingError(rounding(y, format, ulps))
+    return RoundingError(relative=ulps * MEAN_ULP * format.eps)
 
 
-@model_of("""
+@error_model("""
     rsqrt exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh
     atanh hypot erfinv polar
 """)
-def elementary(step: Step) -> Error:
+def elementary(step: OpContext) -> RoundingError:
     y, error = step.result, _library(step, LIBRARY_ULPS)
-    if error.scattered is None:
+    if error.independent is None:
         return error
     # Libraries may give zero for a subnormal result.
-    sigma = torch.where(y.abs() < step.arithmetic.tiny, y.abs(), error.scattered)
+    sigma = torch.where(y.abs() < step.arithmetic.tiny, y.abs(), error.independent)
     if y.is_complex():  # put together from several real functions
-        return Error(2 * sigma, inputs=_inexact_inputs(step))
-    return Error(sigma)
+        return RoundingError(2 * sigma, inputs=_inexact_inputs(step))
+    return RoundingError(sigma)
 
 
-@model_of("atan2 angle", jumps=True)
-def angle(step: Step) -> Error:
+@error_model("atan2 angle", discontinuous=True)
+def angle(step: OpContext) -> RoundingError:
     return elementary(step)
 
 
-def _through_exp(step: Step, exponent: Tensor) -> Error:
+def _through_exp(step: OpContext, exponent: Tensor) -> RoundingError:
     error = elementary(step)
     amplified = (magnitude(exponent) * magnitude(step.result)).nan_to_num_(0.0, 0.0, 0.0)
     amplified.mul_(_ARGUMENT_ERROR * unit(step.arithmetic))
-    error.scattered = amplified if error.scattered is None else error.scattered.hypot(amplified)
+    error.independent = (
+        amplified if error.independent is None else error.independent.hypot(amplified)
+    )
     return error
 
 
-@model_of("exp")
-def exponential(step: Step) -> Error:
+@error_model("exp")
+def exponential(step: OpContext) -> RoundingError:
     return _through_exp(step, step.inputs[0])
 
 
-@model_of("pow")
-def power(step: Step) -> Error:
+@error_model("pow")
+def power(step: OpContext) -> RoundingError:
     exponent = step.get("exponent")
     if isinstance(exponent, int | float) and exponent in (0, 1, 2):
         return product(step)
@@ -102,26 +104,26 @@ def power(step: Step) -> Error:
     return _through_exp(step, step.result.abs().log())
 
 
-@model_of("erf")
-def erf(step: Step) -> Error:
+@error_model("erf")
+def erf(step: OpContext) -> RoundingError:
     floor = torch.tensor(_ERF_FLOOR * unit(step.arithmetic)).expand(step.result.shape)
-    sigma = _library(step, LIBRARY_ULPS).scattered
-    return Error(floor if sigma is None else sigma.maximum(floor))
+    sigma = _library(step, LIBRARY_ULPS).independent
+    return RoundingError(floor if sigma is None else sigma.maximum(floor))
 
 
-@model_of("erfc")
-def erfc(step: Step) -> Error:
+@error_model("erfc")
+def erfc(step: OpContext) -> RoundingError:
     return _through_exp(step, step.inputs[0].clamp_min(0) ** 2 + 2)
 
 
-@model_of("fmod remainder", jumps=True)
-def remainder(step: Step) -> Error:
+@error_model("fmod remainder", discontinuous=True)
+def remainder(step: OpContext) -> RoundingError:
     """As x - y * floor(x / y), whose product is rounded at the size of x."""
     x = torch.as_tensor(step.args[0], dtype=torch.float64).expand_as(step.result)
-    return Error(rounding(x, step.arithmetic))
+    return RoundingError(rounding(x, step.arithmetic))
 
 
-@model_of("closecall::allow")
-def allowance(step: Step) -> Error:
+@error_model("closecall::inject_error")
+def allowance(step: OpContext) -> RoundingError:
     size = finite(step.inputs[1].abs()) * (step.get("roundings") * unit(step.accumulator))
-    return Error(size.expand_as(step.result))
+    return RoundingError(size.expand_as(step.result))

@@ -1,10 +1,10 @@
 """Ops that move, pick or compare values, and round nothing."""
 
-from .registry import Rule, add_rule
+from .registry import RoundingRule, add_rule
 
-MOVES = Rule(is_exact=True)
-FLATTENS = Rule(is_exact=True, flattens=True)
-DECIDES = Rule(is_exact=True, jumps=True)
+MOVES = RoundingRule(is_exact=True)
+SATURATES = RoundingRule(is_exact=True, saturating=True)
+DECIDES = RoundingRule(is_exact=True, discontinuous=True)
 
 add_rule(
     MOVES,
@@ -24,7 +24,7 @@ add_rule(
     """,
 )
 add_rule(
-    FLATTENS, "relu clamp clamp_min clamp_max hardtanh maximum minimum fmax fmin amax amin aminmax"
+    SATURATES, "relu clamp clamp_min clamp_max hardtanh maximum minimum fmax fmin amax amin aminmax"
 )
 add_rule(
     DECIDES,
@@ -39,10 +39,13 @@ add_rule(
 )
 # PyTorch promises the first of equal values from these, and nothing from the others.
 add_rule(
-    Rule(is_exact=True, jumps=True, ties="rounded"),
+    RoundingRule(is_exact=True, discontinuous=True, ties="rounded"),
     """
     max min argmax argmin cummax cummin max_pool2d_with_indices max_pool3d_with_indices
     adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
     """,
 )
-add_rule(Rule(is_exact=True, jumps=True, ties="always"), "topk sort kthvalue median nanmedian mode")
+add_rule(
+    RoundingRule(is_exact=True, discontinuous=True, ties="always"),
+    "topk sort kthvalue median nanmedian mode",
+)

@@ -8,7 +8,7 @@ from ...._program.schemas import is_pointwise
 from ..noise import finite, rounding, unit
 from .elementwise import LIBRARY_ULPS
 from .matmul import operand_format
-from .registry import Error, Rule, Step
+from .registry import OpContext, RoundingError, RoundingRule
 
 # These mix all the entries of a matrix, so each is only good relative to the matrix's norm.
 _LINEAR_ALGEBRA = ("linalg", "cholesky", "triangular_solve", "lu_", "geqrf", "ormqr")
@@ -27,7 +27,7 @@ def _rms(x: Tensor, dims: int) -> Tensor:
     return (squares.mean(tuple(range(-min(dims, x.ndim), 0)), True) if x.ndim else squares).sqrt()
 
 
-def _backward_error(x: Tensor, step: Step) -> Tensor:
+def _backward_error(x: Tensor, step: OpContext) -> Tensor:
     if is_pointwise(step.node.op):  # worked out in registers, after reducing its argument
         sigma = rounding(x, step.arithmetic, _SPECIAL_ULPS)
     else:  # each input meets others of a typical size, as a coordinate meets its offset
@@ -36,15 +36,15 @@ def _backward_error(x: Tensor, step: Step) -> Tensor:
     return sigma * (x != x.real.round())
 
 
-def backward_stable(step: Step) -> Error:
+def backward_stable(step: OpContext) -> RoundingError:
     y = step.result
     floats = {i: x for i, x in enumerate(step.inputs) if x.is_floating_point() or x.is_complex()}
     floats = {index: x for index, x in floats.items() if x.numel()}
     inputs = {index: _backward_error(x, step) for index, x in floats.items()}
     if not (y.is_floating_point() or y.is_complex()):
-        return Error(inputs=inputs)
+        return RoundingError(inputs=inputs)
     if is_pointwise(step.node.op):
-        return Error(rounding(y, step.arithmetic, _SPECIAL_ULPS), inputs=inputs)
+        return RoundingError(rounding(y, step.arithmetic, _SPECIAL_ULPS), inputs=inputs)
     is_linear_algebra = any(word in step.node.name for word in _LINEAR_ALGEBRA)
     steps = max((_steps(x, y) for x in floats.values()), default=1)
     steps *= _SWEEPS if any(word in step.node.name for word in _ITERATIVE) else 1
@@ -61,7 +61,7 @@ def backward_stable(step: Step) -> Error:
     spread = _rms(y, 2 if is_linear_algebra else y.ndim)
     if is_resampling:  # that error moves the result by the difference of two neighbours
         spread = spread.maximum(math.sqrt(2) * _rms(step.inputs[0], step.inputs[0].ndim))
-    return Error(finite(y.abs()).hypot(spread) * growth, inputs=inputs)
+    return RoundingError(finite(y.abs()).hypot(spread) * growth, inputs=inputs)
 
 
 def _steps(x: Tensor, y: Tensor) -> float:
@@ -69,4 +69,4 @@ def _steps(x: Tensor, y: Tensor) -> float:
     return max(x.numel() / y.numel(), *x.shape[-2:], 1)
 
 
-FALLBACK = Rule(backward_stable, jumps=True, is_fallback=True)
+FALLBACK = RoundingRule(backward_stable, discontinuous=True, is_fallback=True)

@@ -11,14 +11,14 @@ from ...._core.formats import FLOAT16, TF32, format_of
 from ...._program.execute import evaluate
 from ...._program.ir import Node, Program, Value
 from ..noise import finite, rounding
-from .registry import Step
+from .registry import OpContext
 
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
-_COPIES = ("clone", "alias", "detach", "_to_copy", "closecall::allow")
+_COPIES = ("clone", "alias", "detach", "_to_copy", "closecall::inject_error")
 _PASSED = (*_RESHAPES, *_COPIES, "t", "transpose", "permute")
 
 
-def folded_operand(step: Step) -> dict[int, Tensor]:
+def folded_operand(step: OpContext) -> dict[int, Tensor]:
     """The RMS error that folding leaves in an operand, by its position."""
     if not (step.inside.is_half and step.operands.is_half) or step.result.is_complex():
         return {}

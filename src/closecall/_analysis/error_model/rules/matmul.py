@@ -13,8 +13,15 @@ from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.ir import Node, Value
 from ..noise import finite, magnitude, round_to, rounding, unit
 from .folding import folded_operand
-from .registry import Error, Step, model_of
-from .sums import BIAS_SHARE, MIN_BIASED_TERMS, any_order, drift, from_partials, interleaved
+from .registry import OpContext, RoundingError, error_model
+from .sums import (
+    BIAS_SHARE,
+    MIN_BIASED_TERMS,
+    any_order,
+    from_partials,
+    interleaved,
+    summation_bias,
+)
 
 # Truncation takes half an ulp from each operand, on average 0.36 eps of it, and both shrink.
 _TRUNCATION_SHRINK = 0.72
@@ -41,15 +48,15 @@ def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Forma
     return operand_cut(name, arithmetic)
 
 
-@model_of("mm bmm")
-def matrix_product(step: Step) -> Error:
+@error_model("mm bmm")
+def matrix_product(step: OpContext) -> RoundingError:
     error = _as_written(step)
     for index, sigma in folded_operand(step).items():
         error.inputs[index] = sigma.hypot(error.inputs[index]) if index in error.inputs else sigma
     return error
 
 
-def _as_written(step: Step) -> Error:
+def _as_written(step: OpContext) -> RoundingError:
     (a, b), y = step.inputs, step.result
     depth = a.shape[-1] * (2 if y.is_complex() else 1)
     cut = operand_format(step.node, step.contract, step.arithmetic)
@@ -58,34 +65,34 @@ def _as_written(step: Step) -> Error:
         return _as_noisy_operand(a, depth, step.accumulator)
     squares = magnitude(a).square() @ magnitude(b).square()
     partials = any_order(depth, squares, magnitude(y))
-    error = Error()
+    error = RoundingError()
     if step.thorough and depth >= MIN_BIASED_TERMS:
         for operands in _likely_orders(step.node, a, b):
             partials = partials.maximum(_real_partials(*operands))
         partials = partials.maximum(
             interleaved(a.shape[-1], lambda some: a[..., some] @ b[..., some, :])
         )
-        if bias := _relative_drift(a, b, step.accumulator) * BIAS_SHARE:
-            error.shared = finite(y) * bias
-    error.scattered = from_partials(partials, step.accumulator)
+        if bias := _relative_bias(a, b, step.accumulator) * BIAS_SHARE:
+            error.common_mode = finite(y) * bias
+    error.independent = from_partials(partials, step.accumulator)
     if _is_vector_product(y) and step.inside.is_half and depth > 1:
-        error.scattered = error.scattered.hypot(from_partials(squares.clone(), step.inside))
+        error.independent = error.independent.hypot(from_partials(squares.clone(), step.inside))
     if cut and cut.fraction_bits < step.operands.fraction_bits:
         error.inputs = {index: rounding(x, cut) for index, x in enumerate(step.inputs)}
         if step.thorough:  # what is already on the grid loses nothing
             inexact = (i for i, x in enumerate(step.inputs) if not round_to(x, cut).equal(x))
             error.inputs = {index: error.inputs[index] for index in inexact}
-        error.shrink += _TRUNCATION_SHRINK * cut.eps * BIAS_SHARE
+        error.relative_bias += _TRUNCATION_SHRINK * cut.eps * BIAS_SHARE
     on_matrix_unit = cut is not None or step.operands.fraction_bits < FLOAT32.fraction_bits
     if step.contract.accumulator_rounding == "toward-zero" and on_matrix_unit:
         unit = _FLOAT8_ACCUMULATOR_UNIT if step.operands.is_float8 else FLOAT32.unit
         loss = unit * (_TOWARD_ZERO_PER_TERM * depth + 1)
-        error.shrink += loss
-        error.scattered = error.scattered.hypot(finite(squares.sqrt()) * loss)
+        error.relative_bias += loss
+        error.independent = error.independent.hypot(finite(squares.sqrt()) * loss)
     splits = min(_MAX_SPLITS, depth // _MIN_SPLIT_TERMS)
     if step.contract.narrow_partial_sums and step.operands.is_half and splits > 1:
         stored = from_partials(any_order(splits, squares, magnitude(y)), step.operands)
-        error.scattered = error.scattered.hypot(stored)
+        error.independent = error.independent.hypot(stored)
     return error
 
 
@@ -94,11 +101,11 @@ def _is_vector_product(y: Tensor) -> bool:
     return 1 in y.shape[-2:]
 
 
-def _as_noisy_operand(a: Tensor, depth: int, format: Format) -> Error:
+def _as_noisy_operand(a: Tensor, depth: int, format: Format) -> RoundingError:
     """The variance of `any_order` without a second product: noise on `a` gives the squares."""
     step = STEP_ERROR * unit(format)
     operand = a * (step * math.sqrt(depth / 2))  # its sign is drawn later
-    return Error(inputs={0: operand}, relative=step * math.sqrt(depth / 3))
+    return RoundingError(inputs={0: operand}, relative=step * math.sqrt(depth / 3))
 
 
 def _likely_orders(node: Node, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -132,9 +139,9 @@ def _real_partials(a: Tensor, b: Tensor) -> Tensor:
     return squares * (depth / _CHECKPOINTS)
 
 
-def _relative_drift(a: Tensor, b: Tensor, format: Format) -> float:
+def _relative_bias(a: Tensor, b: Tensor, format: Format) -> float:
     if a.ndim == 3:
         a, b = a[len(a) // 2], b[len(b) // 2]
     rows, columns = (x[:: -(-len(x) // _SAMPLED_LINES)] for x in (a, b.T))
     terms = finite(rows[:, None] * columns).flatten(0, 1)
-    return finite(drift(terms, format) / terms.abs().sum(-1)).max().item()
+    return finite(summation_bias(terms, format) / terms.abs().sum(-1)).max().item()

@@ -12,7 +12,7 @@ from ...._program.ir import Node, Program, argument
 
 
 @dataclass(frozen=True)
-class Step:
+class OpContext:
     """One op in the exact replay."""
 
     node: Node
@@ -36,41 +36,41 @@ class Step:
 
 
 @dataclass
-class Error:
+class RoundingError:
     """RMS errors of one result, beyond the rounding of its store."""
 
-    scattered: Tensor | None = None  # with a sign of its own in each element
-    shared: Tensor | None = None  # with one sign for the whole tensor
-    walk: tuple[Tensor, int] | None = None  # steps that add up along a dimension
+    independent: Tensor | None = None  # with a sign of its own in each element
+    common_mode: Tensor | None = None  # with one sign for the whole tensor
+    random_walk: tuple[Tensor, int] | None = None  # steps that add up along a dimension
     inputs: dict[int, Tensor] = field(default_factory=dict)  # as if these inputs were off
     relative: float = 0.0  # scattered, as a share of each element
-    shrink: float = 0.0  # a share of each element, with one sign for the whole program
+    relative_bias: float = 0.0  # a share of each element, with one sign for the whole program
 
 
-Model = Callable[[Step], Error]
+Model = Callable[[OpContext], RoundingError]
 
 
 @dataclass(frozen=True)
-class Rule:
+class RoundingRule:
     model: Model | None = None
     is_exact: bool = False  # it moves or picks values, and rounds nothing
-    jumps: bool = False  # a small change in its input can make a large one in its result
-    flattens: bool = False  # on one side of a corner, an input's noise does not reach the result
+    discontinuous: bool = False  # a small change in its input can make a large one in its result
+    saturating: bool = False  # on one side of a kink, an input's noise does not reach the result
     # When any of several equal values may be picked: only if rounding made them equal, or always.
     ties: Literal["rounded", "always"] | None = None
     is_fallback: bool = False
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, RoundingRule] = {}
 
 
-def add_rule(rule: Rule, names: str) -> None:
+def add_rule(rule: RoundingRule, names: str) -> None:
     RULES.update(dict.fromkeys(names.split(), rule))
 
 
-def model_of(names: str, jumps: bool = False) -> Callable[[Model], Model]:
+def error_model(names: str, discontinuous: bool = False) -> Callable[[Model], Model]:
     def register(model: Model) -> Model:
-        add_rule(Rule(model, jumps=jumps), names)
+        add_rule(RoundingRule(model, discontinuous=discontinuous), names)
         return model
 
     return register

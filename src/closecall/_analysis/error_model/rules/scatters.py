@@ -11,7 +11,7 @@ from ...._core.formats import Format
 from ...._program.execute import run
 from ...._program.ir import substitute
 from ..noise import finite, ulp, unit
-from .registry import Error, Step, model_of
+from .registry import OpContext, RoundingError, error_model
 from .sums import BIAS_SHARE, BINADES, CHANCE, MIN_BIASED_TERMS, any_order, from_partials, lost_at
 
 Change = Callable[[Tensor], Tensor]
@@ -19,13 +19,13 @@ Change = Callable[[Tensor], Tensor]
 AddUp = Callable[[Change], Tensor]
 
 # Equal terms lose the same quarter of an ulp, on average, at each of n steps: about 0.2 n u.
-_EQUAL_TERMS_DRIFT = 0.2
+_EQUAL_TERMS_BIAS = 0.2
 # Each spacing costs two runs of the op. These cover totals down to 1/500 of the largest.
 _MAX_SPACINGS = 12
 _MEAN_MODE, _MAX_MODE = 1, 2  # ATen's EmbeddingBagMode
 
 
-def _applied_to(step: Step, change: Change) -> Tensor:
+def _applied_to(step: OpContext, change: Change) -> Tensor:
     """The op on other terms. It is linear in its float inputs, taken together."""
 
     def swap(x: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def _square(x: Tensor) -> Tensor:
     return x.abs().square()
 
 
-@model_of("""
+@error_model("""
     index_add scatter_add index_put _index_put_impl _unsafe_index_put put bincount col2im
     unfold_backward reflection_pad1d_backward reflection_pad2d_backward
     reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward
@@ -49,15 +49,15 @@ def _square(x: Tensor) -> Tensor:
     adaptive_max_pool2d_backward adaptive_max_pool3d_backward upsample_nearest1d_backward
     upsample_nearest2d_backward upsample_nearest3d_backward
 """)
-def scattered_sum(step: Step) -> Error:
+def scattered_sum(step: OpContext) -> RoundingError:
     return _gathered(step, partial(_applied_to, step), step.result)
 
 
-@model_of("_embedding_bag _embedding_bag_forward_only", jumps=True)
-def bags(step: Step) -> Error:
+@error_model("_embedding_bag _embedding_bag_forward_only", discontinuous=True)
+def bags(step: OpContext) -> RoundingError:
     y, indices, offsets = step.result, step.get("indices"), step.get("offsets")
     if step.get("mode") == _MAX_MODE or not len(indices):
-        return Error()
+        return RoundingError()
     bag = torch.searchsorted(offsets.long(), torch.arange(len(indices)), right=True) - 1
     is_used = (bag >= 0) & (bag < len(y)) & (indices != step.get("padding_idx"))
     bag, terms = bag[is_used], step.get("weight")[indices[is_used]]
@@ -70,18 +70,18 @@ def bags(step: Step) -> Error:
     divisor = add_up(torch.ones_like).clamp_min(1) if step.get("mode") == _MEAN_MODE else 1
     total = y * divisor
     error = _gathered(step, add_up, total)
-    assert error.scattered is not None and error.shared is not None
+    assert error.independent is not None and error.common_mode is not None
     # A weighted term, or the sum before its division, may be stored.
     stored = total.square() if weights is None else add_up(torch.square)
-    scattered = error.scattered.hypot(from_partials(stored, step.inside))
-    return Error(scattered / divisor, error.shared / divisor)
+    independent = error.independent.hypot(from_partials(stored, step.inside))
+    return RoundingError(independent / divisor, error.common_mode / divisor)
 
 
-@model_of("""
+@error_model("""
     avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
     avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
 """)
-def average(step: Step) -> Error:
+def average(step: OpContext) -> RoundingError:
     x, y, window = step.inputs[0], step.result, step.get("kernel_size") or [1]
     rank = 3 if "3d" in step.node.name else 2
     count = max(math.prod(window) ** (rank // len(window)), x.numel() / y.numel(), 2**rank)
@@ -89,27 +89,27 @@ def average(step: Step) -> Error:
     return _uneven_sum(step, torch.full_like(squares, count), squares, y.abs())
 
 
-def _uneven_sum(step: Step, count: Tensor, squares: Tensor, size: Tensor) -> Error:
+def _uneven_sum(step: OpContext, count: Tensor, squares: Tensor, size: Tensor) -> RoundingError:
     format = step.accumulator
     # By Cauchy-Schwarz, total^2 reaches count * squares only if the terms are equal; and 98% of it
     # if they differ by a seventh of their size.
     alike = (size.square() > 0.98 * (count - 1) * squares) & (count >= MIN_BIASED_TERMS)
-    bias = finite(alike * count * size) * (_EQUAL_TERMS_DRIFT * BIAS_SHARE * unit(format))
-    return Error(from_partials(any_order(count, squares, size), format), bias)
+    bias = finite(alike * count * size) * (_EQUAL_TERMS_BIAS * BIAS_SHARE * unit(format))
+    return RoundingError(from_partials(any_order(count, squares, size), format), bias)
 
 
-def _gathered(step: Step, add_up: AddUp, total: Tensor) -> Error:
+def _gathered(step: OpContext, add_up: AddUp, total: Tensor) -> RoundingError:
     count, size = add_up(torch.ones_like), total.abs()
     error = _uneven_sum(step, count, add_up(_square), size)
     is_long = (count >= MIN_BIASED_TERMS) & (finite(size) > 0)
     if step.thorough and not total.is_complex() and is_long.any():
-        assert error.shared is not None
-        bias = _drift(add_up, size, is_long, step.accumulator) * BIAS_SHARE
-        error.shared = error.shared.maximum(bias)
+        assert error.common_mode is not None
+        bias = _summation_bias(add_up, size, is_long, step.accumulator) * BIAS_SHARE
+        error.common_mode = error.common_mode.maximum(bias)
     return error
 
 
-def _drift(add_up: AddUp, size: Tensor, is_long: Tensor, format: Format) -> Tensor:
+def _summation_bias(add_up: AddUp, size: Tensor, is_long: Tensor, format: Format) -> Tensor:
     """As `sums.drift`: a few terms that come again and again lose the same each time."""
     own, worst = ulp(size, format), torch.zeros_like(size)
     tops = own[is_long].unique().tolist()

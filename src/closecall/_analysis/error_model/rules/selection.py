@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ...._program.ir import Node
-from .exact import DECIDES, FLATTENS, MOVES
+from .exact import DECIDES, MOVES, SATURATES
 from .fallback import FALLBACK
-from .registry import RULES, Rule
+from .registry import RULES, RoundingRule
 
 _SCATTERS = ("index_put", "_index_put_impl", "_unsafe_index_put", "put")
 
@@ -15,14 +15,14 @@ def is_primitive(node: Node) -> bool:
     return not rule_for(node).is_fallback
 
 
-def rule_for(node: Node) -> Rule:
+def rule_for(node: Node) -> RoundingRule:
     rule = _by_arguments(node) or RULES.get(node.name)
     if not any(value.is_float for value in (*node.inputs, *node.results)):
         return rule if rule and rule.ties else MOVES
     return rule or FALLBACK
 
 
-def _by_arguments(node: Node) -> Rule | None:
+def _by_arguments(node: Node) -> RoundingRule | None:
     name = node.name
     if name == "_to_copy" and not node.results[0].is_float:
         return DECIDES
@@ -37,7 +37,7 @@ def _by_arguments(node: Node) -> Rule | None:
     if name in ("scatter", "scatter_reduce", "index_reduce"):
         kind = node.get("reduce")
         if kind in (None, "amax", "amin"):
-            return FLATTENS if kind else MOVES
+            return SATURATES if kind else MOVES
         return RULES["scatter_add"] if kind in ("add", "sum") else FALLBACK
     if name == "sort" and node.get("stable"):
         return replace(RULES[name], ties="rounded")

@@ -12,9 +12,9 @@ from ...._core.formats import Format
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.ir import Value
 from ..noise import finite, rounding, ulp, unit
-from .registry import Error, Step, model_of
+from .registry import OpContext, RoundingError, error_model
 
-# A bias is worked out for the worst order, so the lanes need only half of it as their sigma.
+# A bias is worked out for the worst order, so the samples need only half of it as their sigma.
 BIAS_SHARE = 0.5
 # Shorter sums cannot drift further than their scatter.
 MIN_BIASED_TERMS = 16
@@ -66,11 +66,11 @@ def lost_at(spacing: Tensor | float, terms: Tensor) -> Tensor:
     return (terms / spacing).round_().mul_(spacing).sub_(terms)
 
 
-def drift(terms: Tensor, format: Format) -> Tensor:
+def summation_bias(terms: Tensor, format: Format) -> Tensor:
     """The error that does not average out along the last dimension: repeated or tiny terms."""
     spacing = ulp(terms.cumsum(-1).abs().amax(-1, keepdim=True), format)
     if terms.is_complex():
-        return drift(terms.real, format).hypot(drift(terms.imag, format))
+        return summation_bias(terms.real, format).hypot(summation_bias(terms.imag, format))
     worst = torch.zeros_like(spacing)
     for _ in range(BINADES):
         lost = lost_at(spacing, terms)
@@ -89,34 +89,34 @@ def as_rows(x: Tensor, dims: Any) -> Tensor:
     return x.permute(kept + summed).reshape(shape)
 
 
-@model_of("sum")
-def total(step: Step) -> Error:
+@error_model("sum")
+def total(step: OpContext) -> RoundingError:
     x, y, format = step.inputs[0], step.result, step.accumulator
     terms = as_rows(x.to(y.dtype), step.get("dim"))
     count = terms.shape[-1]
     if count < 2:
-        return Error()
+        return RoundingError()
     squares = torch.linalg.vector_norm(terms, dim=-1).square_()
     partials = any_order(count - 1, squares, y.abs().reshape(-1))
     if not step.thorough or count < MIN_BIASED_TERMS:
-        return Error(from_partials(partials, format).reshape(y.shape))
+        return RoundingError(from_partials(partials, format).reshape(y.shape))
     partials = partials.maximum(torch.linalg.vector_norm(terms.cumsum(-1), dim=-1).square_())
     partials = partials.maximum(interleaved(count, lambda some: terms[:, some].sum(-1)))
-    bias = finite(drift(terms, format)) * BIAS_SHARE
-    return Error(from_partials(partials, format).reshape(y.shape), bias.reshape(y.shape))
+    bias = finite(summation_bias(terms, format)) * BIAS_SHARE
+    return RoundingError(from_partials(partials, format).reshape(y.shape), bias.reshape(y.shape))
 
 
-@model_of("add sub")
-def addition(step: Step) -> Error:
+@error_model("add sub")
+def addition(step: OpContext) -> RoundingError:
     """A sum and what is added to it may share one accumulator, and so all its roundings."""
     inputs, y = step.node.inputs, step.result
     if len(inputs) != 2 or any(value.shape != y.shape for value in inputs):
-        return Error()
+        return RoundingError()
     counts = [_terms_behind(value) for value in inputs]
     if max(counts) < MIN_BIASED_TERMS:
-        return Error()
+        return RoundingError()
     other = step.inputs[counts[0] > counts[1]].abs().double()
-    return Error(from_partials(other.square() * max(counts), step.accumulator))
+    return RoundingError(from_partials(other.square() * max(counts), step.accumulator))
 
 
 def _terms_behind(value: Value) -> int:
@@ -130,35 +130,37 @@ def _terms_behind(value: Value) -> int:
     return node.inputs[0].size // max(node.results[0].size, 1)
 
 
-@model_of("cumsum")
-def running_total(step: Step) -> Error:
+@error_model("cumsum")
+def running_total(step: OpContext) -> RoundingError:
     """A serial scan carries each error onward; a tree scan rounds log2(n) sums of parts."""
     y, dim, format = step.result, step.get("dim"), step.accumulator
     x = step.inputs[0].to(y.dtype)
     if not y.ndim:
-        return Error()
+        return RoundingError()
     tree = x.abs().square().cumsum(dim) * math.log2(y.shape[dim] + 1)
-    error = Error(from_partials(tree, format), walk=(finite(rounding(y, format)), dim))
+    error = RoundingError(
+        from_partials(tree, format), random_walk=(finite(rounding(y, format)), dim)
+    )
     if step.thorough and not y.is_complex():
-        error.shared = finite(lost_at(ulp(y, format), x)).cumsum(dim) * BIAS_SHARE
+        error.common_mode = finite(lost_at(ulp(y, format), x)).cumsum(dim) * BIAS_SHARE
     return error
 
 
-@model_of("prod cumprod")
-def chain_of_products(step: Step) -> Error:
+@error_model("prod cumprod")
+def chain_of_products(step: OpContext) -> RoundingError:
     x, y = step.inputs[0], step.result
     is_scan = step.node.name == "cumprod" and y.ndim
     each = finite(y.abs()) * (STEP_ERROR * unit(step.inside) * (2 if y.is_complex() else 1))
     if not is_scan:
-        return Error(each * math.sqrt(x.numel() / y.numel()))
-    return Error(each * torch.ones_like(each).cumsum(step.get("dim")).sqrt())
+        return RoundingError(each * math.sqrt(x.numel() / y.numel()))
+    return RoundingError(each * torch.ones_like(each).cumsum(step.get("dim")).sqrt())
 
 
-@model_of("_fft_c2c _fft_r2c _fft_c2r")
-def fourier_transform(step: Step) -> Error:
+@error_model("_fft_c2c _fft_r2c _fft_c2r")
+def fourier_transform(step: OpContext) -> RoundingError:
     """A fast Fourier transform rounds a few times in each of its log2(n) passes."""
     y, dims = step.result, step.get("dim")
     length = math.prod(max(y.shape[d], step.inputs[0].shape[d]) for d in dims)
     growth = (1 + math.sqrt(math.log2(length + 1))) * unit(step.inside)
     spread = finite(y.abs()).square().mean(dims, True).sqrt()
-    return Error(finite(y.abs()).hypot(spread) * growth)
+    return RoundingError(finite(y.abs()).hypot(spread) * growth)

@@ -7,11 +7,11 @@ from ...._analysis.pipeline import Trial
 from ...._analysis.tolerance.derive import against_the_reference
 from ...._core.errors import InputError
 from ...._core.tree import flatten
-from ...._precision import Request
+from ...._precision import PrecisionSpec
 from ...._program.capture.isolation import Call
 from ...._verdict import Tolerance, Verdict
 from ...judge import obstacle, recorded
-from .subgraph import Part
+from .subgraph import Subgraph
 
 FAULTS = ("bug", "precision-loss")
 # Twice the judge's limit is clear of what it calls marginal. A culprit is diagnosed in any case.
@@ -25,28 +25,30 @@ class Hearing:
 
     def __init__(
         self,
-        part: Part,
+        part: Subgraph,
         reference: Call,
         observed: Any,
-        request: Request,
+        precision: PrecisionSpec,
         is_backward: bool = False,
     ) -> None:
         self.part, self.reference, self.observed = part, reference, observed
         self.is_backward = is_backward
         self.was_alone = False  # whether nothing else was in the compiled graph
         self.relative_error: float | None = None
-        self._request, self._excess = request, 0.0
+        self._precision, self._limit_ratio = precision, 0.0
         self._is_ordinary = False
         self._trial: Trial | None = None
         try:
-            call, tape = recorded(reference, set())
-            self._trial = Trial(tape, request, call.seed, call)
-            if examination := self._trial.measure(flatten(observed)):
-                worst = examination.tallies[examination.worst_output]
-                self._excess, self.relative_error = worst.excess, worst.relative_error
-                self._is_ordinary = examination.passes and all(
-                    tally.rms_z <= _LIKE_ITS_OWN * own.rms_z
-                    for tally, own in zip(examination.tallies, examination.own_tallies, strict=True)
+            call, trace = recorded(reference, set())
+            self._trial = Trial(trace, precision, call.seed, call)
+            if measurement := self._trial.measure(flatten(observed)):
+                worst = measurement.stats[measurement.worst_output]
+                self._limit_ratio, self.relative_error = worst.limit_ratio, worst.relative_error
+                self._is_ordinary = measurement.passes and all(
+                    stat.rms_z <= _LIKE_ITS_OWN * own.rms_z
+                    for stat, own in zip(
+                        measurement.stats, measurement.reference_stats, strict=True
+                    )
                 )
         except InputError:
             raise
@@ -65,11 +67,11 @@ class Hearing:
     def fails(self) -> bool:
         if len(self.part) == 1:
             return self.verdict.kind in FAULTS
-        if self._excess > _CLEAR_EXCESS:
+        if self._limit_ratio > _CLEAR_EXCESS:
             return True
-        if self._is_ordinary:  # each op has had the slow search for faults inside the envelope
+        if self._is_ordinary:  # each op has had the slow search for faults inside the error bound
             return False
-        # Inside the envelope, 16-bit values between ops leave the fingerprint of a loss too.
+        # Inside the error bound, 16-bit values between ops leave the reproduction of a loss too.
         is_faint = {"finding": "small_fault"} in self.verdict.evidence.get("notes", [])
         return self.verdict.kind == "bug" if is_faint else self.verdict.kind in FAULTS
 
@@ -78,4 +80,4 @@ class Hearing:
         return against_the_reference(fit) if fit else None
 
     def _undecided(self, error: Exception) -> Verdict:
-        return obstacle(error).verdict(str(self._request.declared))
+        return obstacle(error).verdict(str(self._precision.declared))

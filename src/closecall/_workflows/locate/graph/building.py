@@ -11,7 +11,7 @@ from torch.amp import autocast_mode
 from torch.fx.node import map_aggregate
 
 from ...._program.capture.isolation import Copier
-from .subgraph import Part, Slot, Step
+from .subgraph import GraphNode, GraphValue, Subgraph
 
 
 @dataclass
@@ -38,7 +38,10 @@ class Built:
 
 
 def build(
-    parts: Sequence[Part], *, shares_weights: bool = False, given: Mapping[Slot, Tensor] = {}
+    parts: Sequence[Subgraph],
+    *,
+    shares_weights: bool = False,
+    given: Mapping[GraphValue, Tensor] = {},
 ) -> Built:
     """Parts share no tensor, or a compiler would merge their equal ops and fuse them otherwise.
 
@@ -56,20 +59,20 @@ def build(
 
 
 class _Builder:
-    def __init__(self, shares_weights: bool, given: Mapping[Slot, Tensor]) -> None:
+    def __init__(self, shares_weights: bool, given: Mapping[GraphValue, Tensor]) -> None:
         self.graph = fx.Graph()
         self.attributes: dict[str, Any] = {}
         self.outputs: list[fx.Node] = []
         self._shares_weights, self._given = shares_weights, given
         self._placeholders: list[fx.Node] = []
 
-    def add(self, part: Part) -> Member:
+    def add(self, part: Subgraph) -> Member:
         member, nodes, kept = Member(), {}, {}
         layers: dict[int, str] = {}
-        for slot in part.given:
-            nodes[slot] = self._source(slot, member)
-            if any(slot.memory in step.writes for step in part.steps):
-                nodes[slot] = self.graph.call_method("clone", (nodes[slot],))
+        for value in part.given:
+            nodes[value] = self._source(value, member)
+            if any(value.memory in step.writes for step in part.steps):
+                nodes[value] = self.graph.call_method("clone", (nodes[value],))
         wanted = set(part.outputs)
         last_writes = {memory: step.index for step in part.steps for memory in step.writes}
         for step in part.steps:
@@ -79,19 +82,19 @@ class _Builder:
                     layers[id(target)] = self._layer(step, member)
                 target = layers[id(target)]
             self._call(step, target, nodes)
-            for slot in wanted.intersection(step.results):
-                is_overwritten = last_writes.get(slot.memory, -1) > step.index
-                node = nodes[slot]
-                kept[slot] = self.graph.call_method("clone", (node,)) if is_overwritten else node
-        self.outputs += [kept[slot] for slot in part.outputs]
+            for value in wanted.intersection(step.results):
+                is_overwritten = last_writes.get(value.memory, -1) > step.index
+                node = nodes[value]
+                kept[value] = self.graph.call_method("clone", (node,)) if is_overwritten else node
+        self.outputs += [kept[value] for value in part.outputs]
         return member
 
-    def _source(self, slot: Slot, member: Member) -> fx.Node:
-        data = self._given.get(slot, slot.data)
+    def _source(self, value: GraphValue, member: Member) -> fx.Node:
+        data = self._given.get(value, value.data)
         assert data is not None
-        is_shared = slot.is_weight and self._shares_weights
+        is_shared = value.is_weight and self._shares_weights
         tensor = (data.detach() if is_shared else Copier().copy(data.detach())).detach()
-        if not slot.is_weight:
+        if not value.is_weight:
             member.inputs.append(tensor.requires_grad_(data.requires_grad))
             last = self._placeholders[-1] if self._placeholders else None
             with self.graph.inserting_after(last) if last else self.graph.inserting_before():
@@ -99,12 +102,12 @@ class _Builder:
             return self._placeholders[-1]
         if isinstance(data, nn.Parameter) or data.requires_grad:
             tensor = nn.Parameter(tensor, data.requires_grad)
-        name = slot.name or f"constant_{sum(map(bool, member.weights))}"
+        name = value.name or f"constant_{sum(map(bool, member.weights))}"
         if tensor.requires_grad:
             member.weights[name] = tensor
         return self.graph.get_attr(self._hold(name, tensor))
 
-    def _layer(self, step: Step, member: Member) -> str:
+    def _layer(self, step: GraphNode, member: Member) -> str:
         shared = {id(each): each for each in step.target.parameters() if self._shares_weights}
         layer = copy.deepcopy(step.target, shared)
         for name, weight in layer.named_parameters(step.name):
@@ -122,16 +125,17 @@ class _Builder:
         self.attributes[name] = item
         return name
 
-    def _call(self, step: Step, target: Any, nodes: dict[Slot, fx.Node]) -> None:
+    def _call(self, step: GraphNode, target: Any, nodes: dict[GraphValue, fx.Node]) -> None:
         args, kwargs = map_aggregate(
-            (step.args, step.kwargs), lambda item: nodes[item] if isinstance(item, Slot) else item
+            (step.args, step.kwargs),
+            lambda item: nodes[item] if isinstance(item, GraphValue) else item,
         )
         if step.autocast:
             entered = self.graph.call_function(autocast_mode._enter_autocast, step.autocast)
         result = self.graph.create_node(step.kind, target, args, kwargs)
         if step.autocast:
             self.graph.call_function(autocast_mode._exit_autocast, (entered,))
-        for path, slot in step.outputs:
-            nodes[slot] = args[0] if path is None else result
+        for path, value in step.outputs:
+            nodes[value] = args[0] if path is None else result
             for key in path or ():
-                nodes[slot] = self.graph.call_function(operator.getitem, (nodes[slot], key))
+                nodes[value] = self.graph.call_function(operator.getitem, (nodes[value], key))

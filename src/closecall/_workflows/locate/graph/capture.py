@@ -1,6 +1,6 @@
-"""Run the reference and keep one stretch of its steps, with the values that they read.
+"""Run the reference and keep one window of its steps, with the values that they read.
 
-A model is run once for each stretch. That is cheap beside a compile, and keeps memory level.
+A model is run once for each window. That is cheap beside a compile, and keeps memory level.
 """
 
 import threading
@@ -18,13 +18,13 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...._core.errors import CannotFollow, describe
+from ...._core.errors import TraceError, describe
 from ...._core.tree import flatten
 from ...._program.capture.isolation import Call, Copier, held_by, isolated
 from ...._program.ir import Source
-from .effects import Effects, Observer, is_unset, memory_of
-from .spelling import Spelling, caller, spell
-from .subgraph import RETURNED, Part, Slot, Step
+from .effects import EffectObserver, Effects, is_unset, memory_of
+from .spelling import FxCall, as_fx_call, caller
+from .subgraph import RETURNED, GraphNode, GraphValue, Subgraph
 
 # Written in Python from many ops, which a compiler sees one by one.
 _OPENED = (nn.functional.multi_head_attention_forward,)
@@ -36,29 +36,29 @@ class Scope:
     """Which steps to keep. The defaults keep them all, without the values between them."""
 
     first: int = 0
-    is_full: Callable[[list[Step]], bool] | None = None
+    is_full: Callable[[list[GraphNode]], bool] | None = None
     keeps_own_modules: bool = False  # whether the user's childless modules are steps too
 
 
 @dataclass(frozen=True)
-class Stretch:
-    part: Part
+class GraphWindow:
+    part: Subgraph
     total: int  # steps in the whole run
     frozen: list[str]  # random calls, whose results are taken as given
     needs_autograd: bool  # whether the reference runs a backward pass itself
 
 
-def capture(reference: Call, scope: Scope) -> Stretch:
+def capture(reference: Call, scope: Scope) -> GraphWindow:
     with suppress(Exception):
         return _capture(reference, scope, needs_autograd=False)
     try:
         return _capture(reference, scope, needs_autograd=True)
     except Exception as error:
         reference.run("the reference")  # raises InputError, unless the fault is ours
-        raise CannotFollow(f"it runs, but not while recorded ({describe(error)})") from error
+        raise TraceError(f"it runs, but not while recorded ({describe(error)})") from error
 
 
-def _capture(reference: Call, scope: Scope, needs_autograd: bool) -> Stretch:
+def _capture(reference: Call, scope: Scope, needs_autograd: bool) -> GraphWindow:
     with isolated(reference, keep_weights=True) as (args, kwargs), ExitStack() as stack:
         tracer = _Tracer(reference, scope)
         for tensor in _tensors((args, kwargs)):
@@ -71,8 +71,8 @@ def _capture(reference: Call, scope: Scope, needs_autograd: bool) -> Stretch:
         stack.callback(modules._global_forward_hooks_with_kwargs.pop, hook.id, None)
         stack.enter_context(hook)
         for tensor in _tensors(run_reference(tracer, reference.function, args, kwargs)):
-            tracer.slot(tensor).readers.add(RETURNED)
-    return Stretch(Part.of(tracer.steps), tracer.count, tracer.frozen, needs_autograd)
+            tracer.value(tensor).readers.add(RETURNED)
+    return GraphWindow(Subgraph.of(tracer.steps), tracer.count, tracer.frozen, needs_autograd)
 
 
 def run_reference(tracer: "_Tracer", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -102,14 +102,14 @@ def _unobserved() -> Iterator[None]:
 class _Tracer(TorchFunctionMode):
     def __init__(self, reference: Call, scope: Scope) -> None:
         super().__init__()
-        self.scope, self.observer = scope, Observer()
-        self.steps: list[Step] = []
+        self.scope, self.observer = scope, EffectObserver()
+        self.steps: list[GraphNode] = []
         self.frozen: list[str] = []
         self.count = 0
         self._is_full = False
         self._thread = threading.get_ident()  # module hooks are process-wide
-        self._slots: MutableMapping[Tensor, tuple[Slot, int]] = WeakIdKeyDictionary()
-        self._inside: Step | None = None  # a module that is one step
+        self._values: MutableMapping[Tensor, tuple[GraphValue, int]] = WeakIdKeyDictionary()
+        self._inside: GraphNode | None = None  # a module that is one step
         self._names = {
             id(member): name
             for root in held_by([reference.function])
@@ -126,7 +126,7 @@ class _Tracer(TorchFunctionMode):
         if function in _OPENED:
             with self:
                 return redispatch_function(function, types, args, kwargs)
-        step = self._begin(spell(function, args), getattr(function, "__name__", ""), kwargs)
+        step = self._begin(as_fx_call(function, args), getattr(function, "__name__", ""), kwargs)
         result = function(*args, **kwargs)
         self._end(step, result, args[0] if step.name == "__setitem__" else None)
         return result
@@ -134,7 +134,7 @@ class _Tracer(TorchFunctionMode):
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self._inside and threading.get_ident() == self._thread and self._is_step(module):
             name = self._names.get(id(module)) or type(module).__name__.lower()
-            self._inside = self._begin(Spelling("call_module", module, args), name, {})
+            self._inside = self._begin(FxCall("call_module", module, args), name, {})
 
     def leave(self, module: nn.Module, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if (step := self._inside) and step.target is module:
@@ -152,12 +152,12 @@ class _Tracer(TorchFunctionMode):
     def _is_kept(self) -> bool:
         return self.count >= self.scope.first and not self._is_full
 
-    def _begin(self, spelling: Spelling, name: str, kwargs: dict[str, Any]) -> Step:
-        args, kwargs = self._read((spelling.args, kwargs))
+    def _begin(self, fx_call: FxCall, name: str, kwargs: dict[str, Any]) -> GraphNode:
+        args, kwargs = self._read((fx_call.args, kwargs))
         self.observer.effects = Effects()
-        return Step(self.count, spelling.kind, spelling.target, name, args, kwargs, _autocast())
+        return GraphNode(self.count, fx_call.kind, fx_call.target, name, args, kwargs, _autocast())
 
-    def _end(self, step: Step, result: Any, written: Tensor | None) -> None:
+    def _end(self, step: GraphNode, result: Any, written: Tensor | None) -> None:
         effects = self.observer.effects
         results: dict[Any, Any] = flatten(result) if written is None else {None: written}
         results = {path: each for path, each in results.items() if isinstance(each, Tensor)}
@@ -165,13 +165,13 @@ class _Tracer(TorchFunctionMode):
             return
         if not effects.is_repeatable or is_unset(step.name):
             self.frozen += [] if effects.is_repeatable else [_op_name(step, effects)]
-            for slot in step.inputs:
-                slot.readers.add(RETURNED)
+            for value in step.inputs:
+                value.readers.add(RETURNED)
             for tensor in results.values():
                 self.bind(tensor)
             return
-        for slot in step.inputs:
-            slot.readers.add(step.index)
+        for value in step.inputs:
+            value.readers.add(step.index)
         step.outputs = [(path, self.bind(each, step.index)) for path, each in results.items()]
         if self._is_kept:
             here = self.observer.sources.of(torch.ops.aten.alias.default)
@@ -182,31 +182,31 @@ class _Tracer(TorchFunctionMode):
             self._is_full = bool(self.scope.is_full and self.scope.is_full(self.steps))
         self.count += 1
 
-    def bind(self, tensor: Tensor, writer: int | None = None) -> Slot:
+    def bind(self, tensor: Tensor, writer: int | None = None) -> GraphValue:
         with torch._C.DisableTorchFunction():
-            slot = Slot(tuple(tensor.shape), tensor.dtype, memory_of(tensor), writer)
-        self._slots[tensor] = slot, self.observer.versions.get(slot.memory, 0)
-        return slot
+            value = GraphValue(tuple(tensor.shape), tensor.dtype, memory_of(tensor), writer)
+        self._values[tensor] = value, self.observer.versions.get(value.memory, 0)
+        return value
 
-    def slot(self, tensor: Tensor) -> Slot:
-        if tensor not in self._slots:
-            slot = self.bind(tensor)
-            slot.is_weight, slot.name = True, self._names.get(id(tensor))
-            return slot
-        slot, version = self._slots[tensor]
-        if version == self.observer.versions.get(slot.memory, 0):
-            return slot
+    def value(self, tensor: Tensor) -> GraphValue:
+        if tensor not in self._values:
+            value = self.bind(tensor)
+            value.is_weight, value.name = True, self._names.get(id(tensor))
+            return value
+        value, version = self._values[tensor]
+        if version == self.observer.versions.get(value.memory, 0):
+            return value
         return self.bind(tensor)  # written through an alias: its present value is taken as given
 
     def _read(self, arguments: Any) -> Any:
         def read(item: Any) -> Any:
             if not isinstance(item, Tensor):
                 return item.item() if isinstance(item, np.generic) else item
-            slot = self.slot(item)
-            is_wanted = self.scope.is_full is not None or slot.writer is None
-            if self._is_kept and is_wanted and slot.data is None:
-                slot.data = item if slot.name else _snapshot(item)
-            return slot
+            value = self.value(item)
+            is_wanted = self.scope.is_full is not None or value.writer is None
+            if self._is_kept and is_wanted and value.data is None:
+                value.data = item if value.name else _snapshot(item)
+            return value
 
         return map_aggregate(arguments, read)
 
@@ -225,7 +225,7 @@ def _autocast() -> tuple[str, torch.dtype] | None:
     return None
 
 
-def _with_line(place: Source, step: Step) -> Source:
+def _with_line(place: Source, step: GraphNode) -> Source:
     """A model made of torch.nn alone has no line of the user's, so PyTorch's own serves."""
     if place.file:
         return place
@@ -235,7 +235,7 @@ def _with_line(place: Source, step: Step) -> Source:
     return replace(place, file=caller().f_code.co_filename, line=caller().f_lineno)
 
 
-def _op_name(step: Step, effects: Effects) -> str:
+def _op_name(step: GraphNode, effects: Effects) -> str:
     """The ATen op, as elsewhere in a verdict, unless the call is none or several."""
     names = {source.op for source in effects.computing}
     names = names - {"_to_copy"} or names

@@ -5,39 +5,39 @@ from typing import Any
 
 from ...._verdict import Finding, Verdict, Where
 from .assessing import FAULTS, Hearing
-from .runner import Court
-from .state import Culprit, Ledger
+from .runner import SubgraphRunner
+from .state import GraphCulprit, SearchState
 
 
-def conclude(ledger: Ledger, entire: Hearing, court: Court) -> Verdict:
+def conclude(state: SearchState, entire: Hearing, runner: SubgraphRunner) -> Verdict:
     graph = {
-        "backend": court.backend.name,
+        "backend": runner.backend.name,
         "whole": {"fails": entire.fails, "relative_error": entire.relative_error},
-        "judged": ledger.judged,
-        "compiles": court.compiles,
-        "backward": court.has_run_backward,
-        "unchecked": sorted(court.refused | ledger.frozen),
-        "ill_posed": sum(each.verdict.kind == "ill-posed" for each in ledger.doubts),
-        "needs_context": ledger.needs_context,
-        "cut_short": ledger.is_cut_short,
+        "judged": state.judged,
+        "compiles": runner.compiles,
+        "backward": runner.has_run_backward,
+        "unchecked": sorted(runner.refused | state.frozen),
+        "ill_posed": sum(each.verdict.kind == "ill-posed" for each in state.doubts),
+        "needs_context": state.needs_context,
+        "cut_short": state.is_cut_short,
     }
     evidence = {
         "graph": graph,
-        "culprits": list(map(_entry, ledger.culprits)),
-        "layers": list(ledger.layers.values()),
+        "culprits": list(map(_entry, state.culprits)),
+        "layers": list(state.layers.values()),
     }
-    if ledger.culprits:
-        return _about(ledger.culprits[0], evidence)
+    if state.culprits:
+        return _about(state.culprits[0], evidence)
     whole = entire.verdict
     # A deep 16-bit model is often too ill-conditioned as a whole, while each op can be judged.
-    is_only_blunt = whole.cause == "ill-conditioned" and ledger.judged and not court.refused
+    is_only_blunt = whole.cause == "ill-conditioned" and state.judged and not runner.refused
     is_only_faint = whole.kind in FAULTS and not entire.fails
     if not (whole or is_only_blunt or is_only_faint):
         graph["is_uncut"] = whole.kind in FAULTS
         return replace(whole, evidence=whole.evidence | evidence)
-    if undecided := [each for each in ledger.doubts if each.verdict.kind == "undecided"]:
+    if undecided := [each for each in state.doubts if each.verdict.kind == "undecided"]:
         return _about(undecided[0], evidence)
-    is_complete = not (graph["unchecked"] or ledger.doubts)
+    is_complete = not (graph["unchecked"] or state.doubts)
     finding = Finding(
         "rounding",
         None,
@@ -45,12 +45,12 @@ def conclude(ledger: Ledger, entire: Hearing, court: Court) -> Verdict:
         {"whole_kind": whole.kind},
         firm=bool(whole) and is_complete,
     )
-    resolutions = ledger.resolution, None if is_complete else whole.resolution
+    resolutions = state.resolution, None if is_complete else whole.resolution
     resolution = max(filter(None, resolutions), default=None)
     return finding.verdict(whole.precision or "", evidence, resolution, entire.tolerance())
 
 
-def _about(part: Culprit, evidence: dict[str, Any]) -> Verdict:
+def _about(part: GraphCulprit, evidence: dict[str, Any]) -> Verdict:
     evidence = (
         part.verdict.evidence | evidence | {key: _entry(part)[key] for key in ("pass", "ops")}
     )
@@ -59,7 +59,7 @@ def _about(part: Culprit, evidence: dict[str, Any]) -> Verdict:
     return replace(part.verdict, where=part.where, evidence=evidence)
 
 
-def _entry(part: Culprit) -> dict[str, Any]:
+def _entry(part: GraphCulprit) -> dict[str, Any]:
     verdict = part.verdict
     return {
         "kind": verdict.kind,

@@ -10,35 +10,35 @@ from dataclasses import replace
 from ...._core.errors import InputError
 from ...._program.capture.isolation import Call
 from .capture import Scope, capture
-from .runner import BATCH_BYTES, Court
-from .state import Ledger
-from .subgraph import Part, Step
+from .runner import BATCH_BYTES, SubgraphRunner
+from .state import SearchState
+from .subgraph import GraphNode, Subgraph
 
 
-def in_context(court: Court, reference: Call, show: Callable[[str], None]) -> Ledger:
-    whole, ledger = capture(reference, Scope()).part, Ledger(needs_context=True)
+def in_context(runner: SubgraphRunner, reference: Call, show: Callable[[str], None]) -> SearchState:
+    whole, state = capture(reference, Scope()).part, SearchState(needs_context=True)
     for steps in _groups(whole):
         show(f"ops {steps[0].index + 1} to {steps[-1].index + 1}, inside the whole graph")
-        slots = (slot for step in steps for slot in (*step.inputs, *step.results))
-        taps = [slot for slot in slots if slot.writer is not None]
+        graph_values = (value for step in steps for value in (*step.inputs, *step.results))
+        taps = [value for value in graph_values if value.writer is not None]
         tapped = replace(whole, only=tuple(dict.fromkeys([*whole.outputs, *taps])))
         with suppress(InputError):  # the whole graph's own verdict then stands
-            values = dict(zip(tapped.outputs, court.outputs_of(tapped), strict=True))
-            given = {slot: value.to(slot.dtype) for slot, value in values.items()}
+            values = dict(zip(tapped.outputs, runner.outputs_of(tapped), strict=True))
+            given = {value: tensor.to(value.dtype) for value, tensor in values.items()}
             for step in steps:
-                hearing = court.judge(Part((step,)), [values[s] for s in step.results], given)
-                ledger.count(hearing)
+                hearing = runner.judge(Subgraph((step,)), [values[s] for s in step.results], given)
+                state.count(hearing)
                 if hearing.fails:
-                    ledger.blame(hearing)
-    return ledger
+                    state.blame(hearing)
+    return state
 
 
-def _groups(whole: Part) -> Iterator[list[Step]]:
-    group: list[Step] = []
+def _groups(whole: Subgraph) -> Iterator[list[GraphNode]]:
+    group: list[GraphNode] = []
     nbytes = 0
     for step in whole.steps:
         group.append(step)
-        nbytes += sum(slot.nbytes for slot in step.results)
+        nbytes += sum(value.nbytes for value in step.results)
         if nbytes >= BATCH_BYTES or step is whole.steps[-1]:
             yield group
             group, nbytes = [], 0

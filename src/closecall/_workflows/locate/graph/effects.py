@@ -23,7 +23,7 @@ class Effects:
     is_repeatable: bool = True  # it neither draws random numbers nor leaves memory unset
 
 
-class Observer(TorchDispatchMode):
+class EffectObserver(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:

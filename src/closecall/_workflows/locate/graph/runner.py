@@ -10,37 +10,37 @@ from torch import Tensor
 
 from ...._core.errors import InputError
 from ...._core.tree import flatten
-from ...._precision import Request
+from ...._precision import PrecisionSpec
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor
 from ...backends import Backend, CompileError
 from .assessing import Hearing
 from .building import Built, Member, build
-from .subgraph import Part, Slot
+from .subgraph import GraphValue, Subgraph
 
 # The tensors in one compile. With the copies that compilers make, a run then takes about 1 GB.
 BATCH_BYTES = 2**27
 
 
 @dataclass
-class _Ran:
+class _Results:
     outputs: list[Tensor]
     gradients: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass
-class Court:
+class SubgraphRunner:
     backend: Backend
-    request: Request
+    precision: PrecisionSpec
     seed: int
     may_run_backward: bool
     has_run_backward: bool = False
     compiles: int = 0
     refused: set[str] = field(default_factory=set)  # ops that the back end cannot run alone
 
-    def hear(self, parts: Sequence[Part], backward: bool = True) -> Iterator[Hearing]:
+    def hear(self, parts: Sequence[Subgraph], backward: bool = True) -> Iterator[Hearing]:
         """In order. A part that cannot be compiled is left out."""
-        batch: list[Part] = []
+        batch: list[Subgraph] = []
         for part in filter(len, parts):
             if batch and sum(each.nbytes for each in (*batch, part)) > BATCH_BYTES:
                 yield from self._hear_batch(batch, backward)
@@ -49,7 +49,7 @@ class Court:
         if batch:
             yield from self._hear_batch(batch, backward)
 
-    def _hear_batch(self, parts: list[Part], backward: bool) -> Iterator[Hearing]:
+    def _hear_batch(self, parts: list[Subgraph], backward: bool) -> Iterator[Hearing]:
         try:
             results = self._run_as_able(parts, backward)
         except CompileError:
@@ -72,7 +72,7 @@ class Court:
                 hearing.was_alone = len(parts) == 1
                 yield hearing
 
-    def _run_as_able(self, parts: list[Part], backward: bool) -> list[_Ran]:
+    def _run_as_able(self, parts: list[Subgraph], backward: bool) -> list[_Results]:
         if not (backward and self.may_run_backward):
             return self._run(parts, backward=False)
         try:
@@ -82,10 +82,10 @@ class Court:
             self.may_run_backward = self.has_run_backward
             return results
 
-    def outputs_of(self, part: Part) -> list[Tensor]:
+    def outputs_of(self, part: Subgraph) -> list[Tensor]:
         return self._run([part], backward=False)[0].outputs
 
-    def _run(self, parts: list[Part], backward: bool) -> list[_Ran]:
+    def _run(self, parts: list[Subgraph], backward: bool) -> list[_Results]:
         self.compiles += 1
         with self.backend.running(), isolated(Call(build, (), {}, self.seed)):
             built = build(parts)
@@ -96,12 +96,14 @@ class Court:
                 raise ValueError(f"it gave {len(leaves)} outputs where {due} were due")
             rest = iter(leaves)
             grouped = [[next(rest) for _ in part.outputs] for part in parts]
-            results = [_Ran([to_tensor(x, "its output") for x in each]) for each in grouped]
+            results = [_Results([to_tensor(x, "its output") for x in each]) for each in grouped]
             if backward and any(member.differentiable for member in built.members):
                 self._run_backward(built, grouped, results)
             return results
 
-    def _run_backward(self, built: Built, outputs: list[list[Any]], results: list[_Ran]) -> None:
+    def _run_backward(
+        self, built: Built, outputs: list[list[Any]], results: list[_Results]
+    ) -> None:
         pairs = [pair for each in outputs for pair in _weighted(each, self.seed)]
         if not pairs:
             self.may_run_backward = self.has_run_backward
@@ -120,15 +122,15 @@ class Court:
         self.has_run_backward = True
 
     def judge(
-        self, part: Part, outputs: list[Tensor], given: Mapping[Slot, Tensor] = {}
+        self, part: Subgraph, outputs: list[Tensor], given: Mapping[GraphValue, Tensor] = {}
     ) -> Hearing:
         built = build([part], shares_weights=True, given=given)
         inputs = tuple(tensor.detach() for tensor in built.inputs)
         reference = Call(built.module, inputs, {}, self.seed)
         with torch.no_grad():
-            return Hearing(part, reference, outputs, self.request)
+            return Hearing(part, reference, outputs, self.precision)
 
-    def _judge_backward(self, part: Part, gradients: dict[str, Tensor]) -> Hearing:
+    def _judge_backward(self, part: Subgraph, gradients: dict[str, Tensor]) -> Hearing:
         built = build([part], shares_weights=True)
         module, (member,), seed = built.module, built.members, self.seed
 
@@ -144,7 +146,7 @@ class Court:
             return dict(zip(gradients, found, strict=True))
 
         reference = Call(backward, built.inputs, {}, seed)
-        return Hearing(part, reference, gradients, self.request, is_backward=True)
+        return Hearing(part, reference, gradients, self.precision, is_backward=True)
 
 
 def _weighted(outputs: list[Any], seed: int) -> list[tuple[Tensor, Tensor]]:
@@ -158,12 +160,12 @@ def _weighted(outputs: list[Any], seed: int) -> list[tuple[Tensor, Tensor]]:
     return pairs
 
 
-def _split(parts: list[Part]) -> list[list[Part]]:
+def _split(parts: list[Subgraph]) -> list[list[Subgraph]]:
     """One op may have spoilt the batch, or the back end may take only graphs with one output."""
     if len(parts) > 1:
         return [parts[: len(parts) // 2], parts[len(parts) // 2 :]]
     (part,) = parts
     if len(part.outputs) == 1:
         return []
-    cones = (part.cone(part.by_index[slot.writer], len(part) + 1) for slot in part.outputs)
-    return [[replace(c, only=(slot,))] for c, slot in zip(cones, part.outputs, strict=True)]
+    cones = (part.cone(part.by_index[value.writer], len(part) + 1) for value in part.outputs)
+    return [[replace(c, only=(value,))] for c, value in zip(cones, part.outputs, strict=True)]

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from ...._arrays.convert import is_array_like
-from ...._core.errors import CannotFollow
+from ...._core.errors import TraceError
 from ...._core.progress import Progress
 from ...._core.tree import flatten, label
 from ...._output.repro import save_case
-from ...._precision import Request
+from ...._precision import PrecisionSpec
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor
 from ...._verdict import Verdict
@@ -22,43 +22,50 @@ from .assessing import Hearing
 from .capture import Scope, capture
 from .conclusion import conclude
 from .context import in_context
-from .runner import Court
-from .state import Ledger
-from .subgraph import Part
-from .windows import DependsOnPlace, Walk
+from .runner import SubgraphRunner
+from .state import SearchState
+from .subgraph import Subgraph
+from .windows import DependsOnPlace, WindowSearch
 
 
 def locate_in_graph(
-    backend: Backend, reference: Call, request: Request, save: Path | None
+    backend: Backend, reference: Call, precision: PrecisionSpec, save: Path | None
 ) -> Verdict:
     """The verdict on the first part that the back end gets wrong, with the rest as evidence.
 
     Raises:
         InputError: The reference raised, or the back end cannot compile it.
     """
-    court = Court(backend, request, reference.seed, may_run_backward=torch.is_grad_enabled())
+    runner = SubgraphRunner(
+        backend, precision, reference.seed, may_run_backward=torch.is_grad_enabled()
+    )
     try:
         with Progress() as progress:
             progress.show("compiling the whole graph")
-            whole = _hear_whole(court, reference)
-            ledger = _search(court, reference, whole, progress.show)
-    except CannotFollow as error:
-        return obstacle(error).verdict(str(request.declared))
-    verdict = conclude(ledger, whole, court)
+            whole = _hear_whole(runner, reference)
+            state = _search(runner, reference, whole, progress.show)
+    except TraceError as error:
+        return obstacle(error).verdict(str(precision.declared))
+    verdict = conclude(state, whole, runner)
     if save is None or verdict:
         return verdict
-    case = ledger.first or whole
+    case = state.first or whole
     return save_case(
-        save, verdict, case.reference, case.observed, request=request, backend=backend.name
+        save,
+        verdict,
+        case.reference,
+        case.observed,
+        precision=precision,
+        backend=backend.name,
     )
 
 
-def _hear_whole(court: Court, reference: Call) -> Hearing:
+def _hear_whole(runner: SubgraphRunner, reference: Call) -> Hearing:
     """The user's own callable, since the parts are only rebuilt from it."""
     needs_autograd = capture(reference, Scope(is_full=bool)).needs_autograd
     with torch.set_grad_enabled(needs_autograd and torch.is_grad_enabled()):
-        with isolated(reference, keep_weights=True) as (args, kwargs), court.backend.running():
-            returned = court.backend.compile(reference.function)(*args, **kwargs)
+        with isolated(reference, keep_weights=True) as (args, kwargs), runner.backend.running():
+            returned = runner.backend.compile(reference.function)(*args, **kwargs)
             observed = {
                 path: to_tensor(leaf, "its output").clone()
                 for path, leaf in flatten(returned).items()
@@ -67,27 +74,29 @@ def _hear_whole(court: Court, reference: Call) -> Hearing:
             if not observed:
                 raise ValueError(f"it returned {type(returned).__name__} with no tensor in it")
             del returned
-        court.compiles += 1
+        runner.compiles += 1
         outputs = observed.get((), {label(path): each for path, each in observed.items()})
-        return Hearing(Part(()), reference, outputs, court.request)
+        return Hearing(Subgraph(()), reference, outputs, runner.precision)
 
 
-def _search(court: Court, reference: Call, whole: Hearing, show: Callable[[str], None]) -> Ledger:
-    walk = partial(Walk, court, reference, show)
+def _search(
+    runner: SubgraphRunner, reference: Call, whole: Hearing, show: Callable[[str], None]
+) -> SearchState:
+    walk = partial(WindowSearch, runner, reference, show)
     try:
-        ledger = walk().run()
+        state = walk().run()
     except DependsOnPlace:
-        ledger = in_context(court, reference, show)
-        return ledger if ledger.culprits else walk(trusts_batches=True).run()
-    if ledger.culprits or not whole.fails:
-        return ledger
+        state = in_context(runner, reference, show)
+        return state if state.culprits else walk(trusts_batches=True).run()
+    if state.culprits or not whole.fails:
+        return state
 
-    def further_looks() -> Iterator[Ledger]:
-        if court.has_run_backward:  # a graph for inference gets other fusions
+    def further_looks() -> Iterator[SearchState]:
+        if runner.has_run_backward:  # a graph for inference gets other fusions
             with suppress(DependsOnPlace):
                 yield walk(backward=False).run()
-        yield in_context(court, reference, show)
+        yield in_context(runner, reference, show)
         # A back end may swap modules by their class, which rebuilding them as ops has lost.
         yield walk(backward=False, keeps_own_modules=True, trusts_batches=True).run()
 
-    return next((each for each in further_looks() if each.culprits), ledger)
+    return next((each for each in further_looks() if each.culprits), state)

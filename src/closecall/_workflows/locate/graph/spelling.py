@@ -21,23 +21,23 @@ _REFLECTED = {f"__r{name}__" for name in (*_SYMBOLS.values(), "div")}
 _DISPATCHERS = (torch.overrides.__file__, torch._tensor.__file__, str(Path(__file__).parent))
 
 
-class Spelling(NamedTuple):
+class FxCall(NamedTuple):
     kind: str
     target: Any
     args: tuple[Any, ...]
 
 
-def spell(function: Any, args: tuple[Any, ...]) -> Spelling:
+def as_fx_call(function: Any, args: tuple[Any, ...]) -> FxCall:
     """Call it from `__torch_function__`."""
     name = getattr(function, "__name__", "")
     if isinstance(getattr(function, "__self__", None), GetSetDescriptorType) and name == "__get__":
-        return Spelling("call_function", getattr, (*args, function.__self__.__name__))
+        return FxCall("call_function", getattr, (*args, function.__self__.__name__))
     owner = getattr(function, "__qualname__", "").partition(".")[0]
     if owner not in ("Tensor", "TensorBase") and getattr(Tensor, name, None) is not function:
-        return Spelling("call_function", function, args)
+        return FxCall("call_function", function, args)
     if name in ("__getitem__", "__setitem__"):
-        return Spelling("call_function", getattr(operator, name), args)
-    return _as_operator(name, args) or Spelling("call_method", name, args)
+        return FxCall("call_function", getattr(operator, name), args)
+    return _as_operator(name, args) or FxCall("call_method", name, args)
 
 
 def caller() -> FrameType:
@@ -48,15 +48,15 @@ def caller() -> FrameType:
     return cast(FrameType, frame)
 
 
-def _as_operator(name: str, args: tuple[Any, ...]) -> Spelling | None:
+def _as_operator(name: str, args: tuple[Any, ...]) -> FxCall | None:
     frame = caller()
     at = _instructions(frame.f_code).get(frame.f_lasti)
     if at is not None and at.opname == "UNARY_NEGATIVE":
-        return Spelling("call_function", operator.neg, args)
+        return FxCall("call_function", operator.neg, args)
     if at is None or len(args) != 2:
         return None
     if at.opname == "COMPARE_OP" and _COMPARISONS.get(at.argval) == name.strip("_"):
-        return Spelling("call_function", getattr(operator, name.strip("_")), args)
+        return FxCall("call_function", getattr(operator, name.strip("_")), args)
     if at.opname != "BINARY_OP" or (meant := _SYMBOLS.get(at.argrepr.removesuffix("="))) is None:
         return None
     commutes = name in ("add", "mul")
@@ -64,7 +64,7 @@ def _as_operator(name: str, args: tuple[Any, ...]) -> Spelling | None:
         args = args[::-1]
     elif name.endswith("_") and (not name.startswith("__") or name.startswith("__i")):
         meant = f"i{meant}"
-    return Spelling("call_function", getattr(operator, f"__{meant}__"), args)
+    return FxCall("call_function", getattr(operator, f"__{meant}__"), args)
 
 
 def _starts_with(at: dis.Instruction, operand: Any, code: CodeType) -> bool:

@@ -9,7 +9,7 @@ from .assessing import FAULTS, Hearing
 
 
 @dataclass(frozen=True)
-class Culprit:
+class GraphCulprit:
     verdict: Verdict
     where: Where
     ops: list[Source]
@@ -17,7 +17,7 @@ class Culprit:
     order: tuple[bool, int]  # as they run: the forward pass, and then the backward pass
 
     @classmethod
-    def of(cls, hearing: Hearing) -> "Culprit":
+    def of(cls, hearing: Hearing) -> "GraphCulprit":
         steps, inner = hearing.part.steps, hearing.verdict.where or Where()
         computing = [step for step in steps if step.computes] or steps
         named = [step for step in computing if step.source.op == inner.op]
@@ -32,10 +32,10 @@ class Culprit:
 
 
 @dataclass
-class Ledger:
-    culprits: list[Culprit] = field(default_factory=list)
+class SearchState:
+    culprits: list[GraphCulprit] = field(default_factory=list)
     first: Hearing | None = None
-    doubts: list[Culprit] = field(default_factory=list)  # parts that neither pass nor fail
+    doubts: list[GraphCulprit] = field(default_factory=list)  # parts that neither pass nor fail
     # For each module, the error of its worst op. Each comes before those inside it.
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
     judged: int = 0
@@ -45,7 +45,7 @@ class Ledger:
     is_cut_short: bool = False
 
     def blame(self, hearing: Hearing) -> None:
-        culprit = Culprit.of(hearing)
+        culprit = GraphCulprit.of(hearing)
         if culprit.verdict.kind not in FAULTS:  # far off, but the diagnosis has an excuse for it
             self.doubts.append(culprit)
             return
@@ -59,13 +59,13 @@ class Ledger:
         self.judged += 1
         if single.fails:
             return
-        self._measure(entry := Culprit.of(single))
+        self._measure(entry := GraphCulprit.of(single))
         if not single.verdict:
             self.doubts.append(entry)
         elif single.verdict.resolution:
             self.resolution = max(self.resolution or 0, single.verdict.resolution)
 
-    def _measure(self, entry: Culprit) -> None:
+    def _measure(self, entry: GraphCulprit) -> None:
         names = entry.where.module.split(".") if entry.where.module else []
         for depth in range(len(names) + 1):
             module = ".".join(names[:depth])

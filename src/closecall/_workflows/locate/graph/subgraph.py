@@ -18,7 +18,7 @@ RETURNED = -1  # among a slot's readers: the caller of the reference
 
 
 @dataclass(eq=False)
-class Slot:
+class GraphValue:
     """One state of one tensor. A write in place gives a new slot."""
 
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Slot:
 
 
 @dataclass(eq=False)
-class Step:
+class GraphNode:
     index: int
     kind: str  # as torch.fx has it: call_function, call_method or call_module
     target: Any  # a function, a method's name or a Module
@@ -46,19 +46,19 @@ class Step:
     autocast: tuple[str, torch.dtype] | None
     source: Source = field(default_factory=lambda: Source(""))
     # Each with its place in what the call returns. None is an argument that it wrote to.
-    outputs: list[tuple[tuple[int | str, ...] | None, Slot]] = field(default_factory=list)
+    outputs: list[tuple[tuple[int | str, ...] | None, GraphValue]] = field(default_factory=list)
     writes: set[Any] = field(default_factory=set)  # the memory that it changes
     computes: bool = False  # not only views and copies
 
     @cached_property
-    def inputs(self) -> list[Slot]:
+    def inputs(self) -> list[GraphValue]:
         found: list[Any] = []
         map_aggregate((self.args, self.kwargs), found.append)
-        return list(dict.fromkeys(each for each in found if isinstance(each, Slot)))
+        return list(dict.fromkeys(each for each in found if isinstance(each, GraphValue)))
 
     @cached_property
-    def results(self) -> list[Slot]:
-        return [slot for _, slot in self.outputs]
+    def results(self) -> list[GraphValue]:
+        return [value for _, value in self.outputs]
 
     @cached_property
     def nbytes(self) -> int:
@@ -68,39 +68,39 @@ class Step:
     @cached_property
     def likeness(self) -> tuple[Any, ...]:
         """The same for this call in each layer of a model."""
-        shapes = tuple((slot.shape, slot.dtype) for slot in self.inputs)
+        shapes = tuple((value.shape, value.dtype) for value in self.inputs)
         return self.source.op, self.source.file, self.source.line, shapes
 
 
 @dataclass(frozen=True)
-class Part:
+class Subgraph:
     """Some steps, in order. Whatever else they read is given to them as it was recorded."""
 
-    steps: tuple[Step, ...]
-    only: tuple[Slot, ...] | None = None  # the outputs, if not those that the model needs
+    steps: tuple[GraphNode, ...]
+    only: tuple[GraphValue, ...] | None = None  # the outputs, if not those that the model needs
 
     @classmethod
-    def of(cls, steps: Iterable[Step]) -> "Part":
+    def of(cls, steps: Iterable[GraphNode]) -> "Subgraph":
         return cls(tuple(sorted(set(steps), key=lambda step: step.index)))
 
     def __len__(self) -> int:
         return len(self.steps)
 
     @cached_property
-    def by_index(self) -> dict[int | None, Step]:
+    def by_index(self) -> dict[int | None, GraphNode]:
         return {step.index: step for step in self.steps}
 
     @cached_property
-    def given(self) -> list[Slot]:
-        read = (slot for step in self.steps for slot in step.inputs)
-        return list(dict.fromkeys(slot for slot in read if slot.writer not in self.by_index))
+    def given(self) -> list[GraphValue]:
+        read = (value for step in self.steps for value in step.inputs)
+        return list(dict.fromkeys(value for value in read if value.writer not in self.by_index))
 
     @cached_property
-    def outputs(self) -> list[Slot]:
+    def outputs(self) -> list[GraphValue]:
         """A value that only this part reads stays inside, since an output cannot be fused away."""
         if self.only is not None:
             return list(self.only)
-        results = (slot for step in self.steps for slot in step.results)
+        results = (value for step in self.steps for value in step.results)
         return [s for s in results if not s.readers or not s.readers <= self.by_index.keys()]
 
     @property
@@ -111,32 +111,34 @@ class Part:
     def pattern(self) -> tuple[Any, ...]:
         return tuple((step.index - self.steps[0].index, step.likeness) for step in self.steps)
 
-    def twins(self, pattern: tuple[Any, ...]) -> Iterator["Part"]:
+    def twins(self, pattern: tuple[Any, ...]) -> Iterator["Subgraph"]:
         for first in self.steps:
             found = [self.by_index.get(first.index + offset) for offset, _ in pattern]
             if [step and step.likeness for step in found] == [like for _, like in pattern]:
-                yield Part.of(filter(None, found))
+                yield Subgraph.of(filter(None, found))
 
-    def without(self, steps: Iterable[Step]) -> "Part":
-        return Part.of(set(self.steps) - set(steps))
+    def without(self, steps: Iterable[GraphNode]) -> "Subgraph":
+        return Subgraph.of(set(self.steps) - set(steps))
 
-    def feeding(self, step: Step) -> list[Step]:
-        return [self.by_index[slot.writer] for slot in step.inputs if slot.writer in self.by_index]
+    def feeding(self, step: GraphNode) -> list[GraphNode]:
+        return [
+            self.by_index[value.writer] for value in step.inputs if value.writer in self.by_index
+        ]
 
-    def cone(self, root: Step, depth: int) -> "Part":
+    def cone(self, root: GraphNode, depth: int) -> "Subgraph":
         """The step and what leads to it, through at most `depth` steps that compute."""
         left = {root: depth}
         for step in reversed(self.steps):
             if step in left and (rest := left[step] - step.computes) > 0:
                 for earlier in self.feeding(step):
                     left[earlier] = max(left.get(earlier, 0), rest)
-        return Part.of(left)
+        return Subgraph.of(left)
 
-    def pieces(self) -> list["Part"]:
+    def pieces(self) -> list["Subgraph"]:
         """Its connected parts."""
-        groups: list[set[Step]] = []
+        groups: list[set[GraphNode]] = []
         for step in self.steps:
             joined = [group for group in groups if not group.isdisjoint(self.feeding(step))]
             groups = [group for group in groups if group not in joined]
             groups.append({step}.union(*joined))
-        return list(map(Part.of, groups))
+        return list(map(Subgraph.of, groups))

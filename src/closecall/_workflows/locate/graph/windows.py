@@ -1,4 +1,4 @@
-"""Go through the model a stretch at a time: each op alone, and then the ops together."""
+"""Go through the model a window at a time: each op alone, and then the ops together."""
 
 import gc
 import re
@@ -10,18 +10,18 @@ from ...._program.capture.isolation import Call
 from ..disk_store import trim_heap
 from .assessing import Hearing
 from .capture import Scope, capture
-from .runner import BATCH_BYTES, Court
+from .runner import BATCH_BYTES, SubgraphRunner
 from .shrinking import shrink
-from .state import Ledger
-from .subgraph import Part, Step
+from .state import SearchState
+from .subgraph import GraphNode, Subgraph
 
 # A transformer layer lies between these. Fewer need more compiles, and more blunt the joint check.
 _MIN_STEPS, _MAX_STEPS = 24, 64
-# Stretches overlap, so that a fused pattern of up to this many steps lies whole in one of them.
+# Windows overlap, so that a fused pattern of up to this many steps lies whole in one of them.
 _OVERLAP = 12
 _FUSED_DEPTH = 3
 # Each takes some six compiles. The same fault in another layer needs no search of its own.
-_SEARCHES_PER_STRETCH = 4
+_SEARCHES_PER_WINDOW = 4
 # A collection takes about 0.1 s, which is little beside judging this many bytes.
 _WORTH_COLLECTING = 2**24
 
@@ -31,113 +31,115 @@ class DependsOnPlace(Exception):
 
 
 @dataclass
-class Walk:
-    court: Court
+class WindowSearch:
+    runner: SubgraphRunner
     reference: Call
     show: Callable[[str], None]
     backward: bool = True
     keeps_own_modules: bool = False
     trusts_batches: bool = False
-    ledger: Ledger = field(default_factory=Ledger)
+    state: SearchState = field(default_factory=SearchState)
     _blamed: set[int] = field(default_factory=set)
     _patterns: dict[tuple[Any, ...], bool] = field(default_factory=dict)  # with `backward`
 
-    def run(self) -> Ledger:
+    def run(self) -> SearchState:
         done, total = 0, 1
         while done < total:
-            done, total = self._next_stretch(done)
-        return self.ledger
+            done, total = self._next_window(done)
+        return self.state
 
-    def _next_stretch(self, done: int) -> tuple[int, int]:
-        def is_full(steps: list[Step]) -> bool:
+    def _next_window(self, done: int) -> tuple[int, int]:
+        def is_full(steps: list[GraphNode]) -> bool:
             fresh = [step.nbytes for step in steps if step.index >= done]
             return len(fresh) >= _MAX_STEPS or sum(fresh) >= BATCH_BYTES
 
         scope = Scope(max(0, done - _OVERLAP), is_full, self.keeps_own_modules)
-        stretch = capture(self.reference, scope)
-        self.ledger.frozen.update(stretch.frozen)
-        if stretch.part.nbytes > _WORTH_COLLECTING:
-            gc.collect()  # graphs are cyclic, so the last stretch's still hold their tensors
+        window = capture(self.reference, scope)
+        self.state.frozen.update(window.frozen)
+        if window.part.nbytes > _WORTH_COLLECTING:
+            gc.collect()  # graphs are cyclic, so the last window's still hold their tensors
             trim_heap()
-        fresh = [step for step in stretch.part.steps if step.index >= done]
+        fresh = [step for step in window.part.steps if step.index >= done]
         if not fresh:
             return done, done
-        if fresh[-1].index + 1 < stretch.total:
+        if fresh[-1].index + 1 < window.total:
             fresh = _to_end_of_layer(fresh)
-        self.show(f"ops {done + 1} to {fresh[-1].index + 1} of {stretch.total}")
-        for hearing in self.court.hear([Part((step,)) for step in fresh], self.backward):
-            self.ledger.count(hearing)
+        self.show(f"ops {done + 1} to {fresh[-1].index + 1} of {window.total}")
+        for hearing in self.runner.hear([Subgraph((step,)) for step in fresh], self.backward):
+            self.state.count(hearing)
             if hearing.fails:
                 self._convict(hearing, self.backward)
-        self._together(Part.of(s for s in stretch.part.steps if s.index <= fresh[-1].index), fresh)
-        return fresh[-1].index + 1, stretch.total
+        self._together(
+            Subgraph.of(s for s in window.part.steps if s.index <= fresh[-1].index), fresh
+        )
+        return fresh[-1].index + 1, window.total
 
-    def _together(self, stretch: Part, fresh: list[Step]) -> None:
+    def _together(self, window: Subgraph, fresh: list[GraphNode]) -> None:
         for pattern in list(self._patterns):
-            self._try_twins(stretch, pattern)
-        # In 16 bits the rounding of a whole stretch would hide a small fault in a fused kernel.
-        dtypes = {slot.dtype for step in fresh for slot in step.results}
+            self._try_twins(window, pattern)
+        # In 16 bits the rounding of a whole window would hide a small fault in a fused kernel.
+        dtypes = {value.dtype for step in fresh for value in step.results}
         is_narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
         is_clear = False
-        for _ in range(_SEARCHES_PER_STRETCH):
-            rest = self._unblamed(stretch)
-            heard = list(self.court.hear([rest] if len(rest) > 1 else [], self.backward))
+        for _ in range(_SEARCHES_PER_WINDOW):
+            rest = self._unblamed(window)
+            heard = list(self.runner.hear([rest] if len(rest) > 1 else [], self.backward))
             if (failed := next((each for each in heard if each.fails), None)) is None:
                 is_clear = not is_narrow and bool(heard) and all(each.verdict for each in heard)
                 break
-            self._cut(failed, stretch, self.backward)
+            self._cut(failed, window, self.backward)
         else:
-            self.ledger.is_cut_short = True
+            self.state.is_cut_short = True
         if not is_clear:
-            self._short_chains(stretch, fresh)
+            self._short_chains(window, fresh)
 
-    def _short_chains(self, stretch: Part, fresh: list[Step]) -> None:
-        rest = self._unblamed(stretch)
+    def _short_chains(self, window: Subgraph, fresh: list[GraphNode]) -> None:
+        rest = self._unblamed(window)
         cones = (rest.cone(s, _FUSED_DEPTH) for s in fresh if s.computes and s in rest.steps)
         chains = [cone for cone in cones if len(cone) > 1]
-        for failed in [each for each in self.court.hear(chains, backward=False) if each.fails]:
+        for failed in [each for each in self.runner.hear(chains, backward=False) if each.fails]:
             if self._is_new(failed.part):
-                self._cut(failed, stretch, backward=False)
+                self._cut(failed, window, backward=False)
 
-    def _cut(self, failed: Hearing, stretch: Part, backward: bool) -> None:
+    def _cut(self, failed: Hearing, window: Subgraph, backward: bool) -> None:
         self.show(f"cutting down {len(failed.part)} ops that fail together")
-        least = shrink(self.court, failed, backward)
+        least = shrink(self.runner, failed, backward)
         if len(least.part) == 1 and backward == self.backward and not self.trusts_batches:
             raise DependsOnPlace  # it passed beside the other single ops
         self._convict(least, backward)
-        self._try_twins(stretch, least.part.pattern)
+        self._try_twins(window, least.part.pattern)
 
-    def _try_twins(self, stretch: Part, pattern: tuple[Any, ...]) -> None:
+    def _try_twins(self, window: Subgraph, pattern: tuple[Any, ...]) -> None:
         backward = self._patterns[pattern]
-        twins = list(self._unblamed(stretch).twins(pattern)) if len(pattern) > 1 else []
-        for hearing in self.court.hear(twins, backward):
+        twins = list(self._unblamed(window).twins(pattern)) if len(pattern) > 1 else []
+        for hearing in self.runner.hear(twins, backward):
             if hearing.fails and self._is_new(hearing.part):
                 self._convict(hearing, backward)
 
     def _convict(self, hearing: Hearing, backward: bool) -> None:
         part = hearing.part
         if not (hearing.was_alone or self.trusts_batches or part.pattern in self._patterns):
-            alone = next((each for each in self.court.hear([part], backward) if each.fails), None)
+            alone = next((each for each in self.runner.hear([part], backward) if each.fails), None)
             if alone is None:
                 raise DependsOnPlace
             hearing = alone
         self._patterns.setdefault(part.pattern, backward)
         self._blamed.update(_indices(part.steps))
-        self.ledger.blame(hearing)
+        self.state.blame(hearing)
 
-    def _is_new(self, part: Part) -> bool:
+    def _is_new(self, part: Subgraph) -> bool:
         return self._blamed.isdisjoint(_indices(part.steps))
 
-    def _unblamed(self, stretch: Part) -> Part:
-        return Part(tuple(step for step in stretch.steps if step.index not in self._blamed))
+    def _unblamed(self, window: Subgraph) -> Subgraph:
+        return Subgraph(tuple(step for step in window.steps if step.index not in self._blamed))
 
 
-def _to_end_of_layer(steps: list[Step]) -> list[Step]:
+def _to_end_of_layer(steps: list[GraphNode]) -> list[GraphNode]:
     """Equal layers then give equal graphs, which a compiler finds in its cache."""
     layers = [re.findall(r"\b\d+\b", step.source.module or "")[:1] for step in steps]
     ends = (at for at in range(_MIN_STEPS, len(steps)) if layers[at] != layers[at - 1])
     return steps[: next(ends, None)]
 
 
-def _indices(steps: Iterable[Step]) -> list[int]:
+def _indices(steps: Iterable[GraphNode]) -> list[int]:
     return [step.index for step in steps]

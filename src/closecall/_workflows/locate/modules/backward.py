@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from ...._core.errors import describe
 from ...._core.tree import Path
 from ...._program.ir import Value
-from .calls import ROOT, Point, Run, Visit
-from .following import Arrival, Follower, unseen
+from .calls import ROOT, Edge, ModuleCall, Run
+from .following import EdgeValue, TeacherForcing, unseen
 
 _EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
 
@@ -49,7 +49,7 @@ class _End(torch.autograd.Function):
         return ctx.draw(), None
 
 
-class _Exits(TorchFunctionMode):
+class _InferenceKernelWatcher(TorchFunctionMode):
     """Sees data leave PyTorch with no autograd.Function around it: a kernel for inference."""
 
     def __init__(self, note: Callable[[], None]) -> None:
@@ -67,28 +67,30 @@ class _Exits(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class Differentiator(Follower):
+class Differentiator(TeacherForcing):
     """Its listener gets gradients. Their paths end in the point or the weight they belong to."""
 
-    def run(self, wanted: Collection[Visit] = ()) -> None:
+    def run(self, wanted: Collection[ModuleCall] = ()) -> None:
         """Only the `wanted` calls are differentiated."""
         self._wanted = wanted
-        self.skipped: dict[Visit, str] = {}  # calls that have no backward, and why
-        self._ends: dict[Visit, list[Tensor]] = {}
+        self.skipped: dict[ModuleCall, str] = {}  # calls that have no backward, and why
+        self._ends: dict[ModuleCall, list[Tensor]] = {}
         self._stack = [ROOT]
-        self._weights = {id(tensor): name for name, tensor in self.subject.weights.items()}
+        self._weights = {id(tensor): name for name, tensor in self.model.weights.items()}
         with torch.inference_mode(False):
             self._anchor = torch.zeros((), device="cpu", requires_grad=True)
-        self.subject.run(self._visit, self.recorder, grad=True)
+        self.model.run(self._intercept, self.recorder, grad=True)
 
-    def _inside(self, visit: Visit, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        exits = _Exits(partial(self._skip, "it runs a kernel outside autograd"))
-        with self._within(visit), exits if visit == ROOT else nullcontext():
+    def _inside(
+        self, module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        exits = _InferenceKernelWatcher(partial(self._skip, "it runs a kernel outside autograd"))
+        with self._within(module_call), exits if module_call == ROOT else nullcontext():
             return run(args, kwargs)
 
     @contextmanager
-    def _within(self, visit: Visit) -> Iterator[None]:
-        self._stack.append(visit)
+    def _within(self, module_call: ModuleCall) -> Iterator[None]:
+        self._stack.append(module_call)
         try:
             yield
         finally:
@@ -98,43 +100,43 @@ class Differentiator(Follower):
         if torch._C._current_graph_task_id() == -1:
             self.skipped.setdefault(self._stack[-1], reason)
 
-    def _hear(self, arrival: Arrival) -> None:
+    def _hear(self, at_edge: EdgeValue) -> None:
         """The forward pass has been heard already."""
 
-    def _cross(self, tensors: dict[Point, Tensor]) -> dict[Path, Tensor]:
+    def _cross(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
         changes = super()._cross(tensors)
         self._skip_if_detached([t for p, t in tensors.items() if p[:2] == (ROOT, "output")])
-        for point, tensor in tensors.items():
-            stored = self.pairing.stored(point)
+        for edge, tensor in tensors.items():
+            stored = self.pairing.stored(edge)
             is_float = tensor.is_floating_point() or tensor.is_complex()
             if not is_float or stored is None or stored.shape != tensor.shape:
                 continue
-            if point[:2] == (ROOT, "output") and point.path not in self.pairing.reference.results:
+            if edge[:2] == (ROOT, "output") and edge.path not in self.pairing.reference.results:
                 continue  # in a cache, which nobody differentiates
-            owner = self.pairing.owner(point)
+            owner = self.pairing.owner(edge)
             if not torch.is_grad_enabled() or tensor.is_inference():
                 self.skipped.setdefault(owner, "it runs with gradients switched off")
                 continue
-            if tensor.requires_grad and (point.visit, point.role) != (ROOT, "input"):
-                draw = partial(self._draw, point, stored.shape, tensor.dtype, tensor.device)
+            if tensor.requires_grad and (edge.module_call, edge.role) != (ROOT, "input"):
+                draw = partial(self._draw, edge, stored.shape, tensor.dtype, tensor.device)
                 end = _End.apply(tensor, draw)  # type: ignore[no-untyped-call]
                 self._ends.setdefault(owner, []).append(end)
-            if (point.visit, point.role) != (ROOT, "output"):
-                values = changes.get(point.path, tensor).detach()
-                take = partial(self._take, (*point.visit, point.role, *point.path))
-                changes[point.path] = _Start.apply(self._anchor, values, take)  # type: ignore[no-untyped-call]
+            if (edge.module_call, edge.role) != (ROOT, "output"):
+                values = changes.get(edge.path, tensor).detach()
+                take = partial(self._take, (*edge.module_call, edge.role, *edge.path))
+                changes[edge.path] = _Start.apply(self._anchor, values, take)  # type: ignore[no-untyped-call]
         return changes
 
     def _skip_if_detached(self, results: list[Tensor]) -> None:
         """As by `lambda x: model(x).detach().cpu()`, which is no fault of the model's."""
-        is_function = not isinstance(self.subject.call.function, torch.nn.Module)
+        is_function = not isinstance(self.model.call.function, torch.nn.Module)
         has_floats = any(each.is_floating_point() for each in results)
         if is_function and has_floats and not any(each.requires_grad for each in results):
             self.skipped.setdefault(ROOT, "its result is detached")
 
-    def _draw(self, point: Point, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _draw(self, edge: Edge, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         with unseen():
-            seed = self.subject.call.seed ^ zlib.crc32(repr(point).encode())
+            seed = self.model.call.seed ^ zlib.crc32(repr(edge).encode())
             generator = torch.Generator().manual_seed(seed)
             wide = torch.complex64 if dtype.is_complex else torch.float32
             weights = torch.randn(shape, generator=generator, dtype=wide, device="cpu")
@@ -147,26 +149,26 @@ class Differentiator(Follower):
         with unseen():
             gradient = gradient.to_dense()
             value = self.recorder.memory.read(gradient) if self.recorder else None
-            self.listen(Arrival(Point(self._stack[-1], "gradient", path), gradient, value, None))
+            self.listen(EdgeValue(Edge(self._stack[-1], "gradient", path), gradient, value, None))
             if self.recorder:
                 self.recorder.memory.prune()
 
-    def _leave(self, visit: Visit) -> None:
-        if (ends := self._ends.pop(visit, None)) and visit in self._wanted:
+    def _leave(self, module_call: ModuleCall) -> None:
+        if (ends := self._ends.pop(module_call, None)) and module_call in self._wanted:
             weights = [each for each in _leaves(ends) if id(each) in self._weights]
-            with self._within(visit), torch.autograd.set_multithreading_enabled(False):
+            with self._within(module_call), torch.autograd.set_multithreading_enabled(False):
                 try:
                     # Tensors that went round an edge, as through a cache, need the graph again.
                     found = torch.autograd.grad(
                         ends, [*weights, self._anchor], retain_graph=True, allow_unused=True
                     )
                 except Exception as error:  # noqa: BLE001 - a kernel may refuse in any way
-                    self.skipped.setdefault(visit, f"its backward raised {describe(error)}")
+                    self.skipped.setdefault(module_call, f"its backward raised {describe(error)}")
                     found = ()
                 for weight, gradient in zip(weights, found, strict=False):
                     if gradient is not None:
                         self._take((self._weights[id(weight)],), gradient)
-        super()._leave(visit)
+        super()._leave(module_call)
 
 
 def _leaves(ends: list[Tensor]) -> list[Tensor]:

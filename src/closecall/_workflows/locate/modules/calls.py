@@ -13,21 +13,21 @@ from torch.nn import Module
 from ...._core.tree import Path
 
 
-class Visit(NamedTuple):
+class ModuleCall(NamedTuple):
     """One call of a module."""
 
     module: str
     turn: int = 0
 
 
-ROOT = Visit("")
+ROOT = ModuleCall("")
 _PATCHING = threading.RLock()  # two threads would undo each other's patch
 
 
-class Point(NamedTuple):
+class Edge(NamedTuple):
     """A tensor that goes into a call or comes out of it, or a gradient of that call."""
 
-    visit: Visit
+    module_call: ModuleCall
     role: Literal["input", "output", "gradient"]
     path: Path
 
@@ -35,13 +35,13 @@ class Point(NamedTuple):
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
-class Visitor(Protocol):
+class Interceptor(Protocol):
     def __call__(
-        self, visit: Visit, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any], /
+        self, module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any], /
     ) -> Any: ...
 
 
-class Names:
+class ModuleNames:
     """Dotted names within `root`. A function's other modules are named as they are met."""
 
     def __init__(self, root: Module | None, is_open: bool) -> None:
@@ -65,7 +65,7 @@ class Names:
 
 
 @contextmanager
-def visiting(names: Names, visitor: Visitor) -> Iterator[None]:
+def intercepting(names: ModuleNames, interceptor: Interceptor) -> Iterator[None]:
     """A module's hooks count as its own code. Hooks of ours would change the path of some."""
     thread = threading.get_ident()
     turns: Counter[str] = Counter()
@@ -86,7 +86,7 @@ def visiting(names: Names, visitor: Visitor) -> Iterator[None]:
         if is_recomputed or not (name := names.of(module, is_outermost=not depth)):
             return run(module, args, kwargs)
         turns[name] += 1
-        return visitor(Visit(name, turns[name] - 1), partial(run, module), args, kwargs)
+        return interceptor(ModuleCall(name, turns[name] - 1), partial(run, module), args, kwargs)
 
     with _PATCHING:
         original: Any = Module._call_impl

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._analysis.measure.measurement import Examination
+from ...._analysis.measure.measurement import Measurement
 from ...._analysis.pipeline import Trial
-from ...._precision import Precision, Request
+from ...._precision import Precision, PrecisionSpec
 from ...._program.capture.recorder import Recorder
-from ...._program.capture.trace import Tape
+from ...._program.capture.trace import Trace
 from ...._program.ir import Program, Value
 from ...._verdict import Finding, Verdict
 from ...judge import obstacle
 from ..disk_store import same_bits
-from .calls import Point, Visit
+from .calls import Edge, ModuleCall
 
 FAULTS = ("bug", "precision-loss")
 # Two draws of one loss differ in size by less than this.
@@ -23,9 +23,9 @@ _SAME_LOSS = 2.0
 
 
 @dataclass(frozen=True)
-class Check:
-    point: Point
-    owner: Visit
+class EdgeCheck:
+    edge: Edge
+    owner: ModuleCall
     verdict: Verdict
     is_shared: bool = False  # the reference's own run gives the very same bits
     can_jump: bool = False  # a tie may be settled either way on the way to it
@@ -57,25 +57,25 @@ class Check:
         is_slight = evidence.get("finding") in ("other_algebra", "marginal")
         if self.verdict.kind == "precision-loss":
             is_slight |= self.error < _SAME_LOSS * evidence.get("reference_error", 0)
-        return self.point.role == "gradient" and (is_slight or self.verdict.kind == "ill-posed")
+        return self.edge.role == "gradient" and (is_slight or self.verdict.kind == "ill-posed")
 
 
 class _Shared(Trial):
     """The reference's own bits are measured like any others, but hold no fault of a port's."""
 
-    def _hidden_fault(self, examination: Examination) -> None:
+    def _hidden_fault(self, measurement: Measurement) -> None:
         """The search for one doubles the cost of a 16-bit model."""
 
 
 @dataclass(frozen=True)
-class Judge:
-    request: Request
+class EdgeJudge:
+    precision: PrecisionSpec
     observed: Precision
     seed: int
 
     @property
     def contract(self) -> str:
-        return str(self.request.settle(self.observed))
+        return str(self.precision.settle(self.observed))
 
     def verdict(
         self, value: Value, own: Tensor, actual: Tensor, recorder: Recorder | None = None
@@ -84,10 +84,10 @@ class Judge:
         program = Program([value])
         decisions, reads_floats = _context(program, recorder)
         is_shared = recorder is not None and own.device.type == "cpu" and same_bits(own, actual)
-        tape = Tape(
+        trace = Trace(
             program, [()], [own.detach().cpu()], self.observed, decisions, reads_floats, inputs=[]
         )
-        trial = (_Shared if is_shared else Trial)(tape, self.request, self.seed)
+        trial = (_Shared if is_shared else Trial)(trace, self.precision, self.seed)
         try:
             with torch.random.fork_rng(devices=[]):
                 verdict = trial.verdict({(): actual})
@@ -95,12 +95,12 @@ class Judge:
             return obstacle(error).verdict(self.contract), False
         if verdict.kind == "bug" and program.has("random") and _differs_all_over(verdict):
             verdict = self.overruled(verdict, Finding("ill-posed", "random", "other_draws"))
-        if verdict.kind in FAULTS and trial.examination:
-            (theirs,) = trial.examination.own_tallies
-            if theirs.excess > 1:
+        if verdict.kind in FAULTS and trial.measurement:
+            (theirs,) = trial.measurement.reference_stats
+            if theirs.limit_ratio > 1:
                 lossy = {"reference_error": theirs.relative_error}
                 verdict = replace(verdict, evidence=verdict.evidence | lossy)
-        return verdict, bool(trial.examination and trial.examination.can_jump)
+        return verdict, bool(trial.measurement and trial.measurement.can_jump)
 
     def overruled(self, verdict: Verdict, finding: Finding) -> Verdict:
         kept = ("relative_error", "rms_z", "worst", "mismatched", "total")
@@ -121,6 +121,6 @@ def _context(program: Program, recorder: Recorder | None) -> tuple[list[Any], bo
     return decisions, any(value.node for value, _ in recorder.read_as_numbers)
 
 
-def with_note(verdict: Verdict, topic: str, **facts: Any) -> Verdict:
-    notes = [{"finding": topic, **facts}, *verdict.evidence.get("notes", [])]
+def with_note(verdict: Verdict, message_id: str, **facts: Any) -> Verdict:
+    notes = [{"finding": message_id, **facts}, *verdict.evidence.get("notes", [])]
     return replace(verdict, evidence=verdict.evidence | {"notes": notes})

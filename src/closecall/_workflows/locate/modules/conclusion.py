@@ -8,11 +8,11 @@ from typing import Any
 from ...._core.tree import label
 from ...._verdict import Finding, Verdict, Where
 from ...judge import obstacle
-from .calls import ROOT, Visit
-from .checks import Check, with_note
+from .calls import ROOT, ModuleCall
+from .checks import EdgeCheck, with_note
 from .merging import Merger
-from .ops import Culprit
-from .passes import Backward, Forward, Models, is_weight
+from .ops import ModuleCulprit
+from .passes import Backward, Forward, ModelPair, is_weight
 
 Note = dict[str, Any]
 
@@ -22,18 +22,18 @@ class Findings:
     forward: Forward
     backward: Backward
     merger: Merger
-    culprits: list[Culprit]
+    culprits: list[ModuleCulprit]
 
     @property
-    def checks(self) -> list[Check]:
+    def checks(self) -> list[EdgeCheck]:
         return self.merger.checks + self.backward.checks
 
 
-def conclude(models: Models, found: Findings) -> Verdict:
+def conclude(models: ModelPair, found: Findings) -> Verdict:
     verdicts: dict[Any, Verdict] = {}
     for culprit in found.culprits:
         where = (verdict := _placed(models, culprit)).where or Where()
-        is_backward = culprit.check.point.role == "gradient"
+        is_backward = culprit.check.edge.role == "gradient"
         # One line is one fault however often it runs, and one backward however many results.
         place = (
             (culprit.check.owner.module,) if is_backward else (where.module, where.file, where.line)
@@ -52,27 +52,27 @@ def conclude(models: Models, found: Findings) -> Verdict:
     return replace(verdict, evidence=evidence)
 
 
-def _placed(models: Models, culprit: Culprit) -> Verdict:
+def _placed(models: ModelPair, culprit: ModuleCulprit) -> Verdict:
     check, source = culprit.check, culprit.source
-    point, known = check.point, check.verdict.where or Where()
+    edge, known = check.edge, check.verdict.where or Where()
     name = check.owner.module
     if source and source.module and _is_within(models, source.module, name):
         name = source.module
     file, line = (source.file, source.line) if source and source.file else _forward(models, name)
     where = Where(
-        output=label(point.path) if point[:2] == (ROOT, "output") else None,
+        output=label(edge.path) if edge[:2] == (ROOT, "output") else None,
         ranges=known.ranges,
         module=name or None,
         op=source.op if source else known.op,
         file=file,
         line=line,
     )
-    facts: dict[str, Any] = {"pass": "backward" if point.role == "gradient" else "forward"}
+    facts: dict[str, Any] = {"pass": "backward" if edge.role == "gradient" else "forward"}
     if check.owner.turn:
         facts["call"] = check.owner.turn + 1
-    if point.role == "input" and not check.is_placed:
-        facts["argument_of"] = point.visit.module
-    if point.role == "gradient":
+    if edge.role == "input" and not check.is_placed:
+        facts["argument_of"] = edge.module_call.module
+    if edge.role == "gradient":
         facts["gradient_of"] = _variable(check)
     if culprit.reference and culprit.reference.file:
         own = culprit.reference
@@ -81,46 +81,46 @@ def _placed(models: Models, culprit: Culprit) -> Verdict:
     return with_note(verdict, "reference_shares_it") if check.is_shared else verdict
 
 
-def _is_within(models: Models, inner: str, outer: str) -> bool:
+def _is_within(models: ModelPair, inner: str, outer: str) -> bool:
     """Whether an op's module, which was not judged alone, is the better name for the place."""
-    is_paired = any(visit.module == inner for visit in models.pairing.parents)
+    is_paired = any(module_call.module == inner for module_call in models.pairing.parents)
     is_known = inner.startswith(f"{outer}.") and inner in models.reference.names.modules
     return not is_paired and (is_known or not outer)
 
 
-def _variable(check: Check) -> str:
-    if is_weight(check.point):
-        return str(check.point.path[0])
-    module, _, role, *path = check.point.path
+def _variable(check: EdgeCheck) -> str:
+    if is_weight(check.edge):
+        return str(check.edge.path[0])
+    module, _, role, *path = check.edge.path
     return f"input {path[1]!r}" if role == "input" else f"the output of {module}"
 
 
-def _forward(models: Models, name: str) -> tuple[str | None, int | None]:
+def _forward(models: ModelPair, name: str) -> tuple[str | None, int | None]:
     module = models.actual.names.modules.get(name)
     function = models.actual.call.function if not name else module
     code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)  # type: ignore[arg-type]
     return (code.co_filename, code.co_firstlineno) if code else (None, None)
 
 
-def _without_culprit(models: Models, found: Findings) -> Verdict:
+def _without_culprit(models: ModelPair, found: Findings) -> Verdict:
     contract = models.judge.contract
     if (error := found.forward.obstacle) is not None:
         cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
         return obstacle(cause).verdict(contract)
     for check in found.checks:
         if check.is_open:
-            return _placed(models, Culprit(check))
+            return _placed(models, ModuleCulprit(check))
     passed = [check for check in found.checks if check.verdict]
     resolution = max((c.verdict.resolution or 0 for c in passed), default=0) or None
     facts = {
-        "modules": len({visit.module for visit in models.pairing.parents}) - 1,
+        "modules": len({module_call.module for module_call in models.pairing.parents}) - 1,
         "gradients_compared": found.backward.compared,
         "drift": models.pairing.drift.get(ROOT),
     }
     return Finding("rounding", None, "no_culprit", facts, True).verdict(contract, None, resolution)
 
 
-def _notes(models: Models, found: Findings, verdict: Verdict) -> Iterator[Note]:
+def _notes(models: ModelPair, found: Findings, verdict: Verdict) -> Iterator[Note]:
     pairing = models.pairing
     blamed = {culprit.check.owner for culprit in found.culprits}
     sides = [pairing.unpaired(side) for side in (pairing.actual, pairing.reference)]
@@ -131,10 +131,14 @@ def _notes(models: Models, found: Findings, verdict: Verdict) -> Iterator[Note]:
         facts = {"actual": only[0], "reference": only[1], "is_compiled": is_compiled}
         yield {"finding": "unpaired_modules", **facts}
     if found.merger.wholes:
-        names = [visit.module for visit in pairing.parents if visit in found.merger.wholes]
+        names = [
+            module_call.module
+            for module_call in pairing.parents
+            if module_call in found.merger.wholes
+        ]
         yield {"finding": "judged_as_one", "modules": names}
-    for visit, size in found.merger.nearly.items():
-        yield {"finding": "nearly_cancels", "module": visit.module, "error": size}
+    for module_call, size in found.merger.nearly.items():
+        yield {"finding": "nearly_cancels", "module": module_call.module, "error": size}
     if found.forward.obstacle and found.culprits:
         yield {"finding": "ended_early", "reason": str(found.forward.obstacle)}
     if not verdict:
@@ -142,7 +146,10 @@ def _notes(models: Models, found: Findings, verdict: Verdict) -> Iterator[Note]:
     if error := found.backward.obstacle:
         yield {"finding": "backward_left_out", "modules": [], "reason": str(error)}
     elif skipped := found.backward.skipped:
-        names, reason = [visit.module for visit in skipped], next(iter(skipped.values()))
+        names, reason = (
+            [module_call.module for module_call in skipped],
+            next(iter(skipped.values())),
+        )
         yield {"finding": "backward_left_out", "modules": names, "reason": reason}
     if unsure := [check for check in found.checks if not check.verdict]:
         names = list(dict.fromkeys(check.owner.module for check in unsure))
@@ -161,22 +168,22 @@ def _brief(verdict: Verdict) -> dict[str, Any]:
     }
 
 
-def _layers(models: Models, found: Findings) -> Iterator[dict[str, Any]]:
+def _layers(models: ModelPair, found: Findings) -> Iterator[dict[str, Any]]:
     pairing = models.pairing
-    own: dict[Visit, list[Check]] = {}
+    own: dict[ModuleCall, list[EdgeCheck]] = {}
     for check in found.checks:
         own.setdefault(check.owner, []).append(check)
     guilty = {each.check.owner: each.check.verdict.kind for each in reversed(found.culprits)}
-    for visit in pairing.parents:
-        checks = own.get(visit, [])
-        forward = [check for check in checks if check.point.role != "gradient"]
+    for module_call in pairing.parents:
+        checks = own.get(module_call, [])
+        forward = [check for check in checks if check.edge.role != "gradient"]
         doubt = next((c.verdict.kind for c in checks if c.is_open), None)
         yield {
-            "module": visit.module,
-            "call": visit.turn + 1,
-            "depth": len(pairing.lineage(visit)) - 1,
-            "kind": guilty.get(visit) or doubt or "rounding",
+            "module": module_call.module,
+            "call": module_call.turn + 1,
+            "depth": len(pairing.lineage(module_call)) - 1,
+            "kind": guilty.get(module_call) or doubt or "rounding",
             "own_error": max((check.error for check in forward), default=0.0),
-            "total_error": pairing.drift.get(visit),
+            "total_error": pairing.drift.get(module_call),
             "resolution": max((c.verdict.resolution or 0 for c in forward), default=0) or None,
         }

@@ -18,15 +18,15 @@ from ...._program.capture.recorder import Recorder
 from ...._program.ir import Program, Value
 from ...._program.queries import only_moves
 from ..disk_store import same_bits
-from .calls import ROOT, Point, Run, Visit
-from .models import Subject
-from .pairing import Pairing, outputs_of
+from .calls import ROOT, Edge, ModuleCall, Run
+from .models import Model
+from .pairing import ModulePairing, outputs_of
 from .trees import replaced, tensors_of
 
 
 @dataclass(frozen=True)
-class Arrival:
-    point: Point
+class EdgeValue:
+    edge: Edge
     tensor: Tensor  # what this run has
     value: Value | None  # how it was worked out, if the run is recorded
     traced: Tensor | None  # what the model under test had, where that is known
@@ -39,43 +39,49 @@ def unseen() -> Iterator[None]:
         yield
 
 
-class Follower:
+class TeacherForcing:
     def __init__(
         self,
-        subject: Subject,
-        pairing: Pairing,
-        visits: Collection[Visit],
-        listen: Callable[[Arrival], None],
+        model: Model,
+        pairing: ModulePairing,
+        module_calls: Collection[ModuleCall],
+        listen: Callable[[EdgeValue], None],
         recorder: Recorder | None,
     ) -> None:
-        self.subject, self.pairing, self.visits = subject, pairing, visits
+        self.model, self.pairing, self.module_calls = model, pairing, module_calls
         self.listen, self.recorder = listen, recorder
-        self._aliases = pairing.aliases if subject.title == "actual" else {}
+        self._aliases = pairing.aliases if model.title == "actual" else {}
 
     def run(self) -> None:
-        self.subject.run(self._visit, self.recorder, self.pairing.grad)
+        self.model.run(self._intercept, self.recorder, self.pairing.grad)
 
-    def _visit(self, visit: Visit, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if visit not in self.visits:
+    def _intercept(
+        self, module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if module_call not in self.module_calls:
             return run(args, kwargs)
-        inputs = {Point(visit, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
+        inputs = {Edge(module_call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
         args, kwargs = replaced((args, kwargs), self._cross(inputs))
         before = self._exits()
-        returned = self._inside(visit, run, args, kwargs)
-        outputs = {Point(visit, "output", p): t for p, t in outputs_of(visit, returned).items()}
+        returned = self._inside(module_call, run, args, kwargs)
+        outputs = {
+            Edge(module_call, "output", p): t for p, t in outputs_of(module_call, returned).items()
+        }
         changes = self._cross({self._aliases.get(p, p): t for p, t in outputs.items()})
-        self._leave(visit)
+        self._leave(module_call)
         self._forget_exits(before)
-        if visit == ROOT:
+        if module_call == ROOT:
             return returned
         if isinstance(returned, tuple | list):
             return replaced(returned, changes)
         return replaced((returned,), changes)[0]
 
-    def _inside(self, visit: Visit, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _inside(
+        self, module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         return run(args, kwargs)
 
-    def _leave(self, visit: Visit) -> None:
+    def _leave(self, module_call: ModuleCall) -> None:
         if self.recorder:
             self.recorder.memory.prune()
 
@@ -90,24 +96,24 @@ class Follower:
             del self.recorder.decisions[before[0] :], self.recorder.read_as_numbers[before[1] :]
             self.recorder.has_exposed_floats = before[2]
 
-    def _cross(self, tensors: dict[Point, Tensor]) -> dict[Path, Tensor]:
+    def _cross(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
         """The tensors that must take the place of these."""
         changes = {}
         with unseen():
-            for point, tensor in tensors.items():
-                stored = self.pairing.stored(point)
-                traced = stored and self.pairing.spool.get(stored)
+            for edge, tensor in tensors.items():
+                stored = self.pairing.stored(edge)
+                traced = stored and self.pairing.store.get(stored)
                 value = self.recorder.memory.read(tensor) if self.recorder else None
-                self._hear(Arrival(point, tensor, value, traced))
-                is_result = point.visit == ROOT and point.role == "output"
+                self._hear(EdgeValue(edge, tensor, value, traced))
+                is_result = edge.module_call == ROOT and edge.role == "output"
                 if traced is None or is_result or traced.shape != tensor.shape:
                     continue
                 if (twin := self._settle(tensor, value, traced)) is not tensor:
-                    changes[point.path] = twin
+                    changes[edge.path] = twin
         return changes
 
-    def _hear(self, arrival: Arrival) -> None:
-        self.listen(arrival)
+    def _hear(self, at_edge: EdgeValue) -> None:
+        self.listen(at_edge)
 
     def _settle(self, tensor: Tensor, value: Value | None, traced: Tensor) -> Tensor:
         """A tensor that holds the traced values, and has no history.

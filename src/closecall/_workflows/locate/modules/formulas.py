@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...._analysis.equivalence import exact_result, leeway, parting, typed_digits
+from ...._analysis.equivalence import (
+    equivalence_tolerance,
+    exact_result,
+    first_divergence,
+    typed_digits,
+)
 from ...._analysis.error_model.noise import finite
 from ...._analysis.error_model.rules import is_primitive
 from ...._analysis.validity import distance
@@ -25,7 +30,7 @@ _FEW = 1 / 4
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     gap: float  # between the exact results, as a share of their norm
     actual: Source | None
     reference: Source | None
@@ -33,7 +38,7 @@ class Parting:
 
 def compare_formulas(
     programs: tuple[Program, Program], results: tuple[Tensor, Tensor], doubts: tuple[bool, bool]
-) -> Parting | None:
+) -> Divergence | None:
     """`doubts`: whether floats were read as Python numbers, and whether a tie may explain it."""
     reads_floats, may_be_a_tie = doubts
     if any(each.has("opaque") or each.has("random") for each in programs):
@@ -52,11 +57,11 @@ def compare_formulas(
             return None
         constants = working if reads_floats else typed_digits(working)
         for own, other, result in zip(lowered, lowered[::-1], exact, strict=True):
-            floor += leeway(own, result, _unshared(own, other), constants)
+            floor += equivalence_tolerance(own, result, _unshared(own, other), constants)
         if gap <= floor:
             return None
         share = gap / size if size else math.inf
-        return Parting(share, *parting(lowered[0], lowered[1], share))
+        return Divergence(share, *first_divergence(lowered[0], lowered[1], share))
 
 
 def other_settings(actual: Program, reference: Program) -> list[tuple[Node, Node]]:

@@ -8,11 +8,11 @@ import torch
 
 from ...._program.capture.sources import Sources
 from ...._program.ir import Op, Source
-from .calls import Names
+from .calls import ModuleNames
 
 
 class Lines(Sources):
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: ModuleNames) -> None:
         super().__init__()
         self._known = names
         self._forward: dict[int, Source] = {}  # by the number of the autograd node that it made

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from .calls import Visit
-from .checks import Check
+from .calls import ModuleCall
+from .checks import EdgeCheck
 from .ops import inspect
-from .pairing import Pairing
-from .passes import Forward, Models
+from .pairing import ModulePairing
+from .passes import Forward, ModelPair
 
 # Differences have cancelled if under this share of them reaches their caller's output.
 _CANCELLED = 0.25
@@ -17,12 +17,16 @@ _OTHER_CONVENTION = 0.5
 
 @dataclass
 class Merger:
-    checks: list[Check]  # those that stand
-    wholes: set[Visit] = field(default_factory=set)  # right as a whole, though not part by part
-    nearly: dict[Visit, float] = field(default_factory=dict)  # wrong as a whole, by this little
+    checks: list[EdgeCheck]  # those that stand
+    wholes: set[ModuleCall] = field(
+        default_factory=set
+    )  # right as a whole, though not part by part
+    nearly: dict[ModuleCall, float] = field(
+        default_factory=dict
+    )  # wrong as a whole, by this little
 
 
-def merge(models: Models, parts: list[Check]) -> Merger:
+def merge(models: ModelPair, parts: list[EdgeCheck]) -> Merger:
     pairing = models.pairing
     sizes = _candidates(pairing, [check for check in parts if check.is_fault])
     if not sizes:
@@ -49,31 +53,35 @@ def merge(models: Models, parts: list[Check]) -> Merger:
     return Merger(kept + [check for check in passed if check.owner in right], right, nearly)
 
 
-def outside(pairing: Pairing, wholes: set[Visit]) -> set[Visit]:
-    return {visit for visit in pairing.parents if wholes.isdisjoint(pairing.lineage(visit)[1:])}
+def outside(pairing: ModulePairing, wholes: set[ModuleCall]) -> set[ModuleCall]:
+    return {
+        module_call
+        for module_call in pairing.parents
+        if wholes.isdisjoint(pairing.lineage(module_call)[1:])
+    }
 
 
-def _candidates(pairing: Pairing, faults: list[Check]) -> dict[Visit, float]:
+def _candidates(pairing: ModulePairing, faults: list[EdgeCheck]) -> dict[ModuleCall, float]:
     """The innermost calls in which differences seem to cancel, with the size of those."""
-    inside: dict[Visit, list[Check]] = {}
+    inside: dict[ModuleCall, list[EdgeCheck]] = {}
     for check in faults:
-        for visit in pairing.lineage(check.owner):
-            inside.setdefault(visit, []).append(check)
-    sizes = {visit: _size(checks) for visit, checks in inside.items()}
+        for module_call in pairing.lineage(check.owner):
+            inside.setdefault(module_call, []).append(check)
+    sizes = {module_call: _size(checks) for module_call, checks in inside.items()}
 
-    def cancels(visit: Visit) -> bool:
-        return pairing.drift.get(visit, math.inf) < _CANCELLED * sizes[visit]
+    def cancels(module_call: ModuleCall) -> bool:
+        return pairing.drift.get(module_call, math.inf) < _CANCELLED * sizes[module_call]
 
     innermost = {next(filter(cancels, pairing.lineage(each.owner)), None) for each in faults}
-    found = {visit for visit in innermost if visit is not None}
-    return {visit: sizes[visit] for visit in found & outside(pairing, found)}
+    found = {module_call for module_call in innermost if module_call is not None}
+    return {module_call: sizes[module_call] for module_call in found & outside(pairing, found)}
 
 
-def _size(checks: list[Check]) -> float:
+def _size(checks: list[EdgeCheck]) -> float:
     """It takes two to cancel, so the second largest counts. None counts as more than 100%."""
     if any(check.verdict.kind != "bug" for check in checks):
         return 0.0
     errors = sorted(min(check.error or 1.0, 1.0) for check in checks)
     if len(errors) > 1:
         return errors[-2]
-    return errors[0] if checks[0].point.role == "input" and errors[0] > _OTHER_CONVENTION else 0.0
+    return errors[0] if checks[0].edge.role == "input" and errors[0] > _OTHER_CONVENTION else 0.0

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ...._core.errors import CannotFollow, InputError, describe
+from ...._core.errors import InputError, TraceError, describe
 from ...._program.capture.isolation import Call, held_by, isolated
 from ...._program.capture.recorder import Recorder
 from ...._program.capture.trace import run_reference
-from ..disk_store import Spool, same_bits
-from .calls import ROOT, Names, Visitor, visiting
+from ..disk_store import DiskStore, same_bits
+from .calls import ROOT, Interceptor, ModuleNames, intercepting
 from .trees import is_plain, replaced, tensors_of, with_own_objects
 
 
-class Subject:
-    def __init__(self, title: str, call: Call, root: Module | None, spool: Spool) -> None:
-        self.title, self.call, self._spool = title, call, spool
-        self.names = Names(root, is_open=not isinstance(call.function, Module))
+class Model:
+    def __init__(self, title: str, call: Call, root: Module | None, store: DiskStore) -> None:
+        self.title, self.call, self._store = title, call, store
+        self.names = ModuleNames(root, is_open=not isinstance(call.function, Module))
         # On disk, since a copy in memory would be as large as the model.
         self._state = [
-            (tensor, spool.put(tensor, may_repeat=False), _checksum(tensor))
+            (tensor, store.put(tensor, may_repeat=False), _checksum(tensor))
             for tensor in _state(call.function)
         ]
 
@@ -39,26 +39,28 @@ class Subject:
             if tensor is not None and is_plain(tensor)
         }
 
-    def run(self, visitor: Visitor, recorder: Recorder | None = None, grad: bool = False) -> None:
+    def run(
+        self, interceptor: Interceptor, recorder: Recorder | None = None, grad: bool = False
+    ) -> None:
         def whole(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            with visiting(self.names, visitor):
+            with intercepting(self.names, interceptor):
                 return self.call.function(*args, **kwargs)
 
         with self._isolated(grad) as (args, kwargs):
             try:
                 if recorder is None:
-                    visitor(ROOT, whole, args, kwargs)
+                    interceptor(ROOT, whole, args, kwargs)
                     return
                 for tensor in tensors_of((args, kwargs)).values():
                     recorder.memory.adopt(tensor, "input")
                 try:
-                    run_reference(recorder, visitor, (ROOT, whole, args, kwargs), {})
+                    run_reference(recorder, interceptor, (ROOT, whole, args, kwargs), {})
                 finally:
                     recorder.restore()
-            except (InputError, CannotFollow):
+            except (InputError, TraceError):
                 raise
             except Exception as error:
-                raise Raised(f"{self.title} raised {describe(error)}") from error
+                raise ModelRaised(f"{self.title} raised {describe(error)}") from error
 
     @contextmanager
     def _isolated(self, grad: bool) -> Iterator[tuple[Any, Any]]:
@@ -70,19 +72,21 @@ class Subject:
             for tensor, stored, checksum in self._state:
                 if tensor.shape == stored.shape and not same_bits(_checksum(tensor), checksum):
                     with torch.inference_mode(tensor.is_inference()):
-                        tensor.data.copy_(self._spool.get(stored))
+                        tensor.data.copy_(self._store.get(stored))
 
 
-class Raised(Exception):
+class ModelRaised(Exception):
     """A model raised. In a plain run that is bad input; in any other it may be our doing."""
 
 
-def subjects(actual: Callable[..., Any], reference: Call, spool: Spool) -> tuple[Subject, Subject]:
+def paired_models(
+    actual: Callable[..., Any], reference: Call, store: DiskStore
+) -> tuple[Model, Model]:
     roots = _matching_roots(_root(actual), _root(reference.function))
     calls = [replace(reference, function=actual), reference]
     return (
-        Subject("actual", _beside_weights(calls[0], roots[0]), roots[0], spool),
-        Subject("the reference", _beside_weights(calls[1], roots[1]), roots[1], spool),
+        Model("actual", _beside_weights(calls[0], roots[0]), roots[0], store),
+        Model("the reference", _beside_weights(calls[1], roots[1]), roots[1], store),
     )
 
 

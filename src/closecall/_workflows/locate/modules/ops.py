@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...._analysis.casts import Casts
-from ...._core.errors import CannotFollow
+from ...._core.errors import TraceError
 from ...._core.formats import FLOAT64, format_of
 from ...._program.capture.recorder import Recorder
 from ...._program.execute import evaluate_as_recorded
@@ -16,116 +16,120 @@ from ...._program.ir import Program, Source, Value
 from ...._program.queries import is_arithmetic
 from ...._verdict import Finding, Verdict, Where
 from ..disk_store import same_bits
-from .calls import Point
-from .checks import FAULTS, Check
-from .following import Arrival
-from .formulas import Parting, compare_formulas, other_settings
+from .calls import Edge
+from .checks import FAULTS, EdgeCheck
+from .following import EdgeValue
+from .formulas import Divergence, compare_formulas, other_settings
 from .lines import Lines
-from .models import Raised
-from .passes import Models, Pass, is_weight
-from .steps import StepRecorder, Steps
+from .models import ModelRaised
+from .passes import ModelPair, Pass, is_weight
+from .steps import OpRecorder, RecordedOps
 
 # Thousands of ops are judged where a module is. One that the module's own check did not miss
-# needs a fingerprint, or an error that no rough sigma accounts for.
+# needs a reproduction, or an error that no rough sigma accounts for.
 _CLEAR_RMS = 4.0
 
 
 @dataclass(frozen=True)
-class Culprit:
-    check: Check
+class ModuleCulprit:
+    check: EdgeCheck
     source: Source | None = None
     reference: Source | None = None  # where the reference does otherwise
 
 
 @dataclass
 class Inspection:
-    culprits: list[Culprit]
+    culprits: list[ModuleCulprit]
     # The first culprit's ops on its own inputs, and what it gave.
     case: tuple[Value, Tensor] | None = None
 
 
-def inspect(run: Pass, checks: list[Check]) -> Inspection:
+def inspect(run: Pass, checks: list[EdgeCheck]) -> Inspection:
     """Checks that failed, and those that passed with other bits or by other code.
 
     In 16 bits a wrong epsilon may not change one bit at this input, and still be wrong.
     """
 
-    def is_same(check: Check) -> bool:
+    def is_same(check: EdgeCheck) -> bool:
         return check.is_shared and run.models.look_alike(check.owner.module)
 
     suspects = {
-        check.point: check
+        check.edge: check
         for check in checks
-        if check.is_fault or not (is_weight(check.point) or is_same(check))
+        if check.is_fault or not (is_weight(check.edge) or is_same(check))
     }
     found = Inspection([])
     if not suspects:
         return found
     models, steps = run.models, _record_actual(run, suspects)
 
-    def hear(arrival: Arrival) -> None:
-        check = suspects.get(arrival.point)
-        if check is None or arrival.value is None or arrival.traced is None:
+    def hear(at_edge: EdgeValue) -> None:
+        check = suspects.get(at_edge.edge)
+        if check is None or at_edge.value is None or at_edge.traced is None:
             return
         run.show(check.owner, "op by op")
-        inquiry = _Inquiry(models, check, arrival, steps.pop(arrival.point, None))
+        search = _OpSearch(models, check, at_edge, steps.pop(at_edge.edge, None))
         try:
-            culprits = list(inquiry.culprits(bool(recorder.read_as_numbers)))
+            culprits = list(search.culprits(bool(recorder.read_as_numbers)))
         except Exception:  # noqa: BLE001 - the module's own verdict stands, without its op
-            culprits = [(Culprit(check), arrival.value, arrival.traced)] if check.is_fault else []
-        del suspects[arrival.point]
+            culprits = (
+                [(ModuleCulprit(check), at_edge.value, at_edge.traced)] if check.is_fault else []
+            )
+        del suspects[at_edge.edge]
         for culprit, value, observed in culprits:
             found.culprits.append(culprit)
             found.case = found.case or (value, observed)
 
     recorder = Recorder(sources=Lines(models.reference.names))
-    with suppress(Raised, CannotFollow):
-        run.follow(models.reference, hear, recorder, {each.visit for each in suspects})
-    found.culprits += [Culprit(check) for check in suspects.values() if check.is_fault]
+    with suppress(ModelRaised, TraceError):
+        run.follow(models.reference, hear, recorder, {each.module_call for each in suspects})
+    found.culprits += [ModuleCulprit(check) for check in suspects.values() if check.is_fault]
     return found
 
 
-def _record_actual(run: Pass, suspects: dict[Point, Check]) -> dict[Point, Steps]:
+def _record_actual(run: Pass, suspects: dict[Edge, EdgeCheck]) -> dict[Edge, RecordedOps]:
     """Compiled code and some devices cannot be recorded. Their modules are still named."""
     actual = run.models.actual
-    found: dict[Point, Steps] = {}
+    found: dict[Edge, RecordedOps] = {}
 
-    def hear(arrival: Arrival) -> None:
-        if arrival.point not in suspects or arrival.value is None or arrival.traced is None:
+    def hear(at_edge: EdgeValue) -> None:
+        if at_edge.edge not in suspects or at_edge.value is None or at_edge.traced is None:
             return
-        is_same_run = same_bits(arrival.tensor, arrival.traced)
-        if is_same_run or suspects[arrival.point].is_fault:
-            found[arrival.point] = recorder.steps(arrival.value)
+        is_same_run = same_bits(at_edge.tensor, at_edge.traced)
+        if is_same_run or suspects[at_edge.edge].is_fault:
+            found[at_edge.edge] = recorder.steps(at_edge.value)
 
-    with suppress(Raised, CannotFollow, RuntimeError):
-        recorder = StepRecorder(run.models.pairing.spool, actual)
-        run.follow(actual, hear, recorder, {each.visit for each in suspects})
+    with suppress(ModelRaised, TraceError, RuntimeError):
+        recorder = OpRecorder(run.models.pairing.store, actual)
+        run.follow(actual, hear, recorder, {each.module_call for each in suspects})
     return found
 
 
-class _Inquiry:
-    def __init__(self, models: Models, check: Check, arrival: Arrival, steps: Steps | None) -> None:
-        assert arrival.value is not None and arrival.traced is not None
+class _OpSearch:
+    def __init__(
+        self, models: ModelPair, check: EdgeCheck, at_edge: EdgeValue, steps: RecordedOps | None
+    ) -> None:
+        assert at_edge.value is not None and at_edge.traced is not None
         self.models, self.check, self.steps = models, check, steps
-        self.value, self.own, self.traced = arrival.value, arrival.tensor, arrival.traced
-        self.program = Program([arrival.value])
+        self.value, self.own, self.traced = at_edge.value, at_edge.tensor, at_edge.traced
+        self.program = Program([at_edge.value])
 
-    def culprits(self, reads_floats: bool) -> Iterator[tuple[Culprit, Value, Tensor]]:
+    def culprits(self, reads_floats: bool) -> Iterator[tuple[ModuleCulprit, Value, Tensor]]:
         check, steps = self.check, self.steps
-        kernels, parting = [], None
+        kernels, divergence = [], None
         if steps is not None and not check.is_placed and self.own.shape == self.traced.shape:
             steps.load()
             kernels = list(self._faulty_kernels(steps))
-            parting = self._parting(steps, reads_floats or steps.reads_floats)
+            divergence = self._divergence(steps, reads_floats or steps.reads_floats)
             # Several changed constants are several faults. One is better told by the whole.
-            if parting and len(changed := list(self._changed_ops(steps))) > 1:
+            if divergence and len(changed := list(self._changed_ops(steps))) > 1:
                 yield from (*changed, *kernels)
                 return
-        if parting or (check.is_fault and not kernels):
-            yield self._whole(parting), self.value, self.traced
+        if divergence or (check.is_fault and not kernels):
+            yield self._whole(divergence), self.value, self.traced
         yield from kernels
 
-    def _faulty_kernels(self, steps: Steps) -> Iterator[tuple[Culprit, Value, Tensor]]:
+    def _faulty_kernels(self, steps: RecordedOps) -> Iterator[tuple[ModuleCulprit, Value, Tensor]]:
         """Ops whose result is not what their own inputs give."""
         nodes = [node for node in steps.program.nodes if is_arithmetic(node)]
         if len(nodes) < 2 and not self.check.is_fault:
@@ -135,57 +139,59 @@ class _Inquiry:
             for result, value in zip(node.results, steps.alone(node).results, strict=True):
                 if result not in used or result not in steps.data:
                     continue
-                observed = steps.spool.get(steps.data[result])
+                observed = steps.store.get(steps.data[result])
                 if _cpu_repeats(value, observed):
                     continue
                 verdict, _ = self.models.judge.verdict(value, observed, observed)
                 is_clear = verdict.evidence.get("rms_z", 0) > _CLEAR_RMS or self.check.is_fault
                 if verdict.kind in FAULTS and (is_clear or verdict.confidence == "firm"):
-                    culprit = Culprit(replace(self.check, verdict=verdict), node.source)
+                    culprit = ModuleCulprit(replace(self.check, verdict=verdict), node.source)
                     yield culprit, value, observed
                     break
 
-    def _changed_ops(self, steps: Steps) -> Iterator[tuple[Culprit, Value, Tensor]]:
+    def _changed_ops(self, steps: RecordedOps) -> Iterator[tuple[ModuleCulprit, Value, Tensor]]:
         """Ops that give another result with the reference's settings, on their own inputs."""
         for node, due in other_settings(steps.program, self.program):
             if (stored := steps.data.get(node.results[0])) is None:
                 continue
-            own, observed = steps.alone(node), steps.spool.get(stored)
+            own, observed = steps.alone(node), steps.store.get(stored)
             right = due.copy(dict(zip(due.inputs, own.inputs, strict=True)).__getitem__)
             right.outputs = [v and Value(v.shape, v.dtype, right) for v in due.outputs]
             programs = Program(own.results[:1]), Program(right.results[:1])
-            with suppress(CannotFollow):
-                if parting := compare_formulas(programs, (observed, observed), (False, False)):
-                    verdict = _other_formula(parting).verdict(self.models.judge.contract)
-                    culprit = Culprit(
+            with suppress(TraceError):
+                if divergence := compare_formulas(programs, (observed, observed), (False, False)):
+                    verdict = _other_formula(divergence).verdict(self.models.judge.contract)
+                    culprit = ModuleCulprit(
                         replace(self.check, verdict=verdict, is_shared=False),
                         node.source,
                         due.source,
                     )
                     yield culprit, right.results[0], observed
 
-    def _parting(self, steps: Steps, reads_floats: bool) -> Parting | None:
+    def _divergence(self, steps: RecordedOps, reads_floats: bool) -> Divergence | None:
         doubts = reads_floats, self.check.can_jump and not self.check.is_fault
         try:
             return compare_formulas((steps.program, self.program), (self.traced, self.own), doubts)
-        except CannotFollow:
+        except TraceError:
             return None
 
-    def _whole(self, parting: Parting | None) -> Culprit:
+    def _whole(self, divergence: Divergence | None) -> ModuleCulprit:
         check, judge = self.check, self.models.judge
         if check.is_placed:
-            return Culprit(check)
-        check = replace(check, is_shared=check.is_shared and not parting)
+            return ModuleCulprit(check)
+        check = replace(check, is_shared=check.is_shared and not divergence)
         verdict = check.verdict
-        if parting and (verdict.kind not in FAULTS or _is_vague(verdict)):
-            finding = _other_formula(parting)
+        if divergence and (verdict.kind not in FAULTS or _is_vague(verdict)):
+            finding = _other_formula(divergence)
             verdict = judge.overruled(verdict, replace(finding, where=_extent(verdict)))
         if names := self._changed_weights():
             finding = Finding("bug", "weights", "other_weights", {"names": names}, firm=True)
-            return Culprit(replace(check, verdict=judge.overruled(verdict, finding)), self._last())
-        source = self._exit_or_cast(verdict) or self._on_line(parting) or self._last()
-        return Culprit(
-            replace(check, verdict=verdict), source, parting.reference if parting else None
+            return ModuleCulprit(
+                replace(check, verdict=judge.overruled(verdict, finding)), self._last()
+            )
+        source = self._exit_or_cast(verdict) or self._on_line(divergence) or self._last()
+        return ModuleCulprit(
+            replace(check, verdict=verdict), source, divergence.reference if divergence else None
         )
 
     def _changed_weights(self) -> list[str]:
@@ -209,9 +215,9 @@ class _Inquiry:
         lossy = Casts.of(self.steps.program, format_of(self.value.dtype) or FLOAT64).lossy
         return lossy[0].source if lossy and verdict.kind == "precision-loss" else None
 
-    def _on_line(self, parting: Parting | None) -> Source | None:
+    def _on_line(self, divergence: Divergence | None) -> Source | None:
         """In `y[:4] *= 2` the two part at the slice, and the product says more."""
-        if parting is None or (first := parting.actual) is None or self.steps is None:
+        if divergence is None or (first := divergence.actual) is None or self.steps is None:
             return None
         nodes = filter(is_arithmetic, self.steps.program.nodes)
         same = [
@@ -234,8 +240,8 @@ class _Inquiry:
         return likely[-1].source if likely else None
 
 
-def _other_formula(parting: Parting) -> Finding:
-    return Finding("bug", "formula", "other_formula", {"gap": parting.gap}, firm=True)
+def _other_formula(divergence: Divergence) -> Finding:
+    return Finding("bug", "formula", "other_formula", {"gap": divergence.gap}, firm=True)
 
 
 def _is_vague(verdict: Verdict) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...._core.errors import InputError
 from ...._core.progress import Progress
 from ...._output.repro import save_case
-from ...._precision import Request
+from ...._precision import PrecisionSpec
 from ...._program.capture.isolation import Call
 from ...._program.execute import evaluate_as_recorded
 from ...._program.ir import Program, Value
@@ -19,21 +19,21 @@ from ...._program.lower import rewrite
 from ...._program.settings import observed_precision
 from ...._verdict import Verdict
 from ...backends import NAMES, resolve
-from ..disk_store import Spool
-from .checks import Check, Judge, with_note
+from ..disk_store import DiskStore
+from .checks import EdgeCheck, EdgeJudge, with_note
 from .conclusion import Findings, conclude
 from .merging import merge, outside
-from .models import Raised, in_dtype_of, on_device, subjects
+from .models import ModelRaised, in_dtype_of, on_device, paired_models
 from .ops import inspect
-from .pairing import Pairing
-from .passes import Backward, Forward, Models
+from .pairing import ModulePairing
+from .passes import Backward, Forward, ModelPair
 
 
-def locate(actual: Any, reference: Call, request: Request, save: Path | None) -> Verdict:
+def locate(actual: Any, reference: Call, precision: PrecisionSpec, save: Path | None) -> Verdict:
     if backend := resolve(actual):
         from ..graph import locate_in_graph
 
-        return locate_in_graph(backend, reference, request, save)
+        return locate_in_graph(backend, reference, precision, save)
     if isinstance(actual, str | torch.device):
         actual = on_device(reference.function, actual, NAMES)
     if not callable(actual):
@@ -42,34 +42,40 @@ def locate(actual: Any, reference: Call, request: Request, save: Path | None) ->
             f" {type(actual).__name__}; to judge an output that you have, use closecall.judge"
         )
     reference, dtype = in_dtype_of(actual, reference)
-    with Spool() as spool, Progress() as progress:
-        verdict, case = _search(_models(actual, reference, request, spool, progress))
+    with DiskStore() as store, Progress() as progress:
+        verdict, case = _search(_models(actual, reference, precision, store, progress))
     if dtype is not None:
         verdict = with_note(verdict, "narrower_model", dtype=str(dtype).removeprefix("torch."))
     if save is None or verdict:
         return verdict
     call, observed = _alone(*case, reference.seed) if case else _whole(actual, reference)
-    return save_case(save, verdict, call, observed, request=request)
+    return save_case(save, verdict, call, observed, precision=precision)
 
 
 def _models(
-    function: Callable[..., Any], call: Call, request: Request, spool: Spool, progress: Progress
-) -> Models:
-    actual, reference = subjects(function, call, spool)
+    function: Callable[..., Any],
+    call: Call,
+    precision: PrecisionSpec,
+    store: DiskStore,
+    progress: Progress,
+) -> ModelPair:
+    actual, reference = paired_models(function, call, store)
     progress.show("running both models")
     try:
-        pairing = Pairing(actual, reference, spool, grad=False)
-    except Raised as first:
+        pairing = ModulePairing(actual, reference, store, grad=False)
+    except ModelRaised as first:
         try:  # it may take gradients of its own
-            pairing = Pairing(actual, reference, spool, grad=True)
-        except Raised:
+            pairing = ModulePairing(actual, reference, store, grad=True)
+        except ModelRaised:
             raise InputError(str(first)) from first.__cause__
     _check_structure(pairing, function, call.function)
     observed = observed_precision(pairing.actual.devices | pairing.reference.devices)
-    return Models(actual, reference, pairing, Judge(request, observed, call.seed), progress)
+    return ModelPair(
+        actual, reference, pairing, EdgeJudge(precision, observed, call.seed), progress
+    )
 
 
-def _check_structure(pairing: Pairing, *functions: Any) -> None:
+def _check_structure(pairing: ModulePairing, *functions: Any) -> None:
     names = [list(pairing.unpaired(side)) for side in (pairing.actual, pairing.reference)]
     are_modules = all(isinstance(each, torch.nn.Module) for each in functions)
     if are_modules and len(pairing.parents) == 1 and all(names) and not {*names[0]} & {*names[1]}:
@@ -81,7 +87,7 @@ def _check_structure(pairing: Pairing, *functions: Any) -> None:
         )
 
 
-def _search(models: Models) -> tuple[Verdict, tuple[Value, Tensor] | None]:
+def _search(models: ModelPair) -> tuple[Verdict, tuple[Value, Tensor] | None]:
     pairing = models.pairing
     forward = Forward(models, pairing.parents, pairing.parents)
     forward.run()
@@ -89,8 +95,10 @@ def _search(models: Models) -> tuple[Verdict, tuple[Value, Tensor] | None]:
         forward.checks = [_as_shared(check) for check in forward.checks]
     merger = merge(models, forward.checks)
     first = inspect(forward, [each for each in merger.checks if each.owner not in merger.wholes])
-    edges = outside(pairing, merger.wholes)
-    backward = Backward(models, edges, edges - {each.check.owner for each in first.culprits})
+    boundaries = outside(pairing, merger.wholes)
+    backward = Backward(
+        models, boundaries, boundaries - {each.check.owner for each in first.culprits}
+    )
     # A wrong forward has a wrong backward too, which is no second fault. After a wrong shape
     # the graph cannot be cut, and so every later backward would inherit it.
     if not any(each.check.verdict.cause == "shape" for each in first.culprits):
@@ -100,7 +108,7 @@ def _search(models: Models) -> tuple[Verdict, tuple[Value, Tensor] | None]:
     return conclude(models, found), first.case or second.case
 
 
-def _as_shared(check: Check) -> Check:
+def _as_shared(check: EdgeCheck) -> EdgeCheck:
     if check.is_shared:
         return check
     return replace(check, is_shared=True, verdict=replace(check.verdict, confidence="likely"))

@@ -11,25 +11,25 @@ from ...._program.capture.recorder import Recorder
 from ...._program.ir import Node, Program, Source, Value
 from ...._program.lower import rewrite
 from ...._program.queries import only_moves
-from ..disk_store import Spool, Stored
+from ..disk_store import DiskStore, Stored
 from .lines import Lines
-from .models import Subject
+from .models import Model
 
 
 @dataclass
-class Steps:
+class RecordedOps:
     """A program whose data is on disk until `load`, but for the model's weights."""
 
     program: Program
     data: dict[Value, Stored]  # of leaves and of results
     exit: Source | None  # where values came back from outside PyTorch
     reads_floats: bool
-    spool: Spool
+    store: DiskStore
 
     def load(self) -> None:
         for leaf in self.program.leaves:
             if leaf in self.data:
-                leaf.data = self.spool.get(self.data[leaf])
+                leaf.data = self.store.get(self.data[leaf])
 
     def alone(self, node: Node) -> Node:
         """The op on the inputs that it was given."""
@@ -38,7 +38,7 @@ class Steps:
             if value.node is None:
                 return value
             if value in self.data:
-                return Value.leaf(self.spool.get(self.data[value]), "input")
+                return Value.leaf(self.store.get(self.data[value]), "input")
             return self.alone(value.node).outputs[value.node.outputs.index(value)] or value
 
         twin = node.copy(given)
@@ -46,11 +46,11 @@ class Steps:
         return twin
 
 
-class StepRecorder(Recorder):
-    def __init__(self, spool: Spool, subject: Subject) -> None:
-        super().__init__(sources=Lines(subject.names))
-        self._spool = spool
-        self._weights = {each.untyped_storage()._cdata for each in subject.weights.values()}
+class OpRecorder(Recorder):
+    def __init__(self, store: DiskStore, model: Model) -> None:
+        super().__init__(sources=Lines(model.names))
+        self._store = store
+        self._weights = {each.untyped_storage()._cdata for each in model.weights.values()}
         self._results: WeakKeyDictionary[Value, Stored] = WeakKeyDictionary()
         self._exits: WeakKeyDictionary[Value, Source] = WeakKeyDictionary()
 
@@ -58,7 +58,7 @@ class StepRecorder(Recorder):
         super()._bind(node, results, written)
         for value, result in zip(node.outputs, results, strict=True):
             if value is not None and not only_moves(node) and not result.is_sparse:
-                self._results[value] = self._spool.put(result, may_repeat=False)
+                self._results[value] = self._store.put(result, may_repeat=False)
 
     def _lift(self, tensor: Tensor) -> Tensor:
         value = self.memory.read(super()._lift(tensor))
@@ -66,17 +66,17 @@ class StepRecorder(Recorder):
             self._exits[value] = self._sources.of(torch.ops.aten.lift_fresh.default)
         return tensor
 
-    def steps(self, value: Value) -> Steps:
+    def steps(self, value: Value) -> RecordedOps:
         whole = Program([value])
         moved, data = {}, {}
         for leaf in whole.leaves:
             assert leaf.data is not None
             if leaf.data.untyped_storage()._cdata not in self._weights:
                 moved[leaf] = replace(leaf, data=None)
-                data[moved[leaf]] = self._spool.put(leaf.data)
+                data[moved[leaf]] = self._store.put(leaf.data)
         program = rewrite(whole, moved=moved)
         for old, new in zip(whole.nodes, program.nodes, strict=True):
             pairs = zip(old.results, new.results, strict=True)
             data |= {after: self._results[v] for v, after in pairs if v in self._results}
         exit = next((self._exits[each] for each in whole.leaves if each in self._exits), None)
-        return Steps(program, data, exit, bool(self.read_as_numbers), self._spool)
+        return RecordedOps(program, data, exit, bool(self.read_as_numbers), self._store)

@@ -12,9 +12,9 @@ from ...._verdict import Verdict
 from ..plan import SampleId
 from . import formulas, samples
 from .backward import Backward, as_tuple
-from .device import UnderTest
+from .device import SystemUnderTest
 from .primitives import Primitives, reproduces
-from .samples import Sample
+from .samples import OpSample
 from .verdicts import Referee, raised
 
 _FAULTS = ("bug", "precision-loss")
@@ -28,14 +28,16 @@ class LeftOut(Exception):
 
 
 @dataclass(frozen=True)
-class Case:
-    sample: Sample
+class PreparedSample:
+    sample: OpSample
     backward: Backward | None
     referee: Referee
     primitives: Primitives
 
     @classmethod
-    def of(cls, sample: Sample, is_backward: bool, under_test: UnderTest) -> "Case":
+    def of(
+        cls, sample: OpSample, is_backward: bool, under_test: SystemUnderTest
+    ) -> "PreparedSample":
         """Runs it on the CPU."""
         reference = sample.call()
         try:
@@ -53,8 +55,8 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Check:
-    under_test: UnderTest
+class SampleCheck:
+    under_test: SystemUnderTest
     tell: Callable[..., None]
     step: Callable[[str], None]
 
@@ -67,20 +69,20 @@ class Check:
             self.tell(left_out=str(reason))
         return self.under_test.is_sound()
 
-    def _prepare(self, which: SampleId) -> Case:
+    def _prepare(self, which: SampleId) -> PreparedSample:
         sample = samples.make(which)
         self.tell(arguments=str(sample))
         if samples.is_uninitialised(which.op, sample):
             raise LeftOut(sweep.UNINITIALISED)
         if which.backward and self.under_test.is_ahead_of_time:
             raise LeftOut(sweep.NO_BACKWARD)
-        case = Case.of(sample, which.backward, self.under_test)
+        case = PreparedSample.of(sample, which.backward, self.under_test)
         # A pass with nothing in it clears no primitive.
         is_empty = not any(each.numel() for each in as_tuple(case.primitives.outputs))
         self.tell(primitives=[] if is_empty else case.primitives.names)
         return case
 
-    def _check(self, case: Case) -> None:
+    def _check(self, case: PreparedSample) -> None:
         verdict, results = self._judged(case, self.under_test)
         self.tell(verdict=verdict.to_dict())
         if verdict or not self.under_test.is_sound():
@@ -97,12 +99,14 @@ class Check:
         if (verdict.kind, verdict.cause) == ("ill-posed", "random"):
             raise LeftOut(sweep.RANDOM)
 
-    def _judged(self, case: Case, under_test: UnderTest) -> tuple[Verdict, list[Tensor]]:
+    def _judged(
+        self, case: PreparedSample, under_test: SystemUnderTest
+    ) -> tuple[Verdict, list[Tensor]]:
         self.step("kernel")
         try:
             results = under_test.run(case.sample, case.backward, case.primitives.written)
         except Exception as error:
-            verdict = raised(error, str(under_test.request.declared))
+            verdict = raised(error, str(under_test.precision.declared))
             if case.backward and under_test.backend and under_test.lacks_backward:
                 raise LeftOut(sweep.NO_BACKWARD) from error
             return verdict, []
@@ -115,7 +119,7 @@ class Check:
             verdict = formulas.checked(verdict, case.sample, case.backward, under_test)
         return verdict, results
 
-    def _failing_alone(self, case: Case, kind: str) -> dict[str, Verdict]:
+    def _failing_alone(self, case: PreparedSample, kind: str) -> dict[str, Verdict]:
         """Each primitive is run by itself, on the inputs that it had in the sample."""
         alike = (kind,) if kind in _REFUSALS else _FAULTS
         primitives = case.primitives.found.items()
@@ -131,7 +135,7 @@ class Check:
             for name, sample, is_backward in calls:
                 with suppress(LeftOut):
                     self.step("reference")
-                    alone = Case.of(sample, is_backward, self.under_test)
+                    alone = PreparedSample.of(sample, is_backward, self.under_test)
                     if (verdict := self._judged(alone, self.under_test)[0]).kind in alike:
                         found[name] = verdict
             if found:
@@ -139,7 +143,7 @@ class Check:
         return {}
 
     def _explaining(
-        self, case: Case, alone: dict[str, Verdict], results: list[Tensor]
+        self, case: PreparedSample, alone: dict[str, Verdict], results: list[Tensor]
     ) -> Verdict | None:
         """Later steps can make a small loss look like anything. The primitive shows it plainly."""
         self.step("kernel")

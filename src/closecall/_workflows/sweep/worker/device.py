@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 
 from ...._arrays.convert import is_array_like
 from ...._core.errors import InputError, describe
-from ...._precision import Request, parse
+from ...._precision import PrecisionSpec, parse_precision
 from ...._program.capture.isolation import Call, isolated
 from ...._program.execute import widen
 from ...._program.tensors import to_tensor
@@ -22,7 +22,7 @@ from ...backends import Backend
 from ..plan import Target
 from .backward import Backward, as_tuple
 from .loading import Loaded
-from .samples import Sample
+from .samples import OpSample
 
 CPU = torch.device("cpu")
 
@@ -31,7 +31,7 @@ class NothingCompiled(NotImplementedError):
     pass
 
 
-class BadManners(Exception):
+class BrokenInvariant(Exception):
     """The kernel ran, and broke a rule that has nothing to do with its numbers."""
 
     def __init__(self, finding: Finding) -> None:
@@ -39,17 +39,19 @@ class BadManners(Exception):
 
 
 @dataclass(frozen=True)
-class UnderTest:
+class SystemUnderTest:
     device: torch.device
     backend: Backend | None
-    request: Request
+    precision: PrecisionSpec
     loaded: Loaded
 
     @classmethod
-    def of(cls, target: Target) -> "UnderTest":
+    def of(cls, target: Target) -> "SystemUnderTest":
         # The back end comes first, since importing it may be what registers the device.
         loaded = Loaded.of(target.backend)
-        return cls(_device_named(target.device), loaded.backend, parse(target.precision), loaded)
+        return cls(
+            _device_named(target.device), loaded.backend, parse_precision(target.precision), loaded
+        )
 
     @property
     def is_plain_cpu(self) -> bool:
@@ -61,7 +63,7 @@ class UnderTest:
         return self.backend is not None and self.backend.name in ("onnxruntime", "iree")
 
     @property
-    def on_plain_cpu(self) -> "UnderTest":
+    def on_plain_cpu(self) -> "SystemUnderTest":
         return replace(self, device=CPU, backend=None)
 
     @property
@@ -69,7 +71,7 @@ class UnderTest:
         return str(torch.__version__)
 
     def run(
-        self, sample: Sample, backward: Backward | None = None, written: set[int] | None = None
+        self, sample: OpSample, backward: Backward | None = None, written: set[int] | None = None
     ) -> list[Tensor]:
         """The outputs or the gradients, on the CPU. Raises whatever the kernel raises.
 
@@ -88,13 +90,15 @@ class UnderTest:
             results = self._gradients(backward, args, outputs) if backward else outputs
             if strays := [each for each in results if not is_array_like(each)]:
                 facts = {"type": type(strays[0]).__name__}
-                raise BadManners(Finding("bug", None, "no_tensor", facts, firm=True))
+                raise BrokenInvariant(Finding("bug", None, "no_tensor", facts, firm=True))
             if written is not None and (spoilt := changed(call.args, args) - written):
                 facts = {"position": str(min(spoilt))}
-                raise BadManners(Finding("bug", "in-place", "writes_argument", facts, firm=True))
+                raise BrokenInvariant(
+                    Finding("bug", "in-place", "writes_argument", facts, firm=True)
+                )
             return [to_tensor(each, "its result").clone() for each in results]
 
-    def moved(self, sample: Sample, but_for_indices: bool = False) -> Call:
+    def moved(self, sample: OpSample, but_for_indices: bool = False) -> Call:
         if self.device == CPU:
             return sample.call()
         call = sample.call(self.device)
@@ -121,7 +125,7 @@ class UnderTest:
     ) -> tuple[Tensor, ...]:
         """Through the back end as well, for one that acts only while it is being called."""
         if not any(getattr(each, "requires_grad", False) for each in outputs):
-            raise BadManners(Finding("bug", "zero-gradient", "detached", firm=True))
+            raise BrokenInvariant(Finding("bug", "zero-gradient", "detached", firm=True))
         incoming = [each.to(outputs[i].device, copy=True) for i, each in backward.incoming.items()]
 
         def pull(*given: Tensor) -> tuple[Tensor, ...]:
@@ -139,7 +143,7 @@ class UnderTest:
         """Whether no result has a gradient, and not just that of one faulty op."""
         x = torch.ones(2, requires_grad=True)
         for op in (torch.mul, torch.add, torch.sub):
-            call = self.moved(Sample(op, (x, x), {}, 0))
+            call = self.moved(OpSample(op, (x, x), {}, 0))
             with suppress(Exception), self.compiled(call.function) as function:
                 if getattr(function(*call.args), "requires_grad", False):
                     return False
@@ -148,7 +152,7 @@ class UnderTest:
     @cached_property
     def draws_as_the_cpu(self) -> bool:
         """Otherwise a random op has no answer to compare with."""
-        probe = Sample(torch.rand_like, (torch.ones(8),), {}, 0)
+        probe = OpSample(torch.rand_like, (torch.ones(8),), {}, 0)
         with suppress(Exception):
             return torch.allclose(self.run(probe)[0], self.on_plain_cpu.run(probe)[0], atol=0.01)
         return False

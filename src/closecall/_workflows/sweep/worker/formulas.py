@@ -12,14 +12,16 @@ from ...._program.capture.isolation import Call
 from ...._verdict import Verdict
 from ...gradients.judge import judge_gradients
 from .backward import Backward
-from .device import UnderTest
-from .samples import Sample
+from .device import SystemUnderTest
+from .samples import OpSample
 
 # A wrong formula shows in OpInfo's small samples, and the checker runs a function 100 times.
 _MAX_ELEMENTS = 2000
 
 
-def checked(verdict: Verdict, sample: Sample, backward: Backward, under_test: UnderTest) -> Verdict:
+def checked(
+    verdict: Verdict, sample: OpSample, backward: Backward, under_test: SystemUnderTest
+) -> Verdict:
     """`verdict` is the judge's, on the gradients that the back end gave."""
     sample = sample.for_differences
     forward = sample.call()
@@ -39,18 +41,18 @@ def checked(verdict: Verdict, sample: Sample, backward: Backward, under_test: Un
     return own if own and formula is not None and formula.kind == "bug" else verdict
 
 
-def _derivative(call: Call, under_test: UnderTest) -> Verdict | None:
+def _derivative(call: Call, under_test: SystemUnderTest) -> Verdict | None:
     try:
-        return judge_gradients(call, ("reverse",), under_test.request)
+        return judge_gradients(call, ("reverse",), under_test.precision)
     except InputError:
         return None
 
 
-def _opaque(sample: Sample, backward: Backward, under_test: UnderTest) -> Call:
+def _opaque(sample: OpSample, backward: Backward, under_test: SystemUnderTest) -> Call:
     """The back end as one autograd Function on the CPU, with both passes run through it."""
     forward = sample.call()
 
-    def at(given: Sequence[Tensor]) -> Sample:
+    def at(given: Sequence[Tensor]) -> OpSample:
         pairs = zip(given, forward.args, strict=True)
         return sample.on([x.detach().requires_grad_(like.requires_grad) for x, like in pairs])
 

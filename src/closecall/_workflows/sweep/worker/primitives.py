@@ -11,16 +11,16 @@ from torch.utils._pytree import tree_leaves
 from ...._program.capture.isolation import Call, Copier, isolated
 from ...._program.execute import widen
 from ...._program.ir import Op, op_name, substitute
-from .device import UnderTest, changed
-from .samples import Sample, is_uninitialised
+from .device import SystemUnderTest, changed
+from .samples import OpSample, is_uninitialised
 
 _BOOKKEEPING = ("detach", "alias", "lift_fresh", "_local_scalar_dense", "is_same_size")
-_MAX_LEFT = 0.3  # of the error, as for any fingerprint
+_MAX_LEFT = 0.3  # of the error, as for any reproduction
 
 
 @dataclass(frozen=True)
 class Primitive:
-    sample: Sample  # its largest call, which is the likeliest to show a fault
+    sample: OpSample  # its largest call, which is the likeliest to show a fault
     size: int
     variables: list[bool]  # which of its tensors required grad, if the forward pass made it
 
@@ -29,7 +29,7 @@ class Primitive:
         return bool(getattr(self.sample.op, "is_view", False))
 
     @property
-    def with_gradients(self) -> Sample:
+    def with_gradients(self) -> OpSample:
         pairs = zip(self.sample.call().args, self.variables, strict=True)
         return self.sample.on([x.detach().requires_grad_(needs) for x, needs in pairs])
 
@@ -52,7 +52,7 @@ class Primitives(TorchDispatchMode):
         size, known = sum(x.numel() for x in tensors), self.found.get(name)
         if name not in _BOOKKEEPING and (known is None or size > known.size):
             given, named = Copier().copy(substitute((args, kwargs), Tensor, Tensor.detach))
-            if not is_uninitialised(name, call := Sample(op, given, named, self._seed)):
+            if not is_uninitialised(name, call := OpSample(op, given, named, self._seed)):
                 is_forward = torch._C._current_graph_task_id() == -1
                 variables = [is_forward and x.requires_grad for x in tensors]
                 self.found[name] = Primitive(call, size, variables)
@@ -67,7 +67,7 @@ class Primitives(TorchDispatchMode):
 class _Borrowing(TorchDispatchMode):
     """The CPU, with some primitives taken from the back end."""
 
-    def __init__(self, names: set[str], under_test: UnderTest) -> None:
+    def __init__(self, names: set[str], under_test: SystemUnderTest) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._names, self._under_test = names, under_test
 
@@ -77,7 +77,7 @@ class _Borrowing(TorchDispatchMode):
         if op_name(op) not in self._names:
             return op(*args, **(kwargs or {}))
         given, named = Copier().copy(substitute((args, kwargs or {}), Tensor, Tensor.detach))
-        borrowed = self._under_test.run(Sample(op, given, named, 0))
+        borrowed = self._under_test.run(OpSample(op, given, named, 0))
         result = op(*args, **(kwargs or {}))  # for its layout, and for what it writes in place
         tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         for tensor, values in zip(tensors, borrowed, strict=True):
@@ -86,7 +86,7 @@ class _Borrowing(TorchDispatchMode):
 
 
 def reproduces(
-    reference: Call, names: set[str], under_test: UnderTest, results: list[Tensor]
+    reference: Call, names: set[str], under_test: SystemUnderTest, results: list[Tensor]
 ) -> bool:
     """Whether these primitives of the back end account for the error in `results`."""
 

@@ -37,7 +37,7 @@ opinfo.wrapper_set_seed = _unseeded  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
-class Sample:
+class OpSample:
     op: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -48,7 +48,7 @@ class Sample:
     wrapper: Callable[..., Any] | None = None
 
     @property
-    def for_differences(self) -> "Sample":
+    def for_differences(self) -> "OpSample":
         return replace(self, op=partial(self.wrapper, self.op)) if self.wrapper else self
 
     def call(self, device: torch.device | None = None) -> Call:
@@ -70,7 +70,7 @@ class Sample:
 
         return Call(function, tensors, {}, self.seed)
 
-    def on(self, tensors: Sequence[Tensor]) -> "Sample":
+    def on(self, tensors: Sequence[Tensor]) -> "OpSample":
         """With these in place of its own."""
         rest = iter(tensors)
         args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(rest), (self.args, self.kwargs))
@@ -151,19 +151,19 @@ def _own_samples(name: str, dtype: str, backward: bool) -> list[Any]:
         raise InputError(f"OpInfo cannot make them in {dtype} ({describe(error)})") from error
 
 
-def make(which: SampleId) -> Sample:
+def make(which: SampleId) -> OpSample:
     op, seed, dtype = _OPS[which.op], _seed(*which), getattr(torch, which.dtype)
     if which.sample.isdigit():
         given = _own_samples(which.op, which.dtype, which.backward)[int(which.sample)]
         part = given.output_process_fn_grad if which.backward else None
         args = (given.input, *given.args)
-        return Sample(op.op, args, dict(given.kwargs), seed, part, op.gradcheck_wrapper)
+        return OpSample(op.op, args, dict(given.kwargs), seed, part, op.gradcheck_wrapper)
     seed_generators(seed)
     args, kwargs = large_samples(which.op, dtype)[which.sample](which.backward)
-    return Sample(op.op, args, kwargs, seed)
+    return OpSample(op.op, args, kwargs, seed)
 
 
-def is_uninitialised(name: str, sample: Sample) -> bool:
+def is_uninitialised(name: str, sample: OpSample) -> bool:
     if name in ("resize_", "resize_as_"):
         tensor, like = sample.args[:2]
         return bool(math.prod(getattr(like, "shape", like)) > tensor.numel())

@@ -13,7 +13,7 @@ from ...._core.errors import InputError, describe
 from ..plan import SampleId, Target
 
 if TYPE_CHECKING:
-    from .device import UnderTest
+    from .device import SystemUnderTest
 
 # Importing PyTorch, OpInfo and a compiler takes 10 s, and far longer from a cold network disk.
 _START_SECONDS = 600
@@ -39,21 +39,21 @@ class Server:
         faulthandler.dump_traceback_later(seconds, exit=True)
 
     @cached_property
-    def _under_test(self) -> "UnderTest":
+    def _under_test(self) -> "SystemUnderTest":
         try:
-            from .device import UnderTest
+            from .device import SystemUnderTest
         except ImportError as error:
             raise InputError(
                 f"a sweep needs PyTorch's OpInfo, which cannot be imported ({describe(error)})."
                 " Install closecall with its extra, as in: pip install '.[sweep]'"
             ) from error
-        return UnderTest.of(self._target)
+        return SystemUnderTest.of(self._target)
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         self.step("start")
         under_test = self._under_test
         from . import samples
-        from .checking import Check
+        from .checking import SampleCheck
 
         if request["ask"] == "setting":
             build = f"{version('closecall')} {under_test.loaded.build}"
@@ -61,7 +61,7 @@ class Server:
         if request["ask"] == "samples":
             asked = (request[key] for key in ("op", "dtypes", "gradients", "count"))
             return {"samples": samples.listing(under_test.device, *asked)}
-        is_sound = Check(under_test, self.tell, self.step).run(SampleId(*request["sample"]))
+        is_sound = SampleCheck(under_test, self.tell, self.step).run(SampleId(*request["sample"]))
         return {"spoilt": not is_sound}
 
 
