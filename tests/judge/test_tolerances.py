@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import closecall
-from closecall._analysis.tolerance.distribution import DifferenceDistribution
-from closecall._analysis.tolerance.probability import FailureProbability
+from closecall._analysis.tolerance.distribution import DifferenceDistribution, FailureProbability
 from closecall._core.formats import FLOAT16, FLOAT32
 
 

@@ -19,7 +19,7 @@ from . import validity
 from .caveats import caveats
 from .diagnose import subthreshold
 from .diagnose.causes import diagnose
-from .diagnose.indices import wrong_choice
+from .diagnose.signatures import wrong_choice
 from .error_model.rules import is_primitive
 from .measure.measurement import Measurement
 from .measure.outputs import comparable, with_output_dtypes

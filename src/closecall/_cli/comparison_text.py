@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from .._messages import agreement as words
+from .._messages import compare as words
 from .._messages.registry import count
 from .._messages.report import headline
 from .._output.results.entry import Entry

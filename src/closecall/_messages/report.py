@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import cases, compilers, locate, pair
+from . import cases, locate, pair
 from .gradients import on_its_side
 from .registry import (
     BEYOND_MEASURE,
@@ -52,7 +52,7 @@ def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     yield "where", _place(verdict["where"] or {}, "input" if "input" in evidence else "output")
     yield from locate.culprit_rows(evidence)
     if "graph" in evidence:
-        yield from compilers.part_rows(evidence)
+        yield from locate.part_rows(evidence)
     if "sides" in evidence:
         yield from pair.side_rows(evidence)
     yield "error", _error(evidence, verdict["kind"])
@@ -66,7 +66,7 @@ def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     if "layers" in evidence:
         yield from locate.model_rows(evidence, headline, lambda where: _place(where, "output"))
     if "graph" in evidence:
-        yield from compilers.graph_rows(evidence)
+        yield from locate.graph_rows(evidence)
     for note in evidence.get("notes", [])[:_MAX_NOTES]:
         yield "note", _words(note, None).summary
     advice = _words(evidence, verdict["where"]).advice

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._core.budget import checkpoint
 from .._core.errors import TooLarge, TraceError, describe
-from . import phases
 from .ir import Node, Program, Value, argument, leaves, substitute, wide
 from .numpy_kernels import independent_kernel
 
@@ -54,7 +53,7 @@ def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
         args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))
     results = _call(independent_kernel(node) or node.op, node, args, kwargs)
     results = [_widened(result) for result in results]
-    return phases._align_phases(node, results) if node.recorded else results
+    return _align_phases(node, results) if node.recorded else results
 
 
 def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
@@ -132,3 +131,27 @@ def _walk(
         for value in program.last_uses[node]:
             del live[value]
     return [fetch(value) for value in program.outputs]
+
+
+def _align_phases(node: Node, results: list[Any]) -> list[Any]:
+    """Eigenvectors and singular vectors take the sign or the phase that the reference had."""
+    recorded = [r.cpu().to(x.dtype) for r, x in zip(node.recorded, results, strict=True)]
+    if node.name == "_linalg_svd":
+        left, values, right = results
+        if not left.numel() or not right.numel():
+            return results
+        rank = values.shape[-1]
+        left_phase, right_phase = _phase(left, recorded[0]), _phase(right.mH, recorded[2].mH)
+        right_phase[..., :rank] = left_phase[..., :rank]
+        return [left * left_phase, values, right * right_phase.mH]
+    values, vectors = results
+    if node.name == "linalg_eig" and values.numel():  # its order is free too
+        order = (recorded[0].unsqueeze(-1) - values.unsqueeze(-2)).abs().argmin(-1)
+        values = values.gather(-1, order)
+        vectors = vectors.gather(-1, order.unsqueeze(-2).expand_as(vectors))
+    return [values, vectors * _phase(vectors, recorded[1]) if vectors.numel() else vectors]
+
+
+def _phase(columns: Tensor, wanted: Tensor) -> Tensor:
+    overlap = (columns.conj() * wanted).sum(-2, keepdim=True).sgn()
+    return torch.where(overlap == 0, 1, overlap)

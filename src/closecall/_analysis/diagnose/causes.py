@@ -13,9 +13,9 @@ from ..._precision import Precision
 from ..._program.ir import Program
 from ..._verdict import Finding, Where
 from ..measure.measurement import Measurement
-from . import legal_roundings, looser_contracts, overflow, ulp_level
+from . import legal_roundings, looser_contracts, signatures
 from .failure import FailedOutput
-from .hypotheses import constants, intermediates
+from .hypotheses import constants, low_precision
 from .search import UNMISTAKABLE, HypothesisSearch
 
 # The error bound is a model. An error this little beyond it, with no pattern, proves nothing.
@@ -77,10 +77,10 @@ def _explain(
     is_half = difference.format is not None and difference.format.is_half
     explanations: list[tuple[_Rank, Callable[[], Finding | None]]] = [
         (_Rank.PLAIN, lambda: values.flushed(difference)),
-        (_Rank.PLAIN, lambda: overflow.out_of_range(failure)),
+        (_Rank.PLAIN, lambda: signatures.out_of_range(failure)),
         (_Rank.PLAIN, lambda: values.gross(difference)),
         (_Rank.PLAIN, lambda: cutoff(difference)),
-        (_Rank.PLAIN, lambda: ulp_level.truncated_store(failure)),
+        (_Rank.PLAIN, lambda: signatures.truncated_store(failure)),
         (_Rank.REPLAYED, lambda: _unless_fitted(fits().match())),
         (_Rank.FITTED, lambda: values.narrow_grid(difference)),
         (_Rank.FITTED, lambda: looser_contracts.hardware_habit(failure)),
@@ -88,7 +88,7 @@ def _explain(
         (_Rank.FITTED, lambda: fits().partial_match()),
         (_Rank.ALIKE, lambda: fits().lookalike()),
         (_Rank.SIZE_ALONE, lambda: looser_contracts.lower_precision(failure)),
-        (_Rank.SIZE_ALONE if is_half else _Rank.FITTED, lambda: ulp_level.other_algebra(failure)),
+        (_Rank.SIZE_ALONE if is_half else _Rank.FITTED, lambda: signatures.other_algebra(failure)),
         (_rank_of_place(place, difference), lambda: place),
     ]
     ranked = sorted(explanations, key=lambda entry: entry[0])
@@ -124,7 +124,7 @@ def _plainer(
     if relation.cause == "scale" and constants.is_float32_rounding(
         failure, relation.facts["factor"]
     ):
-        return intermediates.intermediate_finding([], FLOAT32, "factor")
+        return low_precision.intermediate_finding([], FLOAT32, "factor")
     return relation
 
 

@@ -4,17 +4,24 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from ..._core.formats import Format
-from ..._program.ir import Node, substitute
+from ..._core.formats import FLOAT32, Format
+from ..._program.ir import Node, argument, substitute
 from ..error_model.noise import round_to
 from ..error_model.rules import rule_for
 from ..error_model.rules.matmul import operand_format
+from ..error_model.rules.sums import as_rows
 from ..error_model.scalars import rounded, scalar_positions
-from .failure import Change, FailedOutput, kinds_of, unchanged
-from .hypotheses import plain_loops
+from .failure import Change, FailedOutput, Hypothesis, Series, kinds_of, unchanged
+from .hypotheses import low_precision
+from .hypotheses.terms import sum_length
 from .search import MAX_LEFT
+
+# A shorter loop is no more than four times as noisy as a tree, and hides little.
+_MIN_TERMS = 256
 
 
 def whole_kernels(failure: FailedOutput) -> Iterator[Mapping[Node, Change]]:
@@ -26,7 +33,7 @@ def whole_kernels(failure: FailedOutput) -> Iterator[Mapping[Node, Change]]:
     if any(cuts.values()):
         for truncated in (False, True):
             yield {node: partial(_cut, cut, truncated) for node, cut in cuts.items() if cut}
-    if loops := plain_loops.plain_loops(failure):
+    if loops := plain_loops(failure):
         yield loops
 
 
@@ -78,3 +85,35 @@ def _rounded_step(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
 
 def _cut(format: Format, truncated: bool, node: Node, args: Any, kwargs: Any) -> Tensor:
     return unchanged(node, tuple(round_to(x, format, truncated) for x in args), kwargs)
+
+
+def plain_loops(failure: FailedOutput, terms: Format = FLOAT32) -> dict[Node, Change]:
+    """The program as such a kernel runs it. Empty if it has no long sum, or has other noise."""
+    nodes, sums = failure.nodes(), _long_sums(failure)
+    is_float32 = all(failure.assignment.inside(node.results[0]) is FLOAT32 for node in nodes)
+    if not sums or not is_float32 or failure.nodes("mm", "bmm"):
+        return {}
+    steps: dict[Node, Change] = dict.fromkeys(nodes, partial(low_precision.narrow_result, FLOAT32))
+    return steps | dict.fromkeys(sums, partial(_loop, terms))
+
+
+def narrow_terms(failure: FailedOutput) -> Iterator[Series]:
+    """Other terms round otherwise at every step, so the fault is replayed inside the loop."""
+    for format in failure.narrower:
+        if found := plain_loops(failure, format):
+            yield [
+                Hypothesis(
+                    low_precision.intermediate_finding(_long_sums(failure), format, "inputs"), found
+                )
+            ]
+
+
+def _long_sums(failure: FailedOutput) -> list[Node]:
+    return [n for n in failure.nodes("sum") if sum_length(n) >= _MIN_TERMS and n.inputs[0].is_float]
+
+
+def _loop(terms: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    rows = round_to(as_rows(args[0], argument(node.op, args, kwargs, "dim")), terms).float()
+    with np.errstate(all="ignore"):
+        totals = np.add.accumulate(rows.numpy(), -1)[:, -1]
+    return torch.from_numpy(totals).double().reshape(node.results[0].shape)

@@ -11,11 +11,10 @@ from ..._verdict import Finding
 from ..error_model.estimate import SamplingPlan
 from ..error_model.rules import rule_for
 from ..measure.bound import ErrorBound
-from ..measure.kinks import has_kink
-from ..measure.sampling import FIRST_SAMPLES, error_bounds
+from ..measure.sampling import FIRST_SAMPLES, error_bounds, has_kink
 from .failure import FailedOutput, place
-from .hypotheses import accumulators, intermediates, operands
-from .likeness import looks_like
+from .hypotheses import accumulators, low_precision
+from .search import looks_like
 
 # The samples round everywhere, and a kernel may lose precision in one place out of thousands.
 _MIN_RMS = 0.02
@@ -61,19 +60,19 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
     if failure.arithmetic is FLOAT32:
         if products := failure.nodes("mm", "bmm"):
             changes = {"matmul_operands": BFLOAT16X3.name, "conv_operands": BFLOAT16X3.name}
-            yield operands.operand_finding(products, BFLOAT16X3, None), changes
+            yield low_precision.operand_finding(products, BFLOAT16X3, None), changes
         yield Finding("precision-loss", "approximate-math", "fast_math"), {"math_library": "fast"}
         # TF32 in a plain product would have left its reproduction; in a factorisation it cannot.
         hidden = [node for node in failure.program.nodes if rule_for(node).is_fallback]
         if hidden and not products:
-            yield operands.operand_finding(hidden, TF32, None), {"matmul_operands": "tf32"}
+            yield low_precision.operand_finding(hidden, TF32, None), {"matmul_operands": "tf32"}
     # In float64 a bug of any size is likelier than a 16-bit step that no replay has found.
     formats = [
         f for f in failure.narrower if failure.arithmetic is FLOAT32 or f in failure.formats_at_hand
     ]
     for format in formats:
         yield (
-            intermediates.intermediate_finding(nodes, format, "somewhere"),
+            low_precision.intermediate_finding(nodes, format, "somewhere"),
             {"intermediates": format.name},
         )
     unsimulated = [node for node in nodes if node.name not in accumulators.SIMULATED]

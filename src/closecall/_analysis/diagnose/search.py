@@ -1,7 +1,7 @@
 """Replay concrete faults, and see which of them gives the observed output."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,21 +11,18 @@ from torch import Tensor
 
 from ..._verdict import Finding
 from ..error_model.noise import finite
+from ..measure.bound import spread
 from .failure import FailedOutput, Hypothesis
-from .hypotheses import (
-    accumulators,
-    constants,
-    formulas,
-    intermediates,
-    lost_terms,
-    miscounted,
-    mutations,
-    narrow_loops,
-    operands,
-)
-from .likeness import is_as_even, looks_like
+from .hypotheses import accumulators, constants, formulas, low_precision, mutations, terms
 
 Families = tuple[Callable[[FailedOutput], Iterable[Hypothesis]], ...]
+# Noise is spread over the elements at least half as evenly as its model's.
+_MIN_SPREAD_SHARE = 0.5
+# Slices of this many elements are about equally noisy. If each has only one error that its
+# elements share, their spread is still 0.8.
+_MIN_SLICE, _MIN_EVENNESS_SHARE = 16, 0.75
+# How much more of the error than of its model may be a smooth function of the exact value.
+_SMOOTHNESS_MARGIN, _CHANCE_SIGMAS = 0.3, 3.0
 
 
 def _wrong_steps(failure: FailedOutput) -> Iterator[Hypothesis]:
@@ -37,25 +34,25 @@ def _wrong_steps(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 # The likeliest and the cheapest come first, since the work is limited.
 _FAMILIES: Families = (
-    operands.narrow_operands,
+    low_precision.narrow_operands,
     formulas.other_gelus,
     formulas.misplaced_epsilons,
-    intermediates.narrow_programs,
+    low_precision.narrow_programs,
     formulas.cancelling_formulas,
-    narrow_loops.narrow_loops,
+    accumulators.narrow_loops,
     accumulators.narrow_accumulators,
-    lost_terms.lost_tails,
-    miscounted.miscounted_terms,
-    intermediates.narrow_steps,
+    terms.lost_tails,
+    terms.miscounted_terms,
+    low_precision.narrow_steps,
     _wrong_steps,
 )
 # These have no free number, and no way to mimic the rounding that a correct kernel may do.
 UNMISTAKABLE: Families = (
     formulas.other_gelus,
     accumulators.long_narrow_accumulators,
-    lost_terms.lost_tails,
-    miscounted.miscounted_terms,
-    intermediates.foreign_steps,
+    terms.lost_tails,
+    terms.miscounted_terms,
+    low_precision.foreign_steps,
 )
 # A reproduction leaves less than this share of the error, or only what rounding may leave.
 MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
@@ -217,3 +214,32 @@ def _is_near(ratio: float) -> bool:
 def _with(fit: HypothesisFit, firm: bool, **facts: float) -> Finding:
     finding = fit.hypothesis.finding
     return replace(finding, firm=firm, facts=finding.facts | facts)
+
+
+def looks_like(z: Tensor, models: Tensor, exact: Tensor) -> bool:
+    """`z` is the error in sigma, and each row of `models` is an error that a hypothesis gives."""
+    if spread(z) < _MIN_SPREAD_SHARE * min(map(spread, models)):
+        return False
+    values = finite(exact.flatten())
+    ordered, order = (values.abs() if values.is_complex() else values).sort()
+    distinct = ordered[1:] != ordered[:-1]  # equal values round alike
+    chance = _CHANCE_SIGMAS / math.sqrt(max(int(distinct.sum()), 1))
+    allowed = max(_smoothness(model[order], distinct) for model in models[:8])
+    return _smoothness(z[order], distinct) <= allowed + _SMOOTHNESS_MARGIN + chance
+
+
+def is_as_even(z: Tensor, model: Tensor, shape: Sequence[int]) -> bool:
+    """Whether the error is shared among the slices along each dimension as evenly as its model."""
+
+    def evenness(errors: Tensor, dim: int) -> float:
+        return spread(errors.reshape(shape).movedim(dim, 0).flatten(1).norm(dim=1))
+
+    dims = [d for d, size in enumerate(shape) if len(z) >= _MIN_SLICE * size > _MIN_SLICE]
+    return all(evenness(z, d) >= _MIN_EVENNESS_SHARE * evenness(model, d) for d in dims)
+
+
+def _smoothness(ordered: Tensor, distinct: Tensor) -> float:
+    """How often neighbours in value err in the same direction, beyond how often they do not."""
+    signs = ordered.sgn()
+    agreement = (signs[1:] * signs[:-1].conj()).real[distinct]
+    return finite(agreement.sum() / torch.count_nonzero(agreement)).item()

@@ -1,6 +1,7 @@
 """Faults that fit inside the error bound, and that show all the same."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,13 +13,16 @@ from ..._program.execute import evaluate, widen
 from ..._program.ir import Program
 from ..._verdict import Finding
 from ..error_model.estimate import SamplingPlan
-from ..error_model.noise import round_to
+from ..error_model.noise import finite, round_to
 from ..measure.measurement import Measurement
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
-from . import systematic
+from . import legal_roundings
 from .causes import reproduced_fault
-from .failure import FailedOutput
-from .indices import wrong_choice
+from .failure import FailedOutput, Hypothesis, Series
+from .hypotheses import accumulators, constants, formulas, terms
+from .matched_filter import MatchedFilter, WhitenedResidual
+from .search import MAX_LEFT
+from .signatures import wrong_choice
 
 # Trees and short loops have less relative error, and leave a fault no room that anyone would mind.
 _QUIET = 16 * FLOAT32.eps
@@ -31,6 +35,14 @@ _MIN_MISROUNDED_SHARE, _MIN_MISROUNDED = 0.005, 6
 _MAX_WORK, _MIN_REPLAYS = 2**27, 12
 # Outputs share their steps, so the noisiest few stand for the rest.
 _MAX_OUTPUTS = 3
+_Family = Callable[[FailedOutput], Iterable[Series]]
+
+# Amplitudes that are nearer to one fault than to none, or to two.
+_LEAST, _MOST = 0.5, 1.5
+# A replay that leaves less than this share of the error's energy rounds much as the kernel does.
+_CLOSE = 0.5
+# A fault is part of the error, so one with this many times its energy is not there.
+_TOO_LARGE = 2.0
 
 
 def subthreshold_fault(passed: Measurement) -> tuple[int, Finding] | None:
@@ -45,7 +57,7 @@ def subthreshold_fault(passed: Measurement) -> tuple[int, Finding] | None:
         shown = {key: figures[key] for key in ("relative_error", "worst")}
         return sharper.worst_output, _small(finding, shown)
     # The slow hypotheses have just been tried, if there was a search for reproductions.
-    return _in_an_average(passed, systematic._QUICK if sharper else systematic._ALL)
+    return _in_an_average(passed, _QUICK if sharper else _ALL)
 
 
 def _small(finding: Finding, figures: dict[str, Any]) -> Finding:
@@ -72,7 +84,7 @@ def _strict_sample(passed: Measurement) -> Measurement | None:
 
 
 def _in_an_average(
-    passed: Measurement, families: tuple[systematic._Family, ...]
+    passed: Measurement, families: tuple[_Family, ...]
 ) -> tuple[int, Finding] | None:
     work_left = _MAX_WORK
     for index, format in _noisy_outputs(passed)[:_MAX_OUTPUTS]:
@@ -86,7 +98,7 @@ def _in_an_average(
         )
         failure = FailedOutput(program, actual, bound, config)
         failure.work_left = work_left
-        if finding := systematic._detected_fault(failure, families):
+        if finding := _detected_fault(failure, families):
             return index, _small(finding, {"relative_error": passed.stats[index].relative_error})
         work_left = failure.work_left
     return None
@@ -119,3 +131,107 @@ def _is_misrounded(program: Program, actual: Tensor, format: Format) -> bool:
     (exact,) = evaluate(program)
     count = int(((round_to(widen(actual), format) - round_to(exact, format)).abs() > 0).sum())
     return count >= max(_MIN_MISROUNDED, _MIN_MISROUNDED_SHARE * actual.numel())
+
+
+def _each_alone(family: Callable[[FailedOutput], Iterable[Hypothesis]]) -> _Family:
+    return lambda failure: ([hypothesis] for hypothesis in family(failure))
+
+
+def _accumulators(failure: FailedOutput) -> Iterable[Hypothesis]:
+    is_half = failure.bound.format is not None and failure.bound.format.is_half
+    is_forbidden = is_half and not failure.config.contract.narrow_partial_sums
+    return accumulators.long_narrow_accumulators(failure) if is_forbidden else ()
+
+
+# None has a free number: that the error has the very size of the fault is half of the evidence.
+_QUICK: tuple[_Family, ...] = (
+    _each_alone(formulas.other_gelus),
+    constants.wrong_counts,
+    constants.wrong_epsilons,
+    legal_roundings.narrow_terms,
+    terms.lost_tail_series,
+)
+_ALL = (*_QUICK, _each_alone(_accumulators))
+
+
+@dataclass(frozen=True)
+class _Detection:
+    hypothesis: Hypothesis
+    match: MatchedFilter
+
+
+def _detected_fault(failure: FailedOutput, families: tuple[_Family, ...]) -> Finding | None:
+    residual = _from_nearest_origin(failure)
+    if not residual.energy:
+        return None
+    detections = list(
+        _detections(residual, (series for family in families for series in family(failure)))
+    )
+    best = min(detections, key=lambda each: each.match.left, default=None)
+    if best is None or not _is_confirmed(best.match):
+        return None
+    match, finding = best.match, best.hypothesis.finding
+    facts = {"amplitude": match.amplitude, "elements": failure.actual.numel()}
+    if is_firm := match.left < MAX_LEFT:
+        facts = {"explained": 1 - match.left}
+    return replace(finding, firm=is_firm, facts=finding.facts | facts)
+
+
+def _from_nearest_origin(failure: FailedOutput) -> WhitenedResidual:
+    """Rounding that can be replayed is taken off first, since it is then no noise."""
+    residual = WhitenedResidual(failure, failure.bound.exact)
+    outputs = (failure.predict(changes) for changes in legal_roundings.whole_kernels(failure))
+    residuals = [WhitenedResidual(failure, output) for output in outputs if output is not None]
+    closer = [each for each in residuals if each.energy < _CLOSE * residual.energy]
+    return min(closer, key=lambda each: each.energy, default=residual)
+
+
+def _detections(residual: WhitenedResidual, all_series: Iterable[Series]) -> Iterator[_Detection]:
+    failure = residual.failure
+    for series in all_series:
+        for hypothesis in series:
+            if failure.work_left <= 0:
+                return
+            if (output := failure.predict(hypothesis.changes)) is None:
+                break
+            is_loss = hypothesis.finding.kind == "precision-loss"
+            if not is_loss:  # it is added to the origin's rounding, and does not replace it
+                output = _on_origin(residual, output)
+            match = MatchedFilter(residual, output)
+            if float(match.direction.square().sum()) > _TOO_LARGE * residual.energy:
+                break
+            # A loss rounds in part as a correct kernel does, so only a full match tells.
+            is_present = _LEAST < match.amplitude < _MOST and (not is_loss or match.left < MAX_LEFT)
+            if is_present and match.is_beyond_luck():
+                yield _Detection(hypothesis, match)
+
+
+def _on_origin(residual: WhitenedResidual, output: Tensor) -> Tensor:
+    return residual.origin + finite(output - residual.failure.bound.exact)
+
+
+def _is_confirmed(match: MatchedFilter) -> bool:
+    return (
+        match.could_be(1.0)
+        # Whatever the fault does besides scaling the output must be there too.
+        and replace(match, ignores_factor=True).could_be(1.0)
+        and match.is_beyond_shared_noise()
+        and not any(map(match.could_be, _innocent(match)))
+        and match.is_beyond_summation_bias()
+    )
+
+
+def _innocent(match: MatchedFilter) -> Iterator[float]:
+    """The amplitudes that correct kernels would show."""
+    residual, failure = match.residual, match.residual.failure
+    for changes in legal_roundings.roundings(failure):
+        if (output := failure.predict(changes)) is not None:
+            amplitude = match.amplitude_of(residual.shown_by(_on_origin(residual, output)))
+            yield amplitude
+            if (
+                residual.origin is not failure.bound.exact
+            ):  # it has roundings that the kernel may lack
+                yield -amplitude
+    for changes in legal_roundings.whole_kernels(failure):
+        if (output := failure.predict(changes)) is not None:
+            yield match.amplitude_of(residual.shown_by(output))

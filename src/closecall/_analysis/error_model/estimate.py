@@ -15,7 +15,6 @@ from ..._program.ir import Program, Value
 from . import quick
 from .assignment import FormatAssignment
 from .noise import Lane, finite, magnitude
-from .pooling import pooled
 from .replay import Samples, ShadowValue
 from .stacked import StackedReplay
 
@@ -34,6 +33,12 @@ _RULE_TEMPORARIES, _OUTPUT_TEMPORARIES = 9, 7
 _KEPT_ELEMENTS = 2**13
 # The error of a float64 value under this has a square that underflows: (1e-140 * 1e-16)^2.
 _UNSQUARABLE = 1e-140
+# The mean of n squared normals falls under this share of its variance about once in 10,000
+# (chi-squared quantiles). An element further under its pool than that is really unlike it.
+_LOWEST_SHARE = {1: 0.0, 8: 0.058, 32: 0.32}
+# Fewer squares than this say little about a line or a binade.
+_TELLING_COUNT = 16
+_SMALLEST = torch.finfo(torch.float64).tiny
 
 
 @dataclass(frozen=True)
@@ -192,7 +197,7 @@ class _Moments:
         variance = None
         if self.squares is not None:
             variance = self.squares.div_(plan.samples) if plan.samples > 1 else self.squares
-            variance = pooled(variance, exact, plan.samples, plan.errs_wide)
+            variance = _pooled(variance, exact, plan.samples, plan.errs_wide)
         if self.known_variance is not None and self.scale == 1:
             self._draw_into_kept_errors(self.known_variance)
             variance = self.known_variance if variance is None else variance + self.known_variance
@@ -209,3 +214,39 @@ class _Moments:
         kept_errors = torch.cat(self.kept_errors) if self.kept_errors else torch.zeros(0, 0)
         flags = self.shadow.is_rounded, self.shadow.can_jump
         return ErrorEstimate(exact, sigma, kept_errors, self.stride, self.maybe_nonfinite, *flags)
+
+
+def _pooled(variance: Tensor, exact: Tensor, samples: int, errs_wide: bool = False) -> Tensor:
+    """A few samples give only a rough variance for each element, so like elements share theirs.
+
+    The fit is f(binade of the exact value) * row factor * column factor.
+    A binade with few elements may by luck show far too little noise. If `errs_wide`, it gets no
+    less than its neighbour.
+    """
+    if variance.numel() < 2:
+        return variance
+    width = next(size for size in reversed(variance.shape) if size > 1)
+    own = variance.reshape(-1, width)
+    binades = (magnitude(exact).reshape(-1).view(torch.int64) >> 52).bitwise_and_(0x7FF)
+    counts = torch.bincount(binades).clamp_min_(1)
+    fit, rest = torch.ones((), dtype=own.dtype), own
+    for _ in range(1 if samples == 1 else 2):
+        level = torch.bincount(binades, rest.flatten()).div_(counts).clamp_min_(_SMALLEST)
+        level = _with_neighbours(level, counts) if errs_wide else level
+        factor = level.index_select(0, binades).view_as(own)
+        fit, rest = fit * factor, rest / factor
+        for dim in (1, 0):
+            if own.shape[dim] * samples >= _TELLING_COUNT:
+                factor = rest.mean(dim, keepdim=True).clamp_min_(_SMALLEST)
+                fit, rest = fit.mul_(factor), rest.div_(factor)
+    if samples > 1:
+        fit = fit.minimum(own / _LOWEST_SHARE[samples]).maximum(own)
+    return fit.view(variance.shape)
+
+
+def _with_neighbours(level: Tensor, counts: Tensor) -> Tensor:
+    telling = (counts >= _TELLING_COUNT).nonzero().flatten()
+    if not len(telling):
+        return level
+    nearest = torch.searchsorted(telling, torch.arange(len(level))).clamp_max_(len(telling) - 1)
+    return level.maximum(level[telling[nearest]])

@@ -14,13 +14,17 @@ from ..._core.formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, f
 from ..._program.execute import Results, arguments, run, run_exact, widen
 from ..._program.ir import Node, Value
 from .assignment import FormatAssignment
-from .counting import exact_elements
 from .noise import Lane, finite, round_to, rounding
 from .rules import OpContext, RoundingError, RoundingRule
 from .scalars import is_exact_scaling, scalar_errors
-from .ties import break_ties
 
 Samples = list[Tensor] | Tensor  # a tensor has them along its first dimension; see `stacked`
+_GIVES_COUNTS = ("floor", "ceil", "trunc", "round", "sign")
+_KEEPS_COUNTS = ("add", "sub", "rsub", "mul", "div", "fmod", "remainder", "_to_copy", "arange")
+# Pixel centres lie at halves, and scale factors of 2 or 4 divide those further.
+_STEPS_PER_UNIT = 8
+# Far under one float32 ulp, and far over one of float64.
+_NUDGE = 2.0**-40
 
 
 @dataclass
@@ -31,7 +35,7 @@ class ShadowValue:
     samples: Samples | None = None
     is_rounded: bool = False  # whether it may lie between the numbers of its dtype
     can_jump: bool = False
-    is_count: bool = False  # see `counting`
+    is_count: bool = False  # see `_exact_elements`
     variance: Tensor | None = None  # of errors that are in no sample yet; see `quick`
 
     def sample(self, index: int) -> Tensor:
@@ -117,7 +121,7 @@ class Replay:
         node, shadow = value.node, self._live[value]
         assert node is not None
         moves_only, format = self.assignment.rules[node].is_exact, self.assignment.stored(value)
-        counts = exact_elements(node, moves_only, from_counts, shadow.exact, format)
+        counts = _exact_elements(node, moves_only, from_counts, shadow.exact, format)
         shadow.is_count = counts is not None and bool(counts.all())
         if not (moves_only or shadow.is_count):
             error = self._with_store(value, shadow, error)
@@ -197,7 +201,7 @@ class Replay:
         self, node: Node, rule: RoundingRule, args: Any, kwargs: Any, exact: Results, salt: int
     ) -> Results:
         results = run(node, args, kwargs)
-        return break_ties(node, args, kwargs, results, salt) if rule.ties else results
+        return _break_ties(node, args, kwargs, results, salt) if rule.ties else results
 
     def _as_stored(self, node: Node) -> list[Tensor]:
         """Noise never makes two values equal, but rounding does."""
@@ -301,3 +305,40 @@ def _failed(exact: Any) -> Any:
 def _same_shape(result: Any, exact: Any) -> Any:
     is_odd = isinstance(exact, Tensor) and result.shape != exact.shape
     return _failed(exact) if is_odd else result
+
+
+def _exact_elements(
+    node: Node, moves_only: bool, from_counts: bool, y: Tensor, format: Format
+) -> Tensor | None:
+    """Where the result `y` is a count or a coordinate in every sample. None if it is nowhere.
+
+    Floats hold those exactly, and noise would tip the floor or the cast that makes them an index.
+    """
+    if node.name in _GIVES_COUNTS and moves_only:
+        return torch.tensor(True)
+    if y.is_complex() or not from_counts or not (moves_only or node.name in _KEEPS_COUNTS):
+        return None
+    largest = 2 / format.eps
+    steps = y * _STEPS_PER_UNIT
+    is_whole = (y == y.round()) & (y.abs() <= largest)
+    return is_whole | ((steps == steps.round()) & (steps.abs() <= largest))
+
+
+def _break_ties(
+    node: Node, args: tuple[Any, ...], kwargs: dict[str, Any], results: Results, salt: int
+) -> Results:
+    """The same values, with the indices that the op gives once no two inputs are equal."""
+    x = args[0]
+    if all(each.is_floating_point() for each in results) or len(node.inputs) == 2 == len(args):
+        return results
+    jitter = torch.rand(x.shape, generator=torch.Generator().manual_seed(abs(salt)))
+    if x.is_floating_point():
+        nudged = x * (1 + _NUDGE * jitter) + jitter * torch.finfo(x.dtype).tiny
+    else:
+        nudged = x + jitter / 2
+    picked = run(node, (nudged, *args[1:]), kwargs)
+    return [other if _is_index(other) else own for own, other in zip(results, picked, strict=True)]
+
+
+def _is_index(result: Tensor) -> bool:
+    return not result.is_floating_point()

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..._core.formats import Format
 from ..._precision import Precision
-from ..._program.ir import Program
+from ..._program.ir import Node, Program, Value
 from ..error_model.estimate import SamplingPlan, estimate_errors
+from ..error_model.rules import rule_for
 from .bound import ErrorBound, Score, spread
-from .kinks import has_kink
 
 FIRST_SAMPLES = 8
 # Under this many elements read and written, eight samples take some tens of milliseconds.
@@ -27,6 +27,7 @@ _FEW_FLOAT64_ULPS = 1e-14
 _MIN_SPREAD = 0.6
 # Where a ReLU has flattened more than nine elements in ten, the rest may not show their noise.
 _MIN_NOISY_SHARE = 0.1
+_EXTREMES = ("amax", "amin")
 
 
 @dataclass(frozen=True)
@@ -118,3 +119,24 @@ def _fits_its_sample(bound: ErrorBound) -> bool:
     is_noisy = sigma > 1e-140  # pooling leaves a trace where the sample had no error at all
     z = kept_errors[0][is_noisy] / sigma[is_noisy]
     return bound.estimate.maybe_nonfinite is None and (not len(z) or spread(z) >= _MIN_SPREAD)
+
+
+def has_kink(program: Program) -> bool:
+    """Whether a rounded value reaches an op that is flat on one side, such as ReLU or maximum.
+
+    An element just on the flat side has no noise in most samples, and yet a kernel's rounding may
+    carry it round the kink. Amplified samples find those elements.
+    """
+    rounded: set[Value] = set()
+    for node in program.nodes:
+        rule, is_reached = rule_for(node), not rounded.isdisjoint(node.inputs)
+        if is_reached and rule.saturating and not _is_shift(node):
+            return True
+        if is_reached or not rule.is_exact:
+            rounded.update(node.results)
+    return False
+
+
+def _is_shift(node: Node) -> bool:
+    """The maximum that a fused op such as softmax takes off, which cancels."""
+    return node.name in _EXTREMES and node.source.op != node.name

@@ -14,8 +14,7 @@ from ..._verdict import Tolerance
 from ..error_model.noise import finite
 from ..measure.measurement import Measurement, ResidualStats
 from ..measure.profile import Profile
-from .distribution import DifferenceDistribution
-from .probability import FailureProbability
+from .distribution import DifferenceDistribution, FailureProbability
 from .redraw import Profiles, other_draws
 
 # Another thread count or library version changes the order of a sum. Halving the number of

@@ -9,7 +9,7 @@ import numpy as np
 from ..._core.errors import InputError
 from ..._core.formats import FLOAT32, FORMATS, Format, finest
 from ..._core.tree import Path, StructureMismatch, align, flatten, label
-from ..._messages.agreement import SEVERITY
+from ..._messages.compare import SEVERITY
 from ..._precision import Precision, parse_precision
 from ..._verdict import Finding, Verdict, Where
 from ..convert import Array, as_array

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..._messages import agreement as measures
+from ..._messages import compare as measures
 from ..._messages import html as words
 from ..._messages.report import headline, rows
 from ..results.entry import Entry

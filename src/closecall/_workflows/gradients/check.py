@@ -8,14 +8,11 @@ from ..._arrays.compare.marks import bounds
 from ..._core.formats import FLOAT64
 from ..._precision import Precision
 from ..._verdict import Finding, Where
-from .culprit import MismatchSearch, bisect, index_in
-from .directional import BLUNT_RESOLUTION, DirectionalProbes
-from .draws import RandomDirections
-from .invariants import broken_invariant
+from .culprit import MismatchSearch
+from .invariants import Repeats, broken_invariant
 from .orders import DerivativeOrder
-from .probes import Probe
-from .repeats import Repeats
-from .space import Space, part_of
+from .probes import BLUNT_RESOLUTION, DirectionalProbes, Probe
+from .space import RandomDirections, Space, bisect, index_in, part_of
 from .strategy import ProbeStrategy
 
 # A derivative whose rounding is this share of it is a zero, left over from cancellation.

@@ -1,6 +1,5 @@
 """After a mismatch: which input, which of its elements, and in what pattern."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,7 @@ from ..._arrays.compare import location, values
 from ..._arrays.compare.difference import Difference
 from ..._verdict import Finding, Ranges, Where
 from .probes import Probe, Prober, Projection, only
-from .space import TensorSpec, norm, part_of, rms
+from .space import TensorSpec, bisect, index_in, norm, part_of, rms
 
 # Each number costs some thirty runs of the function. Beyond this many, a sample stands in.
 _MAX_WHOLE, _SAMPLED = 72, 16
@@ -20,16 +19,6 @@ _MAX_WHOLE, _SAMPLED = 72, 16
 _SIGMAS_PER_BAR = 4.0
 # A fit means something only if the error bounds are under this share of the slopes.
 _SHARP = 0.1
-
-
-def bisect(span: range, pick: Callable[[range, range], range]) -> int:
-    while len(span) > 1:
-        span = pick(span[: len(span) // 2], span[len(span) // 2 :])
-    return span[0]
-
-
-def index_in(spec: TensorSpec, offset: int) -> list[int]:
-    return [int(each) for each in np.unravel_index(offset // spec.parts, spec.shape)]
 
 
 class MismatchSearch:

@@ -15,9 +15,9 @@ from ..._verdict import Finding, Verdict
 from ..judge import obstacle
 from .binding import BoundFunction
 from .check import CheckResult, DerivativeCheck
-from .directional import BLUNT_RESOLUTION
-from .draws import RandomDirections
 from .orders import derivative_orders
+from .probes import BLUNT_RESOLUTION
+from .space import RandomDirections
 
 # For each element, as measured: the tables of differences at many steps, in float64.
 _INPUT_BYTES, _OUTPUT_BYTES = 300, 700

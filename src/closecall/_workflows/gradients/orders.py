@@ -12,8 +12,7 @@ from torch.autograd import forward_ad
 
 from ..._core.errors import InputError, describe
 from .binding import BoundFunction, dense
-from .draws import RandomDirections
-from .space import ShapeChanged, Space, TensorSpec
+from .space import RandomDirections, ShapeChanged, Space, TensorSpec
 
 Function = Callable[..., list[Tensor]]
 Tensors = Sequence[Tensor]

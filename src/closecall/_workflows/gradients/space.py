@@ -4,10 +4,11 @@ In that view PyTorch's complex gradients are those of a plain real function.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -104,3 +105,34 @@ def rms(vector: Tensor) -> float:
 
 def part_of(vector: Tensor, span: range) -> Tensor:
     return vector[span.start : span.stop]
+
+
+def bisect(span: range, pick: Callable[[range, range], range]) -> int:
+    while len(span) > 1:
+        span = pick(span[: len(span) // 2], span[len(span) // 2 :])
+    return span[0]
+
+
+def index_in(spec: TensorSpec, offset: int) -> list[int]:
+    return [int(each) for each in np.unravel_index(offset // spec.parts, spec.shape)]
+
+
+class RandomDirections:
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def sizes(self, count: int) -> Tensor:
+        """From 0.5 to 1, so that no element hides; in six bits, which every format holds."""
+        steps = torch.randint(32, 64, (count,), generator=self._generator, device="cpu")
+        return steps.double() / 64
+
+    def signs(self, count: int) -> Tensor:
+        return torch.randint(2, (count,), generator=self._generator, device="cpu").double() * 2 - 1
+
+    def signed(self, count: int) -> Tensor:
+        return self.sizes(count) * self.signs(count)
+
+    def ragged(self, count: int) -> Tensor:
+        """Signed, and with all their bits, so that products with them are rounded."""
+        size = torch.rand(count, generator=self._generator, dtype=torch.float64, device="cpu")
+        return (1 + size) / 2 * self.signs(count)

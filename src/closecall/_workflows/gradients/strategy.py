@@ -13,14 +13,11 @@ from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operan
 from ..._precision import Precision
 from ..._verdict import Finding
 from . import recorded
-from .differences import Slope
-from .directional import DirectionalProbes
-from .draws import RandomDirections
-from .noise import Noise, measure_noise, narrower_format, span_for, staircase
+from .differences import Noise, Slope, measure_noise, narrower_format, span_for, staircase
 from .orders import DerivativeOrder
-from .probes import Prober
+from .probes import DirectionalProbes, Prober
 from .recorded import ExactReplay
-from .space import ShapeChanged, norm
+from .space import RandomDirections, ShapeChanged, norm
 
 # A claim's elements are each within a rounding or two, at four sigma. Beyond that its noise is
 # measured. A replayed claim can be off only by a constant that was rounded.

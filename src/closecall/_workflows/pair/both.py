@@ -21,10 +21,9 @@ from ..._verdict import Finding, Verdict
 from .assessing import Hearing, PairContext, where_of
 from .comparison import Comparison
 from .conclusion import conclude
-from .draws import unshared_draw
 from .inputs import from_shared_inputs
 from .rulings import overruled, with_note
-from .sides import Side, Traceability
+from .sides import Side, Traceability, unshared_draw
 from .stability import beside_formula, unless_stagnant
 
 # A difference in the mathematics that is a smaller share than this of what the test saw is not

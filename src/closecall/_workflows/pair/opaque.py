@@ -12,10 +12,9 @@ from ..._verdict import Finding, Verdict
 from .assessing import Hearing, PairContext, where_of
 from .comparison import Comparison
 from .conclusion import conclude
-from .draws import is_mask
 from .inputs import Fed, from_kernel_inputs, surely_fed
 from .rulings import overruled, with_note
-from .sides import Side, Traceability, holds_exactly
+from .sides import Side, Traceability, holds_exactly, is_mask
 from .stability import beside_conditioning, unless_stagnant
 
 # One quick sample may understate sigma, so the reference gets a hearing only well beyond it.

@@ -11,9 +11,9 @@ from ..._analysis.casts import Casts
 from ..._analysis.error_model.noise import finite
 from ..._core.formats import FLOAT64, Format, coarsest, format_of
 from ..._program.execute import evaluate_as_recorded, widen
-from ..._program.ir import Program, Source, Value, call
+from ..._program.ir import Program, RandomDraw, Source, Value, call
 from ..._program.lower import rewrite
-from ..._program.queries import cast, ends_of, is_arithmetic, is_inexact
+from ..._program.queries import cast, ends_of, is_arithmetic, is_inexact, values_of
 from ..._program.tensors import to_tensor
 from .comparison import NAMES, Comparison, Operand
 
@@ -21,6 +21,7 @@ aten = torch.ops.aten
 
 # The same ops on the same inputs give the same bits, but for a change in the order of a sum.
 _FAITHFUL_EPS = 4
+_MASKS = ("bernoulli", "native_dropout", "rrelu_with_noise")
 
 
 class Traceability(IntEnum):
@@ -162,3 +163,32 @@ def _with_private(side: Side, other: Side) -> Side:
 
 def _is_one_number(leaf: Value) -> bool:
     return leaf.data is not None and (leaf.size <= 1 or not any(leaf.data.stride()))
+
+
+def is_mask(draw: RandomDraw) -> bool:
+    return draw.source.op.removesuffix("_") in _MASKS
+
+
+def unshared_draw(first: Side, second: Side) -> RandomDraw | None:
+    """One side's input that the other ignores is no such thing: that is a forgotten term."""
+    draws = [[leaf.draw for leaf in side.private if leaf.draw] for side in (first, second)]
+    if all(draws):  # two layers that were each initialised afresh, say
+        return draws[1][-1]
+    for own, side, other in zip(draws, (first, second), (second, first), strict=True):
+        start = _start_of_work(side, other)
+        for draw in own:
+            if is_mask(draw) or (draw.moment > start and not draw.source.is_declared):
+                return draw
+    return None
+
+
+def _start_of_work(side: Side, other: Side) -> float:
+    """When this side first computed something of its own from the inputs that both have."""
+    shared = values_of(other.program)
+    reached = set(shared)
+    for node in side.program.nodes:
+        if shared.isdisjoint(node.results) and not reached.isdisjoint(node.inputs):
+            if is_arithmetic(node):
+                return node.serial
+            reached.update(node.results)
+    return float("inf")

@@ -1,5 +1,6 @@
-"""One step with a wrong constant or a wrong factor, whose value is fitted to the error."""
+"""One step with a wrong constant: a usual slip, or a value that is fitted to the error."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,9 +14,23 @@ from ...._verdict import Finding
 from ...error_model.noise import finite
 from ...error_model.rules import rule_for
 from ...error_model.scalars import scalar_positions
-from ..failure import Change, FailedOutput, Hypothesis, place, sites, unchanged, with_argument
-from . import intermediates, slips
+from ..failure import (
+    Change,
+    FailedOutput,
+    Hypothesis,
+    Series,
+    kinds_of,
+    place,
+    sites,
+    unchanged,
+    with_argument,
+)
+from . import low_precision
 
+# Libraries' epsilons run from 1e-12 (BERT's layer norm) to 1e-3 (Keras's).
+LARGEST_EPSILON = 1e-3
+# Under this, a divisor is more often part of a formula than the length of a sum.
+_MIN_COUNT = 8
 # The probe must stand clear of float64 rounding, and stay where the response is linear.
 _SMALLEST_PROBE, _LARGEST_PROBE = 1e-7, 1e-2
 # A direction this close to the error's is worth following; a curved path needs a few steps.
@@ -23,7 +38,45 @@ _PROMISING, _STEPS = 0.6, 5
 _SETTLED = 1e-3  # a report prints three digits of the factor's distance from 1
 # The steps that kernels guard with an epsilon, and the argument that gets it.
 _GUARDED = {"sqrt": 0, "rsqrt": 0, "log": 0, "reciprocal": 0, "div": 1}
-_LARGEST_FITTED_EPSILON = 2 * slips.LARGEST_EPSILON  # a fit may overshoot
+_LARGEST_FITTED_EPSILON = 2 * LARGEST_EPSILON  # a fit may overshoot
+
+
+def wrong_counts(failure: FailedOutput) -> Iterator[Series]:
+    divisions = [node for node in failure.nodes("div") if _is_count(node.args[1])]
+    for nodes in with_one_constant(divisions):
+        due = int(nodes[0].args[1])
+        for used in (due - 1, due + 1):
+            yield [_hypothesis(nodes, "scale", "wrong_count", due, used)]
+
+
+def wrong_epsilons(failure: FailedOutput) -> Iterator[Series]:
+    additions = [node for node in failure.nodes("add") if _is_epsilon(node.args[1])]
+    for nodes in with_one_constant(additions):
+        due = nodes[0].args[1]
+        power = round(math.log10(due))
+        larger = [10.0**each for each in range(power + 1, round(math.log10(LARGEST_EPSILON)) + 1)]
+        for values in ([10.0 ** (power - 1), 0.0], larger):
+            yield [_hypothesis(nodes, "offset", "wrong_epsilon", due, used) for used in values]
+
+
+def _is_count(item: Any) -> bool:
+    return isinstance(item, int | float) and item >= _MIN_COUNT and item % 1 == 0
+
+
+def _is_epsilon(item: Any) -> bool:
+    return isinstance(item, float) and 0 < item <= LARGEST_EPSILON
+
+
+def with_one_constant(nodes: list[Node]) -> Iterator[list[Node]]:
+    for constant in dict.fromkeys(node.args[1] for node in nodes):
+        yield from kinds_of([node for node in nodes if node.args[1] == constant])
+
+
+def _hypothesis(
+    nodes: list[Node], cause: str, message_id: str, due: float, used: float
+) -> Hypothesis:
+    finding = Finding("bug", cause, message_id, {"due": due, "used": used}, where=place(nodes))
+    return Hypothesis(finding, dict.fromkeys(nodes, partial(with_argument, 1, used)))
 
 
 def fitted_constants(failure: FailedOutput) -> Iterator[Hypothesis]:
@@ -47,7 +100,7 @@ def fitted_constants(failure: FailedOutput) -> Iterator[Hypothesis]:
 def _sites_of_constants(nodes: list[Node]) -> Iterator[list[Node]]:
     """One line may have several constants, of which a loop repeats each."""
     yield from (known := list(sites(nodes)))
-    yield from (site for site in slips.with_one_constant(nodes) if site not in known)
+    yield from (site for site in with_one_constant(nodes) if site not in known)
 
 
 def added_epsilons(failure: FailedOutput) -> Iterator[Hypothesis]:
@@ -131,7 +184,7 @@ def _fitted_finding(
     failure: FailedOutput, nodes: list[Node], is_constant: bool, factor: float
 ) -> Finding:
     if is_float32_rounding(failure, factor):
-        return intermediates.intermediate_finding(nodes, FLOAT32, "constant")
+        return low_precision.intermediate_finding(nodes, FLOAT32, "constant")
     node = nodes[0]
     due = _constant(node) if is_constant else None
     facts = {"step": node.name, "factor": factor, "due": due}

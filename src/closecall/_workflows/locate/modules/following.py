@@ -19,9 +19,8 @@ from ...._program.ir import Program, Value
 from ...._program.queries import only_moves
 from ..disk_store import same_bits
 from .calls import ROOT, Edge, ModuleCall, Run
-from .models import Model
+from .models import Model, replaced, tensors_of
 from .pairing import ModulePairing, outputs_of
-from .trees import replaced, tensors_of
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,10 @@ from ...._program.ir import Program, Source, Value
 from ...._program.queries import is_arithmetic
 from ...._verdict import Finding, Verdict, Where
 from ..disk_store import same_bits
-from .calls import Edge
+from .calls import Edge, Lines
 from .checks import FAULTS, EdgeCheck
 from .following import EdgeValue
 from .formulas import Divergence, compare_formulas, other_settings
-from .lines import Lines
 from .models import ModelRaised
 from .passes import ModelPair, Pass, is_weight
 from .steps import OpRecorder, RecordedOps

@@ -18,8 +18,7 @@ from ...._program.execute import widen
 from ...._program.tensors import to_tensor
 from ..disk_store import DiskStore, Stored, same_bits
 from .calls import ROOT, Edge, ModuleCall, Run
-from .models import Model
-from .trees import tensors_in_objects, tensors_of
+from .models import Model, tensors_in_objects, tensors_of
 
 
 @dataclass

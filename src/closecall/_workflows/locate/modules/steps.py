@@ -12,7 +12,7 @@ from ...._program.ir import Node, Program, Source, Value
 from ...._program.lower import rewrite
 from ...._program.queries import only_moves
 from ..disk_store import DiskStore, Stored
-from .lines import Lines
+from .calls import Lines
 from .models import Model
 
 

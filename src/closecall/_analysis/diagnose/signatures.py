@@ -1,0 +1,135 @@
+"""Causes that show without a search: overflow, errors of about an ulp, and wrong indices."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._arrays.compare.marks import bounds
+from ..._core.formats import Format, format_of
+from ..._program.execute import evaluate
+from ..._program.ir import Node, Program, Value
+from ..._verdict import Finding, Where
+from ..error_model.estimate import SamplingPlan
+from ..error_model.noise import finite, round_to
+from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
+from .failure import FailedOutput, place, unchanged
+
+# A right kernel lands on the truncated side of a value about half the time, so that 95% of
+# 32 values or more is no accident.
+_TRUNCATED_SHARE, _MIN_VALUES = 0.95, 32
+# Another algebraic form rounds a few more times, at the size of the result's larger elements.
+_RMS_EPS, _MAX_EPS = 3.0, 8.0
+_SMALL_SHARE = 0.75  # "larger" is the top quarter of the sizes
+_CHOOSERS = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian")
+_KEEPS_ORDER = ("reshape", "squeeze", "unsqueeze", "clone", "detach", "alias", "_to_copy")
+
+
+def out_of_range(failure: FailedOutput) -> Finding | None:
+    """Found if the elements that such a step spoils are the only wrong ones."""
+    values = failure.exact_values or {}
+    formats = {
+        n: failure.assignment.inside(n.results[0])
+        for n in failure.nodes() + failure.nodes("_to_copy")
+    }
+    spoilt = [n for n, f in formats.items() if values and _leaves_range(values[n.results[0]], f)]
+    output = (
+        failure.predict({n: partial(_in_range, formats[n]) for n in spoilt}) if spoilt else None
+    )
+    if output is None:
+        return None
+    bound = failure.bound
+    affected = bound.z(bound.error(output)).abs().flatten() > bound.limit
+    wrong = failure.z.abs() > bound.limit
+    is_lost = ~output.isfinite().flatten() & ~failure.actual.double().isfinite().flatten()
+    agrees = is_lost | ((failure.z - failure.in_sigma(output)).abs() <= bound.limit)
+    if not wrong.any() or (wrong & ~(affected & agrees)).any():
+        return None
+    facts = {"format": formats[spoilt[0]].name, "step": spoilt[0].name}
+    return Finding("ill-posed", "non-finite", "step_overflows", facts, True, place(spoilt[:1]))
+
+
+def _leaves_range(x: Tensor, format: Format) -> bool:
+    return not x.is_complex() and bool((_limited(x, format) != x).logical_and_(x == x).any())
+
+
+def _limited(x: Tensor, format: Format) -> Tensor:
+    x = torch.where(x.abs() > format.largest, x * math.inf, x)
+    return torch.where(x.abs() <= format.tiny * format.unit, x * 0, x)
+
+
+def _in_range(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    return _limited(unchanged(node, args, kwargs), format)
+
+
+def truncated_store(failure: FailedOutput) -> Finding | None:
+    format, exact = failure.bound.format, failure.bound.exact
+    if format is None or exact.is_complex():
+        return None
+    cut = round_to(exact, format, toward_zero=True)
+    is_telling = (cut != round_to(exact, format)) & exact.isfinite()
+    is_cut = failure.actual.double() == cut
+    if is_telling.sum() < _MIN_VALUES or is_cut.double().mean() < _TRUNCATED_SHARE:
+        return None
+    if is_cut[is_telling].double().mean() < _TRUNCATED_SHARE:
+        return None
+    return Finding("precision-loss", format.name, "truncated_store", {"format": format.name}, True)
+
+
+def other_algebra(failure: FailedOutput) -> Finding | None:
+    """Right in the norm, and wrong only in the digits of small elements."""
+    format = failure.bound.format
+    if format is None or failure.relative_error > _RMS_EPS * format.eps:
+        return None
+    error, size = failure.bound.error(failure.actual).abs(), finite(failure.bound.exact).abs()
+    is_wrong = failure.z.abs().reshape(size.shape) > failure.bound.limit
+    is_small = size <= torch.quantile(failure.bound.thinned(size), _SMALL_SHARE)
+    is_confined = is_wrong.any() and not (is_wrong & ~is_small).any()
+    if not is_confined or error.max() > _MAX_EPS * format.eps * size.max():
+        return None
+    return Finding("precision-loss", "unstable-algorithm", "other_algebra")
+
+
+def _chooser(value: Value) -> tuple[Node, Value] | None:
+    while value.node is not None and value.node.name in _KEEPS_ORDER:
+        value = value.node.inputs[0]
+    node = value.node
+    if node is None or node.name not in _CHOOSERS or value is not node.results[-1]:
+        return None
+    gives_indices = node.name.startswith("arg") or len(node.results) == 2
+    return (node, value) if gives_indices and node.inputs[0].shape and value.size else None
+
+
+def wrong_choice(output: Value, actual: Tensor, config: AnalysisConfig) -> Finding | None:
+    """A near-tie widens the error bound of an index, and so lets in every index between."""
+    if output.is_float or actual.is_floating_point() or (found := _chooser(output)) is None:
+        return None
+    node, indices = found
+    (due,) = evaluate(Program([indices]))
+    if due.equal(given := actual.long().reshape(due.shape)):
+        return None
+    source = node.inputs[0]
+    own = AnalysisConfig.of(
+        Program([source]), config.contract, [format_of(source.dtype)], config.seed
+    )
+    (bound,) = error_bounds(Program([source]), own, SamplingPlan(FIRST_SAMPLES))
+    x, sigma, dim = bound.exact.double(), bound.sigma, node.get("dim")
+    if dim is None:
+        x, sigma, dim = x.flatten(), sigma.flatten(), 0
+    shape = list(x.shape)
+    shape[dim] = -1
+    due, given = due.reshape(shape), given.reshape(shape)
+    inside = given.clamp(0, x.shape[dim] - 1)
+    gap = (x.gather(dim, inside) - x.gather(dim, due)).abs()
+    reach = bound.limit * sigma.gather(dim, inside).hypot(sigma.gather(dim, due))
+    ordered, order = given.sort(dim)
+    repeats = torch.cat([due.narrow(dim, 0, 1) < 0, ordered.diff(dim=dim) == 0], dim)
+    wrong = (gap > reach) | (inside != given) | repeats.scatter(dim, order, repeats)
+    if wrong.any():
+        where = Where(ranges=bounds(wrong.reshape(actual.shape).numpy()), op=node.source.op)
+        return Finding("bug", "element", "wrong_choice", {"amount": int(wrong.sum())}, True, where)
+    if (gap > 0).any():
+        return None
+    return Finding("bug", "tie", "other_tie", where=Where(op=node.source.op))
