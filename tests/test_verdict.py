@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from closecall import Tolerance, Verdict, compare
-from closecall._verdict import Where
+from closecall._core.finding import Where
 
 ATTRIBUTES = "kind cause confidence where resolution tolerance precision summary evidence"
 

@@ -7,11 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._api import assert_gradients, assert_matches, judge, judge_gradients, locate, tolerance
-    from ._arrays.compare.pair import compare
+    from ._api import (
+        assert_gradients,
+        assert_matches,
+        compare,
+        judge,
+        judge_gradients,
+        locate,
+        tolerance,
+    )
     from ._core.errors import InputError
+    from ._core.finding import Tolerance
     from ._precision import Precision
-    from ._verdict import Tolerance, Verdict
+    from ._verdict import Verdict
 
 __all__ = [
     "InputError",
@@ -27,26 +35,19 @@ __all__ = [
     "tolerance",
 ]
 
-# Imported on first use, so that importing closecall loads neither NumPy nor torch.
+# Imported on first use, since pytest imports this package in every run. The functions are in _api.
 _HOMES = {
     "InputError": "_core.errors",
     "Precision": "_precision",
     "Tolerance": "_verdict",
     "Verdict": "_verdict",
-    "assert_gradients": "_api",
-    "assert_matches": "_api",
-    "compare": "_arrays.compare.pair",
-    "judge": "_api",
-    "judge_gradients": "_api",
-    "locate": "_api",
-    "tolerance": "_api",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'closecall' has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, '_api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,15 +1,20 @@
-"""The public functions that need PyTorch. They check their arguments and hand over."""
+"""The public functions. Each checks its arguments, runs a workflow and renders its finding.
+
+The workflows are imported late, since `compare` needs no PyTorch.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _precision
 from ._core.errors import InputError
+from ._core.finding import Tolerance
 from ._core.importing import require_torch
 from ._messages.judge import too_blunt
 from ._precision import Precision
-from ._verdict import Tolerance, Verdict
+from ._verdict import Verdict, render
 
 if TYPE_CHECKING:
     from ._program.capture.isolation import Call
@@ -40,17 +45,12 @@ def judge(
     Raises:
         InputError: An argument cannot be used, or a callable raised.
     """
-    request = _precision.parse_precision(precision)
+    spec = _precision.parse_precision(precision)
     _check_callable(reference, "reference", "; for two arrays, use closecall.compare")
     call = _call(reference, args, kwargs, seed)
-    if save is not None:
-        from ._output.cases import check_free
-        from ._output.repro import judge_and_save
-
-        return judge_and_save(check_free(save), actual, call, request)
     from ._workflows.judge import judge as run
 
-    return run(actual, call, request)
+    return render(run(actual, call, spec, _free_folder(save))[0])
 
 
 def assert_matches(
@@ -90,12 +90,12 @@ def tolerance(
     Raises:
         InputError: An argument cannot be used, or the reference raised or cannot be replayed.
     """
-    request = _precision.parse_precision(precision)
+    spec = _precision.parse_precision(precision)
     _check_callable(reference, "reference")
     call = _call(reference, args, kwargs, seed)
     from ._workflows.judge import tolerance as run
 
-    return run(call, request)
+    return run(call, spec)
 
 
 def judge_gradients(
@@ -121,7 +121,7 @@ def judge_gradients(
     Raises:
         InputError: Nothing requires grad, `fn` raised, or it has no derivative in these modes.
     """
-    request = _precision.parse_precision(precision)
+    spec = _precision.parse_precision(precision)
     _check_callable(fn, "fn")
     chosen = tuple(modes) if isinstance(modes, list | tuple) else (modes,)
     if not 1 <= len(chosen) <= 3 or any(mode not in ("reverse", "forward") for mode in chosen):
@@ -131,7 +131,7 @@ def judge_gradients(
     call = _call(fn, args, kwargs, seed)
     from ._workflows.gradients.judge import judge_gradients as run
 
-    return run(call, tuple(map(str, chosen)), request)
+    return render(run(call, tuple(map(str, chosen)), spec))
 
 
 def assert_gradients(
@@ -182,13 +182,36 @@ def locate(
     Raises:
         InputError: An argument cannot be used, a model raised, or the models do not match.
     """
-    request = _precision.parse_precision(precision)
+    spec = _precision.parse_precision(precision)
     _check_callable(reference, "reference")
     call = _call(reference, args, kwargs, seed)
-    from ._output.cases import check_free
-    from ._workflows.locate.modules.search import locate as run
+    from ._workflows.locate.locate import locate as run
 
-    return run(actual, call, request, None if save is None else check_free(save))
+    return render(run(actual, call, spec, _free_folder(save)))
+
+
+def compare(actual: Any, expected: Any, *, precision: Precision | str | None = None) -> Verdict:
+    """Say whether two results differ by rounding, without the program that made them.
+
+    Arrays within 2 ulp are `rounding`. So are arrays with no pattern in their difference and
+    no element more than 32 ulp off in float32 and float64, or 4 ulp in 16 bits; an element
+    near zero may also carry the absolute error that the larger ones show. Since the program
+    is unknown, `rounding` is never more than `likely`, and a larger error with no pattern is
+    `undecided`: `judge` can settle it.
+
+    Args:
+        actual: The result under test: a tensor, a NumPy or JAX array, or nested tuples,
+            lists and dicts of them.
+        expected: What it should be. If the dtypes differ, the coarser one sets the ulp.
+        precision: A contract or its name. One that narrows the arithmetic makes the
+            limit 4 ulp of that format, or 6 for "tf32".
+
+    Raises:
+        InputError: If the contract is unknown, or either side holds anything but numbers.
+    """
+    from ._workflows.compare import compare as run
+
+    return render(run(actual, expected, _precision.parse_precision(precision).declared))
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any, seed: int) -> "Call":
@@ -203,6 +226,14 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any, seed: int) -> "C
 
     args = tuple(args) if isinstance(args, list | tuple) else (args,)
     return Call(function, args, dict(kwargs or {}), seed)
+
+
+def _free_folder(save: str | PathLike[str] | None) -> Path | None:
+    if save is None:
+        return None
+    from ._output.cases import check_free
+
+    return check_free(save)
 
 
 def _check_callable(given: object, name: str, hint: str = "") -> None:

@@ -1,37 +1,13 @@
-"""Results as plain data."""
+"""The last stage: a finding is put into words, once, and is then a `Verdict`."""
 
 import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from . import _messages
+from ._core.finding import Finding, Tolerance, Where
 
-Ranges = tuple[tuple[int, int], ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Where:
-    """The place of a fault. Each field is None where it is unknown.
-
-    `output` is the position or key among nested outputs, or a path such as "1.logits".
-    `ranges` holds the first and last wrong index along each dimension.
-    """
-
-    output: int | str | None = None
-    ranges: Ranges | None = None
-    module: str | None = None
-    op: str | None = None
-    file: str | None = None
-    line: int | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tolerance:
-    """`rtol` and `atol` for `assert_close`, and the smallest relative fault they still fail."""
-
-    rtol: float
-    atol: float
-    detects: float | None
+_CULPRIT_FACTS = ("pass", "call", "argument_of", "gradient_of", "ops")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +35,42 @@ class Verdict:
         return {key: plain(value) for key, value in asdict(self).items()}
 
 
+def render(finding: Finding) -> Verdict:
+    evidence = _evidence(finding.message_id, finding.facts)
+    evidence["notes"] = [_evidence(*note) for note in finding.notes]
+    confidence = "firm" if finding.firm else "likely"
+    return Verdict(
+        kind=finding.kind,
+        cause=finding.cause,
+        confidence=None if finding.kind == "undecided" else confidence,
+        where=None if finding.where == Where() else finding.where,
+        resolution=finding.resolution,
+        tolerance=finding.tolerance,
+        precision=finding.contract,
+        summary=_messages.summary(evidence, vars(finding.where)),
+        evidence=evidence,
+    )
+
+
+def _evidence(message_id: str, facts: dict[str, Any]) -> dict[str, Any]:
+    evidence: dict[str, Any] = {"finding": message_id}
+    for key, fact in facts.items():
+        evidence[key] = render(fact).summary if isinstance(fact, Finding) else fact
+    if "culprits" in facts:
+        evidence["culprits"] = list(map(_culprit, facts["culprits"]))
+    return evidence
+
+
+def _culprit(finding: Finding) -> dict[str, Any]:
+    verdict = render(finding)
+    return {
+        **{name: getattr(verdict, name) for name in ("kind", "cause", "confidence", "summary")},
+        "where": asdict(finding.where),
+        "relative_error": finding.facts.get("relative_error"),
+        **{key: finding.facts[key] for key in _CULPRIT_FACTS if key in finding.facts},
+    }
+
+
 def plain(value: Any) -> Any:
     """As strict JSON."""
     if isinstance(value, dict):
@@ -68,36 +80,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
     return value
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What was concluded, before it is put into words. `topic` picks the wording."""
-
-    kind: str
-    cause: str | None
-    message_id: str
-    facts: dict[str, Any] = field(default_factory=dict)
-    firm: bool = False
-    where: Where = field(default_factory=Where)
-
-    def verdict(
-        self,
-        precision: str,
-        evidence: dict[str, Any] | None = None,
-        resolution: float | None = None,
-        tolerance: Tolerance | None = None,
-    ) -> Verdict:
-        evidence = {"finding": self.message_id, **(evidence or {}), **self.facts}
-        confidence = "firm" if self.firm else "likely"
-        return Verdict(
-            kind=self.kind,
-            cause=self.cause,
-            confidence=None if self.kind == "undecided" else confidence,
-            where=None if self.where == Where() else self.where,
-            resolution=resolution,
-            tolerance=tolerance,
-            precision=precision,
-            summary=_messages.summary(evidence, asdict(self.where)),
-            evidence=evidence,
-        )

@@ -2,6 +2,7 @@
 
 import ast
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,8 +11,18 @@ from torch import nn
 from torch._higher_order_ops.while_loop import while_loop_op
 
 import closecall
+from closecall._analysis.pipeline import Assessment, Policy
+from closecall._analysis.problem import Problem
 from closecall._output.repro import save_case
+from closecall._precision import parse_precision
 from closecall._program.capture.isolation import Call
+
+
+def save(folder, call, actual, backend=None, device="cpu"):
+    """As if `actual` had come from that back end and device."""
+    problem = Problem.of(call, actual, parse_precision(None))
+    finding = Assessment(problem, Policy()).finding
+    save_case(folder, finding, replace(problem, devices={torch.device(device)}), backend=backend)
 
 
 def randn(*shape, **options):
@@ -136,8 +147,7 @@ def test_a_compiler_is_run_again_but_decides_only_if_it_gave_the_failure(
 
     monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=backend))
     call, wrong = Call(torch.tanh, (X,), {}, 0), X.tanh() * 1.01
-    verdict = closecall.judge(wrong, torch.tanh, X)
-    save_case(tmp_path / "other", verdict, call, wrong, backend="inductor")
+    save(tmp_path / "other", call, wrong, backend="inductor")
     factor[0] = 1.01
     closecall.judge(torch.compile(lambda x: x.tanh()), torch.tanh, X, save=tmp_path / "same")
 
@@ -149,8 +159,7 @@ def test_a_compiler_is_run_again_but_decides_only_if_it_gave_the_failure(
 
 def test_a_missing_device_leaves_the_stored_output_to_decide(tmp_path, run_script):
     wrong = spoiled(causal(X))
-    verdict = closecall.judge(wrong, causal, X)
-    save_case(tmp_path, verdict, Call(causal, (X,), {}, 0), wrong, device="cuda:99")
+    save(tmp_path, Call(causal, (X,), {}, 0), wrong, device="cuda:99")
     shown = run_script(tmp_path)
     assert 'program(*inputs("cuda:99"), device="cuda:99")' in shown.source
     assert (shown.status, "cannot be run again here" in shown.output) == (1, True)
@@ -216,8 +225,7 @@ def test_names_stay_text(tmp_path, run_script):
 
     model, kwargs = Model(), {odd: W, "lambda": W * 2, "aten": W * 3, "float32": W * 4}
     actual = model(X, **kwargs) | {odd: W}
-    verdict = closecall.judge(actual, model, X, kwargs)
-    save_case(tmp_path, verdict, Call(model, (X,), kwargs, 0), actual, backend=odd)
+    save(tmp_path, Call(model, (X,), kwargs, 0), actual, backend=odd)
 
     shown = run_script(tmp_path)
     assert shown.status == 1

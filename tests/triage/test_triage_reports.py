@@ -8,6 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 from triage_tools import PLAIN_ENVIRONMENT, command, failed, read, read_text, torch_message
 
+from closecall._core.finding import Tolerance, Where
 from closecall._output.results.baseline import against_baseline
 from closecall._output.results.digest import digest
 from closecall._output.results.entry import Entry
@@ -16,7 +17,7 @@ from closecall._output.results.markdown import as_markdown
 from closecall._output.results.outcome import Outcome
 from closecall._output.results.skip_lists import case_list
 from closecall._output.results.terminal import as_table
-from closecall._verdict import Tolerance, Verdict, Where
+from closecall._verdict import Verdict
 
 NEAR = torch_message(3, 64, 2.0**-21, 2.384185791015625e-07, atol=0, rtol=0)
 GROSS = torch_message(60, 64, 2.718281745910645, 31.41592597961426)

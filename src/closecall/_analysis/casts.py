@@ -6,7 +6,7 @@ from .._core.formats import FLOAT64, Format, coarsest, format_of
 from .._program.ir import Node, Program, Value
 from .._program.lower import rewrite
 from .._program.queries import cast, ends_of, narrows
-from .diagnose.failure import torch_dtype
+from .._program.tensors import torch_dtype
 
 
 @dataclass(frozen=True)

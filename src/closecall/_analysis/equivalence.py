@@ -2,21 +2,32 @@
 
 import bisect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of
+from .._program import primitives
 from .._program.chunks import chunks
-from .._program.execute import Override, Results, evaluate, run_exact, widen
+from .._program.execute import Override, Results, evaluate, run_exact
 from .._program.ir import Node, Program, Source, Value
+from .._program.lower import lower
 from .._program.queries import is_inexact
-from .error_model.noise import Lane, finite
-from .error_model.rules import rule_for
+from .._program.settings import replaying
+from .._program.tensors import distance, finite, widen
+from .error_model.noise import Sample
+from .error_model.rules import is_primitive, rule_for
 from .error_model.scalars import scalar_positions
 
+# Calibrated: a difference in the mathematics under this share of the one that was seen is not why
+# a test failed, and not worth a verdict: an epsilon of 1e-6 for 1e-5, in bfloat16.
+_NEGLIGIBLE = 1 / 64
+# Calibrated: the exact replay rounds as the real run did, scaled by their eps, give or take this.
+_REPLAY_MARGIN = 16
 # Constants are typed with as many digits as their dtype shows, give or take the last.
 _CONSTANT_EPS = 4
 # One draw of the constants' errors may cancel in part, and the exact replay rounds too.
@@ -29,18 +40,89 @@ _CLOSER, _SUM_RANGE = 1e-3, (1e-13, 1e-7)
 _PHASE = 0.01
 
 
-def exact_result(program: Program, override: Override | None = None) -> Tensor:
+@dataclass(frozen=True)
+class Equivalence:
+    """The exact results of two programs with one output each, set side by side."""
+
+    programs: tuple[Program, Program]  # lowered
+    results: tuple[Tensor, Tensor]
+    gap: float  # the norm of their difference
+    share: float  # the same, as a share of the second result's norm
+    replay_error: float  # how much of it the exact replay's own rounding may be
+    is_negligible: bool  # beside the difference that was seen between the real outputs
+
+    @classmethod
+    def of(
+        cls, programs: Sequence[Program], outputs: Sequence[Tensor], working: Format
+    ) -> "Equivalence":
+        """`outputs` are what the two really gave, working in that format."""
+        with replaying():
+            first, second = (lower(each, is_primitive) for each in programs)
+            results = _exact_result(first), _exact_result(second)
+            gap, seen, size = distance(*results), distance(*outputs), _norm(results[1])
+            errors = (
+                max(_norm(widen(output) - exact) / working.eps, _norm(exact))
+                for output, exact in zip(outputs, results, strict=True)
+                if output.is_floating_point() or output.is_complex()
+            )
+            replay_error = _REPLAY_MARGIN * FLOAT64.eps * sum(errors)
+        share, is_negligible = (
+            gap / size if size else math.inf,
+            gap < _NEGLIGIBLE * min(seen, size or seen),
+        )
+        return cls((first, second), results, gap, share, replay_error, is_negligible)
+
+    def differ(self, tables: Sequence[list[Value]], working: Format, reads_floats: bool) -> bool:
+        """Beyond the rounding of their constants, and of the `tables` that only one of them has."""
+        if self.gap <= self.replay_error:
+            return False
+        # A typed constant has float32's digits, and one read out of a tensor only that tensor's.
+        constants = working if reads_floats or working is FLOAT64 else FLOAT32
+        with replaying():
+            moves = map(partial(_sensitivity, constants), self.programs, self.results, tables)
+            return self.gap > self.replay_error + sum(moves)
+
+    def first_divergence(self) -> list[Source | None]:
+        """In each, the step after the last one that they agree on."""
+        if sum(each.work for each in self.programs) > _MAX_FOLLOWED_WORK:
+            return [None, None]
+        closeness = min(max(_CLOSER * self.share, _SUM_RANGE[0]), _SUM_RANGE[1])
+        with replaying():
+            sums = [_sums(each, closeness) for each in self.programs]
+        return [
+            _first_diverging(program, _matched(own, others, closeness))
+            for program, own, others in zip(self.programs, sums, sums[::-1], strict=True)
+        ]
+
+    def quantiser(self) -> Node | None:
+        """A cast to 8 bits, if the exact results agree without all such casts."""
+        casts = [n for each in self.programs for n in each.nodes if n.op is primitives.quantise]
+        if not casts:
+            return None
+
+        def skip(node: Node, args: tuple[Any, ...], _: object) -> Results | None:
+            return [args[0]] if node.op is primitives.quantise else None
+
+        with replaying():
+            left = distance(*(_exact_result(each, skip) for each in self.programs))
+        is_all = left < _NEGLIGIBLE**2 * self.gap
+        return min(casts, key=lambda node: node.source.is_declared) if is_all else None
+
+
+def _norm(x: Tensor) -> float:
+    return float(finite(x * 1.0).norm())
+
+
+def _exact_result(program: Program, override: Override | None = None) -> Tensor:
     parts = [evaluate(chunk.program, override)[0].flatten() for chunk in chunks(program)]
     return torch.cat(parts).reshape(program.outputs[0].shape)
 
 
-def equivalence_tolerance(
-    program: Program, exact: Tensor, own: list[Value], constants: Format
-) -> float:
+def _sensitivity(constants: Format, program: Program, exact: Tensor, own: list[Value]) -> float:
     """How far the exact result moves if constants, and `own` tables, were rounded otherwise."""
     if not program.outputs[0].is_float:
         return 0.0
-    sample = Lane(0)
+    sample = Sample(0)
     share = _CONSTANT_EPS * constants.eps
 
     def nudge(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
@@ -60,11 +142,6 @@ def equivalence_tolerance(
     return _MARGIN * float(finite(evaluate(program, nudge, given)[0] - exact).norm())
 
 
-def typed_digits(working: Format) -> Format:
-    """The format whose rounding a constant typed into such a program may carry."""
-    return FLOAT64 if working is FLOAT64 else FLOAT32
-
-
 @dataclass(frozen=True)
 class _Sums:
     """What a step's result keeps in any layout."""
@@ -73,18 +150,6 @@ class _Sums:
     # Of a wave that is fine enough to tell apart even values whose sums are fixed, as a softmax's.
     waves: float
     size: int
-
-
-def first_divergence(first: Program, second: Program, gap: float) -> list[Source | None]:
-    """In each, the step after the last one that they agree on. `gap` is relative."""
-    if first.work + second.work > _MAX_FOLLOWED_WORK:
-        return [None, None]
-    closeness = min(max(_CLOSER * gap, _SUM_RANGE[0]), _SUM_RANGE[1])
-    sums = [_sums(first, closeness), _sums(second, closeness)]
-    return [
-        _first_diverging(program, _matched(own, others, closeness))
-        for program, own, others in zip((first, second), sums, sums[::-1], strict=True)
-    ]
 
 
 def _sums(program: Program, closeness: float) -> dict[Value, _Sums]:

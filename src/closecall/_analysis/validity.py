@@ -9,25 +9,23 @@ from torch import Tensor
 from .._arrays.compare.difference import Difference
 from .._arrays.convert import as_array
 from .._core.errors import InputError
+from .._core.finding import Finding
 from .._core.formats import FLOAT64, format_of
+from .._core.thresholds import MAX_RESIDUAL, explains
 from .._precision import Precision
 from .._program.capture.isolation import Call
 from .._program.capture.trace import Trace
 from .._program.chunks import chunks
-from .._program.execute import evaluate, evaluate_as_recorded, widen
+from .._program.execute import evaluate, evaluate_as_recorded
 from .._program.ir import Program
 from .._program.lower import lower
 from .._program.numpy_kernels import independent_kernel
 from .._program.settings import replaying
-from .._program.tensors import to_tensor
-from .._verdict import Finding
+from .._program.tensors import distance, finite, to_tensor, widen
 from .error_model.estimate import SamplingPlan, estimate_errors
-from .error_model.noise import finite
 from .error_model.rules import is_primitive, rule_for
 from .measure.sampling import FIRST_SAMPLES
 
-# A rerun of the recorded ops that has this share of the reference's error has its cause too.
-_SAME_ERROR = 0.3
 # Another seed changes a random result by its own size, and reordered sums by far less than this.
 _RANDOM_CHANGE = 0.01
 # A share s of the terms is sqrt(s) of their norm, if those are no more than this many RMS each.
@@ -38,14 +36,6 @@ _SHARED_LOSS_EPS = 10
 _MAX_COMPARED = 2**18
 # Another run holds the arguments and the outputs a third time. Above this, it needs a reason.
 _COSTLY_BYTES = 2**25
-
-
-def distance(first: Tensor, second: Tensor) -> float:
-    """The norm of the difference. Infinite if only one is finite somewhere."""
-    first, second = (widen(x) if x.is_complex() else widen(x).double() for x in (first, second))
-    gap = first - second
-    is_same = (first == second) | (first.isnan() & second.isnan())
-    return math.inf if (~gap.isfinite() & ~is_same).any() else float(finite(gap).norm())
 
 
 def is_faithful(trace: Trace, lowered: Program, index: int) -> bool:
@@ -64,7 +54,7 @@ def is_faithful(trace: Trace, lowered: Program, index: int) -> bool:
             (exact,), (window,) = evaluate(chunk.program), chunk.windows
             gaps = (distance(each[window], exact) for each in (rerun, own))
             errors = list(map(math.hypot, errors, gaps))
-    return errors[0] >= _SAME_ERROR * errors[1]
+    return not explains(*errors)  # a rerun with that much of the error has its cause too
 
 
 @dataclass(frozen=True)
@@ -101,11 +91,10 @@ def _can_vary(reference: Call, trace: Trace) -> bool:
     )
 
 
-def unrepeatable(reference: Call, trace: Trace, finding: Finding, wrong: int) -> Finding | None:
+def unrepeatable(trace: Trace, finding: Finding, wrong: int) -> Finding | None:
     """Whether the reference itself can differ from its trace as `wrong` elements of output do."""
-    if sum(each.nbytes for each in trace.outputs) > _COSTLY_BYTES and not _can_vary(
-        reference, trace
-    ):
+    is_costly = sum(each.nbytes for each in trace.outputs) > _COSTLY_BYTES
+    if (reference := trace.call) is None or (is_costly and not _can_vary(reference, trace)):
         return None
     try:
         runs = (replace(reference, seed=reference.seed + step) for step in (0, 1))
@@ -116,7 +105,7 @@ def unrepeatable(reference: Call, trace: Trace, finding: Finding, wrong: int) ->
     def accounts_for_it(changed: int | None) -> bool:
         if changed is None or finding.cause == "shape":
             return changed is None
-        return changed > 0 and wrong >= _SAME_ERROR * changed
+        return changed > 0 and wrong >= MAX_RESIDUAL * changed
 
     if accounts_for_it(_changed(same, other)):
         return Finding("ill-posed", "random", "random_reference")
@@ -126,14 +115,14 @@ def unrepeatable(reference: Call, trace: Trace, finding: Finding, wrong: int) ->
     return None
 
 
-def reach_of_close_decisions(trace: Trace, contract: Precision, seed: int) -> float:
+def reach_of_close_decisions(trace: Trace, contract: Precision) -> float:
     """The relative error that rounding could cause at a branch or a mask, which the trace fixes."""
     if not trace.decisions:
         return 0.0
     with replaying():
         program = lower(Program([value for value, _ in trace.decisions]), is_primitive)
         found = estimate_errors(
-            program, contract, SamplingPlan(FIRST_SAMPLES, amplified=True), seed
+            program, contract, SamplingPlan(FIRST_SAMPLES, amplified=True), trace.seed
         )
     flips = [
         (each.sigma > 0) | (each.exact != taken.cpu())
@@ -163,7 +152,7 @@ def shared_loss(own: Tensor, difference: Difference) -> Finding | None:
     own = to_tensor(difference.pick(as_array(own, "the reference's result")), "its result")
     error = distance(actual, expected)
     is_small = error <= _SHARED_LOSS_EPS * format.eps * float(finite(expected).norm())
-    if not is_small or distance(actual, own) > _SAME_ERROR * error:
+    if not is_small or not explains(distance(actual, own), error):
         return None
     return Finding("precision-loss", format.name, "loss_shared", {"format": format.name})
 

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._arrays.compare.agreement import agreement
-from .._arrays.compare.pair import compare_arrays, verdict_of
+from .._arrays.compare.pair import compare_arrays
 from .._arrays.io.pairing import Pairing, listing, pair_arrays
 from .._arrays.io.raw import Raw, parse_dtype, parse_shape
 from .._arrays.sides import Sides
 from .._core.errors import InputError
+from .._core.finding import Finding
 from .._core.progress import Progress, counted
 from .._output.results.entry import Entry
 from .._output.results.outcome import Outcome
 from .._precision import Precision, parse_precision
-from .._verdict import Finding
+from .._verdict import render
 from . import dumps
 from .pages import open_page, save_page
 
@@ -84,17 +85,16 @@ class _Comparison:
                 with Progress(f"comparing {pair.test}"):
                     self._add_arrays(pair)
             if pairing.missing or pairing.extra:
-                self._add(Entry(str(actual), verdict_of(_unpaired(pairing), self.contract)), None)
+                verdict = render(_unpaired(pairing).under(self.contract))
+                self._add(Entry(str(actual), verdict), None)
             if len(outcome.entries) + len(outcome.problems) == reported:
                 raise InputError(f"{actual} holds no arrays")
 
     def _add_arrays(self, pair: dumps.ArrayPair) -> None:
-        finding = compare_arrays(pair.actual, pair.expected, self.contract)
-        where = replace(finding.where, output=pair.key)
-        finding = replace(finding, facts=finding.facts | {"saved": True}, where=where)
+        finding = compare_arrays(pair.actual, pair.expected, self.contract, pair.key)
         sides = None if finding.cause == "shape" else Sides(pair.actual, pair.expected)
         extras = {"agreement": sides and agreement(sides)}
-        verdict = verdict_of(finding, self.contract)
+        verdict = render(finding.with_facts(saved=True))
         self._add(Entry(pair.test, verdict, pair.actual.dtype.name, extras=extras), sides)
 
     def _add(self, entry: Entry, sides: Sides | None) -> None:

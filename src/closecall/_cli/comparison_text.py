@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from .._core.finding import severity
 from .._messages import compare as words
 from .._messages.registry import count
 from .._messages.report import headline
@@ -39,9 +40,7 @@ def _overview(entries: list[Entry]) -> Iterator[str]:
     yield f"closecall: {words.tally([entry.verdict.kind for entry in entries])}"
     names = [printable(name) for name in words.short_names([entry.test for entry in entries])]
     # The very first, then the first of the worst: in a model, one fault spoils all that follow.
-    ranked = sorted(
-        range(len(entries)), key=lambda n: -words.SEVERITY.index(entries[n].verdict.kind)
-    )
+    ranked = sorted(range(len(entries)), key=lambda n: severity(entries[n].verdict.kind))
     failed = [place for place in ranked if not entries[place].verdict]
     failed.sort(key=min(failed, default=0).__ne__)
     listed = sorted(ranked if len(entries) <= _MAX_ROWS else (failed or ranked)[:_MAX_ROWS])

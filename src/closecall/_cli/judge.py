@@ -10,13 +10,13 @@ from .._core.importing import require_torch
 from .._output.results.entry import Entry
 from .._output.results.outcome import Outcome
 from .._precision import parse_precision
-from .._verdict import Verdict
+from .._verdict import Verdict, render
 from . import references
 from .checks import check_options
 from .pages import open_page, save_page
 
 if TYPE_CHECKING:
-    from .._analysis.pipeline import Trial
+    from .._analysis.pipeline import Assessment
     from .._output.html.fields import Field
 
 
@@ -34,15 +34,17 @@ def run(
         return
     read = filter(None, [actual, inputs, references.split(reference)[0]])
     page = open_page(outcome, html, read, f"{actual} against {reference}", has_program=True)
-    trial = None
+    assessment = None
     with outcome.using(None):
         require_torch("judging")
-        trial = _judge_files(outcome, actual, reference, inputs, precision, folder)
+        assessment = _judge_files(outcome, actual, reference, inputs, precision, folder)
     if page and outcome.entries:
         (entry,) = outcome.entries
-        is_drawable = trial and trial.measurement
+        is_drawable = assessment and assessment.measurement
         page.offer(
-            0, entry, partial(_field, trial, entry.verdict) if trial and is_drawable else None
+            0,
+            entry,
+            partial(_field, assessment, entry.verdict) if assessment and is_drawable else None,
         )
     save_page(outcome, html, page)
 
@@ -54,8 +56,7 @@ def _judge_files(
     inputs: Path | None,
     precision: str | None,
     folder: Path | None,
-) -> "Trial | None":
-    from .._output.repro import judge_and_save
+) -> "Assessment | None":
     from .._program.capture.isolation import Call
     from .._workflows.judge import judge
     from . import arguments, outputs, tensors
@@ -71,7 +72,7 @@ def _judge_files(
     if len(outcome.problems) > reported:
         return None
     at_fault: object = inputs
-    trials: list[Trial] = []
+    assessment = None
     try:
         args, kwargs = arguments.match(given, function, inputs)
         call = Call(function, args, dict(kwargs), seed=0)
@@ -81,8 +82,8 @@ def _judge_files(
             at_fault = actual
             output = output.matched(expected)
         at_fault = reference
-        judging = judge if folder is None else partial(judge_and_save, folder)
-        verdict = judging(output.content, call, parse_precision(precision), trials.append)
+        finding, assessment = judge(output.content, call, parse_precision(precision), folder)
+        verdict = render(finding)
     except InputError as error:
         outcome.add_problem(at_fault, str(error))
     except SystemExit as error:  # its status would pass for a verdict
@@ -91,19 +92,22 @@ def _judge_files(
         outcome.entries.append(Entry(str(actual), verdict, output.dtype))
         if "save_error" in verdict.evidence:
             outcome.add_problem(folder, verdict.evidence["save_error"])
-    return trials[0] if trials else None
+    return assessment
 
 
-def _field(trial: "Trial", verdict: Verdict) -> "Field":
+def _field(assessment: "Assessment", verdict: Verdict) -> "Field":
     """Of the output that the verdict names, or else of the one nearest to failing."""
     from .._core.tree import label
     from .._output.html.fields import of_pieces
     from .._program.settings import replaying
 
-    assert trial.measurement is not None
-    labels = [label(path) for path in trial.trace.paths]
+    assert assessment.measurement is not None
+    labels = [label(path) for path in assessment.problem.trace.paths]
     named = verdict.where.output if verdict.where else None
-    index = labels.index(named) if named in labels else trial.measurement.worst_output
+    index = labels.index(named) if named in labels else assessment.measurement.worst_output
     with replaying():
-        field = of_pieces(trial.measurement.pieces(index), trial.trace.program.outputs[index].shape)
+        field = of_pieces(
+            assessment.measurement.pieces(index),
+            assessment.problem.trace.program.outputs[index].shape,
+        )
     return replace(field, output=labels[index])

@@ -9,6 +9,7 @@ from .._core.importing import require_torch
 from .._output.results.entry import Entry
 from .._output.results.outcome import Outcome
 from .._precision import parse_precision
+from .._verdict import render
 from . import references
 from .checks import check_options
 
@@ -64,7 +65,7 @@ def _locate(
     folder: Path | None,
 ) -> None:
     from .._program.capture.isolation import Call
-    from .._workflows.locate.modules.search import locate
+    from .._workflows.locate.locate import locate
     from . import arguments, tensors
 
     given = arguments.Arguments()
@@ -84,11 +85,11 @@ def _locate(
         return
     with outcome.using(under_test.name):
         try:
-            verdict = locate(
+            finding = locate(
                 actual, Call(function, args, dict(kwargs), 0), parse_precision(precision), folder
             )
         except SystemExit as error:  # its status would pass for a verdict
             raise InputError(f"a model called sys.exit({error.code!r})") from error
-        outcome.entries.append(Entry(under_test.name, verdict))
+        outcome.entries.append(Entry(under_test.name, verdict := render(finding)))
         if "save_error" in verdict.evidence:
             outcome.add_problem(folder, verdict.evidence["save_error"])

@@ -1,5 +1,6 @@
 """Take nested outputs apart, and pair them up."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -58,3 +59,26 @@ def _listing(paths: list[Path]) -> str:
     if _is_flat_sequence(paths):
         return count
     return f"{count} ({', '.join(str(label(path)) for path in paths[:8])})"
+
+
+def replaced(tree: Any, changes: Mapping[Path, Any]) -> Any:
+    """Only the containers on the way to a change are copied."""
+    if not changes:
+        return tree
+    if () in changes:
+        return changes[()]
+
+    def under(key: int | str, item: Any) -> Any:
+        return replaced(item, {path[1:]: new for path, new in changes.items() if path[0] == key})
+
+    if isinstance(tree, list | tuple):
+        items = [under(index, item) for index, item in enumerate(tree)]
+        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+    twin = copy.copy(tree) if isinstance(tree, dict) or not isinstance(tree, Mapping) else {}
+    if isinstance(tree, Mapping):
+        for key in tree:
+            twin[key] = under(key if isinstance(key, int) else str(key), tree[key])
+        return twin
+    for name in {str(path[0]) for path in changes}:
+        object.__setattr__(twin, name, under(name, getattr(tree, name)))
+    return twin

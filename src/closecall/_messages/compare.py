@@ -3,9 +3,8 @@
 import re
 from collections import Counter
 
+from .._core.finding import WORST_FIRST
 from .registry import MESSAGES, Facts, Wording, count, message, number
-
-SEVERITY = ("rounding", "ill-posed", "undecided", "precision-loss", "bug")
 
 _CAUTION = {
     "rounding": "for these two arrays only; other inputs may need more",
@@ -120,7 +119,7 @@ def integer_ties(facts: Facts) -> Wording:
 
 def tally(kinds: list[str]) -> str:
     amounts = Counter(kinds)
-    listed = ", ".join(f"{amounts[kind]:,} {kind}" for kind in reversed(SEVERITY) if amounts[kind])
+    listed = ", ".join(f"{amounts[kind]:,} {kind}" for kind in WORST_FIRST if amounts[kind])
     return f"{count(len(kinds), 'array')}: {listed}"
 
 

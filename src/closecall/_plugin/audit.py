@@ -7,11 +7,12 @@ import numpy as np
 
 from .._arrays.compare.measures import rms
 from .._arrays.convert import to_numpy, widen
+from .._core.finding import Finding
 from .._core.formats import FLOAT64, coarsest, format_of
 from .._messages.plugin import audit_remark
 from .._output.results.entry import Entry
 from .._precision import PrecisionSpec
-from .._verdict import Verdict
+from .._verdict import render
 from .._workflows.pair.comparison import Comparison
 from .rerun.listener import Check
 
@@ -49,29 +50,34 @@ def remark(test: str, check: Check, precision: PrecisionSpec) -> Entry | None:
     found = _looseness(comparison) if comparison else {}
     if found.get("is_identical") and not _may_be_loose(found):
         return None
-    verdict = check.judge(precision)
-    if (finding := _finding(verdict, found)) is None:
+    finding = check.judge(precision)
+    if (flaw := _flaw(finding, found)) is None:
         return None
-    place = check.places[0]
+    place, verdict = check.places[0], render(finding)
     used = {"rtol": comparison.rtol, "atol": comparison.atol} if comparison else {}
-    facts = {"finding": finding, **used, **found, "verdict": verdict.to_dict()}
-    extras = {"finding": finding, "remark": audit_remark(facts), **place._asdict()}
+    facts = {"finding": flaw, **used, **found, "verdict": verdict.to_dict()}
+    extras = {"finding": flaw, "remark": audit_remark(facts), **place._asdict()}
     about: dict[str, Any] = check.about
     return Entry(test, verdict, figures=used, extras=extras, **about)  # type: ignore[arg-type]
 
 
-def _finding(verdict: Verdict, found: dict[str, Any]) -> str | None:
-    sides = verdict.evidence.get("sides", {}).values()
-    if verdict.kind in ("bug", "precision-loss"):
+def _flaw(finding: Finding, found: dict[str, Any]) -> str | None:
+    sides = finding.facts.get("sides", {}).values()
+    if finding.is_fault:
         # A quantiser's output against its input, or a mean against 0, is meant to differ.
         return None if any(side["fixed"] for side in sides) else "hides-fault"
-    needed = verdict.tolerance.detects if verdict.tolerance else verdict.resolution
-    if found.get("zeros_pass") and (needed or 0) < 1 and verdict.kind != "ill-posed":
+    needed = finding.tolerance.detects if finding.tolerance else finding.resolution
+    if found.get("zeros_pass") and (needed or 0) < 1 and finding.kind != "ill-posed":
         return "too-loose"
-    if verdict and needed and _may_be_loose(found) and found["detects"] > _LOOSE_TIMES * needed:
+    if (
+        finding.passes
+        and needed
+        and _may_be_loose(found)
+        and found["detects"] > _LOOSE_TIMES * needed
+    ):
         return "too-loose"
-    chance = verdict.evidence.get("present", {}).get("chance") or 0
-    return "flaky" if verdict and chance > _FLAKY_CHANCE else None
+    chance = finding.facts.get("present", {}).get("chance") or 0
+    return "flaky" if finding.passes and chance > _FLAKY_CHANCE else None
 
 
 def _may_be_loose(found: dict[str, Any]) -> bool:

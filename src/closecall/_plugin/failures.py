@@ -3,32 +3,29 @@
 import re
 import traceback
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from .._arrays.convert import to_numpy, widen
 from .._core.errors import describe
+from .._core.finding import Finding, combine, worst
+from .._core.thresholds import SAME_SIZE, is_clearly_larger
 from .._output.results.entry import Entry
-from .._output.results.grouping import severity
 from .._triage.figures import figures_in
-from .._verdict import Finding, Verdict
+from .._verdict import render
 from .._workflows.pair.comparison import Comparison
-from .._workflows.pair.rulings import with_note
 from .digests import change_in_one_side
 from .first_run import Failure
 from .rerun.blame import Place, Stack, is_upper_bound, line_behind
 from .rerun.listener import Check, Listener
 
-# The largest rounding error differs less than this between two seeds, or two orders of a sum.
-_SAME_SIZE = 4.0
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
-def undecided(message_id: str, **facts: Any) -> Verdict:
-    return replace(Finding("undecided", None, message_id, facts).verdict(""), precision=None)
+def undecided(message_id: str, **facts: Any) -> Finding:
+    return Finding("undecided", None, message_id, facts)
 
 
-def gone(instead: str | None) -> Verdict:
+def gone(instead: str | None) -> Finding:
     return undecided("did_not_come_back", instead=instead)
 
 
@@ -57,7 +54,7 @@ def _by_line(checks: Iterable[Check], stacks: list[Stack]) -> list[list[Check]]:
 
 def judge(
     checks: list[Check], listener: Listener, first: Failure, again: Failure
-) -> tuple[Verdict, Check | None]:
+) -> tuple[Finding, Check | None]:
     """The worst verdict, and the check that has it."""
     if not checks:
         if listener.trouble:
@@ -72,47 +69,33 @@ def judge(
     except Exception as error:  # noqa: BLE001 - the original failure must stand
         details = "".join(traceback.format_exception(error))
         return undecided("plugin_crashed", reason=describe(error), traceback=details), checks[0]
-    verdict, check = min(judged, key=lambda pair: (severity(pair[0].kind), -_atol(pair[0])))
-    if verdict and listener.trouble:  # the comparison that was missed may have been the worse one
+    findings = [finding for finding, _ in judged]
+    lead = worst(findings, _loosest_first)
+    check = next(check for finding, check in judged if finding is lead)
+    if lead.passes and listener.trouble:  # the comparison that was missed may have been worse
         return undecided("plugin_crashed", reason=listener.trouble), check
-    if verdict and verdict.tolerance and len(judged) > 1:
-        verdict = _covering(verdict, [each for each, _ in judged])
-    if verdict.tolerance and "op" in check.about:
-        verdict = replace(verdict, evidence=verdict.evidence | {"override": check.about["dtype"]})
-    return _as_of_the_first_run(verdict, check, first, again), check
+    finding = combine(findings, _loosest_first)  # one assertion has one tolerance
+    if finding.tolerance and "op" in check.about:
+        finding = finding.with_facts(override=check.about["dtype"])
+    return _as_of_the_first_run(finding, check, first, again), check
 
 
-def _atol(verdict: Verdict) -> float:
-    return verdict.tolerance.atol if verdict.tolerance else 0.0
+def _loosest_first(finding: Finding) -> float:
+    return -finding.tolerance.atol if finding.tolerance else 0.0
 
 
-def _covering(verdict: Verdict, verdicts: list[Verdict]) -> Verdict:
-    """One assertion has one tolerance, for all the tensors that it compares."""
-    assert verdict.tolerance is not None
-    tolerances = [each.tolerance for each in verdicts if each.tolerance]
-    rtol = max(each.rtol for each in tolerances)
-    shares = [
-        rtol + (each.detects - each.rtol) * (verdict.tolerance.atol / each.atol if each.atol else 1)
-        for each in tolerances
-        if each.detects
-    ]
-    return replace(
-        verdict, tolerance=replace(verdict.tolerance, rtol=rtol, detects=max(shares, default=None))
-    )
-
-
-def _as_of_the_first_run(verdict: Verdict, check: Check, first: Failure, again: Failure) -> Verdict:
+def _as_of_the_first_run(finding: Finding, check: Check, first: Failure, again: Failure) -> Finding:
     """The verdict is on the second run. A race may have struck in the first alone."""
-    if verdict and check.comparison and _one_side_moved(check.comparison, first, again):
+    if finding.passes and check.comparison and _one_side_moved(check.comparison, first, again):
         return undecided("came_back_smaller")
     if _ADDRESS.sub("", first.message) == _ADDRESS.sub("", again.message):
-        return verdict
+        return finding
     before, now = (figures_in(each.message).get("max_abs") for each in (first, again))
-    if verdict and before is not None and now is not None and not before <= _SAME_SIZE * now:
+    if finding.passes and before is not None and now is not None and is_clearly_larger(before, now):
         return undecided("came_back_smaller")
     if before is not None and before == now:
-        return verdict
-    return with_note(verdict, "other_figures", is_doubt=bool(verdict))
+        return finding
+    return finding.with_note("other_figures", casts_doubt=finding.passes)
 
 
 def _one_side_moved(comparison: Comparison, first: Failure, again: Failure) -> bool:
@@ -120,13 +103,13 @@ def _one_side_moved(comparison: Comparison, first: Failure, again: Failure) -> b
     if not (change := change_in_one_side(first.digests, again.digests, sides)):
         return False
     actual, expected = (widen(to_numpy(each, "a compared value")) for each in sides)
-    return change > _SAME_SIZE * float(abs(actual - expected).sum())
+    return change > SAME_SIZE * float(abs(actual - expected).sum())
 
 
-def entry(test: str, failure: Failure, verdict: Verdict, check: Check | None = None) -> Entry:
+def entry(test: str, failure: Failure, finding: Finding, check: Check | None = None) -> Entry:
     figures: dict[str, Any] = figures_in(failure.message)
     if check and check.comparison:
         used = {"rtol": check.comparison.rtol, "atol": check.comparison.atol}
         figures = used | figures
     about: dict[str, Any] = check.about if check else {}
-    return Entry(test, verdict, figures=figures, failed=True, **about)
+    return Entry(test, render(finding), figures=figures, failed=True, **about)

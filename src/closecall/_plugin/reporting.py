@@ -14,6 +14,7 @@ from .._output.results.entry import Entry
 from .._output.results.grouping import group
 from .._output.results.outcome import Outcome
 from .._output.results.writing import printable, write_whole
+from .._verdict import render
 from . import summary
 from .first_run import KEY, OUTPUT
 from .results import Results
@@ -87,12 +88,12 @@ class Reporting:
         if found := self._results.verdicts.get(key or ""):
             return found
         if trouble:
-            verdict = failures.undecided("plugin_crashed", reason=trouble)
+            finding = failures.undecided("plugin_crashed", reason=trouble)
         elif key:
-            verdict = failures.undecided("not_reached", reason=self._results.stopped)
+            finding = failures.undecided("not_reached", reason=self._results.stopped)
         else:
-            verdict = failures.undecided("no_comparison")
-        return Entry(report.nodeid, verdict, figures={}, failed=True)
+            finding = failures.undecided("no_comparison")
+        return Entry(report.nodeid, render(finding), figures={}, failed=True)
 
 
 def _placed(entry: Entry, report: pytest.TestReport) -> Entry:

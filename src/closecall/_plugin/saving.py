@@ -5,30 +5,30 @@ from pathlib import Path
 
 from .._core.budget import OverBudget
 from .._core.errors import InputError
+from .._core.finding import Finding
 from .._messages import cases as words
 from .._output.cases.placing import name_for
-from .._verdict import Verdict
 from .rerun.listener import Check
 from .settings import Settings
 from .watchdog import Watchdog
 
 
 def saved(
-    verdict: Verdict, check: Check, test: str, settings: Settings, watchdog: Watchdog
-) -> Verdict:
+    finding: Finding, check: Check, test: str, settings: Settings, watchdog: Watchdog
+) -> Finding:
     """A verdict with no contract is about the second run itself, and not about its numbers."""
-    if settings.save is None or verdict.precision is None:
-        return verdict
+    if settings.save is None or finding.contract is None:
+        return finding
     from .._output.cases.writing import noting_the_place
 
     folder = settings.save / name_for(test)
     return noting_the_place(
-        verdict, partial(_save, folder, verdict, check, test, settings, watchdog)
+        finding, partial(_save, folder, finding, check, test, settings, watchdog)
     )
 
 
 def _save(
-    folder: Path, verdict: Verdict, check: Check, test: str, settings: Settings, watchdog: Watchdog
+    folder: Path, finding: Finding, check: Check, test: str, settings: Settings, watchdog: Watchdog
 ) -> Path:
     from .._workflows.pair.cases import save_comparison
 
@@ -37,6 +37,6 @@ def _save(
     watchdog.start(settings.seconds, from_here=False)
     try:
         with watchdog.guarding():
-            return save_comparison(folder, verdict, check.comparison, settings.precision, test)
+            return save_comparison(folder, finding, check.comparison, settings.precision, test)
     except OverBudget:
         raise InputError(words.over_budget(watchdog.exceeded)) from None

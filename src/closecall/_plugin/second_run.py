@@ -15,7 +15,7 @@ from _pytest.runner import runtestprotocol
 
 from .._core.budget import OverBudget
 from .._core.errors import describe
-from .._verdict import Verdict
+from .._core.finding import Finding
 from . import audit, failures, saving
 from .first_run import Failure, Test
 from .own_code import own_code_of
@@ -91,8 +91,8 @@ class SecondRun:
             self._tear_down(test.item.session, following)
             exceeded = "time"
         for failure in self._waiting:
-            verdict = self._over(exceeded) if exceeded else failures.gone(self._instead)
-            self._results.verdicts[failure.key] = failures.entry(test.item.nodeid, failure, verdict)
+            finding = self._over(exceeded) if exceeded else failures.gone(self._instead)
+            self._results.verdicts[failure.key] = failures.entry(test.item.nodeid, failure, finding)
         self._waiting = []
 
     def _audit(self, test: Test, following: pytest.Item | None, seconds: float) -> None:
@@ -163,16 +163,16 @@ class SecondRun:
         self._listener.forget()
         try:
             with self._watchdog.guarding():
-                verdict, check = failures.judge(checks, self._listener, first, again)
+                finding, check = failures.judge(checks, self._listener, first, again)
         except OverBudget:
-            verdict, check = self._over(self._watchdog.exceeded), next(iter(checks), None)
+            finding, check = self._over(self._watchdog.exceeded), next(iter(checks), None)
         if check:
-            verdict = saving.saved(verdict, check, item.nodeid, self._settings, self._watchdog)
-        self._results.verdicts[first.key] = failures.entry(item.nodeid, first, verdict, check)
+            finding = saving.saved(finding, check, item.nodeid, self._settings, self._watchdog)
+        self._results.verdicts[first.key] = failures.entry(item.nodeid, first, finding, check)
         if self._waiting:  # further subtests
             self._watchdog.start(self._settings.seconds, from_here=False)
 
-    def _over(self, what: str | None) -> Verdict:
+    def _over(self, what: str | None) -> Finding:
         amount = self._watchdog.memory / 1e9 if what == "memory" else self._settings.seconds
         return failures.undecided("over_budget", what=what, amount=amount)
 

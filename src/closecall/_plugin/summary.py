@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from .._core.finding import severity
 from .._messages.registry import count, short_path
 from .._output.results.entry import Entry
-from .._output.results.grouping import members_of, severity
+from .._output.results.grouping import members_of
 from .._output.results.outcome import Outcome
 from .results import Results
 

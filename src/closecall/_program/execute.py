@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._core.budget import checkpoint
 from .._core.errors import TooLarge, TraceError, describe
-from .ir import Node, Program, Value, argument, leaves, substitute, wide
+from .ir import Node, Program, Value, argument, leaves, substitute
 from .numpy_kernels import independent_kernel
+from .tensors import widen
 
 aten = torch.ops.aten
 
@@ -23,10 +24,6 @@ VIEWS = {
     *("unfold", "split", "split_with_sizes", "unbind"),
 }
 _DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
-
-
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().resolve_conj().resolve_neg().to(wide(tensor.dtype))
 
 
 def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[str, Any]]:

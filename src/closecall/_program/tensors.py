@@ -1,5 +1,6 @@
-"""Outputs and inputs from any library as plain CPU tensors."""
+"""Small things to do with tensors: convert, widen and compare them."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from .._arrays.convert import to_numpy
 from .._arrays.sides import copied
 from .._core.errors import InputError
+from .._core.formats import Format
+from .ir import wide
 
 
 def to_tensor(value: Any, name: str) -> Tensor:
@@ -26,3 +29,43 @@ def to_tensor(value: Any, name: str) -> Tensor:
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().resolve_conj().resolve_neg().to(wide(tensor.dtype))
+
+
+def finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(0.0, 0.0, 0.0)
+
+
+def distance(first: Tensor, second: Tensor) -> float:
+    """The norm of the difference. Infinite if only one is finite somewhere."""
+    first, second = (widen(x) if x.is_complex() else widen(x).double() for x in (first, second))
+    gap = first - second
+    is_same = (first == second) | (first.isnan() & second.isnan())
+    return math.inf if (~gap.isfinite() & ~is_same).any() else float(finite(gap).norm())
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    gap, size = distance(actual, expected), float(finite(widen(expected) * 1.0).norm())
+    return gap / size if size else math.inf if gap else 0.0
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    words = [as_bytes(first), as_bytes(second)]
+    if not any(len(each) % 8 or each.storage_offset() % 8 for each in words):
+        words = [each.view(torch.int64) for each in words]  # several times faster
+    return words[0].equal(words[1])
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def torch_dtype(format: Format) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, format.name)
+    return dtype

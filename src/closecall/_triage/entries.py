@@ -2,13 +2,14 @@
 
 import shlex
 import zlib
+from dataclasses import replace
 from typing import Any
 
+from .._core.finding import severity
 from .._messages.triage import JUDGE_SAVED
 from .._output.results.entry import Entry
-from .._output.results.grouping import severity
 from .._output.results.identity import Identity
-from .._verdict import Verdict
+from .._verdict import Verdict, render
 from .infer import infer
 from .message import Form
 from .sightings import Sighting
@@ -46,7 +47,8 @@ def _entry(sighting: Sighting) -> Entry:
     dtype = dtype_of(test) or context.dtype
     finding = infer(message, dtype)
     figures = message.figures if message else {}
-    verdict = finding.verdict(_CONTRACT, _evidence(sighting), finding.facts.get("resolution"))
+    facts, resolution = _evidence(sighting) | finding.facts, finding.facts.get("resolution")
+    verdict = render(replace(finding, facts=facts, contract=_CONTRACT, resolution=resolution))
     return Entry(
         _name(sighting),
         _judged(sighting, verdict),

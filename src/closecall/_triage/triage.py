@@ -5,10 +5,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from .._core.finding import severity
 from .._core.progress import Progress
 from .._output.results.baseline import CHANGE
 from .._output.results.entry import Entry
-from .._output.results.grouping import SHARED_WITH_CPU, group, severity
+from .._output.results.grouping import SHARED_WITH_CPU, group
 from .._output.results.identity import Identity
 from .._output.results.outcome import Outcome
 from .._output.results.overrides import overrides

@@ -1,81 +1,58 @@
-"""Record the reference, run what is under test, and try each distinct result."""
+"""`judge`: run what is under test, and assess each distinct result that it gives."""
 
-import traceback
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from .._analysis.pipeline import Trial
-from .._analysis.tolerance.derive import SideNoise, ToleranceModel, against_the_reference
+from .._analysis.pipeline import Assessment, Policy
+from .._analysis.problem import Outputs, Problem
+from .._analysis.tolerance.derive import SideNoise, ToleranceModel
 from .._core.budget import require
-from .._core.errors import InputError, TooLarge, TraceError, describe
+from .._core.errors import InputError, TraceError
+from .._core.finding import Finding, Tolerance, combine
 from .._core.progress import Progress
-from .._core.tree import Path, flatten
 from .._precision import PrecisionSpec
+from .._program import compat
 from .._program.capture.isolation import Call
-from .._program.capture.trace import Trace, record
+from .._program.capture.trace import record_anywhere
 from .._program.settings import replaying
-from .._program.tensors import to_tensor
-from .._verdict import Finding, Tolerance, Verdict, Where
+from .._program.tensors import same_bits
 
-Result = dict[Path, Tensor]
-
-# A fault that strikes every other run shows as a difference in three runs out of four.
+# Derived: a fault that strikes every other run shows as a difference in three runs out of four.
 _RUNS = 3
+_POLICY = Policy(raises=(InputError,))
 
 
 def judge(
-    actual: Any,
-    reference: Call,
-    precision: PrecisionSpec,
-    watch: Callable[[Trial], None] | None = None,
-) -> Verdict:
-    """`watch` is given each trial, for a caller that will draw its errors."""
-    return judge_results(*results_of(actual, reference), reference, precision, watch)
-
-
-def judge_results(
-    results: list[Result],
-    devices: set[torch.device],
-    reference: Call,
-    precision: PrecisionSpec,
-    watch: Callable[[Trial], None] | None = None,
-) -> Verdict:
-    outputs = sum(tensor.nbytes for tensor in results[0].values())
+    actual: Any, reference: Call, precision: PrecisionSpec, save: Path | None = None
+) -> tuple[Finding, Assessment]:
+    """The finding, and the assessment of the worst result."""
+    first, *others = _problems(actual, reference, precision)
+    outputs = sum(tensor.nbytes for tensor in first.observed.values())
     require(reference.argument_bytes + outputs, "running the reference on copies of its arguments")
-    try:
-        with Progress("running the reference") as progress:
-            reference, trace = recorded(reference, devices)
-            progress.show("judging")
-            verdicts = []
-            for result in results:
-                trial = Trial(trace, precision, reference.seed, reference)
-                verdicts.append(_tried(trial, result))
-                if watch:
-                    watch(trial)
-    except InputError:
-        raise
-    except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault
-        return obstacle(error).verdict(str(precision.declared))
-    return verdicts[0] if len(verdicts) == 1 else _varying(verdicts)
+    with Progress("judging"):
+        assessments = [Assessment(first, _POLICY)]
+        if trace := assessments[0].trace:
+            assessments += [Assessment(replace(each, reference=trace), _POLICY) for each in others]
+        finding = _of_all_runs([each.with_tolerance() for each in assessments])
+    worst = max(assessments, key=_limit_ratio)
+    if save is not None and not finding.passes:
+        from .._output.repro import COMPILER, save_case
 
-
-def _tried(trial: Trial, result: Result) -> Verdict:
-    verdict = trial.verdict(result)
-    return replace(verdict, tolerance=against_the_reference(trial.fit)) if trial.fit else verdict
+        backend = COMPILER if compat.is_compiled(actual) else None
+        finding = save_case(save, finding, worst.problem, worst.measurement, backend)
+    return finding, worst
 
 
 def tolerance(reference: Call, precision: PrecisionSpec) -> Tolerance:
     """For any two kernels that keep the contract."""
     try:
-        _, trace = recorded(reference, set())
+        trace = record_anywhere(reference, set())
         if trace.program.has("opaque"):
             raise TraceError("part of it runs outside PyTorch")
-        measurement = Trial(trace, precision, reference.seed).examine(trace.outputs)
+        problem = Problem(trace, dict(zip(trace.paths, trace.outputs, strict=True)), precision)
+        measurement = Assessment(problem, Policy(raises=(Exception,))).measurement
+        assert measurement is not None
         with replaying():
             return ToleranceModel((SideNoise(measurement), SideNoise(measurement))).tolerance
     except TraceError as error:
@@ -83,72 +60,44 @@ def tolerance(reference: Call, precision: PrecisionSpec) -> Tolerance:
         raise InputError(f"the reference cannot be replayed{place}: {error}") from error
 
 
-def recorded(reference: Call, devices: set[torch.device]) -> tuple[Call, Trace]:
-    """Some devices give no access to their storage. The same ops on the CPU then serve."""
-    try:
-        return reference, record(reference, devices)
-    except TraceError:
-        if any(device.type != "cpu" for device in reference.devices):
-            with suppress(InputError, TraceError):
-                twin = reference.on_cpu()
-                return twin, record(twin, devices | reference.devices)
-        raise
-
-
-def obstacle(error: Exception) -> Finding:
-    facts = {"reason": str(error), "traceback": "".join(traceback.format_exception(error))}
-    if isinstance(error, TooLarge):
-        return Finding("undecided", None, "too_large", facts)
-    if isinstance(error, TraceError):
-        return Finding("undecided", None, "cannot_follow", facts, where=Where(op=error.op))
-    return Finding("undecided", None, "analysis_failed", facts | {"reason": describe(error)})
-
-
-def results_of(actual: Any, reference: Call) -> tuple[list[Result], set[torch.device]]:
+def _problems(actual: Any, reference: Call, precision: PrecisionSpec) -> list[Problem]:
     if not callable(actual):
-        leaves = flatten(actual)
-        if not leaves:
-            raise InputError(f"actual is {type(actual).__name__}, with no array in it")
-        devices = {leaf.device for leaf in leaves.values() if isinstance(leaf, Tensor)}
-        return [{path: to_tensor(leaf, "actual") for path, leaf in leaves.items()}], devices
-    distinct: list[Result] = []
+        return [Problem.of(reference, actual, precision)]
+    distinct: list[Problem] = []
     for _ in range(_RUNS):
         result, devices = replace(reference, function=actual).run("actual")
         if not result:
             raise InputError("actual returned no tensor; only returned values are judged")
-        if not any(_identical(result, earlier) for earlier in distinct):
-            distinct.append(result)
-    return distinct, devices
+        if not any(_are_identical(result, each.observed) for each in distinct):
+            distinct.append(Problem(reference, result, precision, devices))
+    return distinct
 
 
-def _identical(first: Result, second: Result) -> bool:
-    def bits(tensor: Tensor) -> Tensor:
-        return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
-
-    return first.keys() == second.keys() and all(
-        a.shape == b.shape and bits(a).equal(bits(b))
-        for a, b in zip(first.values(), second.values(), strict=True)
-    )
+def _are_identical(first: Outputs, second: Outputs) -> bool:
+    return first.keys() == second.keys() and all(same_bits(first[p], second[p]) for p in first)
 
 
-def _varying(verdicts: list[Verdict]) -> Verdict:
-    """The same input gave several results."""
-    runs = {"runs": _RUNS, "results": len(verdicts)}
-    worst = max(verdicts, key=lambda v: (v.kind == "bug", not v, v.evidence.get("rms_z", 0)))
-    if worst.kind == "rounding":
-        finding = Finding("rounding", "nondeterministic", "harmless_order", runs)
-    elif worst.kind == "bug" and not _share_one_fault(verdicts):
-        finding = Finding("bug", "race", "race", runs, where=worst.where or Where())
-    else:
-        notes = [{"finding": "varies", **runs}, *worst.evidence.get("notes", [])]
-        return replace(worst, evidence=worst.evidence | {"notes": notes})
-    finding = replace(finding, firm=worst.confidence == "firm" or finding.cause == "race")
-    evidence = {key: item for key, item in worst.evidence.items() if key != "finding"}
-    return finding.verdict(worst.precision or "", evidence, worst.resolution, worst.tolerance)
+def _limit_ratio(assessment: Assessment) -> float:
+    if assessment.measurement is None:  # another shape or structure
+        return float("inf")
+    return max(stat.limit_ratio for stat in assessment.measurement.stats)
 
 
-def _share_one_fault(verdicts: list[Verdict]) -> bool:
+def _of_all_runs(findings: list[Finding]) -> Finding:
+    lead = combine(findings, lambda each: -each.facts.get("rms_z", 0))
+    if len(findings) == 1:
+        return lead
+    runs: dict[str, Any] = {"runs": _RUNS, "results": len(findings)}
+    if lead.passes:
+        harmless = Finding("rounding", "nondeterministic", "harmless_order", runs, lead.firm)
+        return replace(lead.overruled_by(harmless), tolerance=lead.tolerance)
+    if lead.kind == "bug" and not _share_one_fault(findings):
+        return lead.overruled_by(Finding("bug", "race", "race", runs, True, lead.where))
+    return lead.with_note("varies", **runs)
+
+
+def _share_one_fault(findings: list[Finding]) -> bool:
     """A steady fault under a harmless change of order has the same size in sigma each time."""
-    sizes = [verdict.evidence.get("rms_z", 0.0) for verdict in verdicts]
-    same_place = len({(verdict.kind, verdict.cause, verdict.where) for verdict in verdicts}) == 1
+    sizes = [each.facts.get("rms_z", 0.0) for each in findings]
+    same_place = len({(each.kind, each.cause, each.where) for each in findings}) == 1
     return same_place and max(sizes) - min(sizes) <= 1

@@ -8,10 +8,10 @@ from functools import cache
 from ..._arrays.compare import location, values
 from ..._arrays.compare.cutoff import cutoff
 from ..._arrays.compare.difference import Difference
+from ..._core.finding import Finding, Where
 from ..._core.formats import FLOAT32
 from ..._precision import Precision
 from ..._program.ir import Program
-from ..._verdict import Finding, Where
 from ..measure.measurement import Measurement
 from . import legal_roundings, looser_contracts, signatures
 from .failure import FailedOutput
@@ -40,6 +40,9 @@ class _Rank(IntEnum):
 
 
 def diagnose(measurement: Measurement, index: int, difference: Difference) -> Finding:
+    output, actual = measurement.program.outputs[index], measurement.actual[index]
+    if finding := signatures.wrong_choice(output, actual, measurement.config):
+        return finding
     place = location.locate(difference)
     if difference.format is None:
         found = values.gross(difference) or values.relation(difference) or place

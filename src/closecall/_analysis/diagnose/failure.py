@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._core.errors import TraceError
+from ..._core.finding import Finding, Where
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ROUNDING_SIGMA, Format, format_of
-from ..._program.execute import Results, arguments, evaluate, run_exact, widen
+from ..._program.execute import Results, arguments, evaluate, run_exact
 from ..._program.ir import Node, Program, Value
-from ..._verdict import Finding, Where
+from ..._program.tensors import finite, widen
 from ..error_model.assignment import FormatAssignment
-from ..error_model.noise import finite, round_to, ulp
+from ..error_model.noise import round_to, ulp
 from ..error_model.rules import rule_for
 from ..measure.bound import ErrorBound
 from ..measure.sampling import AnalysisConfig
@@ -202,8 +202,3 @@ def place(nodes: list[Node]) -> Where:
         return dict(zip(fields, seen.pop(), strict=True)) if len(seen) == 1 else {}
 
     return Where(**common("module"), **common("op"), **common("file", "line"))
-
-
-def torch_dtype(format: Format) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, format.name)
-    return dtype

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16X3, FLOAT32, TF32
 from ..._program.schemas import is_pointwise
-from ..._verdict import Finding
 from ..error_model.estimate import SamplingPlan
 from ..error_model.rules import rule_for
 from ..measure.bound import ErrorBound

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._precision import Precision
-from ..._program.execute import widen
+from ..._program.tensors import finite, widen
 from ..error_model.estimate import SamplingPlan
-from ..error_model.noise import finite
 from ..measure.sampling import error_bounds
 from .failure import FailedOutput
 from .search import MAX_LEFT

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._verdict import Finding
-from ..error_model.noise import finite
+from ..._core.finding import Finding
+from ..._program.tensors import finite
 from ..measure.bound import spread
 from .failure import FailedOutput, Hypothesis
 from .hypotheses import accumulators, constants, formulas, low_precision, mutations, terms

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ..._arrays.compare.marks import bounds
+from ..._core.finding import Finding, Where
 from ..._core.formats import Format, format_of
 from ..._program.execute import evaluate
 from ..._program.ir import Node, Program, Value
-from ..._verdict import Finding, Where
+from ..._program.tensors import finite
 from ..error_model.estimate import SamplingPlan
-from ..error_model.noise import finite, round_to
+from ..error_model.noise import round_to
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
 from .failure import FailedOutput, place, unchanged
 

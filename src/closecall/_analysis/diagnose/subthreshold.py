@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from ..._arrays.compare import location
+from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, Format
 from ..._program.chunks import first_rows
-from ..._program.execute import evaluate, widen
+from ..._program.execute import evaluate
 from ..._program.ir import Program
-from ..._verdict import Finding
+from ..._program.tensors import finite, widen
 from ..error_model.estimate import SamplingPlan
-from ..error_model.noise import finite, round_to
+from ..error_model.noise import round_to
 from ..measure.measurement import Measurement
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
 from . import legal_roundings
@@ -61,7 +62,7 @@ def subthreshold_fault(passed: Measurement) -> tuple[int, Finding] | None:
 
 
 def _small(finding: Finding, figures: dict[str, Any]) -> Finding:
-    return replace(finding, facts=finding.facts | figures | {"notes": [{"finding": "small_fault"}]})
+    return finding.with_facts(**figures).with_note("small_fault")
 
 
 def _beyond_strict(passed: Measurement) -> Measurement | None:

@@ -12,9 +12,10 @@ from ..._precision import Precision
 from ..._program.chunks import sizes
 from ..._program.execute import VIEWS
 from ..._program.ir import Program, Value
+from ..._program.tensors import finite
 from . import quick
 from .assignment import FormatAssignment
-from .noise import Lane, finite, magnitude
+from .noise import Sample, magnitude
 from .replay import Samples, ShadowValue
 from .stacked import StackedReplay
 
@@ -81,7 +82,7 @@ def estimate_errors_on(
     return [spread.estimate(plan) for spread in spreads]
 
 
-def _groups(program: Program, plan: SamplingPlan, seed: int) -> Iterator[list[Lane]]:
+def _groups(program: Program, plan: SamplingPlan, seed: int) -> Iterator[list[Sample]]:
     gains = (1.0, _AMPLIFICATION) if plan.amplified else (1.0,)
     peak, largest = _peak_size(program), max(sizes(program), default=0)
     each = len(gains) * max(peak, 1)
@@ -92,7 +93,7 @@ def _groups(program: Program, plan: SamplingPlan, seed: int) -> Iterator[list[La
     require(8 * in_hand, f"a step of {largest:,} elements, which cannot be cut into blocks,")
     seeds = range(seed << 8, (seed << 8) + plan.samples)
     for start in range(0, plan.samples, together):
-        yield [Lane(each, gain) for each in seeds[start : start + together] for gain in gains]
+        yield [Sample(each, gain) for each in seeds[start : start + together] for gain in gains]
 
 
 def _peak_size(program: Program) -> int:
@@ -188,7 +189,7 @@ class _Moments:
 
     def _draw_into_kept_errors(self, variance: Tensor) -> None:
         exact, variance = (x.flatten()[:: self.stride] for x in (self.shadow.exact, variance))
-        noise = Lane(0).scatter(variance.sqrt(), exact, 0)
+        noise = Sample(0).scatter(variance.sqrt(), exact, 0)
         self.kept_errors = [thinned + noise for thinned in self.kept_errors] or [noise[None]]
 
     def estimate(self, plan: SamplingPlan) -> ErrorEstimate:

@@ -14,7 +14,7 @@ _MASK = 2**64 - 1
 MEAN_ULP = math.sqrt(3 / (8 * math.log(2)))
 
 
-class Lane(NamedTuple):
+class Sample(NamedTuple):
     """One draw of all the rounding errors in a program."""
 
     seed: int
@@ -84,7 +84,3 @@ def round_to(x: Tensor, format: Format, toward_zero: bool = False) -> Tensor:
     spacing = binade(x).clamp_(format.tiny, 2.0**1023).mul_(format.eps)
     steps = x / spacing
     return (steps.trunc_() if toward_zero else steps.round_()).mul_(spacing)
-
-
-def finite(x: Tensor) -> Tensor:
-    return x.nan_to_num(0.0, 0.0, 0.0)

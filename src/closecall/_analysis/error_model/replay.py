@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ..._core.errors import TooLarge, TraceError, describe
 from ..._core.formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, format_of
-from ..._program.execute import Results, arguments, run, run_exact, widen
+from ..._program.execute import Results, arguments, run, run_exact
 from ..._program.ir import Node, Value
+from ..._program.tensors import finite, widen
 from .assignment import FormatAssignment
-from .noise import Lane, finite, round_to, rounding
+from .noise import Sample, round_to, rounding
 from .rules import OpContext, RoundingError, RoundingRule
 from .scalars import is_exact_scaling, scalar_errors
 
@@ -46,7 +47,7 @@ class Replay:
     thorough = True
 
     def __init__(
-        self, assignment: FormatAssignment, samples: Sequence[Lane], given: Mapping[Value, Tensor]
+        self, assignment: FormatAssignment, samples: Sequence[Sample], given: Mapping[Value, Tensor]
     ) -> None:
         """`given` holds other data for any of the program's leaves."""
         self.program, self.contract, self.assignment = (

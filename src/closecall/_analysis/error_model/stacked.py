@@ -14,7 +14,7 @@ from ..._program.execute import Results, arguments, run
 from ..._program.ir import Node, Value
 from ..._program.numpy_kernels import independent_kernel
 from ..._program.schemas import is_pointwise
-from .noise import Lane, scatter
+from .noise import Sample, scatter
 from .replay import Replay, Samples, ShadowValue
 from .rules import RoundingError, RoundingRule
 
@@ -141,12 +141,12 @@ class StackedReplay(Replay):
 
 
 @lru_cache(maxsize=4096)
-def _salts(samples: tuple[Lane, ...], site: int) -> Tensor:
+def _salts(samples: tuple[Sample, ...], site: int) -> Tensor:
     return torch.tensor([sample.salt(site) for sample in samples], dtype=torch.int64, device="cpu")
 
 
 @lru_cache(maxsize=4096)
-def _factors(samples: tuple[Lane, ...], site: int) -> Tensor:
+def _factors(samples: tuple[Sample, ...], site: int) -> Tensor:
     return torch.tensor(
         [sample.factor(site) for sample in samples], dtype=torch.float64, device="cpu"
     )

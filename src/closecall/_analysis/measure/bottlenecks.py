@@ -16,9 +16,10 @@ from ..._program import primitives
 from ..._program.chunks import bottlenecks, chunks
 from ..._program.ir import Program, Value, call
 from ..._program.lower import rewrite
+from ..._program.tensors import finite
 from ..error_model.assignment import FormatAssignment
 from ..error_model.estimate import SamplingPlan
-from ..error_model.noise import finite, unit
+from ..error_model.noise import unit
 from .bound import ErrorBound
 from .sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
 

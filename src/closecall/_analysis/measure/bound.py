@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._core.formats import FLOAT64, ROUNDING_SIGMA, Format
-from ..._program.execute import widen
+from ..._program.tensors import finite, widen
 from ..error_model.estimate import ErrorEstimate
-from ..error_model.noise import finite, magnitude, ulp
+from ..error_model.noise import magnitude, ulp
 
 # Pure noise passes sqrt(2 ln(1000 N)) once in 1000 tests; 15% more covers a rough sigma.
 _ELEMENT_ODDS, _ELEMENT_MARGIN = 1000, 1.15

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,9 @@ from ..._arrays.sides import Window
 from ..._core.budget import require
 from ..._core.formats import format_of
 from ..._program.chunks import Chunk, chunks
-from ..._program.execute import widen
 from ..._program.ir import Program
+from ..._program.settings import replaying
+from ..._program.tensors import widen
 from . import sampling
 from .bottlenecks import without_bottlenecks
 from .bound import ErrorBound, Score, element_limit
@@ -179,9 +181,13 @@ class Measurement:
     @cached_property
     def strict(self) -> "Measurement":
         """The same, with every step held in float32 at least."""
-        contract = replace(self.config.contract, intermediates="wide")
-        config = replace(self.config, contract=contract)
-        return Measurement.of(self.program, self.actual, self.own, config)
+        return self.under(intermediates="wide")
+
+    def under(self, **changes: Any) -> "Measurement":
+        """The same, with these fields of the contract changed."""
+        config = replace(self.config, contract=replace(self.config.contract, **changes))
+        with replaying():
+            return Measurement.of(self.program, self.actual, self.own, config)
 
     def difference(self, index: int) -> Difference:
         """One output beside its bound: all of it, or an `Excerpt` if it is large and fails."""

@@ -1,12 +1,62 @@
-"""Pair the outputs under test with the reference's, and settle the dtype of each."""
+"""Pair the outputs under test with the reference's, and measure them against its program."""
 
 import torch
 from torch import Tensor
 
+from ..._arrays.compare.shapes import wrong_shape, wrong_structure
+from ..._core.finding import Finding
 from ..._core.formats import Format, coarsest, format_of
+from ..._core.tree import StructureMismatch, align
+from ..._precision import Precision
+from ..._program.capture.trace import Trace
 from ..._program.ir import Node, Program, Source, Value
+from ..._program.lower import lower
+from ..._program.settings import replaying
+from ..error_model.rules import is_primitive
+from ..problem import Problem
+from .measurement import Measurement
+from .sampling import AnalysisConfig
 
 aten = torch.ops.aten
+
+
+def measure(
+    trace: Trace, actual: list[Tensor], own: list[Tensor] | None, contract: Precision
+) -> Measurement:
+    with replaying():
+        program = lower(_with_output_dtypes(trace.program, actual), is_primitive)
+        formats = [format_of(value.dtype) for value in program.outputs]
+        config = AnalysisConfig.of(program, contract, formats, trace.seed)
+        return Measurement.of(program, actual, own, config)
+
+
+def pair_outputs(problem: Problem) -> list[Tensor] | Finding:
+    """In the order of the program's; or why they cannot be compared element by element."""
+    try:
+        tensors = align(problem.observed, problem.trace.paths)
+    except StructureMismatch as mismatch:
+        return wrong_structure(str(mismatch))
+    paired = []
+    for index, (tensor, due) in enumerate(zip(tensors, problem.trace.program.outputs, strict=True)):
+        if tuple(tensor.shape) != due.shape:
+            return problem.at_output(index, wrong_shape(tensor.shape, due.shape))
+        if (same_kind := comparable(tensor, due)) is None:
+            return problem.at_output(index, Finding("bug", None, "not_real", firm=True))
+        paired.append(same_kind)
+    return paired
+
+
+def wrong_dtype(problem: Problem) -> Finding | None:
+    expected = problem.trace.outputs
+    for index, pair in enumerate(zip(problem.observed.values(), expected, strict=False)):
+        found, wanted = (str(each.dtype).removeprefix("torch.") for each in pair)
+        if found != wanted:
+            own, due = (format_of(each.dtype) for each in pair)
+            is_loss = own and due and own.eps > due.eps
+            kind, cause = ("precision-loss", found) if is_loss else ("bug", "dtype")
+            finding = Finding(kind, cause, "wrong_dtype", {"found": found, "wanted": wanted}, True)
+            return finding.at(output=index if len(expected) > 1 else None)
+    return None
 
 
 def comparable(actual: Tensor, expected: Value) -> Tensor | None:
@@ -23,7 +73,7 @@ def comparable(actual: Tensor, expected: Value) -> Tensor | None:
     return same if same.to(actual.dtype).equal(actual) else actual.double()
 
 
-def with_output_dtypes(program: Program, actual: list[Tensor]) -> Program:
+def _with_output_dtypes(program: Program, actual: list[Tensor]) -> Program:
     """A reference may return the wide dtype that it worked in, and the kernel its inputs'."""
     given = [format_of(leaf.dtype) for leaf in program.leaves if leaf.role == "input"]
     narrowest = coarsest(*[each for each in given if each]) if any(given) else None

@@ -7,11 +7,10 @@ from functools import cached_property
 
 from torch import Tensor
 
+from ..._core.finding import Tolerance
 from ..._core.formats import coarsest, round_up
-from ..._program.execute import widen
 from ..._program.settings import replaying
-from ..._verdict import Tolerance
-from ..error_model.noise import finite
+from ..._program.tensors import finite, widen
 from ..measure.measurement import Measurement, ResidualStats
 from ..measure.profile import Profile
 from .distribution import DifferenceDistribution, FailureProbability

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..._core.errors import TraceError
 from ..._program.ir import Program, Value
+from ..._program.tensors import finite
 from ..error_model.assignment import FormatAssignment
 from ..error_model.estimate import SamplingPlan, estimate_errors_on
-from ..error_model.noise import finite
 from ..measure.profile import Profile, Profiler
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._verdict import Ranges
+from ..._core.finding import Ranges
 from ..convert import Array
 from ..sides import Window, positions_in
 from .digest import Digest, Stratum

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..._core.finding import Finding
 from ..._core.formats import FLOAT16, FLOAT32
-from ..._verdict import Finding
 from .difference import Difference
 
 # That k zeroed elements are just the k smallest happens by chance less than once in 2^k times.

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from ..._core.finding import Ranges
 from ..._core.formats import Format
-from ..._verdict import Ranges
 from ..convert import Array
 from .marks import bounds
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._verdict import Ranges
+from ..._core.finding import Ranges
 from ..convert import Array
 from ..sides import Sides, Window, within
 from .census import Census

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._verdict import Finding
+from ..._core.finding import Finding
 from ..convert import Array
 from .fitting import MIN_VALUES, REMAINING, Fitting, Guess
 from .scene import sorted_gap

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._verdict import Finding, Ranges, Where
+from ..._core.finding import Finding, Ranges, Where
 from ..convert import Array
 from . import measures
 from .difference import Difference

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..._verdict import Ranges
+from ..._core.finding import Ranges
 from ..convert import Array
 from ..sides import Window, positions_in
 

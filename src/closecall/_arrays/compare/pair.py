@@ -1,18 +1,14 @@
-"""Rounding or bug, from two arrays alone."""
+"""The finding for one pair of arrays."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..._core.errors import InputError
+from ..._core.finding import Finding, Note, Where
 from ..._core.formats import FLOAT32, FORMATS, Format, finest
-from ..._core.tree import Path, StructureMismatch, align, flatten, label
-from ..._messages.compare import SEVERITY
-from ..._precision import Precision, parse_precision
-from ..._verdict import Finding, Verdict, Where
-from ..convert import Array, as_array
+from ..._precision import Precision
+from ..convert import Array
 from ..sides import Sides
 from .census import Census
 from .limits import Limits, limits_for
@@ -20,7 +16,7 @@ from .location import locate_in
 from .relations import relation_in
 from .ruler import FloatRuler, Ruler
 from .scan import CLOSE_ULP, all_close, all_equal, any_finite
-from .shapes import wrong_shape, wrong_structure
+from .shapes import wrong_shape
 from .survey import Survey
 from .values import gross
 
@@ -29,67 +25,18 @@ from .values import gross
 _LEAD_EPS = (0.1, 3.0)
 
 
-def compare(actual: Any, expected: Any, *, precision: Precision | str | None = None) -> Verdict:
-    """Say whether two results differ by rounding, without the program that made them.
-
-    Arrays within 2 ulp are `rounding`. So are arrays with no pattern in their difference and
-    no element more than 32 ulp off in float32 and float64, or 4 ulp in 16 bits; an element
-    near zero may also carry the absolute error that the larger ones show. Since the program
-    is unknown, `rounding` is never more than `likely`, and a larger error with no pattern is
-    `undecided`: `judge` can settle it.
-
-    Args:
-        actual: The result under test: a tensor, a NumPy or JAX array, or nested tuples,
-            lists and dicts of them.
-        expected: What it should be. If the dtypes differ, the coarser one sets the ulp.
-        precision: A contract or its name. One that narrows the arithmetic makes the
-            limit 4 ulp of that format, or 6 for "tf32".
-
-    Raises:
-        InputError: If the contract is unknown, or either side holds anything but numbers.
-    """
-    contract = parse_precision(precision).declared
-    got, due = _arrays(actual, "actual"), _arrays(expected, "expected")
-    for name, arrays in (("actual", got), ("expected", due)):
-        if not arrays:
-            raise InputError(f"{name} holds no arrays")
-    try:
-        paired = align(got, list(due))
-    except StructureMismatch as mismatch:
-        return wrong_structure(str(mismatch)).verdict(str(contract))
-    findings = []
-    for path, array in zip(due, paired, strict=True):
-        finding = compare_arrays(array, due[path], contract)
-        findings.append(replace(finding, where=replace(finding.where, output=label(path))))
-        if finding.kind == "bug":
-            break
-    return verdict_of(max(findings, key=_rank), contract)
-
-
-def verdict_of(finding: Finding, contract: Precision) -> Verdict:
-    if finding.kind != "rounding":
-        return finding.verdict(str(contract))
-    passed = replace(finding, where=Where())
-    return passed.verdict(str(contract), resolution=finding.facts.get("resolution"))
-
-
-def _rank(finding: Finding) -> tuple[int, float]:
-    return SEVERITY.index(finding.kind), finding.facts.get("resolution", 0.0)
-
-
-def _arrays(result: Any, name: str) -> dict[Path, Array]:
-    leaves = flatten(result)
-    plain = leaves and all(type(leaf) in (bool, int, float, complex) for leaf in leaves.values())
-    if plain and isinstance(result, list):
-        # A list of numbers is one array, as from tolist(), unless it is ragged.
-        with suppress(ValueError):
-            if (array := np.array(result)).dtype != object:
-                leaves = {(): array}
-    return {path: as_array(leaf, name) for path, leaf in leaves.items()}
-
-
 @np.errstate(all="ignore")
-def compare_arrays(actual: Array, expected: Array, contract: Precision) -> Finding:
+def compare_arrays(
+    actual: Array, expected: Array, contract: Precision, output: int | str | None = None
+) -> Finding:
+    """`output` is the name of the pair, for the place of a fault."""
+    finding = _compare(actual, expected, contract).under(contract)
+    if finding.passes:
+        return replace(finding, where=Where(), resolution=finding.facts.get("resolution"))
+    return finding.at(output=output)
+
+
+def _compare(actual: Array, expected: Array, contract: Precision) -> Finding:
     if actual.shape != expected.shape:
         return wrong_shape(actual.shape, expected.shape)
     sides = Sides(actual, expected)
@@ -114,8 +61,7 @@ def _compare_integers(sides: Sides) -> Finding:
             finding = Finding("undecided", None, "integers_off_by_one")
         else:
             finding = finding or Finding("bug", None, "integers_differ")
-            notes = {"notes": [{"finding": "integer_ties"}]}
-            finding = replace(finding, firm=False, facts=finding.facts | notes)
+            finding = finding.with_note("integer_ties", casts_doubt=True)
     return _with_figures(finding, census)
 
 
@@ -134,10 +80,17 @@ def _diagnose(survey: Survey, contract: Precision) -> Finding:
         "largest_ulp": survey.largest_ulp,
         "mean_ulp": ruler.mean_ulp,
         "doubt": doubt or ("pattern" if within else "size"),
-        "notes": [_note(lead)] if lead else _size_leads(census.figures, ruler.stored, contract),
     }
+    notes = (_note(lead),) if lead else _size_leads(census.figures, ruler.stored, contract)
     where = lead.where if lead else Where()
-    return Finding("undecided", None, "unexplained_difference", census.figures | facts, where=where)
+    return Finding(
+        "undecided",
+        None,
+        "unexplained_difference",
+        census.figures | facts,
+        where=where,
+        notes=notes,
+    )
 
 
 def _doubt(survey: Survey) -> str | None:
@@ -176,13 +129,11 @@ def _with_figures(finding: Finding, census: Census) -> Finding:
     return replace(finding, facts=census.figures | finding.facts, where=where)
 
 
-def _note(lead: Finding) -> dict[str, Any]:
-    return {"finding": "pattern_lead", "lead": {"finding": lead.message_id, **lead.facts}}
+def _note(lead: Finding) -> Note:
+    return Note("pattern_lead", {"lead": {"finding": lead.message_id, **lead.facts}})
 
 
-def _size_leads(
-    measured: dict[str, Any], stored: Format, contract: Precision
-) -> list[dict[str, Any]]:
+def _size_leads(measured: dict[str, Any], stored: Format, contract: Precision) -> tuple[Note, ...]:
     """The narrower formats whose rounding is about as large as this error."""
     error, (low, high) = measured["relative_error"] or 0.0, _LEAD_EPS
     formats = [
@@ -193,6 +144,6 @@ def _size_leads(
         and (name != "tf32" or stored == FLOAT32)
     ]
     if not formats:
-        return []
+        return ()
     in_convolutions = contract.conv_operands if contract.conv_operands in formats else None
-    return [{"finding": "size_lead", "formats": formats, "in_convolutions": in_convolutions}]
+    return (Note("size_lead", {"formats": formats, "in_convolutions": in_convolutions}),)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._verdict import Ranges
+from ..._core.finding import Ranges
 from ..convert import Array
 from .marks import Marks, first_true
 from .scene import Scene

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._verdict import Finding
+from ..._core.finding import Finding
 from ..convert import Array
 from .difference import Difference
 from .excerpt import scene_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..._verdict import Finding
+from ..._core.finding import Finding
 
 
 def wrong_shape(actual_shape: Sequence[int], expected_shape: Sequence[int]) -> Finding:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, FORMATS
-from ..._verdict import Finding
 from ..convert import Array, ulp
 from ..sides import Window
 from . import values

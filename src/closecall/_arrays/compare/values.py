@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..._core.finding import Finding, Where
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, TF32, Format
-from ..._verdict import Finding, Where
 from ..convert import Array, ulp
 from ..sides import Window
 from .difference import Difference

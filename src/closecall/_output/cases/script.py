@@ -55,7 +55,7 @@ def tolerance_of(case: Case) -> dict[str, float]:
     return bounds | {"equal_nan": bool(test.get("equal_nan", True))}
 
 
-def render(case: Case, plan: Plan) -> str:
+def script_text(case: Case, plan: Plan) -> str:
     environment = Environment(
         loader=PackageLoader("closecall._output.cases"),
         undefined=StrictUndefined,

@@ -13,6 +13,7 @@ from typing import Any
 import safetensors.numpy
 
 from ..._core.errors import InputError, describe
+from ..._core.finding import Finding
 from ..._messages.registry import short_path
 from ..._messages.report import rows
 from ..._verdict import Verdict, plain
@@ -46,13 +47,13 @@ def write_case(
     return place(folder, fill, numbered)
 
 
-def noting_the_place(verdict: Verdict, save: Callable[[], Path]) -> Verdict:
-    """The verdict with where `save` put its case, or with why it could not."""
+def noting_the_place(finding: Finding, save: Callable[[], Path]) -> Finding:
+    """The finding with where `save` put its case, or with why it could not."""
     try:
-        facts = {"saved_case": str(save())}
+        return finding.with_facts(saved_case=str(save()))
     except Exception as error:  # noqa: BLE001 - a full disk must not cost the verdict
-        facts = {"save_error": str(error) if isinstance(error, InputError) else describe(error)}
-    return replace(verdict, evidence=verdict.evidence | facts)
+        reason = str(error) if isinstance(error, InputError) else describe(error)
+        return finding.with_facts(save_error=reason)
 
 
 def shareable(verdict: Verdict) -> Verdict:

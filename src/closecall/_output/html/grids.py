@@ -8,7 +8,7 @@ import numpy as np
 from ..._arrays.compare.marks import whole
 from ..._arrays.convert import Array
 from ..._arrays.sides import Window
-from ..._verdict import Ranges
+from ..._core.finding import Ranges
 
 # Cells along a side, so that each has three pixels or more.
 CELLS = 128

@@ -1,5 +1,6 @@
 """Turn a failing program into a saved case, with a script that shows it."""
 
-from .calls import judge_and_save, save_case
+from .material import save_case
+from .plans import COMPILER
 
-__all__ = ["judge_and_save", "save_case"]
+__all__ = ["COMPILER", "save_case"]

@@ -1,4 +1,4 @@
-"""From a verdict and its trial to the arrays of a case."""
+"""From a finding and its problem to the arrays of a case."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from ..._analysis.measure.measurement import Measurement
-from ..._analysis.measure.outputs import comparable
-from ..._analysis.pipeline import Trial
+from ..._analysis.measure.outputs import comparable, measure
+from ..._analysis.problem import Outputs, Problem
 from ..._arrays.convert import Array, to_numpy
+from ..._core.errors import TraceError
+from ..._core.finding import Finding
 from ..._core.tree import StructureMismatch, align
 from ..._program.capture.isolation import Call
+from ..._program.capture.trace import Trace
 from ..._program.settings import replaying, settings_kept
-from ..._verdict import Verdict
-from ..._workflows.judge import Result
+from ..._verdict import render
 from ..cases.case import Case, outputs_at
-from ..cases.writing import write_case
+from ..cases.writing import noting_the_place, write_case
 from . import plans
 from .inputs import Inputs
 from .listing import listing_of
@@ -28,29 +30,39 @@ from .listing import listing_of
 
 @dataclass(frozen=True)
 class ReproData:
-    verdict: Verdict
-    observed: Result
-    trial: Trial | None  # None if the reference could not be recorded
-    call: Call | None  # None for a program cut from a test
+    finding: Finding
+    problem: Problem
+    measurement: Measurement | None = None  # if one is at hand
     backend: str | None = None
-    device: str | None = None
     test: dict[str, Any] | None = None
     may_be_compiled: bool = False  # the script compiles, if that turns out to give the failure
 
 
-def main_device(devices: set[torch.device]) -> str | None:
-    return min(map(str, devices), key=lambda name: (name == "cpu", name), default=None)
+def save_case(
+    folder: Path,
+    finding: Finding,
+    problem: Problem,
+    measurement: Measurement | None = None,
+    backend: str | None = None,
+) -> Finding:
+    """Write a case, and give `finding` with its place, or with why it could not be written.
+
+    `backend` names what is under test. With "torch.compile" or "inductor" the script compiles the
+    program and runs it again. Any other name is only reported.
+    """
+    data = ReproData(finding, problem, measurement, backend)
+    return noting_the_place(finding, partial(write, folder, data))
 
 
 def write(folder: Path, data: ReproData, numbered: bool = False) -> Path:
-    trial, call = data.trial, data.call
-    trace = trial.trace if trial else None
-    if trace:
-        expected = dict(zip(trace.paths, trace.outputs, strict=True))
-    else:
-        assert call is not None
-        expected = call.run("the reference")[0]
-    observed = data.observed
+    problem, observed = data.problem, data.problem.observed
+    trace: Trace | None = None
+    try:
+        trace = problem.trace
+        call, expected = trace.call, dict(zip(trace.paths, trace.outputs, strict=True))
+    except TraceError:
+        assert isinstance(problem.reference, Call)
+        call, expected = problem.reference, problem.reference.run("the reference")[0]
     with suppress(StructureMismatch):
         observed = dict(zip(expected, align(observed, list(expected)), strict=True))
     observed = {path: _as_judged(each, expected.get(path)) for path, each in observed.items()}
@@ -61,7 +73,7 @@ def write(folder: Path, data: ReproData, numbered: bool = False) -> Path:
         keys = {output.path: output.key for output in outputs}
         inputs = Inputs(trace, call)
         case = Case(
-            data.verdict,
+            render(data.finding),
             outputs,
             {
                 "inputs": inputs.memories,
@@ -70,18 +82,22 @@ def write(folder: Path, data: ReproData, numbered: bool = False) -> Path:
             },
             list(inputs.records.values()),
             call=inputs.call,
-            contract={"name": str(trial.contract), **asdict(trial.contract)} if trial else None,
+            contract={"name": str(problem.contract), **asdict(problem.contract)} if trace else None,
             backend=data.backend,
-            device=data.device,
+            device=_main_device(problem.devices),
             test=data.test,
         )
-        measurement = _measurement(trial, observed) if trial else None
+        measurement = (data.measurement or _measurement(problem, observed)) if trace else None
         if measurement:
             case = _with_exact(case, measurement)
         due = [keys[path] for path in expected]
         listing = listing_of(trace.program, inputs.records, due) if trace else None
         script = partial(plans.script, case, listing, measurement, data.may_be_compiled)
         return write_case(folder, case, script, numbered)
+
+
+def _main_device(devices: set[torch.device]) -> str | None:
+    return min(map(str, devices), key=lambda name: (name == "cpu", name), default=None)
 
 
 def _as_judged(observed: Tensor, expected: Tensor | None) -> Tensor:
@@ -91,22 +107,20 @@ def _as_judged(observed: Tensor, expected: Tensor | None) -> Tensor:
     return observed.double() if is_whole and is_float_due else observed
 
 
-def _arrays(result: Result, keys: dict[Any, str]) -> dict[str, Array]:
+def _arrays(result: Outputs, keys: dict[Any, str]) -> dict[str, Array]:
     return {keys[path]: to_numpy(tensor, keys[path]) for path, tensor in result.items()}
 
 
-def _measurement(trial: Trial, observed: Result) -> Measurement | None:
+def _measurement(problem: Problem, observed: Outputs) -> Measurement | None:
     """The reference's own output stands in for one that has another shape, or is missing."""
-    if trial.measurement:
-        return trial.measurement
-    trace = trial.trace
+    trace = problem.trace
     paired: list[Tensor] = []
     for path, due, own in zip(trace.paths, trace.program.outputs, trace.outputs, strict=True):
         fits = path in observed and tuple(observed[path].shape) == due.shape
         tensor = comparable(observed[path], due) if fits else None
         paired.append(own if tensor is None else tensor)
     try:
-        return trial.examine(paired)
+        return measure(trace, paired, trace.outputs, problem.contract)
     except Exception:  # noqa: BLE001 - the verdict says so, and the case does without
         return None
 

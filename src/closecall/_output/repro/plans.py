@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 
 from ..._analysis.measure.measurement import Measurement, ResidualStats
-from ..._program.execute import widen
+from ..._core.finding import FAULTS
+from ..._core.thresholds import explains
+from ..._program.tensors import widen
 from ..cases.case import SCRIPT, Case
-from ..cases.script import Listing, Plan, Rerun, render, tolerance_of
+from ..cases.script import Listing, Plan, Rerun, script_text, tolerance_of
 
 COMPILER = "torch.compile"
 _COMPILER_NAMES = (COMPILER, "torch-compile", "compile", "inductor")
-_FAULTS = ("bug", "precision-loss")
-# A second run is the same failure if it leaves under this share of the error, as a reproduction is.
-_SAME_FAILURE = 0.3
 # Below this ratio to the reference's own error, that is no measure of what is right.
 _DISTINCT_ERRORS = 1.2
 
@@ -34,15 +33,15 @@ def script(
 ) -> str:
     """`folder` holds the case's arrays."""
     if measurement is None or listing is None:
-        return render(case, Plan(listing, tolerance=tolerance_of(case)))
+        return script_text(case, Plan(listing, tolerance=tolerance_of(case)))
     plan = Plan(listing)
     shows = not case.verdict and _Draft(case, plan, folder).fails("observed")
-    if not shows and case.verdict.kind in _FAULTS:
+    if not shows and case.verdict.kind in FAULTS:
         plan = replace(plan, error_limits=_error_limits(case, measurement))
     if case.test and not (shows or plan.error_limits):
         plan = replace(plan, tolerance=tolerance_of(case))
     if listing.foreign_ops:
-        return render(case, plan)
+        return script_text(case, plan)
     rerun = _rerun(case)
     draft = _Draft(case, replace(plan, recomputes=True, rerun=rerun), folder)
     is_named = rerun.compiles or rerun.device != "cpu"
@@ -53,7 +52,7 @@ def script(
         if _Draft(case, replace(plan, rerun=compiled), folder).reproduces():
             rerun, reproduces = compiled, True
     chosen = replace(rerun, reproduces=reproduces) if reproduces or is_named else None
-    return render(case, replace(plan, recomputes=draft.recomputes(), rerun=chosen))
+    return script_text(case, replace(plan, recomputes=draft.recomputes(), rerun=chosen))
 
 
 class _Draft:
@@ -61,7 +60,7 @@ class _Draft:
 
     def __init__(self, case: Case, plan: Plan, folder: Path) -> None:
         self._names: dict[str, Any] = {"__name__": "repro", "__file__": str(folder / SCRIPT)}
-        exec(compile(render(case, plan), SCRIPT, "exec"), self._names)
+        exec(compile(script_text(case, plan), SCRIPT, "exec"), self._names)
         self._exact = self._names["load"]("exact")
 
     def fails(self, outputs: str | dict[str, Tensor], exact: Any = None) -> bool:
@@ -105,8 +104,10 @@ def _is_alike(again: Tensor, observed: Tensor, exact: Tensor) -> bool:
     if not again.shape == observed.shape == exact.shape:
         return again.shape == observed.shape
     again, observed, exact = (widen(each) * 1.0 for each in (again, observed, exact))
-    left, error = ((observed - each).abs().nan_to_num(0, 0).norm() for each in (again, exact))
-    return again.isfinite().equal(observed.isfinite()) and bool(left <= _SAME_FAILURE * error)
+    left, error = (
+        float((observed - each).abs().nan_to_num(0, 0).norm()) for each in (again, exact)
+    )
+    return again.isfinite().equal(observed.isfinite()) and (not left or explains(left, error))
 
 
 def _rerun(case: Case) -> Rerun:

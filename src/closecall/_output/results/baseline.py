@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from ..._core.finding import severity
 from .entry import Entry
-from .grouping import severity
 from .identity import Identity
 from .root_causes import is_swept
 

@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from ..._core.finding import severity
 from ..._messages.registry import count
 from ..._verdict import Verdict
 from .baseline import CHANGE, is_news
 from .entry import Entry
-from .grouping import members_of, severity
+from .grouping import members_of
 from .outcome import Outcome
 from .root_causes import is_swept
 from .writing import printable

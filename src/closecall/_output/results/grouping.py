@@ -9,18 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
+from ..._core.finding import severity
 from .entry import Entry
 from .families import family_of
 
-WORST_FIRST = (
-    "bug",
-    "error",
-    "precision-loss",
-    "undecided",
-    "unsupported",
-    "ill-posed",
-    "rounding",
-)
 SHARED_WITH_CPU = "shared_with_cpu"  # the key in an entry's extras
 PRIMITIVES = "primitives"  # likewise: the ATen ops of a sweep's sample
 
@@ -35,11 +27,6 @@ class Group:
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "tests": list(self.tests)}
-
-
-def severity(kind: str) -> int:
-    """0 for the worst. A kind from a later release counts as the worst."""
-    return WORST_FIRST.index(kind) if kind in WORST_FIRST else 0
 
 
 def group(entries: list[Entry]) -> tuple[list[Entry], list[Group]]:

@@ -6,7 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from ..._core.errors import InputError, describe
-from ..._verdict import Tolerance, Verdict, Where, plain
+from ..._core.finding import Tolerance, Where
+from ..._verdict import Verdict, plain
 from .entry import FIGURES, Entry
 from .outcome import FORMAT_VERSION, Outcome, Problem
 

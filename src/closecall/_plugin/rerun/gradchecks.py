@@ -12,13 +12,11 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from ..._core.errors import InputError, describe
+from ..._core.finding import Finding, Tolerance, combine
 from ..._core.formats import FLOAT64, coarsest, format_of, round_up
-from ..._output.results.grouping import severity
 from ..._precision import PrecisionSpec
 from ..._program.capture.isolation import Call
-from ..._verdict import Finding, Tolerance, Verdict
 from ..._workflows.gradients.judge import judge_gradients
-from ..._workflows.pair.rulings import overruled
 from .blame import stack_places
 from .closures import holds_its_inputs, of_its_arguments
 from .listener import Check, Listener, about_of
@@ -58,14 +56,14 @@ def _listened_to(listener: Listener, check: Function) -> Function:
 
 def _tell(
     listener: Listener,
-    judge: Callable[[PrecisionSpec], Verdict],
+    judge: Callable[[PrecisionSpec], Finding],
     given: dict[str, Any],
     passed: bool,
 ) -> None:
     with listener.taking_down():
         if not passed:
-            verdict = judge(listener.precision)
-            judge = lambda _: verdict  # noqa: E731
+            finding = judge(listener.precision)
+            judge = lambda _: finding  # noqa: E731
         about = about_of(next(iter(_checked(given["inputs"])), None))
         listener.heard(Check(judge, stack_places(), object(), about=about), passed)
 
@@ -84,7 +82,7 @@ def _judge(
     second: dict[str, Any] | None,
     failure: str | None,
     precision: PrecisionSpec,
-) -> Verdict:
+) -> Finding:
     function, inputs = (second or given)["func"], _as_tuple((second or given)["inputs"])
     wanted = {"reverse": given["check_backward_ad"], "forward": given["check_forward_ad"]}
     first = ("reverse",) if second else ()
@@ -94,23 +92,25 @@ def _judge(
                 raise InputError("the function holds its inputs, and does not take them")
             function = of_its_arguments(function, inputs)
         call = Call(function, inputs, {}, 0)
-        verdicts = [judge_gradients(call, (*first, m), precision) for m, on in wanted.items() if on]
+        findings = [judge_gradients(call, (*first, m), precision) for m, on in wanted.items() if on]
     except Exception as error:  # noqa: BLE001 - the function is the test's, and may raise anything
         facts = {"reason": describe(error.__cause__ or error).removeprefix("InputError: ")}
         finding = Finding("undecided", None, "gradients_unchecked", facts)
-        return finding.verdict(str(precision.declared))
-    verdict = min(verdicts, key=lambda each: severity(each.kind))
-    if not verdict or failure is None or verdict.cause == "nondeterministic":
-        return verdict
+        return finding.under(precision.declared)
+    finding = combine(findings)
+    if not finding.passes or failure is None or finding.cause == "nondeterministic":
+        return finding
     if not any(words in failure for words in _NUMERICAL):
         facts = {"reason": failure.strip().partition("\n")[0]}
-        return overruled(verdict, Finding("undecided", None, "not_about_values", facts))
+        return finding.overruled_by(Finding("undecided", None, "not_about_values", facts))
     if not (settings := _settings_that_pass(check, given)):
-        return overruled(verdict, Finding("undecided", None, "gradcheck_disagrees"))
-    is_firm = verdict.confidence == "firm"
-    verdict = overruled(verdict, Finding("rounding", None, "coarse_differences", settings, is_firm))
+        return finding.overruled_by(Finding("undecided", None, "gradcheck_disagrees"))
+    is_firm = finding.firm
+    finding = finding.overruled_by(
+        Finding("rounding", None, "coarse_differences", settings, is_firm)
+    )
     tolerance = Tolerance(rtol=given["rtol"], atol=settings["atol"], detects=None)
-    return replace(verdict, tolerance=tolerance)
+    return replace(finding, tolerance=tolerance)
 
 
 def _settings_that_pass(check: Function, given: dict[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..._core.errors import describe
+from ..._core.finding import Finding
 from ..._precision import PrecisionSpec
-from ..._verdict import Finding, Verdict
 from ..._workflows.pair.comparison import Comparison, History, Operand
 from ..._workflows.pair.judge import judge_comparison
 from . import statements
@@ -28,7 +28,7 @@ _KEPT = 256
 class Check:
     """One comparison, or one gradient check."""
 
-    judge: Callable[[PrecisionSpec], Verdict]
+    judge: Callable[[PrecisionSpec], Finding]
     places: list[Place]  # the call stack, innermost first, without library frames
     call: object  # the assertion that made it, with others; None if it only gave a bool
     comparison: Comparison | None = None
@@ -141,8 +141,8 @@ class Listener:
 
     def settled(self, finding: Finding, data: Any, call: object) -> None:
         """A comparison has failed before it came to the values."""
-        verdict = finding.verdict(str(self.precision.declared))
-        check = Check(lambda _: verdict, stack_places(), call, about=about_of(data))
+        finding = finding.under(self.precision.declared)
+        check = Check(lambda _: finding, stack_places(), call, about=about_of(data))
         self.heard(check, passed=False)
 
     def heard(self, check: Check, passed: bool) -> None:

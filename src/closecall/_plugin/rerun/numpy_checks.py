@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._arrays.compare.shapes import wrong_shape
-from ..._verdict import Finding
+from ..._core.finding import Finding
 from .listener import Listener
 from .patching import Function, patch, rebind
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.testing import _comparison
 
 from ..._arrays.compare.shapes import wrong_shape
+from ..._core.finding import Finding
 from ..._core.tree import label
 from ..._program.ir import Op, argument, op_name
-from ..._verdict import Finding
 from ..._workflows.pair.comparison import Operand
 from .blame import user_frames
 from .listener import Listener

@@ -1,6 +1,7 @@
 """Run a reference once, and keep what it did."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,13 +29,18 @@ _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 @dataclass
 class Trace:
+    """A reference's program, and what else its run showed."""
+
     program: Program
     paths: list[Path]
     outputs: list[Tensor]  # what the reference itself gave, on the CPU
     observed: Precision  # what its devices and PyTorch's flags allow
     decisions: list[tuple[Value, Tensor]]
     reads_floats: bool  # whether a computed float became a Python number
-    inputs: list[Value]  # the tensors among the arguments
+    seed: int  # also of the simulated rounding
+    # The rest is unknown for a program that is cut from a longer run, as from a test or a model.
+    call: Call | None = None
+    inputs: Sequence[Value] = ()  # the tensors among the arguments
     may_have_drawn: bool = True  # from Python's or NumPy's generator
 
 
@@ -78,6 +84,17 @@ def _unfused(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
         torch._C._set_cudnn_enabled(before[1])
 
 
+def record_anywhere(reference: Call, devices: set[torch.device]) -> Trace:
+    """Some devices give no access to their storage. The same ops on the CPU then serve."""
+    try:
+        return record(reference, devices)
+    except TraceError:
+        if any(device.type != "cpu" for device in reference.devices):
+            with suppress(InputError, TraceError):
+                return record(reference.on_cpu(), devices | reference.devices)
+        raise
+
+
 def record(reference: Call, devices: set[torch.device]) -> Trace:
     """`devices` are those that the output under test is on."""
     try:
@@ -107,7 +124,10 @@ def _record(reference: Call, devices: set[torch.device]) -> Trace:
         drew = library_generators() != before
     reads_floats = any(value.node for value, _ in recorder.read_as_numbers)
     program, paths = Program(values), list(results)
-    return Trace(program, paths, outputs, observed, recorder.decisions, reads_floats, inputs, drew)
+    decisions, seed = recorder.decisions, reference.seed
+    return Trace(
+        program, paths, outputs, observed, decisions, reads_floats, seed, reference, inputs, drew
+    )
 
 
 def run_reference(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

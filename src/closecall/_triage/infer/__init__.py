@@ -1,6 +1,6 @@
 """What a message's numbers allow one to say. When in doubt, `undecided`."""
 
-from ..._verdict import Finding
+from ..._core.finding import Finding
 from ..message import Form, Message
 from . import gross, jacobians, leads, places, relations, sizes
 from .measures import Measures

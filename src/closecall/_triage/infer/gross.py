@@ -5,8 +5,8 @@ is the error beside a typical result: from printed values, or from the largest e
 The fractions of the limits below were fitted to benchmarks/triage_verdicts.py.
 """
 
+from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32
-from ..._verdict import Finding
 from .measures import MANY_ELEMENTS, Measures, is_wide
 
 # TF32 or bfloat16 moves results of ordinary size by less than this, unless sums are very long.

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, FLOAT64, Format, format_of
-from ..._verdict import Finding
 from ..message import Message
 from .measures import Measures
 from .pairs import Pair, paired, size

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ..._core.finding import Finding, Note
 from ..._core.formats import FLOAT32, FLOAT64
-from ..._verdict import Finding
 from .measures import FEW_STEPS, Measures
 
 # Operands cut to a format move one product by about 0.3 eps of its norm. The ranges run from a
@@ -15,26 +15,23 @@ _TELLING = 8  # printed elements, of which one may be wrong and still stand alon
 _NEAR_MISS = 2  # times the limit
 _WHOLLY_WRONG = 0.1  # both absolute and relative
 
-Lead = dict[str, Any]
-
 
 def undecided(measures: Measures) -> Finding:
-    notes = list(_leads(measures))
+    notes = tuple(_leads(measures))
     facts: dict[str, Any] = {
         "largest": measures.max_abs,
         "typical": measures.typical_error if len(measures.finite) > 2 else None,
         "ulp": measures.message.ulp,
         "unit": measures.format and measures.format.name,
         "headline": measures.message.headline,
-        "notes": notes,
     }
-    if notes and notes[0]["finding"] == "log_size_lead":
-        facts["lead"] = notes[0]["format"]
+    if notes and notes[0].message_id == "log_size_lead":
+        facts["lead"] = notes[0].facts["format"]
         facts["symptom"] = f"errors of the size of {facts['lead']}"
-    return Finding("undecided", None, "log_undecided", facts)
+    return Finding("undecided", None, "log_undecided", facts, notes=notes)
 
 
-def _leads(measures: Measures) -> Iterator[Lead]:
+def _leads(measures: Measures) -> Iterator[Note]:
     format, steps = measures.format, measures.steps
     largest, relative, share = measures.max_abs or 0.0, measures.max_rel, measures.share
     # Narrow operands spoil nearly every element, so a size says nothing if most are right.
@@ -45,18 +42,18 @@ def _leads(measures: Measures) -> Iterator[Lead]:
     )
     if format and format.is_half:
         if steps and steps.amount <= FEW_STEPS:
-            yield {"finding": "log_steps_lead", "steps": steps.amount, "unit": format.name}
+            yield Note("log_steps_lead", {"steps": steps.amount, "unit": format.name})
     elif not is_lone and (error := _relative_error(measures)) is not None:
         for name, (low, high) in _SIZES.items():
             if low <= error < high and (name == "float32") == (format == FLOAT64):
-                yield {"finding": "log_size_lead", "format": name, "relative": error}
+                yield Note("log_size_lead", {"format": name, "relative": error})
         if format in (None, FLOAT32) and FLOAT32.eps < error < _SIZES["tf32"][0]:
-            yield {"finding": "log_long_sum_lead", "ulp": error / FLOAT32.eps}
+            yield Note("log_long_sum_lead", {"ulp": error / FLOAT32.eps})
     if is_lone or (share and share <= _FEW and min(largest, relative or 1) >= _WHOLLY_WRONG):
-        yield {"finding": "log_outlier_lead"}
+        yield Note("log_outlier_lead", {})
     limits = ((largest, measures.atol), (relative, measures.rtol))
     if any(found and limit and found <= _NEAR_MISS * limit for found, limit in limits):
-        yield {"finding": "log_near_miss_lead"}
+        yield Note("log_near_miss_lead", {})
 
 
 def _relative_error(measures: Measures) -> float | None:

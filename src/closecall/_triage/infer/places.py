@@ -1,6 +1,6 @@
 """Where the errors lie, from their count and the two indices that PyTorch prints."""
 
-from ..._verdict import Finding, Ranges, Where
+from ..._core.finding import Finding, Ranges, Where
 from .measures import Measures
 from .relations import beyond_rounding
 

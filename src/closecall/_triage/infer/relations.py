@@ -4,8 +4,8 @@ import cmath
 import math
 from collections.abc import Callable, Sequence
 
+from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, finest
-from ..._verdict import Finding
 from .bits import fits, significant_bits
 from .measures import Measures, is_wide
 from .pairs import Pair, size

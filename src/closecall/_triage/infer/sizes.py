@@ -6,8 +6,8 @@ The powers of two beside a format's unit are margins, fitted to benchmarks/triag
 import math
 from typing import Any
 
+from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
-from ..._verdict import Finding
 from .measures import FEW_STEPS, MANY_ELEMENTS, Measures, is_wide
 
 # In eps, which is 1 or 2 ulp. The wide limits are `compare`'s: 6 sigma for a sum of 700 terms,

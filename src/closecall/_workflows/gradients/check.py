@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ..._arrays.compare.marks import bounds
+from ..._core.finding import Finding, Where
 from ..._core.formats import FLOAT64
+from ..._core.thresholds import LOW_RESOLUTION
 from ..._precision import Precision
-from ..._verdict import Finding, Where
 from .culprit import MismatchSearch
 from .invariants import Repeats, broken_invariant
 from .orders import DerivativeOrder
-from .probes import BLUNT_RESOLUTION, DirectionalProbes, Probe
+from .probes import DirectionalProbes, Probe
 from .space import RandomDirections, Space, bisect, index_in, part_of
 from .strategy import ProbeStrategy
 
@@ -76,7 +77,7 @@ class DerivativeCheck:
             return CheckResult(MismatchSearch(probing.prober, probing.mismatch).finding())
         resolution = self._resolution(strategy)
         format = probing.prober.value_format
-        is_blunt = format.is_half if resolution is None else resolution > BLUNT_RESOLUTION
+        is_blunt = format.is_half if resolution is None else resolution > LOW_RESOLUTION
         if fault is None and is_blunt:
             return CheckResult(Finding("undecided", None, "blunt_differences"), resolution)
         is_firm = format is FLOAT64 or not (resolution is None or format.is_half)
@@ -124,8 +125,8 @@ class DerivativeCheck:
         signs = signs.abs() if probing.is_at_edge else signs
         nearby = self.order.inputs.rounded(self.x + step * prober.direction(whole, True, signs))
         there = replace(self, x=nearby, is_nudged=True).outcome()
-        if there.finding.kind in ("bug", "precision-loss"):
-            return replace(there.finding, facts=there.finding.facts | {"nudged": step})
+        if there.finding.is_fault:
+            return there.finding.with_facts(nudged=step)
         if probing.is_at_edge or probing.kinked is None:
             return Finding("ill-posed", "non-finite", "edge_of_function", firm=True)
         if there.has_kink:
@@ -140,7 +141,7 @@ class DerivativeCheck:
             projection = together.worst
             facts = {"analytic": projection.analytic, "numerical": projection.numerical}
             return Finding("bug", "tie", "no_subgradient", facts)
-        return self._kink(probing, probing.kinked, nearby, there.finding.kind == "rounding", step)
+        return self._kink(probing, probing.kinked, nearby, there.finding.passes, step)
 
     def _kink(
         self,

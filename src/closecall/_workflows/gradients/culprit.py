@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._arrays.compare import location, values
 from ..._arrays.compare.difference import Difference
-from ..._verdict import Finding, Ranges, Where
+from ..._core.finding import Finding, Ranges, Where
 from .probes import Probe, Prober, Projection, only
 from .space import TensorSpec, bisect, index_in, norm, part_of, rms
 

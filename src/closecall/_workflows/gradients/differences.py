@@ -8,8 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..._analysis.error_model.noise import finite, round_to
+from ..._analysis.error_model.noise import round_to
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from ..._program.tensors import finite
 from .space import rms
 
 Curve = Callable[[float], Tensor]

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._analysis.error_model.noise import finite
 from ..._core.errors import InputError
+from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, round_up
-from ..._verdict import Finding
+from ..._program.tensors import finite
 from .orders import DerivativeOrder
 from .space import RandomDirections, ShapeChanged, Space
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..._core.errors import InputError, describe
+from ..._program.backward import connected, vjp_or_none
 from .binding import BoundFunction, dense
 from .space import RandomDirections, ShapeChanged, Space, TensorSpec
 
@@ -68,7 +68,7 @@ class DerivativeOrder:
 
         def run(seeds: Tensors) -> Tensor:
             with _blamed(self.modes):
-                grads = _gradients(outputs[: len(seeds)], inputs, seeds, retain_graph=True)
+                grads = _gradients(outputs, inputs, seeds, retain_graph=True)
             return self.inputs.pack(grads)
 
         return run
@@ -150,12 +150,9 @@ def _backward(function: Function, inputs: Tensors, seeds: Tensors, keep_graph: b
 
 
 def _gradients(outputs: Tensors, inputs: Tensors, seeds: Tensors, **keep: bool) -> list[Tensor]:
-    connected = [(y, seed) for y, seed in zip(outputs, seeds, strict=True) if y.requires_grad]
-    if not connected:
-        return _or_zeros([None] * len(inputs), inputs)
-    ends, cotangents = zip(*connected, strict=True)
-    options: dict[str, Any] = {"allow_unused": True, **keep}
-    return _or_zeros(torch.autograd.grad(ends, inputs, cotangents, **options), inputs)
+    return _or_zeros(
+        vjp_or_none(connected(outputs, dict(enumerate(seeds))), inputs, **keep), inputs
+    )
 
 
 def _refuse_error_nodes(order: DerivativeOrder) -> None:

@@ -9,9 +9,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..._analysis.error_model.noise import binade, finite
+from ..._analysis.error_model.noise import binade
 from ..._core.errors import InputError, TraceError
 from ..._core.formats import FLOAT32, FLOAT64, Format
+from ..._core.thresholds import LOW_RESOLUTION
+from ..._program.tensors import finite
 from .differences import Curve, Noise, Slope, measure_noise, slope, span_for
 from .orders import DerivativeOrder
 from .space import RandomDirections, ShapeChanged, Space, bisect, norm, part_of, rms
@@ -36,8 +38,6 @@ _RETRIES = 3
 # Two exact replays agree to about 1e-10, which is under this share of a float32 bound. More than
 # that is either a rounded constant, or one wrong entry that thousands of right ones dilute.
 _REPLAYED_EXCESS = 1e-2
-# A check that would not see a gradient off by half means nothing.
-BLUNT_RESOLUTION = 0.5
 # Unless that gradient is a zero: doubling the inputs would move the result by less than this.
 _NEGLIGIBLE = 1e-10
 
@@ -242,9 +242,7 @@ class DirectionalProbes:
     def _is_zero(self, projection: Projection) -> bool:
         is_sharp = self.prober.value_format is FLOAT64
         negligible = _NEGLIGIBLE * norm(self.prober.centre) if is_sharp else 0.0
-        return abs(projection.analytic) <= min(
-            negligible, projection.error_bound / BLUNT_RESOLUTION
-        )
+        return abs(projection.analytic) <= min(negligible, projection.error_bound / LOW_RESOLUTION)
 
 
 def _groups(inputs: Space) -> list[range]:

@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 
 from ..._analysis import validity
-from ..._analysis.diagnose.causes import diagnose
-from ..._analysis.diagnose.failure import place, torch_dtype
-from ..._analysis.error_model.rules import is_primitive
-from ..._analysis.measure.measurement import Measurement
-from ..._analysis.measure.sampling import AnalysisConfig
+from ..._analysis.diagnose.failure import place
+from ..._analysis.pipeline import Assessment, Policy
+from ..._analysis.problem import Problem
 from ..._arrays.compare import location
-from ..._core.errors import InputError, TraceError
-from ..._core.formats import FLOAT64, Format, coarsest, format_of
-from ..._precision import Precision
+from ..._core.errors import InputError, TooLarge, TraceError
+from ..._core.finding import Finding
+from ..._core.formats import FLOAT64, FORMATS, Format, coarsest, format_of
+from ..._precision import Precision, PrecisionSpec
 from ..._program.capture.isolation import Call
 from ..._program.capture.trace import Trace, record
-from ..._program.execute import evaluate, widen
+from ..._program.execute import evaluate
 from ..._program.ir import Node, Program, Value
-from ..._program.lower import lower, rewrite
+from ..._program.lower import rewrite
 from ..._program.settings import replaying
-from ..._verdict import Finding
+from ..._program.tensors import torch_dtype, widen
 from .orders import DerivativeOrder
 from .space import Space
 
@@ -33,6 +32,7 @@ _HARMLESS_EPS = {FLOAT64: 1e4}
 _UNEXPLAINED_EPS = 16
 # A narrowing cast accounts for errors of up to this many of its own eps.
 _CAST_EPS = 256
+_POLICY = Policy(raises=(Exception,), search_subthreshold=False, has_reference_output=False)
 
 
 @dataclass
@@ -40,7 +40,7 @@ class ExactReplay:
     trace: Trace
     arguments: Space
     results: Space
-    declared: Format  # in which the contract lets any step be stored
+    contract: Precision
 
     def __post_init__(self) -> None:
         self.casts: list[Node] = []
@@ -48,8 +48,14 @@ class ExactReplay:
         ends = _narrowest_outputs(self.trace.program)
         originals = iter(self.trace.program.nodes)
         widened = rewrite(self.trace.program, lambda node: self._widen(node, ends[next(originals)]))
-        with replaying():
-            self.program = lower(widened, is_primitive)
+        ideal = replace(self.trace, program=widened, call=None)
+        observed = dict(zip(ideal.paths, ideal.outputs, strict=True))
+        self._assessment = Assessment(
+            Problem(ideal, observed, PrecisionSpec(self.contract)), _POLICY
+        )
+        assert self._assessment.measurement is not None
+        self._measurement = self._assessment.measurement
+        self.program = self._measurement.program
 
     def _widen(self, node: Node, end: Format) -> None:
         """A step that is narrower than both its variables and its outputs is a loss."""
@@ -57,7 +63,7 @@ class ExactReplay:
         if not sources:
             return
         self._allowed.update(dict.fromkeys(node.results, coarsest(*sources)))
-        allowed = coarsest(self.declared, end, *sources)
+        allowed = coarsest(end, FORMATS.get(self.contract.intermediates), *sources)
         for value in node.results:
             if (format := format_of(value.dtype)) and format.eps > allowed.eps:
                 if node.name in ("_to_copy", "copy"):
@@ -74,29 +80,21 @@ class ExactReplay:
         with replaying():
             return self.results.pack(evaluate(self.program, given=self._constants | given))
 
-    def fault(self, contract: Precision, seed: int) -> Finding | None:
-        """What the judge finds in the recorded run. Raises CannotFollow if it cannot say."""
-        outputs = self.trace.outputs
-        with replaying():
-            formats = [format_of(value.dtype) for value in self.program.outputs]
-            config = AnalysisConfig.of(self.program, contract, formats, seed)
-            measurement = Measurement.of(self.program, outputs, None, config)
-        index = measurement.worst_output
+    def fault(self) -> Finding | None:
+        """What the judge finds in the recorded run. Raises TraceError if it cannot say."""
+        measurement, index = self._measurement, self._measurement.worst_output
         error, own = measurement.stats[index].relative_error, self.results.specs[index].format
         if measurement.passes or error < _HARMLESS_EPS.get(own, 0) * own.eps:
             return None
         if not validity.is_faithful(self.trace, self.program, index):
             raise TraceError("the recorded ops do not reproduce it")
-        with replaying():
-            difference = measurement.difference(index)
-            finding = self._cast(error) or diagnose(measurement, index, difference)
+        finding = self._cast(error) or self._assessment.finding
         is_vague = finding.kind == "bug" and not finding.firm
-        if finding.kind not in ("bug", "precision-loss") or finding.cause == "non-finite":
+        if not finding.is_fault or finding.cause == "non-finite":
             return None
         if is_vague and error < _UNEXPLAINED_EPS * own.eps:
             return None
-        where = replace(finding.where, output=self.results.specs[index].name)
-        return replace(finding, facts=finding.facts | location.figures(difference), where=where)
+        return finding.at(output=self.results.specs[index].name)
 
     def _cast(self, error: float) -> Finding | None:
         formats = {node: format_of(node.results[0].dtype) or FLOAT64 for node in self.casts}
@@ -104,7 +102,9 @@ class ExactReplay:
         if not formats or error > _CAST_EPS * format.eps:
             return None
         where = place([next(node for node in self.casts if formats[node] == format)])
-        facts = {"place": "intermediate", "format": format.name}
+        with replaying():
+            difference = self._measurement.difference(self._measurement.worst_output)
+        facts = {"place": "intermediate", "format": format.name} | location.figures(difference)
         return Finding("precision-loss", format.name, "narrowing_cast", facts, True, where)
 
 
@@ -118,12 +118,12 @@ def _narrowest_outputs(program: Program) -> dict[Node, Format]:
     return found
 
 
-def of_values(order: DerivativeOrder, x: Tensor, declared: Format) -> ExactReplay | None:
-    return _record(order, order.function, order.variables(x), order.inputs, order.outputs, declared)
+def of_values(order: DerivativeOrder, x: Tensor, contract: Precision) -> ExactReplay | None:
+    return _record(order, order.function, order.variables(x), order.inputs, order.outputs, contract)
 
 
 def of_derivative(
-    order: DerivativeOrder, x: Tensor, seed: Tensor, declared: Format
+    order: DerivativeOrder, x: Tensor, seed: Tensor, contract: Precision
 ) -> ExactReplay | None:
     count = len(order.inputs.specs)
 
@@ -132,7 +132,7 @@ def of_derivative(
 
     tensors = [*order.variables(x), *order.seeds.native(seed)]
     arguments = Space([*order.inputs.specs, *order.seeds.specs])
-    return _record(order, derivative, tensors, arguments, order.derivatives, declared)
+    return _record(order, derivative, tensors, arguments, order.derivatives, contract)
 
 
 def _record(
@@ -141,7 +141,7 @@ def _record(
     tensors: list[Tensor],
     arguments: Space,
     results: Space,
-    declared: Format,
+    contract: Precision,
 ) -> ExactReplay | None:
     if order.uses_transforms:
         return None
@@ -150,6 +150,8 @@ def _record(
             trace = record(Call(function, tuple(tensors), {}, 0), set())
         if trace.reads_floats or trace.program.has("opaque"):
             return None
-        return ExactReplay(trace, arguments, results, declared)
+        return ExactReplay(trace, arguments, results, contract)
+    except TooLarge:
+        raise
     except (InputError, TraceError):
         return None

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..._core.formats import FLOAT64, Format, coarsest, format_of
-from ..._program.execute import widen
 from ..._program.ir import wide
+from ..._program.tensors import widen
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ..._analysis.error_model.noise import finite
 from ..._core.errors import InputError, TraceError
+from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operand_cut
 from ..._precision import Precision
-from ..._verdict import Finding
+from ..._program.tensors import finite
 from . import recorded
 from .differences import Noise, Slope, measure_noise, narrower_format, span_for, staircase
 from .orders import DerivativeOrder
@@ -70,7 +70,7 @@ class ProbeStrategy:
 
     def _replayed(self, native: Prober) -> Prober:
         """Float64 needs no replay to be sharp, unless it is not float64 inside."""
-        values = self._judged("values", recorded.of_values(self.order, self.x, self._declared))
+        values = self._judged("values", recorded.of_values(self.order, self.x, self.contract))
         self._are_values_judged = values is not None
         if values is None or (self.own is FLOAT64 and not self.fault):
             return native
@@ -92,14 +92,14 @@ class ProbeStrategy:
     @cached_property
     def _recorded_analytic(self) -> ExactReplay | None:
         seed = self._ragged_seed()
-        recording = recorded.of_derivative(self.order, self.x, seed, self._declared)
+        recording = recorded.of_derivative(self.order, self.x, seed, self.contract)
         return self._judged("claims", recording)
 
     def _judged(self, side: str, recording: ExactReplay | None) -> ExactReplay | None:
         if recording is None:
             return None
         try:
-            fault = recording.fault(self.contract, 0)
+            fault = recording.fault()
         except TraceError:
             return None
         self._found(side, fault)
@@ -107,7 +107,7 @@ class ProbeStrategy:
 
     def _found(self, side: str, fault: Finding | None) -> None:
         if fault and (not self.fault or (fault.kind == "bug" and self.fault.kind != "bug")):
-            self.fault = replace(fault, facts=fault.facts | {"side": side})
+            self.fault = fault.with_facts(side=side)
 
     @property
     def _noisiest(self) -> Format:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._core.errors import InputError
+from ..._program.tensors import as_bytes
 
 # Memory that is handed back must be faulted in again, so that is done only now and then.
 _BYTES_PER_TRIM = 2**24
@@ -42,7 +43,7 @@ class DiskStore:
 
     def put(self, tensor: Tensor, may_repeat: bool = True) -> Stored:
         """One module's output is the next one's input, so what `may_repeat` is written once."""
-        data = _bytes(tensor).numpy().data
+        data = as_bytes(tensor).numpy().data
         offset = end = self._file.seek(0, os.SEEK_END)
         if may_repeat:
             digest = hashlib.sha1(data, usedforsecurity=False).digest()
@@ -72,19 +73,5 @@ class DiskStore:
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         self._count(tensor.nbytes)
         self._file.seek(stored.offset)
-        self._file.readinto(_bytes(tensor).numpy().data)
+        self._file.readinto(as_bytes(tensor).numpy().data)
         return tensor
-
-
-def same_bits(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    words = [_bytes(first), _bytes(second)]
-    if not any(len(each) % 8 or each.storage_offset() % 8 for each in words):
-        words = [each.view(torch.int64) for each in words]  # several times faster
-    return words[0].equal(words[1])
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

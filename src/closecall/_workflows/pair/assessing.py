@@ -1,32 +1,39 @@
-"""One side's result, heard against a program that says what it should be."""
+"""One side's result, assessed against a program that says what it should be."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
-
 from ..._analysis.casts import Casts, with_inputs_cast, without_losses
 from ..._analysis.measure.measurement import Measurement, ResidualStats
 from ..._analysis.measure.outputs import comparable
-from ..._analysis.pipeline import Trial
+from ..._analysis.pipeline import Assessment, Policy
+from ..._analysis.problem import Problem
+from ..._core.finding import Finding, Where
 from ..._core.formats import FORMATS, Format, coarsest
 from ..._precision import PrecisionSpec
 from ..._program.capture.trace import Trace
 from ..._program.ir import Program, Source, Value
-from ..._verdict import Finding, Verdict, Where
 from .comparison import History
 from .sides import Side
 
-SEED = 0  # of the simulated rounding, so that a failure always gets the same verdict
+_SEED = 0  # of the simulated rounding, so that a failure always gets the same verdict
+# If one side's program cannot be replayed, the other's is tried.
+_POLICY = Policy(raises=(Exception,))
 
 
 @dataclass(frozen=True)
-class Hearing:
-    verdict: Verdict
+class SideFinding:
+    """What an assessment gave, which a look at the other side may yet revise."""
+
+    finding: Finding
+    problem: Problem
     measurement: Measurement | None
-    fit: Measurement | None  # see `Trial.fit`
-    trial: Trial
+    fit: Measurement | None = None  # see `Assessment.fit`
+
+    @property
+    def passes(self) -> bool:
+        return self.finding.passes
 
     @property
     def stat(self) -> ResidualStats | None:
@@ -40,103 +47,73 @@ class Hearing:
 
 @dataclass(frozen=True)
 class PairContext:
-    """What stays the same while both sides are heard."""
+    """What stays the same while both sides are assessed."""
 
     history: History
     precision: PrecisionSpec
-    watch: Callable[[Side, Hearing], None] | None = None  # is given each hearing
+    watch: Callable[[Side, SideFinding], None] = lambda side, found: None
 
-    def hear(self, side: Side, other: Side, reference_side: Side) -> Hearing:
-        """`home` is the one of the two whose program says what the result should be."""
-        hearing = self._hear(
-            side.tensor, other.tensor, reference_side.program, reference_side, self.precision
-        )
-        return self._watched(side, hearing)
+    def assess(
+        self, side: Side, other: Side, reference: Side, narrowed: Format | None = None
+    ) -> SideFinding:
+        """`reference` is the one of the two whose program says what the result should be.
 
-    def hear_narrowed(self, side: Side, reference_side: Side, format: Format) -> Hearing:
-        """The test has run `side` in a narrower dtype than `home`."""
-        declared = self.precision.declared
-        steps = coarsest(format, FORMATS.get(declared.intermediates))
-        precision = replace(self.precision, declared=replace(declared, intermediates=steps.name))
-        program = with_inputs_cast(reference_side.program, format)
-        return self._watched(
-            side,
-            self._hear(side.tensor, reference_side.tensor, program, reference_side, precision),
-        )
+        `narrowed` is the format in which the test ran `side`, if that is narrower than its own.
+        """
+        problem = self._problem(side, other, reference)
+        found = _assess_casts(_in_format(problem, narrowed) if narrowed else problem, reference)
+        self.watch(side, found)
+        return found
 
-    def measure(self, side: Side, reference_side: Side) -> Measurement | None:
-        """A hearing's figures, with no diagnosis."""
-        trial = self._trial(
-            reference_side.program, reference_side.tensor, reference_side, self.precision
-        )
-        _passes(trial, side.tensor)
-        return trial.measurement
+    def measure(self, side: Side, reference: Side) -> Measurement | None:
+        return Assessment(self._problem(side, reference, reference), _POLICY).measurement
 
     def reads_floats(self, side: Side) -> bool:
         return any(side.span.start < at < side.last_constant for at in self.history.float_reads)
 
-    def _watched(self, side: Side, hearing: Hearing) -> Hearing:
-        if self.watch:
-            self.watch(side, hearing)
-        return hearing
-
-    def _hear(
-        self,
-        tensor: Tensor,
-        other: Tensor,
-        program: Program,
-        reference_side: Side,
-        precision: PrecisionSpec,
-    ) -> Hearing:
-        trial, casts = (
-            self._trial(program, other, reference_side, precision),
-            Casts.of(program, reference_side.against),
-        )
-        if casts.lossy:
-            ideal = self._trial(
-                without_losses(program, casts, reference_side.against),
-                other,
-                reference_side,
-                precision,
-            )
-            if _passes(ideal, tensor):
-                trial = ideal
-            elif ideal.measurement and _passes(trial, tensor):
-                return Hearing(_lossy_cast(casts, ideal), ideal.measurement, None, ideal)
-        return Hearing(trial.verdict({(): tensor}), trial.measurement, trial.fit, trial)
-
-    def _trial(
-        self, program: Program, other: Tensor, reference_side: Side, precision: PrecisionSpec
-    ) -> Trial:
-        made = self.history.decisions
-        decisions = [d for d in made if d[0].node and d[0].node.serial in reference_side.span]
-        own = comparable(other, program.outputs[0])
-        trace = Trace(
-            program,
-            paths=[()],
-            outputs=[other.real if own is None else own],
-            observed=self.history.observed,
-            decisions=decisions,
-            reads_floats=self.reads_floats(reference_side),
-            inputs=[],
-        )
-        return Trial(trace, precision, SEED)
+    def _problem(self, side: Side, other: Side, reference: Side) -> Problem:
+        history, program = self.history, reference.program
+        decisions = [
+            d for d in history.decisions if d[0].node and d[0].node.serial in reference.span
+        ]
+        own = comparable(other.tensor, program.outputs[0])
+        outputs, reads = [other.tensor.real if own is None else own], self.reads_floats(reference)
+        trace = Trace(program, [()], outputs, history.observed, decisions, reads, _SEED)
+        return Problem(trace, {(): side.tensor}, self.precision)
 
 
-def _passes(trial: Trial, tensor: Tensor) -> bool:
-    if (actual := comparable(tensor, trial.trace.program.outputs[0])) is None:
-        return False
-    trial.measurement = trial.examine([actual])
-    return trial.measurement.passes
+def _with_program(problem: Problem, program: Program) -> Problem:
+    return replace(problem, reference=replace(problem.trace, program=program))
 
 
-def _lossy_cast(casts: Casts, ideal: Trial) -> Verdict:
-    assert ideal.measurement is not None
+def _in_format(problem: Problem, format: Format) -> Problem:
+    declared = problem.precision.declared
+    steps = coarsest(format, FORMATS.get(declared.intermediates))
+    precision = replace(problem.precision, declared=replace(declared, intermediates=steps.name))
+    narrow = _with_program(problem, with_inputs_cast(problem.trace.program, format))
+    return replace(narrow, precision=precision)
+
+
+def _assess_casts(problem: Problem, reference: Side) -> SideFinding:
+    """A result must fit the program without the casts that the test did not ask for."""
+    program = problem.trace.program
+    casts, ideal = Casts.of(program, reference.against), None
+    if casts.lossy:
+        widened = without_losses(program, casts, reference.against)
+        ideal = Assessment(_with_program(problem, widened), _POLICY)
+    chosen = ideal if ideal and ideal.is_within_bound else Assessment(problem, _POLICY)
+    if ideal and ideal.measurement and chosen is not ideal and chosen.is_within_bound:
+        finding = _lossy_cast(casts).under(problem.contract)
+        finding = replace(finding, resolution=ideal.measurement.resolution)
+        return SideFinding(finding, ideal.problem, ideal.measurement)
+    return SideFinding(chosen.finding, chosen.problem, chosen.measurement, chosen.fit)
+
+
+def _lossy_cast(casts: Casts) -> Finding:
     node = max(casts.lossy, key=lambda each: -each.results[0].dtype.itemsize)
     name = _name(node.results[0])
     facts = {"place": "intermediate", "format": name, "from": _name(node.inputs[-1])}
-    finding = Finding("precision-loss", name, "lossy_cast", facts, True, where_of(node.source))
-    return finding.verdict(str(ideal.contract), {"notes": []}, ideal.measurement.resolution)
+    return Finding("precision-loss", name, "lossy_cast", facts, True, where_of(node.source))
 
 
 def _name(value: Value) -> str:

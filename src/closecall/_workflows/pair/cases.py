@@ -9,11 +9,12 @@ import numpy as np
 
 from ..._arrays.convert import to_numpy
 from ..._core.errors import TraceError
+from ..._core.finding import Finding
 from ..._output.cases.case import Case, outputs_at
-from ..._output.cases.script import Plan, render, tolerance_of
+from ..._output.cases.script import Plan, script_text, tolerance_of
 from ..._output.cases.writing import write_case
 from ..._precision import PrecisionSpec
-from ..._verdict import Verdict
+from ..._verdict import render
 from .comparison import NAMES, Comparison
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def save_comparison(
-    folder: Path, verdict: Verdict, comparison: Comparison, precision: PrecisionSpec, test: str
+    folder: Path, finding: Finding, comparison: Comparison, precision: PrecisionSpec, test: str
 ) -> Path:
     """If `folder` is taken, as by an earlier run, the case gets a number after its name."""
     about: dict[str, Any] = {
@@ -35,18 +36,18 @@ def save_comparison(
         from .repro import select_repro
 
         with suppress(TraceError):
-            data = select_repro(verdict, comparison, precision, about)
+            data = select_repro(finding, comparison, precision, about)
         if data:
             return write(folder, data, numbered=True)
-    case = _of_arrays(verdict, comparison, about)
-    script = render(case, Plan(tolerance=tolerance_of(case)))
+    case = _of_arrays(finding, comparison, about)
+    script = script_text(case, Plan(tolerance=tolerance_of(case)))
     return write_case(folder, case, lambda _: script, numbered=True)
 
 
-def _of_arrays(verdict: Verdict, comparison: Comparison, about: dict[str, Any]) -> Case:
+def _of_arrays(finding: Finding, comparison: Comparison, about: dict[str, Any]) -> Case:
     sides = [to_numpy(each.data, "a compared value") for each in comparison.operands]
     with suppress(ValueError):  # the shapes are what differs
         sides = list(np.broadcast_arrays(*sides))
     (output,) = outputs = outputs_at([()])
     arrays = {"observed": {output.key: sides[0]}, "expected": {output.key: sides[1]}}
-    return Case(verdict, outputs, arrays, test=about)
+    return Case(render(finding), outputs, arrays, test=about)

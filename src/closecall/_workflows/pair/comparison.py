@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..._core.finding import Finding
 from ..._core.formats import Format
 from ..._precision import Precision
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from ..._program.ir import Value
 
 NAMES = ("actual", "expected")
+BOTH_NOT_FINITE = Finding("ill-posed", "non-finite", "no_tolerance_helps", firm=True)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""One verdict from the hearings of both sides: who is wrong, or else what tolerance they need."""
+"""Combine the findings on both sides: who is wrong, or else what tolerance they need."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-from ..._analysis.error_model.noise import finite
+from ..._analysis.measure.measurement import Measurement
 from ..._analysis.tolerance import derive
+from ..._core.finding import Finding, combine
 from ..._core.formats import round_up
-from ..._output.results.grouping import severity
-from ..._program.execute import widen
 from ..._program.settings import replaying
-from ..._verdict import Finding, Verdict
-from .assessing import Hearing
-from .comparison import Comparison
-from .rulings import both_not_finite, overruled
+from ..._program.tensors import finite, widen
+from .assessing import SideFinding
+from .comparison import BOTH_NOT_FINITE, Comparison
 from .sides import Side
 
 # Above this many elements read and written, a second look under "strict" would take minutes.
@@ -26,61 +24,57 @@ _SINGLE_SIDED = ("relative_error", "rms_z")
 
 def conclude(
     sides: Sequence[Side],
-    hearings: Sequence[Hearing | None],
+    findings: Sequence[SideFinding | None],
     comparison: Comparison,
-    settled: Verdict | None = None,
+    settled: Finding | None = None,
     opaque: str | None = None,
-) -> Verdict:
-    """A side with no hearing was measured in the other's, and found right."""
-    heard = {side.name: each for side, each in zip(sides, hearings, strict=True) if each}
-    worst = min(heard.values(), key=_weight)
-    verdict = worst.verdict if settled is None else settled
-    if settled is None and all(each.verdict for each in heard.values()):
-        hearings = _tightened(hearings)
-    facts = {
-        side.name: _facts(hearing, hearings[1 - index], side, side.name == opaque)
-        for index, (side, hearing) in enumerate(zip(sides, hearings, strict=True))
+) -> Finding:
+    """A side with no finding of its own was measured in the other's, and found right."""
+    assessed = list(filter(None, findings))
+    # The surest of two faults counts, and the less sure of two passes.
+    finding = settled or combine([each.finding for each in assessed], lambda f: f.firm == f.passes)
+    if settled is None and finding.passes:
+        findings = _tightened(findings)
+    by_side = {
+        side.name: _facts(found, findings[1 - index], side, side.name == opaque)
+        for index, (side, found) in enumerate(zip(sides, findings, strict=True))
     }
-    evidence = {k: v for k, v in verdict.evidence.items() if k not in _SINGLE_SIDED}
-    verdict = replace(verdict, evidence=evidence | {"sides": facts})
-    if settled is not None or any(each.fit is None for each in heard.values()):
-        return verdict
-    model = _model(sides, hearings)
+    facts = {key: fact for key, fact in finding.facts.items() if key not in _SINGLE_SIDED}
+    finding = replace(finding, facts=facts | {"sides": by_side})
+    if settled is not None or any(each.fit is None for each in assessed):
+        return finding
+    model = _model(sides, findings)
     with replaying():
-        derived = model.tolerance
-        rtol, atol = comparison.rtol, comparison.atol
-        chance = None if rtol is None or atol is None else model.chance_of_failing(rtol, atol)
-    if not verdict:  # narrow operands, which the user may choose to keep
-        return replace(verdict, tolerance=derived)
-    firm = verdict.confidence == "firm"
+        if not finding.passes:  # narrow operands, which the user may choose to keep
+            return replace(finding, tolerance=model.tolerance)
+        return _both_right(finding, sides, model, comparison)
+
+
+def _both_right(
+    finding: Finding, sides: Sequence[Side], model: derive.ToleranceModel, comparison: Comparison
+) -> Finding:
     is_whole = not (sides[0].tensor.is_floating_point() or sides[0].tensor.is_complex())
     if is_whole or any(side.measurement.needed_amplified_samples for side in model.sides):
-        return overruled(verdict, Finding("rounding", None, "near_tie", firm=firm))
-    if not _passes(sides, comparison.equal_nan):
-        return both_not_finite(verdict)
-    present = {"rtol": comparison.rtol, "atol": comparison.atol, "chance": chance}
+        return finding.overruled_by(Finding("rounding", None, "near_tie", firm=finding.firm))
+    if not _agree_where_not_finite(sides, comparison.equal_nan):
+        return finding.overruled_by(BOTH_NOT_FINITE)
+    rtol, atol, derived = comparison.rtol, comparison.atol, model.tolerance
+    chance = None if rtol is None or atol is None else model.chance_of_failing(rtol, atol)
+    present = {"rtol": rtol, "atol": atol, "chance": chance}
     if not rtol:  # the test may have room for only one number
         largest = float(finite(widen(sides[1].tensor).abs()).max())
         present["bound"] = round_up(derived.atol + derived.rtol * largest)
-    verdict = overruled(
-        verdict, Finding("rounding", None, "both_right", {"present": present}, firm)
-    )
+    right = Finding("rounding", None, "both_right", {"present": present}, finding.firm)
     resolution = max(side.measurement.resolution or 0 for side in model.sides) or None
-    return replace(verdict, tolerance=derived, resolution=resolution)
-
-
-def _weight(hearing: Hearing) -> tuple[int, bool]:
-    """The surest of two faults counts, and the less sure of two passes."""
-    verdict = hearing.verdict
-    return severity(verdict.kind), (verdict.confidence == "firm") == bool(verdict)
+    return replace(finding.overruled_by(right), tolerance=derived, resolution=resolution)
 
 
 def _facts(
-    own: Hearing | None, other: Hearing | None, side: Side, is_opaque: bool
+    own: SideFinding | None, other: SideFinding | None, side: Side, is_opaque: bool
 ) -> dict[str, Any]:
     stat = own.stat if own else other.other_stat if other else None
     return {
-        "kind": own.verdict.kind if own else "rounding",
+        "kind": own.finding.kind if own else "rounding",
         "opaque": is_opaque,
         # An input or a constant, as in a round trip or a test of a statistic.
         "fixed": not side.computes and (not is_opaque or all(v.size == 1 for v in side.private)),
@@ -89,32 +83,29 @@ def _facts(
     }
 
 
-def _tightened(hearings: Sequence[Hearing | None]) -> list[Hearing | None]:
-    def tighten(hearing: Hearing | None) -> Hearing | None:
-        if not (hearing and hearing.fit and hearing.fit.program.work < _MAX_TIGHTENED_WORK):
-            return hearing
+def _tightened(findings: Sequence[SideFinding | None]) -> list[SideFinding | None]:
+    def tighten(found: SideFinding | None) -> SideFinding | None:
+        if not (found and found.fit and found.fit.program.work < _MAX_TIGHTENED_WORK):
+            return found
         with replaying():
-            fit = derive.tightened(hearing.fit, alone=all(hearings))
-        return replace(hearing, measurement=fit, fit=fit)
+            fit = derive.tightened(found.fit, alone=all(findings))
+        return replace(found, measurement=fit, fit=fit)
 
-    return list(map(tighten, hearings))
-
-
-def _model(sides: Sequence[Side], hearings: Sequence[Hearing | None]) -> derive.ToleranceModel:
-    fits = [each.fit if each else None for each in hearings]
-    noise = []
-    for fit, other in zip(fits, fits[::-1], strict=True):
-        reference_side = fit or other
-        assert reference_side is not None
-        noise.append(
-            derive.SideNoise(
-                reference_side, reference_side.stats if fit else reference_side.reference_stats
-            )
-        )
-    return derive.ToleranceModel((noise[0], noise[1]), [(sides[0].tensor, sides[1].tensor)])
+    return list(map(tighten, findings))
 
 
-def _passes(sides: Sequence[Side], equal_nan: bool) -> bool:
+def _model(sides: Sequence[Side], findings: Sequence[SideFinding | None]) -> derive.ToleranceModel:
+    def noise(own: Measurement | None, other: Measurement | None) -> derive.SideNoise:
+        fit = own or other
+        assert fit is not None
+        return derive.SideNoise(fit, fit.stats if own else fit.reference_stats)
+
+    first, second = (each.fit if each else None for each in findings)
+    seen = [(sides[0].tensor, sides[1].tensor)]
+    return derive.ToleranceModel((noise(first, second), noise(second, first)), seen)
+
+
+def _agree_where_not_finite(sides: Sequence[Side], equal_nan: bool) -> bool:
     """Only NaN and infinity can be beyond a tolerance that was fitted to these very values."""
     first, second = (side.tensor for side in sides)
     is_odd = ~(first.isfinite() & second.isfinite())

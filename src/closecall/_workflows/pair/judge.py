@@ -1,44 +1,42 @@
 """A verdict on a comparison: both sides against the exact result, wherever that can be had."""
 
 import sys
-from dataclasses import replace
 
-from ..._arrays.compare.pair import compare
 from ..._core.errors import InputError, TraceError
+from ..._core.finding import Finding
 from ..._precision import PrecisionSpec
-from ..._verdict import Verdict, Where
-from .comparison import Comparison
-from .rulings import both_not_finite, with_note
+from .comparison import BOTH_NOT_FINITE, Comparison
 
 
-def judge_comparison(comparison: Comparison, precision: PrecisionSpec) -> Verdict:
+def judge_comparison(comparison: Comparison, precision: PrecisionSpec) -> Finding:
     reason = None
-    verdict = None
+    finding = None
     if "torch" in sys.modules and any(each.value for each in comparison.operands):
         from .recorded import judge_recorded
 
         try:
-            verdict = judge_recorded(comparison, precision)
+            finding = judge_recorded(comparison, precision)
         except TraceError as error:
             reason = f"{error.op or 'a step'} cannot be replayed"
-    if verdict is None:
-        verdict = with_note(_as_arrays(comparison, precision), "arrays_only", reason=reason)
+    if finding is None:
+        finding = _as_arrays(comparison, precision).with_note("arrays_only", reason=reason)
     if comparison.output is None:
-        return verdict
-    return replace(verdict, where=replace(verdict.where or Where(), output=comparison.output))
+        return finding
+    return finding.at(output=comparison.output)
 
 
-def _as_arrays(comparison: Comparison, precision: PrecisionSpec) -> Verdict:
+def _as_arrays(comparison: Comparison, precision: PrecisionSpec) -> Finding:
     import numpy as np
 
     from ..._arrays.convert import to_numpy
+    from ..compare import compare
 
     arrays = [to_numpy(each.data, "a compared value") for each in comparison.operands]
     try:
         actual, expected = np.broadcast_arrays(*arrays)
     except ValueError as error:
         raise InputError("the compared shapes do not broadcast") from error
-    verdict = compare(actual, expected, precision=precision.settle(comparison.history.observed))
-    if verdict and not comparison.equal_nan and (actual != actual).any():
-        return both_not_finite(verdict)
-    return verdict
+    finding = compare(actual, expected, precision.settle(comparison.history.observed))
+    if finding.passes and not comparison.equal_nan and (actual != actual).any():
+        return finding.overruled_by(BOTH_NOT_FINITE)
+    return finding

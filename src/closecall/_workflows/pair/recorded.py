@@ -6,10 +6,10 @@ from contextlib import suppress
 import torch
 
 from ..._core.errors import TraceError
+from ..._core.finding import Finding
 from ..._precision import PrecisionSpec
 from ..._program.settings import settings_kept
-from ..._verdict import Verdict
-from .assessing import Hearing, PairContext
+from .assessing import PairContext, SideFinding
 from .both import judge_both
 from .comparison import Comparison
 from .opaque import judge_opaque
@@ -19,8 +19,8 @@ from .sides import Side, Traceability, sides_of
 def judge_recorded(
     comparison: Comparison,
     precision: PrecisionSpec,
-    watch: Callable[[Side, Hearing], None] | None = None,
-) -> Verdict | None:
+    watch: Callable[[Side, SideFinding], None] = lambda side, found: None,
+) -> Finding | None:
     """None if neither side says what the result should be."""
     context = PairContext(comparison.history, precision, watch)
     with settings_kept(), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -30,8 +30,8 @@ def judge_recorded(
             return None
         if max(side.traceability for side in sides) <= Traceability.GIVEN:
             with suppress(TraceError):  # the side that cannot be replayed counts as opaque
-                if (verdict := judge_both(sides, comparison, context)) is not None:
-                    return verdict
+                if (finding := judge_both(sides, comparison, context)) is not None:
+                    return finding
         # Of two that are equally clear, the second is the one that a test calls expected.
         references = [
             side for side in sides if side.traceability != Traceability.NONE and side.computes

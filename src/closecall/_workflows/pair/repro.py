@@ -1,53 +1,56 @@
-"""Of all the hearings behind a verdict, the one that shows it: a side, against a program."""
+"""Of all the assessments behind a finding, the one that shows it: a side, against a program."""
 
-import sys
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ..._output.repro.material import ReproData, main_device
+from ..._core.finding import Finding
+from ..._output.repro.material import ReproData
 from ..._precision import PrecisionSpec
+from ..._program import compat
 from ..._program.ir import Program
-from ..._verdict import Verdict
-from .assessing import Hearing
+from .assessing import SideFinding
 from .comparison import NAMES, Comparison
 from .recorded import judge_recorded
 from .sides import Side
 
 
 def select_repro(
-    verdict: Verdict, comparison: Comparison, precision: PrecisionSpec, test: dict[str, Any]
+    finding: Finding, comparison: Comparison, precision: PrecisionSpec, test: dict[str, Any]
 ) -> ReproData | None:
     """None if no program says what the result should be.
 
-    The sides are heard again, so that a run that saves nothing need not keep its hearings.
+    The sides are assessed again, so that a run that saves nothing need not keep its measurements.
     """
-    heard: list[tuple[Side, Hearing]] = []
-    if judge_recorded(comparison, precision, lambda *pair: heard.append(pair)) is None or not heard:
+    assessed: list[tuple[Side, SideFinding]] = []
+    if not (
+        judge_recorded(comparison, precision, lambda *pair: assessed.append(pair)) and assessed
+    ):
         return None
-    sides = verdict.evidence.get("sides", {})
+    sides = finding.facts.get("sides", {})
     blamed = [name for name, facts in sides.items() if facts["kind"] != "rounding"]
 
-    def aptness(pair: tuple[Side, Hearing]) -> tuple[bool, ...]:
-        side, hearing = pair
-        is_the_verdict = not verdict and hearing.verdict.summary == verdict.summary
-        return is_the_verdict, not hearing.verdict, side.name in blamed, side.name == NAMES[0]
+    def aptness(pair: tuple[Side, SideFinding]) -> tuple[bool, ...]:
+        side, own = pair[0], pair[1].finding
+        is_the_fault = (own.message_id, own.cause) == (finding.message_id, finding.cause)
+        return (
+            is_the_fault and not own.passes,
+            not own.passes,
+            side.name in blamed,
+            side.name == NAMES[0],
+        )
 
-    side, hearing = max(reversed(heard), key=aptness)
-    name, observed, trial = side.name, side.tensor, hearing.trial
-    if hearing.verdict and blamed and name not in blamed:  # measured in its hearing, as the other
-        name, observed = blamed[0], trial.trace.outputs[0]
-        trial = replace(trial, trace=replace(trial.trace, outputs=[side.tensor]), measurement=None)
-    is_opaque = sides.get(name, {}).get("opaque", False)
+    side, found = max(reversed(assessed), key=aptness)
+    name, measurement = side.name, found.measurement
+    problem = replace(found.problem, devices=_devices(side.program))
+    if found.passes and blamed and name not in blamed:  # measured beside this one, as the other
+        name, measurement, trace = blamed[0], None, problem.trace
+        swapped = replace(trace, outputs=[side.tensor])
+        problem = replace(problem, reference=swapped, observed={(): trace.outputs[0]})
+    may_be_compiled = sides.get(name, {}).get("opaque", False) and compat.has_inductor_run()
     return ReproData(
-        verdict,
-        {(): observed},
-        trial,
-        call=None,
-        device=main_device(_devices(side.program)),
-        test=test | {"observed": name},
-        may_be_compiled=is_opaque and "torch._inductor.compile_fx" in sys.modules,
+        finding, problem, measurement, None, test | {"observed": name}, may_be_compiled
     )
 
 

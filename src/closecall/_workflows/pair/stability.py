@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._analysis.error_model.noise import Lane, finite, round_to, rounding
-from ..._analysis.validity import distance
+from ..._analysis.error_model.noise import Sample, round_to, rounding
+from ..._core.finding import Finding, Where
 from ..._core.formats import FLOAT64, Format, coarsest, format_of
-from ..._program.execute import Results, evaluate, run_exact, widen
+from ..._core.thresholds import explains
+from ..._program.execute import Results, evaluate, run_exact
 from ..._program.ir import Node, Program, Value
 from ..._program.settings import replaying
-from ..._verdict import Finding
-from .assessing import Hearing, PairContext
-from .rulings import overruled, with_note
+from ..._program.tensors import distance, finite, widen
+from .assessing import PairContext, SideFinding
 from .sides import Side
 
 # Sigma fits the noisiest correct kernel, so another formula for the same thing is rarely this
@@ -28,16 +28,14 @@ _NOISIER, _UNSTABLE = 4.0, 32.0
 # A stable program rounds at some tens of steps where its inputs round once, which makes its
 # error several times their effect. This is about 250 steps.
 _BEYOND_CONDITIONING = 16.0
-# As for any reproduction, a replay must leave under this share of the error.
-_MAX_LEFT = 0.3
 # Each of these looks takes two replays that are not chunked.
 _MAX_WORK = 2**28
 
 
 def beside_formula(
-    own: Hearing, side: Side, other: Side, theirs: Hearing, context: PairContext
-) -> Hearing:
-    """`side` has passed its own hearing, and `other` computes the same thing."""
+    own: SideFinding, side: Side, other: Side, theirs: SideFinding, context: PairContext
+) -> SideFinding:
+    """`side` has passed its own assessment, and `other` computes the same thing."""
     is_narrower = side.working.eps > other.working.eps
     there = theirs.other_stat
     if there is None or there.rms_z < _NOISIER or is_narrower or not other.computes:
@@ -51,17 +49,19 @@ def beside_formula(
     times = min(stat.rms_z, stat.relative_error / max(allowed, side.format.unit))
     if times < _NOISIER:
         return own
-    verdict = context.hear(side, other, other).verdict
-    if verdict.kind == "precision-loss" and (verdict.confidence == "firm" or times > 2 * _NOISIER):
-        return replace(own, verdict=replace(verdict, where=None), fit=None)
+    finding = context.assess(side, other, other).finding
+    if finding.kind == "precision-loss" and (finding.firm or times > 2 * _NOISIER):
+        return replace(own, finding=replace(finding, where=Where()), fit=None)
     if times < _UNSTABLE:
-        return replace(own, verdict=with_note(own.verdict, "noisier_formula", True, times=times))
+        return replace(
+            own, finding=own.finding.with_note("noisier_formula", casts_doubt=True, times=times)
+        )
     return _unstable(own, times)
 
 
-def beside_conditioning(heard: Hearing, side: Side) -> Hearing | None:
-    """A hearing for `side`, if it is far less exact than the opaque result that passed `heard`."""
-    own, theirs, measurement = heard.other_stat, heard.stat, heard.measurement
+def beside_conditioning(assessed: SideFinding, side: Side) -> SideFinding | None:
+    """A finding on `side`, if it is far less exact than the opaque result that has passed."""
+    own, theirs, measurement = assessed.other_stat, assessed.stat, assessed.measurement
     if not (own and theirs and measurement) or measurement.program.work > _MAX_WORK:
         return None
     format, program = coarsest(side.working, side.format), measurement.program
@@ -76,13 +76,13 @@ def beside_conditioning(heard: Hearing, side: Side) -> Hearing | None:
     times = distance(side.tensor, exact) / (least * room) if least else 0.0
     if times < _BEYOND_CONDITIONING:
         return None
-    return _unstable(_swapped(heard), times)
+    return _unstable(_swapped(assessed), times)
 
 
-def unless_stagnant(own: Hearing, side: Side) -> Hearing:
+def unless_stagnant(own: SideFinding, side: Side) -> SideFinding:
     """The samples round without bias. A running sum that is stored in 16 bits stalls instead."""
     measurement = own.measurement
-    if own.verdict.kind not in ("bug", "undecided") or not side.working.is_half:
+    if own.finding.kind not in ("bug", "undecided") or not side.working.is_half:
         return own
     if measurement is None or measurement.program.work > _MAX_WORK:
         return own
@@ -94,35 +94,33 @@ def unless_stagnant(own: Hearing, side: Side) -> Hearing:
     with replaying():
         exact, rounded = (evaluate(measurement.program, each)[0] for each in (None, stored))
         error, left = distance(side.tensor, exact), distance(side.tensor, rounded)
-    if not left < _MAX_LEFT * error < math.inf:
+    if not explains(left, error) or error == math.inf:
         return own
     name = side.working.name
     facts = {"place": "intermediate", "format": name, "what": "all", "step": None}
     finding = Finding(
         "precision-loss", name, "narrow_intermediate", facts | {"explained": 1 - left / error}, True
     )
-    return replace(own, verdict=overruled(own.verdict, finding))
+    return replace(own, finding=own.finding.overruled_by(finding))
 
 
-def _unstable(own: Hearing, times: float) -> Hearing:
-    finding = Finding(
-        "precision-loss", "unstable-algorithm", "unstable_formula", {"times": times, "notes": []}
-    )
-    return replace(own, verdict=overruled(own.verdict, finding), fit=None)
+def _unstable(own: SideFinding, times: float) -> SideFinding:
+    finding = Finding("precision-loss", "unstable-algorithm", "unstable_formula", {"times": times})
+    return replace(own, finding=replace(own.finding.overruled_by(finding), notes=()), fit=None)
 
 
-def _swapped(heard: Hearing) -> Hearing:
+def _swapped(assessed: SideFinding) -> SideFinding:
     """The same measurements, from the other side's point of view."""
-    assert heard.measurement is not None
-    seen = heard.measurement
+    assert assessed.measurement is not None
+    seen = assessed.measurement
     return replace(
-        heard, measurement=replace(seen, stats=seen.reference_stats, reference_stats=seen.stats)
+        assessed, measurement=replace(seen, stats=seen.reference_stats, reference_stats=seen.stats)
     )
 
 
 def _with_rounded_inputs(program: Program, format: Format) -> Tensor:
     """Tables that the program works out, such as angles, count as inputs."""
-    sample = Lane(0)
+    sample = Sample(0)
     from_data: set[Value] = {leaf for leaf in program.leaves if leaf.role == "input"}
 
     def shaken(x: Tensor, own: torch.dtype) -> Tensor:

@@ -7,12 +7,13 @@ import subprocess
 import sys
 from typing import Any
 
+from ..._core.finding import Finding
 from ..._output.results.entry import Entry
 from ..._output.results.grouping import PRIMITIVES, SHARED_WITH_CPU
 from ..._output.results.results import parse_verdict
 from ..._output.results.root_causes import SUSPECTS
 from ..._output.results.skip_lists import STANDS_FOR
-from ..._verdict import Finding, Verdict
+from ..._verdict import Verdict, render
 from .plan import DEFAULT_PRECISION, SampleId, Target
 from .runner import Reply
 
@@ -60,7 +61,7 @@ def _death(reply: Reply, target: Target) -> Verdict:
     else:
         cause = "timeout" if death["hung"] else "crash"
         finding = Finding("error", cause, f"kernel_{cause}", facts, firm=True)
-    return finding.verdict(target.precision)
+    return render(finding.under(target.precision))
 
 
 def _how(status: int) -> str:

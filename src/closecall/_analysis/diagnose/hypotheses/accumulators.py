@@ -9,21 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...._core.finding import Finding
 from ...._core.formats import FORMATS, Format
 from ...._program.ir import Node, argument, leaves, substitute
-from ...._verdict import Finding
+from ...._program.tensors import torch_dtype
 from ...error_model.rules import rule_for
 from ...error_model.rules.scatters import average, scattered_sum
 from ...error_model.rules.sums import as_rows
-from ..failure import (
-    ELEMENTS_PER_CALL,
-    FailedOutput,
-    Hypothesis,
-    kinds_of,
-    place,
-    torch_dtype,
-    unchanged,
-)
+from ..failure import ELEMENTS_PER_CALL, FailedOutput, Hypothesis, kinds_of, place, unchanged
 from .low_precision import narrow_result
 
 SIMULATED = ("sum", "cumsum", "mm", "bmm", "index_add", "scatter_add")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._core.finding import Finding
 from ...._core.formats import FLOAT32, FLOAT64
 from ...._program.ir import Node, Value
-from ...._verdict import Finding
-from ...error_model.noise import finite
+from ...._program.tensors import finite
 from ...error_model.rules import rule_for
 from ...error_model.scalars import scalar_positions
 from ..failure import (

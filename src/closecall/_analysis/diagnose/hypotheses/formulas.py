@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...._core.finding import Finding
 from ...._program.decompositions.elementwise import GELU_CUBIC
 from ...._program.ir import Node, argument
-from ...._verdict import Finding
+from ...._program.tensors import torch_dtype
 from ...error_model.rules.sums import as_rows
-from ..failure import FailedOutput, Hypothesis, kinds_of, place, sites, torch_dtype
+from ..failure import FailedOutput, Hypothesis, kinds_of, place, sites
 
 _ROOT_2 = 2**0.5
 _TANH_SCALE: float = (2 / torch.pi) ** 0.5

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._core.finding import Finding
 from ...._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format, coarsest, format_of
 from ...._program.ir import Node, substitute
-from ...._verdict import Finding
-from ...error_model.noise import Lane, round_to, rounding
+from ...error_model.noise import Sample, round_to, rounding
 from ...error_model.rules import rule_for
 from ...error_model.rules.matmul import is_convolution, operand_format
 from ...error_model.scalars import rounded, scalar_positions
@@ -58,7 +58,7 @@ def _changes(
 
     def change(node: Node, args: Any, kwargs: Any) -> Tensor:
         y = unchanged(node, tuple(round_to(x, format, truncated) for x in args), kwargs)
-        return y + Lane(draw).scatter(rounding(y, arithmetic, _DRAW_ULPS), y, 0) if draw else y
+        return y + Sample(draw).scatter(rounding(y, arithmetic, _DRAW_ULPS), y, 0) if draw else y
 
     return dict.fromkeys(nodes, change)
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._core.finding import Finding, Where
 from ...._program.ir import Node, Value, substitute
-from ...._verdict import Finding, Where
 from ...error_model.rules import rule_for
 from ...error_model.rules.exact import MOVES
 from ...error_model.scalars import scalar_positions

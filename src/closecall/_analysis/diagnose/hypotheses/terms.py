@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._core.finding import Finding
 from ...._program.ir import Node, argument
-from ...._verdict import Finding
-from ...error_model.noise import finite
+from ...._program.tensors import finite
 from ...error_model.rules.sums import as_rows
 from ..failure import FailedOutput, Hypothesis, Series, kinds_of, place, unchanged
 

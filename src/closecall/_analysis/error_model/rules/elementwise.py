@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ...._core.formats import FLOAT32
-from ..noise import MEAN_ULP, finite, magnitude, rounding, unit
+from ...._program.tensors import finite
+from ..noise import MEAN_ULP, magnitude, rounding, unit
 from .registry import OpContext, RoundingError, RoundingRule, add_rule, error_model
 
 # CUDA's library is within 2 ulp and OpenCL's within 3 to 5; RMS errors are well under half that.

@@ -5,7 +5,8 @@ import math
 from torch import Tensor
 
 from ...._program.schemas import is_pointwise
-from ..noise import finite, rounding, unit
+from ...._program.tensors import finite
+from ..noise import rounding, unit
 from .elementwise import LIBRARY_ULPS
 from .matmul import operand_format
 from .registry import OpContext, RoundingError, RoundingRule

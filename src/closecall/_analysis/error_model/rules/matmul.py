@@ -12,7 +12,8 @@ from ...._precision import Precision
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.execute import evaluate
 from ...._program.ir import Node, Program, Value
-from ..noise import finite, magnitude, round_to, rounding, unit
+from ...._program.tensors import finite
+from ..noise import magnitude, round_to, rounding, unit
 from .registry import OpContext, RoundingError, error_model
 from .sums import (
     BIAS_SHARE,

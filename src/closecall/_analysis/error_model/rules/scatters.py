@@ -10,7 +10,8 @@ from torch import Tensor
 from ...._core.formats import Format
 from ...._program.execute import run
 from ...._program.ir import substitute
-from ..noise import finite, ulp, unit
+from ...._program.tensors import finite
+from ..noise import ulp, unit
 from .registry import OpContext, RoundingError, error_model
 from .sums import BIAS_SHARE, BINADES, CHANCE, MIN_BIASED_TERMS, any_order, from_partials, lost_at
 

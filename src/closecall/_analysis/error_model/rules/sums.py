@@ -11,7 +11,8 @@ from torch import Tensor
 from ...._core.formats import Format
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.ir import Value
-from ..noise import finite, rounding, ulp, unit
+from ...._program.tensors import finite
+from ..noise import rounding, ulp, unit
 from .registry import OpContext, RoundingError, error_model
 
 # A bias is worked out for the worst order, so the samples need only half of it as their sigma.

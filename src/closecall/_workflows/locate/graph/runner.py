@@ -8,18 +8,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._analysis.measure.measurement import ResidualStats
+from ...._analysis.pipeline import Assessment, Policy
+from ...._analysis.problem import Problem
 from ...._core.errors import InputError
+from ...._core.thresholds import CLEARLY_BEYOND
 from ...._core.tree import flatten
 from ...._precision import PrecisionSpec
+from ...._program.backward import backward_of, connected, vjp_or_none
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor
 from ...backends import Backend, CompileError
-from .assessing import Hearing
 from .building import Built, Member, build
 from .subgraph import GraphValue, Subgraph
 
 # The tensors in one compile. With the copies that compilers make, a run then takes about 1 GB.
 BATCH_BYTES = 2**27
+# Derived: a fault that adds under a fifth to the reference's own RMS error is under 2/3 of it.
+_LIKE_ITS_OWN = 1.2
+
+
+class SubgraphCheck(Assessment):
+    """A search needs to know only that a part fails, and not yet why.
+
+    An empty part stands for the user's whole callable.
+    """
+
+    def __init__(self, part: Subgraph, problem: Problem, is_backward: bool = False) -> None:
+        super().__init__(problem, Policy())  # one part must not end the search
+        if isinstance(self.error, InputError):
+            raise self.error
+        self.part, self.is_backward = part, is_backward
+        self.was_alone = False  # whether nothing else was in the compiled graph
+
+    @property
+    def worst(self) -> ResidualStats | None:
+        return self.measurement.stats[self.measurement.worst_output] if self.measurement else None
+
+    @property
+    def fails(self) -> bool:
+        if len(self.part) == 1:
+            return self.finding.is_fault
+        if self.worst and self.worst.limit_ratio > CLEARLY_BEYOND:
+            return True
+        if self._is_like_the_reference:  # each op has had the slow search inside the error bound
+            return False
+        # Inside the error bound, 16-bit values between ops reproduce a loss too.
+        finding = self.finding
+        return finding.kind == "bug" if finding.has_note("small_fault") else finding.is_fault
+
+    @property
+    def _is_like_the_reference(self) -> bool:
+        if not (measurement := self.measurement) or not measurement.passes:
+            return False
+        pairs = zip(measurement.stats, measurement.reference_stats, strict=True)
+        return all(stat.rms_z <= _LIKE_ITS_OWN * own.rms_z for stat, own in pairs)
 
 
 @dataclass
@@ -38,39 +81,39 @@ class SubgraphRunner:
     compiles: int = 0
     refused: set[str] = field(default_factory=set)  # ops that the back end cannot run alone
 
-    def hear(self, parts: Sequence[Subgraph], backward: bool = True) -> Iterator[Hearing]:
+    def check(self, parts: Sequence[Subgraph], backward: bool = True) -> Iterator[SubgraphCheck]:
         """In order. A part that cannot be compiled is left out."""
         batch: list[Subgraph] = []
         for part in filter(len, parts):
             if batch and sum(each.nbytes for each in (*batch, part)) > BATCH_BYTES:
-                yield from self._hear_batch(batch, backward)
+                yield from self._check_batch(batch, backward)
                 batch = []
             batch.append(part)
         if batch:
-            yield from self._hear_batch(batch, backward)
+            yield from self._check_batch(batch, backward)
 
-    def _hear_batch(self, parts: list[Subgraph], backward: bool) -> Iterator[Hearing]:
+    def _check_batch(self, parts: list[Subgraph], backward: bool) -> Iterator[SubgraphCheck]:
         try:
             results = self._run_as_able(parts, backward)
         except CompileError:
             for smaller in _split(parts):
-                yield from self._hear_batch(smaller, backward)
+                yield from self._check_batch(smaller, backward)
             if len(parts) == len(parts[0]) == 1:
                 self.refused.add(parts[0].steps[0].source.op)
             return
         for part in parts:
             ran = results.pop(0)
             with suppress(InputError):  # the part does not run outside the model
-                hearing = self.judge(part, ran.outputs)
-                if ran.gradients and not hearing.fails:
-                    behind = self._judge_backward(part, ran.gradients)
-                    hearing = (
+                check = self.assess(part, ran.outputs)
+                if ran.gradients and not check.fails:
+                    behind = self._assess_backward(part, ran.gradients)
+                    check = (
                         behind
-                        if behind.fails or (len(part) == 1 and not behind.verdict)
-                        else hearing
+                        if behind.fails or (len(part) == 1 and not behind.finding.passes)
+                        else check
                     )
-                hearing.was_alone = len(parts) == 1
-                yield hearing
+                check.was_alone = len(parts) == 1
+                yield check
 
     def _run_as_able(self, parts: list[Subgraph], backward: bool) -> list[_Results]:
         if not (backward and self.may_run_backward):
@@ -98,66 +141,62 @@ class SubgraphRunner:
             grouped = [[next(rest) for _ in part.outputs] for part in parts]
             results = [_Results([to_tensor(x, "its output") for x in each]) for each in grouped]
             if backward and any(member.differentiable for member in built.members):
-                self._run_backward(built, grouped, results)
+                self._run_backward(built, parts, grouped, results)
             return results
 
     def _run_backward(
-        self, built: Built, outputs: list[list[Any]], results: list[_Results]
+        self, built: Built, parts: list[Subgraph], outputs: list[list[Any]], results: list[_Results]
     ) -> None:
-        pairs = [pair for each in outputs for pair in _weighted(each, self.seed)]
-        if not pairs:
+        pairs = zip(parts, outputs, strict=True)
+        ends = [end for part, own in pairs for end in connected(own, _cotangents(part, self.seed))]
+        if not ends:
             self.may_run_backward = self.has_run_backward
             return
         wanted = [tensor for member in built.members for tensor in member.differentiable.values()]
-        ends, weights = zip(*pairs, strict=True)
-        gradients = iter(torch.autograd.grad(ends, wanted, weights, allow_unused=True))
+        gradients = iter(vjp_or_none(ends, wanted))
         for member, ran in zip(built.members, results, strict=True):
-            for (name, tensor), gradient in zip(
-                member.differentiable.items(), gradients, strict=False
-            ):
-                if gradient is not None:
+            for name, tensor in member.differentiable.items():
+                if (gradient := next(gradients)) is not None:
                     ran.gradients[name] = to_tensor(gradient, "a gradient")
                 elif name not in member.weights:  # a back end may work on copies of weights
                     ran.gradients[name] = torch.zeros_like(tensor, device="cpu")
         self.has_run_backward = True
 
-    def judge(
+    def assess(
         self, part: Subgraph, outputs: list[Tensor], given: Mapping[GraphValue, Tensor] = {}
-    ) -> Hearing:
+    ) -> SubgraphCheck:
         built = build([part], shares_weights=True, given=given)
         inputs = tuple(tensor.detach() for tensor in built.inputs)
         reference = Call(built.module, inputs, {}, self.seed)
         with torch.no_grad():
-            return Hearing(part, reference, outputs, self.precision)
+            return SubgraphCheck(part, Problem.of(reference, outputs, self.precision))
 
-    def _judge_backward(self, part: Subgraph, gradients: dict[str, Tensor]) -> Hearing:
+    def _assess_backward(self, part: Subgraph, gradients: dict[str, Tensor]) -> SubgraphCheck:
         built = build([part], shares_weights=True)
-        module, (member,), seed = built.module, built.members, self.seed
 
-        def backward(*inputs: Tensor) -> dict[str, Tensor]:
-            named = Member(list(inputs), member.weights).differentiable
-            with torch.enable_grad():
-                pairs = _weighted(list(flatten(module(*inputs)).values()), seed)
-            wanted = [named[name] for name in gradients]
-            if not pairs:
-                return {name: torch.zeros_like(named[name]) for name in gradients}
-            ends, weights = zip(*pairs, strict=True)
-            found = torch.autograd.grad(ends, wanted, weights, materialize_grads=True)
-            return dict(zip(gradients, found, strict=True))
+        def variables(inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+            named = Member(list(inputs), built.members[0].weights).differentiable
+            return {name: named[name] for name in gradients}
 
-        reference = Call(backward, built.inputs, {}, seed)
-        return Hearing(part, reference, gradients, self.precision, is_backward=True)
+        cotangents = _cotangents(part, self.seed)
+        reference = backward_of(
+            Call(built.module, built.inputs, {}, self.seed), cotangents, variables
+        )
+        return SubgraphCheck(part, Problem.of(reference, gradients, self.precision), True)
 
 
-def _weighted(outputs: list[Any], seed: int) -> list[tuple[Tensor, Tensor]]:
-    """Each differentiable output, with the random gradient that is sent back into it."""
-    pairs = []
-    for index, output in enumerate(outputs):
-        if isinstance(output, Tensor) and output.requires_grad:
-            generator = torch.Generator().manual_seed(seed + index)
-            drawn = torch.randn(output.shape, generator=generator, dtype=output.dtype, device="cpu")
-            pairs.append((output, drawn.to(output.device)))
-    return pairs
+def _cotangents(part: Subgraph, seed: int) -> dict[int, Tensor]:
+    """The random gradient that is sent back into each float output, by its position."""
+
+    def drawn(like: GraphValue, generator: torch.Generator) -> Tensor:
+        dtype = like.dtype if like.dtype.itemsize > 1 else torch.float32  # no draws in 8 bits
+        return torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu")
+
+    return {
+        index: drawn(value, torch.Generator().manual_seed(seed + index))
+        for index, value in enumerate(part.outputs)
+        if value.dtype.is_floating_point or value.dtype.is_complex
+    }
 
 
 def _split(parts: list[Subgraph]) -> list[list[Subgraph]]:

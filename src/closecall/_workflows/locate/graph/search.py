@@ -8,20 +8,20 @@ from pathlib import Path
 
 import torch
 
+from ...._analysis.pipeline import failure_finding
+from ...._analysis.problem import Problem
 from ...._arrays.convert import is_array_like
 from ...._core.errors import InputError, TraceError
+from ...._core.finding import Finding
 from ...._core.progress import Progress
 from ...._core.tree import flatten, label
 from ...._output.repro import save_case
 from ...._precision import PrecisionSpec
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor
-from ...._verdict import Verdict
 from ...backends import Backend
-from ...judge import obstacle
-from .assessing import Hearing
 from .capture import Scope, capture
-from .runner import BATCH_BYTES, SubgraphRunner
+from .runner import BATCH_BYTES, SubgraphCheck, SubgraphRunner
 from .state import SearchState, conclude
 from .subgraph import GraphNode, Subgraph
 from .windows import DependsOnPlace, WindowSearch
@@ -29,7 +29,7 @@ from .windows import DependsOnPlace, WindowSearch
 
 def locate_in_graph(
     backend: Backend, reference: Call, precision: PrecisionSpec, save: Path | None
-) -> Verdict:
+) -> Finding:
     """The verdict on the first part that the back end gets wrong, with the rest as evidence.
 
     Raises:
@@ -41,25 +41,18 @@ def locate_in_graph(
     try:
         with Progress() as progress:
             progress.show("compiling the whole graph")
-            whole = _hear_whole(runner, reference)
+            whole = _check_whole(runner, reference)
             state = _search(runner, reference, whole, progress.show)
     except TraceError as error:
-        return obstacle(error).verdict(str(precision.declared))
-    verdict = conclude(state, whole, runner)
-    if save is None or verdict:
-        return verdict
+        return failure_finding(error).under(precision.declared)
+    finding = conclude(state, whole, runner)
+    if save is None or finding.passes:
+        return finding
     case = state.first or whole
-    return save_case(
-        save,
-        verdict,
-        case.reference,
-        case.observed,
-        precision=precision,
-        backend=backend.name,
-    )
+    return save_case(save, finding, case.problem, case.measurement, backend.name)
 
 
-def _hear_whole(runner: SubgraphRunner, reference: Call) -> Hearing:
+def _check_whole(runner: SubgraphRunner, reference: Call) -> SubgraphCheck:
     """The user's own callable, since the parts are only rebuilt from it."""
     needs_autograd = capture(reference, Scope(is_full=bool)).needs_autograd
     with torch.set_grad_enabled(needs_autograd and torch.is_grad_enabled()):
@@ -75,11 +68,11 @@ def _hear_whole(runner: SubgraphRunner, reference: Call) -> Hearing:
             del returned
         runner.compiles += 1
         outputs = observed.get((), {label(path): each for path, each in observed.items()})
-        return Hearing(Subgraph(()), reference, outputs, runner.precision)
+        return SubgraphCheck(Subgraph(()), Problem.of(reference, outputs, runner.precision))
 
 
 def _search(
-    runner: SubgraphRunner, reference: Call, whole: Hearing, show: Callable[[str], None]
+    runner: SubgraphRunner, reference: Call, whole: SubgraphCheck, show: Callable[[str], None]
 ) -> SearchState:
     walk = partial(WindowSearch, runner, reference, show)
     try:
@@ -116,10 +109,10 @@ def in_context(runner: SubgraphRunner, reference: Call, show: Callable[[str], No
             values = dict(zip(tapped.outputs, runner.outputs_of(tapped), strict=True))
             given = {value: tensor.to(value.dtype) for value, tensor in values.items()}
             for step in steps:
-                hearing = runner.judge(Subgraph((step,)), [values[s] for s in step.results], given)
-                state.count(hearing)
-                if hearing.fails:
-                    state.blame(hearing)
+                check = runner.assess(Subgraph((step,)), [values[s] for s in step.results], given)
+                state.count(check)
+                if check.fails:
+                    state.blame(check)
     return state
 
 

@@ -1,42 +1,37 @@
 """What a search has found. Only the first culprit's tensors are kept."""
 
-from dataclasses import asdict, dataclass, field, replace
+import bisect
+from dataclasses import dataclass, field
 from typing import Any
 
+from ...._core.finding import FAULTS, Finding, combine_culprits
 from ...._program.ir import Source
-from ...._verdict import Finding, Verdict, Where
-from .assessing import FAULTS, Hearing
-from .runner import SubgraphRunner
+from .runner import SubgraphCheck, SubgraphRunner
 
 
-@dataclass(frozen=True)
-class GraphCulprit:
-    verdict: Verdict
-    where: Where
-    ops: list[Source]
-    is_backward: bool
-    order: tuple[bool, int]  # as they run: the forward pass, and then the backward pass
+def _placed(check: SubgraphCheck) -> Finding:
+    """At the op that it names, or else at the last one that computes."""
+    steps, finding = check.part.steps, check.finding
+    computing = [step for step in steps if step.computes] or steps
+    named = [step for step in computing if step.source.op == finding.where.op]
+    finding = finding.at(**_place((named or computing)[-1].source))
+    facts: dict[str, Any] = {"pass": "forward", "ops": [_place(step.source) for step in steps]}
+    if check.is_backward:
+        facts |= {"pass": "backward", "gradient_of": finding.where.output}
+    is_one_output = check.is_backward or len(check.part.outputs) == 1
+    return (finding.at(output=None) if is_one_output else finding).with_facts(**facts)
 
-    @classmethod
-    def of(cls, hearing: Hearing) -> "GraphCulprit":
-        steps, inner = hearing.part.steps, hearing.verdict.where or Where()
-        computing = [step for step in steps if step.computes] or steps
-        named = [step for step in computing if step.source.op == inner.op]
-        source = (named or computing)[-1].source
-        where = replace(
-            inner, module=source.module, op=source.op, file=source.file, line=source.line
-        )
-        if hearing.is_backward or len(hearing.part.outputs) == 1:
-            where = replace(where, output=None)
-        order = hearing.is_backward, steps[-1].index * (-1 if hearing.is_backward else 1)
-        return cls(hearing.verdict, where, [s.source for s in steps], hearing.is_backward, order)
+
+def _place(source: Source) -> dict[str, Any]:
+    return {"op": source.op, "module": source.module, "file": source.file, "line": source.line}
 
 
 @dataclass
 class SearchState:
-    culprits: list[GraphCulprit] = field(default_factory=list)
-    first: Hearing | None = None
-    doubts: list[GraphCulprit] = field(default_factory=list)  # parts that neither pass nor fail
+    # By when they run: the forward pass, and then the backward pass.
+    culprits: list[tuple[tuple[bool, int], Finding]] = field(default_factory=list)
+    first: SubgraphCheck | None = None
+    doubts: list[Finding] = field(default_factory=list)  # parts that neither pass nor fail
     # For each module, the error of its worst op. Each comes before those inside it.
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
     judged: int = 0
@@ -45,101 +40,79 @@ class SearchState:
     needs_context: bool = False  # whether the culprits fail only inside the whole graph
     is_cut_short: bool = False
 
-    def blame(self, hearing: Hearing) -> None:
-        culprit = GraphCulprit.of(hearing)
-        if culprit.verdict.kind not in FAULTS:  # far off, but the diagnosis has an excuse for it
-            self.doubts.append(culprit)
+    def blame(self, check: SubgraphCheck) -> None:
+        if not (finding := _placed(check)).is_fault:  # far off, but the diagnosis has an excuse
+            self.doubts.append(finding)
             return
-        self.culprits.append(culprit)
-        self.culprits.sort(key=lambda each: each.order)
-        self._measure(culprit)
-        if self.culprits[0] is culprit:
-            self.first = hearing
+        order = check.is_backward, check.part.steps[-1].index * (-1 if check.is_backward else 1)
+        bisect.insort(self.culprits, (order, finding), key=lambda each: each[0])
+        self._add_to_layers(finding)
+        if self.culprits[0][1] is finding:
+            self.first = check
 
-    def count(self, single: Hearing) -> None:
+    def count(self, single: SubgraphCheck) -> None:
         self.judged += 1
         if single.fails:
             return
-        self._measure(entry := GraphCulprit.of(single))
-        if not single.verdict:
-            self.doubts.append(entry)
-        elif single.verdict.resolution:
-            self.resolution = max(self.resolution or 0, single.verdict.resolution)
+        self._add_to_layers(finding := _placed(single))
+        if not finding.passes:
+            self.doubts.append(finding)
+        elif finding.resolution:
+            self.resolution = max(self.resolution or 0, finding.resolution)
 
-    def _measure(self, entry: GraphCulprit) -> None:
-        names = entry.where.module.split(".") if entry.where.module else []
+    def _add_to_layers(self, finding: Finding) -> None:
+        names = finding.where.module.split(".") if finding.where.module else []
         for depth in range(len(names) + 1):
             module = ".".join(names[:depth])
             blank = {"module": module, "call": 1, "depth": depth, "kind": "rounding"}
             row = self.layers.setdefault(module, blank | {"own_error": 0.0, "total_error": None})
-        error = entry.verdict.evidence.get("relative_error") or 0.0
+        error = finding.facts.get("relative_error") or 0.0
         row["own_error"] = max(row["own_error"], error)
-        if row["kind"] not in FAULTS and not entry.verdict:
-            row["kind"] = entry.verdict.kind
+        if row["kind"] not in FAULTS and not finding.passes:
+            row["kind"] = finding.kind
 
 
-def conclude(state: SearchState, entire: Hearing, runner: SubgraphRunner) -> Verdict:
+def conclude(state: SearchState, entire: SubgraphCheck, runner: SubgraphRunner) -> Finding:
     graph = {
         "backend": runner.backend.name,
-        "whole": {"fails": entire.fails, "relative_error": entire.relative_error},
+        "whole": {
+            "fails": entire.fails,
+            "relative_error": entire.worst and entire.worst.relative_error,
+        },
         "judged": state.judged,
         "compiles": runner.compiles,
         "backward": runner.has_run_backward,
         "unchecked": sorted(runner.refused | state.frozen),
-        "ill_posed": sum(each.verdict.kind == "ill-posed" for each in state.doubts),
+        "ill_posed": sum(each.kind == "ill-posed" for each in state.doubts),
         "needs_context": state.needs_context,
         "cut_short": state.is_cut_short,
     }
-    evidence = {
-        "graph": graph,
-        "culprits": list(map(_entry, state.culprits)),
-        "layers": list(state.layers.values()),
-    }
-    if state.culprits:
-        return _about(state.culprits[0], evidence)
-    whole = entire.verdict
+    culprits = [finding for _, finding in state.culprits]
+    finding = combine_culprits(culprits, lambda: _without_culprit(state, entire, runner, graph))
+    return finding.with_facts(graph=graph, layers=list(state.layers.values()))
+
+
+def _without_culprit(
+    state: SearchState, entire: SubgraphCheck, runner: SubgraphRunner, graph: dict[str, Any]
+) -> Finding:
+    whole = entire.finding
     # A deep 16-bit model is often too ill-conditioned as a whole, while each op can be judged.
-    is_only_blunt = whole.cause == "ill-conditioned" and state.judged and not runner.refused
-    is_only_faint = whole.kind in FAULTS and not entire.fails
-    if not (whole or is_only_blunt or is_only_faint):
-        graph["is_uncut"] = whole.kind in FAULTS
-        return replace(whole, evidence=whole.evidence | evidence)
-    if undecided := [each for each in state.doubts if each.verdict.kind == "undecided"]:
-        return _about(undecided[0], evidence)
+    is_only_coarse = whole.cause == "ill-conditioned" and state.judged and not runner.refused
+    is_only_slight = whole.is_fault and not entire.fails
+    if not (whole.passes or is_only_coarse or is_only_slight):
+        graph["is_uncut"] = whole.is_fault
+        return whole
+    if undecided := [each for each in state.doubts if each.kind == "undecided"]:
+        return undecided[0]
     is_complete = not (graph["unchecked"] or state.doubts)
-    finding = Finding(
+    resolutions = state.resolution, None if is_complete else whole.resolution
+    return Finding(
         "rounding",
         None,
         "graph_within_rounding",
         {"whole_kind": whole.kind},
-        firm=bool(whole) and is_complete,
+        firm=whole.passes and is_complete,
+        contract=whole.contract,
+        resolution=max(filter(None, resolutions), default=None),
+        tolerance=entire.with_tolerance().tolerance if whole.passes else None,
     )
-    resolutions = state.resolution, None if is_complete else whole.resolution
-    resolution = max(filter(None, resolutions), default=None)
-    return finding.verdict(whole.precision or "", evidence, resolution, entire.tolerance())
-
-
-def _about(part: GraphCulprit, evidence: dict[str, Any]) -> Verdict:
-    evidence = (
-        part.verdict.evidence | evidence | {key: _entry(part)[key] for key in ("pass", "ops")}
-    )
-    if part.is_backward:
-        evidence["gradient_of"] = (part.verdict.where or Where()).output
-    return replace(part.verdict, where=part.where, evidence=evidence)
-
-
-def _entry(part: GraphCulprit) -> dict[str, Any]:
-    verdict = part.verdict
-    return {
-        "kind": verdict.kind,
-        "cause": verdict.cause,
-        "confidence": verdict.confidence,
-        "where": asdict(part.where),
-        "pass": "backward" if part.is_backward else "forward",
-        "relative_error": verdict.evidence.get("relative_error"),
-        "summary": verdict.summary,
-        "ops": [
-            {"op": each.op, "module": each.module, "file": each.file, "line": each.line}
-            for each in part.ops
-        ],
-    }

@@ -9,9 +9,8 @@ from typing import Any
 
 from ...._program.capture.isolation import Call
 from ..disk_store import trim_heap
-from .assessing import Hearing
 from .capture import Scope, capture
-from .runner import BATCH_BYTES, SubgraphRunner
+from .runner import BATCH_BYTES, SubgraphCheck, SubgraphRunner
 from .state import SearchState
 from .subgraph import GraphNode, Subgraph
 
@@ -67,10 +66,10 @@ class WindowSearch:
         if fresh[-1].index + 1 < window.total:
             fresh = _to_end_of_layer(fresh)
         self.show(f"ops {done + 1} to {fresh[-1].index + 1} of {window.total}")
-        for hearing in self.runner.hear([Subgraph((step,)) for step in fresh], self.backward):
-            self.state.count(hearing)
-            if hearing.fails:
-                self._convict(hearing, self.backward)
+        for check in self.runner.check([Subgraph((step,)) for step in fresh], self.backward):
+            self.state.count(check)
+            if check.fails:
+                self._blame(check, self.backward)
         self._together(
             Subgraph.of(s for s in window.part.steps if s.index <= fresh[-1].index), fresh
         )
@@ -85,9 +84,11 @@ class WindowSearch:
         is_clear = False
         for _ in range(_SEARCHES_PER_WINDOW):
             rest = self._unblamed(window)
-            heard = list(self.runner.hear([rest] if len(rest) > 1 else [], self.backward))
-            if (failed := next((each for each in heard if each.fails), None)) is None:
-                is_clear = not is_narrow and bool(heard) and all(each.verdict for each in heard)
+            checks = list(self.runner.check([rest] if len(rest) > 1 else [], self.backward))
+            if (failed := next((each for each in checks if each.fails), None)) is None:
+                is_clear = (
+                    not is_narrow and bool(checks) and all(each.finding.passes for each in checks)
+                )
                 break
             self._cut(failed, window, self.backward)
         else:
@@ -99,35 +100,35 @@ class WindowSearch:
         rest = self._unblamed(window)
         cones = (rest.cone(s, _FUSED_DEPTH) for s in fresh if s.computes and s in rest.steps)
         chains = [cone for cone in cones if len(cone) > 1]
-        for failed in [each for each in self.runner.hear(chains, backward=False) if each.fails]:
+        for failed in [each for each in self.runner.check(chains, backward=False) if each.fails]:
             if self._is_new(failed.part):
                 self._cut(failed, window, backward=False)
 
-    def _cut(self, failed: Hearing, window: Subgraph, backward: bool) -> None:
+    def _cut(self, failed: SubgraphCheck, window: Subgraph, backward: bool) -> None:
         self.show(f"cutting down {len(failed.part)} ops that fail together")
         least = shrink(self.runner, failed, backward)
         if len(least.part) == 1 and backward == self.backward and not self.trusts_batches:
             raise DependsOnPlace  # it passed beside the other single ops
-        self._convict(least, backward)
+        self._blame(least, backward)
         self._try_twins(window, least.part.pattern)
 
     def _try_twins(self, window: Subgraph, pattern: tuple[Any, ...]) -> None:
         backward = self._patterns[pattern]
         twins = list(self._unblamed(window).twins(pattern)) if len(pattern) > 1 else []
-        for hearing in self.runner.hear(twins, backward):
-            if hearing.fails and self._is_new(hearing.part):
-                self._convict(hearing, backward)
+        for check in self.runner.check(twins, backward):
+            if check.fails and self._is_new(check.part):
+                self._blame(check, backward)
 
-    def _convict(self, hearing: Hearing, backward: bool) -> None:
-        part = hearing.part
-        if not (hearing.was_alone or self.trusts_batches or part.pattern in self._patterns):
-            alone = next((each for each in self.runner.hear([part], backward) if each.fails), None)
+    def _blame(self, check: SubgraphCheck, backward: bool) -> None:
+        part = check.part
+        if not (check.was_alone or self.trusts_batches or part.pattern in self._patterns):
+            alone = next((each for each in self.runner.check([part], backward) if each.fails), None)
             if alone is None:
                 raise DependsOnPlace
-            hearing = alone
+            check = alone
         self._patterns.setdefault(part.pattern, backward)
         self._blamed.update(_indices(part.steps))
-        self.state.blame(hearing)
+        self.state.blame(check)
 
     def _is_new(self, part: Subgraph) -> bool:
         return self._blamed.isdisjoint(_indices(part.steps))
@@ -147,10 +148,10 @@ def _indices(steps: Iterable[GraphNode]) -> list[int]:
     return [step.index for step in steps]
 
 
-def shrink(runner: SubgraphRunner, failed: Hearing, backward: bool) -> Hearing:
+def shrink(runner: SubgraphRunner, failed: SubgraphCheck, backward: bool) -> SubgraphCheck:
     for candidates in _rounds(failed.part):
         distinct = sorted(dict.fromkeys(candidates), key=len)
-        if smaller := next((each for each in runner.hear(distinct, backward) if each.fails), None):
+        if smaller := next((each for each in runner.check(distinct, backward) if each.fails), None):
             is_least = len(failed.part) <= _FEW and len(smaller.part) <= _FUSED
             return smaller if is_least else shrink(runner, smaller, backward)
     return failed

@@ -1,1 +1,1 @@
-"""Find the submodule or the op that is at fault in a model."""
+"""Find the submodule, and then the op, at which one model departs from another."""

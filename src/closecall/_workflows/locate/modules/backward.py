@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...._core.errors import describe
 from ...._core.tree import Path
+from ...._program.backward import vjp_or_none
 from ...._program.ir import Value
 from .calls import ROOT, Edge, ModuleCall, Run
 from .following import EdgeValue, TeacherForcing, unseen
@@ -82,15 +83,15 @@ class Differentiator(TeacherForcing):
         self.model.run(self._intercept, self.recorder, grad=True)
 
     def _inside(
-        self, module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         exits = _InferenceKernelWatcher(partial(self._skip, "it runs a kernel outside autograd"))
-        with self._within(module_call), exits if module_call == ROOT else nullcontext():
+        with self._within(call), exits if call == ROOT else nullcontext():
             return run(args, kwargs)
 
     @contextmanager
-    def _within(self, module_call: ModuleCall) -> Iterator[None]:
-        self._stack.append(module_call)
+    def _within(self, call: ModuleCall) -> Iterator[None]:
+        self._stack.append(call)
         try:
             yield
         finally:
@@ -117,13 +118,13 @@ class Differentiator(TeacherForcing):
             if not torch.is_grad_enabled() or tensor.is_inference():
                 self.skipped.setdefault(owner, "it runs with gradients switched off")
                 continue
-            if tensor.requires_grad and (edge.module_call, edge.role) != (ROOT, "input"):
+            if tensor.requires_grad and (edge.call, edge.role) != (ROOT, "input"):
                 draw = partial(self._draw, edge, stored.shape, tensor.dtype, tensor.device)
                 end = _End.apply(tensor, draw)  # type: ignore[no-untyped-call]
                 self._ends.setdefault(owner, []).append(end)
-            if (edge.module_call, edge.role) != (ROOT, "output"):
+            if (edge.call, edge.role) != (ROOT, "output"):
                 values = changes.get(edge.path, tensor).detach()
-                take = partial(self._take, (*edge.module_call, edge.role, *edge.path))
+                take = partial(self._take, (*edge.call, edge.role, *edge.path))
                 changes[edge.path] = _Start.apply(self._anchor, values, take)  # type: ignore[no-untyped-call]
         return changes
 
@@ -153,22 +154,22 @@ class Differentiator(TeacherForcing):
             if self.recorder:
                 self.recorder.memory.prune()
 
-    def _leave(self, module_call: ModuleCall) -> None:
-        if (ends := self._ends.pop(module_call, None)) and module_call in self._wanted:
+    def _leave(self, call: ModuleCall) -> None:
+        if (ends := self._ends.pop(call, None)) and call in self._wanted:
             weights = [each for each in _leaves(ends) if id(each) in self._weights]
-            with self._within(module_call), torch.autograd.set_multithreading_enabled(False):
+            with self._within(call), torch.autograd.set_multithreading_enabled(False):
                 try:
                     # Tensors that went round an edge, as through a cache, need the graph again.
-                    found = torch.autograd.grad(
-                        ends, [*weights, self._anchor], retain_graph=True, allow_unused=True
+                    found = vjp_or_none(
+                        [(end, None) for end in ends], [*weights, self._anchor], retain_graph=True
                     )
                 except Exception as error:  # noqa: BLE001 - a kernel may refuse in any way
-                    self.skipped.setdefault(module_call, f"its backward raised {describe(error)}")
+                    self.skipped.setdefault(call, f"its backward raised {describe(error)}")
                     found = ()
                 for weight, gradient in zip(weights, found, strict=False):
                     if gradient is not None:
                         self._take((self._weights[id(weight)],), gradient)
-        super()._leave(module_call)
+        super()._leave(call)
 
 
 def _leaves(ends: list[Tensor]) -> list[Tensor]:

@@ -31,7 +31,7 @@ _PATCHING = threading.RLock()  # two threads would undo each other's patch
 class Edge(NamedTuple):
     """A tensor that goes into a call or comes out of it, or a gradient of that call."""
 
-    module_call: ModuleCall
+    call: ModuleCall
     role: Literal["input", "output", "gradient"]
     path: Path
 
@@ -41,7 +41,7 @@ Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 class Interceptor(Protocol):
     def __call__(
-        self, module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any], /
+        self, call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any], /
     ) -> Any: ...
 
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...._core.tree import Path
+from ...._core.tree import Path, replaced
 from ...._program.capture.recorder import Recorder
 from ...._program.ir import Program, Value
 from ...._program.queries import only_moves
-from ..disk_store import same_bits
+from ...._program.tensors import same_bits
 from .calls import ROOT, Edge, ModuleCall, Run
-from .models import Model, replaced, tensors_of
+from .models import Model, tensors_of
 from .pairing import ModulePairing, outputs_of
 
 
@@ -43,11 +43,11 @@ class TeacherForcing:
         self,
         model: Model,
         pairing: ModulePairing,
-        module_calls: Collection[ModuleCall],
+        calls: Collection[ModuleCall],
         listen: Callable[[EdgeValue], None],
         recorder: Recorder | None,
     ) -> None:
-        self.model, self.pairing, self.module_calls = model, pairing, module_calls
+        self.model, self.pairing, self.calls = model, pairing, calls
         self.listen, self.recorder = listen, recorder
         self._aliases = pairing.aliases if model.title == "actual" else {}
 
@@ -55,32 +55,30 @@ class TeacherForcing:
         self.model.run(self._intercept, self.recorder, self.pairing.grad)
 
     def _intercept(
-        self, module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if module_call not in self.module_calls:
+        if call not in self.calls:
             return run(args, kwargs)
-        inputs = {Edge(module_call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
+        inputs = {Edge(call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
         args, kwargs = replaced((args, kwargs), self._cross(inputs))
         before = self._exits()
-        returned = self._inside(module_call, run, args, kwargs)
-        outputs = {
-            Edge(module_call, "output", p): t for p, t in outputs_of(module_call, returned).items()
-        }
+        returned = self._inside(call, run, args, kwargs)
+        outputs = {Edge(call, "output", p): t for p, t in outputs_of(call, returned).items()}
         changes = self._cross({self._aliases.get(p, p): t for p, t in outputs.items()})
-        self._leave(module_call)
+        self._leave(call)
         self._forget_exits(before)
-        if module_call == ROOT:
+        if call == ROOT:
             return returned
         if isinstance(returned, tuple | list):
             return replaced(returned, changes)
         return replaced((returned,), changes)[0]
 
     def _inside(
-        self, module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         return run(args, kwargs)
 
-    def _leave(self, module_call: ModuleCall) -> None:
+    def _leave(self, call: ModuleCall) -> None:
         if self.recorder:
             self.recorder.memory.prune()
 
@@ -104,7 +102,7 @@ class TeacherForcing:
                 traced = stored and self.pairing.store.get(stored)
                 value = self.recorder.memory.read(tensor) if self.recorder else None
                 self._hear(EdgeValue(edge, tensor, value, traced))
-                is_result = edge.module_call == ROOT and edge.role == "output"
+                is_result = edge.call == ROOT and edge.role == "output"
                 if traced is None or is_result or traced.shape != tensor.shape:
                     continue
                 if (twin := self._settle(tensor, value, traced)) is not tensor:

@@ -1,30 +1,16 @@
 """Do the two modules compute the same thing? Their exact results tell, however blunt the dtype."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...._analysis.equivalence import (
-    equivalence_tolerance,
-    exact_result,
-    first_divergence,
-    typed_digits,
-)
-from ...._analysis.error_model.noise import finite
-from ...._analysis.error_model.rules import is_primitive
-from ...._analysis.validity import distance
+from ...._analysis.equivalence import Equivalence
 from ...._core.formats import FLOAT64, coarsest, format_of
 from ...._program.ir import Node, Program, Source, Value, substitute
-from ...._program.lower import lower
 from ...._program.queries import is_arithmetic
-from ...._program.settings import replaying
-from ..disk_store import same_bits
+from ...._program.tensors import same_bits
 
-# As for the two sides of a test: a difference under this share of the error that was seen is
-# not worth a verdict, and the exact replay's own rounding is far below that of the models.
-_NEGLIGIBLE, _REPLAY_MARGIN = 1 / 64, 16
 # Two ways to settle a tie differ in a few elements, and two formulas in most.
 _FEW = 1 / 4
 
@@ -44,24 +30,15 @@ def compare_formulas(
     if any(each.has("opaque") or each.has("random") for each in programs):
         return None
     working = coarsest(FLOAT64, *(format_of(v.dtype) for p in programs for v in _given(p)))
-    with replaying():
-        lowered = [lower(each, is_primitive) for each in programs]
-        exact = [exact_result(each) * 1.0 for each in lowered]
-        gap, size = distance(*exact), float(finite(exact[1]).norm())
-        seen = distance(*results)
-        error = max(distance(results[1], exact[1]) / working.eps, size)
-        floor = _REPLAY_MARGIN * FLOAT64.eps * error
-        if gap <= floor or gap < _NEGLIGIBLE * min(seen, size or seen):
-            return None
-        if may_be_a_tie and _share_apart(exact, floor) < _FEW:
-            return None
-        constants = working if reads_floats else typed_digits(working)
-        for own, other, result in zip(lowered, lowered[::-1], exact, strict=True):
-            floor += equivalence_tolerance(own, result, _unshared(own, other), constants)
-        if gap <= floor:
-            return None
-        share = gap / size if size else math.inf
-        return Divergence(share, *first_divergence(lowered[0], lowered[1], share))
+    exact = Equivalence.of(programs, results, working)
+    if exact.is_negligible or exact.gap <= exact.replay_error:
+        return None
+    if may_be_a_tie and _share_apart(exact) < _FEW:
+        return None
+    tables = list(map(_unshared, exact.programs, exact.programs[::-1]))
+    if not exact.differ(tables, working, reads_floats):
+        return None
+    return Divergence(exact.share, *exact.first_divergence())
 
 
 def other_settings(actual: Program, reference: Program) -> list[tuple[Node, Node]]:
@@ -81,9 +58,10 @@ def _given(program: Program) -> list[Value]:
     return [*program.outputs, *(leaf for leaf in program.leaves if leaf.role == "input")]
 
 
-def _share_apart(exact: list[Tensor], floor: float) -> float:
-    apart = int(((exact[0] - exact[1]).abs() > floor).sum())
-    return apart / max(int(exact[1].count_nonzero()), 1)
+def _share_apart(exact: Equivalence) -> float:
+    first, second = (each * 1.0 for each in exact.results)
+    apart = int(((first - second).abs() > exact.replay_error).sum())
+    return apart / max(int(second.count_nonzero()), 1)
 
 
 def _unshared(program: Program, other: Program) -> list[Value]:

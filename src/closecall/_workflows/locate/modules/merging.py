@@ -39,7 +39,8 @@ def merge(models: ModelPair, parts: list[EdgeCheck]) -> Merger:
     wrong = {
         check.owner
         for check in whole.checks
-        if not check.verdict or (check.verdict.resolution or 0) > _CANCELLED * sizes[check.owner]
+        if not check.finding.passes
+        or (check.finding.resolution or 0) > _CANCELLED * sizes[check.owner]
     }
     passed = [check for check in whole.checks if check.owner not in wrong]
     wrong |= {culprit.check.owner for culprit in inspect(whole, passed).culprits}
@@ -54,32 +55,28 @@ def merge(models: ModelPair, parts: list[EdgeCheck]) -> Merger:
 
 
 def outside(pairing: ModulePairing, wholes: set[ModuleCall]) -> set[ModuleCall]:
-    return {
-        module_call
-        for module_call in pairing.parents
-        if wholes.isdisjoint(pairing.lineage(module_call)[1:])
-    }
+    return {call for call in pairing.parents if wholes.isdisjoint(pairing.lineage(call)[1:])}
 
 
 def _candidates(pairing: ModulePairing, faults: list[EdgeCheck]) -> dict[ModuleCall, float]:
     """The innermost calls in which differences seem to cancel, with the size of those."""
     inside: dict[ModuleCall, list[EdgeCheck]] = {}
     for check in faults:
-        for module_call in pairing.lineage(check.owner):
-            inside.setdefault(module_call, []).append(check)
-    sizes = {module_call: _size(checks) for module_call, checks in inside.items()}
+        for call in pairing.lineage(check.owner):
+            inside.setdefault(call, []).append(check)
+    sizes = {call: _size(checks) for call, checks in inside.items()}
 
-    def cancels(module_call: ModuleCall) -> bool:
-        return pairing.drift.get(module_call, math.inf) < _CANCELLED * sizes[module_call]
+    def cancels(call: ModuleCall) -> bool:
+        return pairing.drift.get(call, math.inf) < _CANCELLED * sizes[call]
 
     innermost = {next(filter(cancels, pairing.lineage(each.owner)), None) for each in faults}
-    found = {module_call for module_call in innermost if module_call is not None}
-    return {module_call: sizes[module_call] for module_call in found & outside(pairing, found)}
+    found = {call for call in innermost if call is not None}
+    return {call: sizes[call] for call in found & outside(pairing, found)}
 
 
 def _size(checks: list[EdgeCheck]) -> float:
     """It takes two to cancel, so the second largest counts. None counts as more than 100%."""
-    if any(check.verdict.kind != "bug" for check in checks):
+    if any(check.finding.kind != "bug" for check in checks):
         return 0.0
     errors = sorted(min(check.error or 1.0, 1.0) for check in checks)
     if len(errors) > 1:

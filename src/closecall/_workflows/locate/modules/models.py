@@ -1,7 +1,7 @@
 """The two models: each on its own device, from the same state each time, and left as it was."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from types import ModuleType
@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...._core.errors import InputError, TraceError, describe
-from ...._core.tree import Path, flatten
+from ...._core.tree import Path, flatten, replaced
 from ...._program.capture.isolation import Call, held_by, isolated
 from ...._program.capture.recorder import Recorder
 from ...._program.capture.trace import run_reference
-from ..disk_store import DiskStore, same_bits
+from ...._program.tensors import same_bits
+from ..disk_store import DiskStore
 from .calls import ROOT, Interceptor, ModuleNames, intercepting
 
 
@@ -234,26 +235,3 @@ def with_own_objects(tree: Any) -> Any:
             except (TypeError, RuntimeError):  # it holds a lock or a handle, and so stays shared
                 continue
     return replaced(tree, copies)
-
-
-def replaced(tree: Any, changes: Mapping[Path, Any]) -> Any:
-    """Only the containers on the way to a change are copied."""
-    if not changes:
-        return tree
-    if () in changes:
-        return changes[()]
-
-    def under(key: int | str, item: Any) -> Any:
-        return replaced(item, {path[1:]: new for path, new in changes.items() if path[0] == key})
-
-    if isinstance(tree, list | tuple):
-        items = [under(index, item) for index, item in enumerate(tree)]
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    twin = copy.copy(tree) if isinstance(tree, dict) or not isinstance(tree, Mapping) else {}
-    if isinstance(tree, Mapping):
-        for key in tree:
-            twin[key] = under(key if isinstance(key, int) else str(key), tree[key])
-        return twin
-    for name in {str(path[0]) for path in changes}:
-        object.__setattr__(twin, name, under(name, getattr(tree, name)))
-    return twin

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ...._analysis.casts import Casts
 from ...._core.errors import TraceError
+from ...._core.finding import Finding
 from ...._core.formats import FLOAT64, format_of
 from ...._program.capture.recorder import Recorder
 from ...._program.execute import evaluate_as_recorded
 from ...._program.ir import Program, Source, Value
 from ...._program.queries import is_arithmetic
-from ...._verdict import Finding, Verdict, Where
-from ..disk_store import same_bits
+from ...._program.tensors import same_bits
 from .calls import Edge, Lines
-from .checks import FAULTS, EdgeCheck
+from .checks import EdgeCheck, with_figures_of
 from .following import EdgeValue
 from .formulas import Divergence, compare_formulas, other_settings
 from .models import ModelRaised
@@ -81,7 +81,7 @@ def inspect(run: Pass, checks: list[EdgeCheck]) -> Inspection:
 
     recorder = Recorder(sources=Lines(models.reference.names))
     with suppress(ModelRaised, TraceError):
-        run.follow(models.reference, hear, recorder, {each.module_call for each in suspects})
+        run.follow(models.reference, hear, recorder, {each.call for each in suspects})
     found.culprits += [ModuleCulprit(check) for check in suspects.values() if check.is_fault]
     return found
 
@@ -100,7 +100,7 @@ def _record_actual(run: Pass, suspects: dict[Edge, EdgeCheck]) -> dict[Edge, Rec
 
     with suppress(ModelRaised, TraceError, RuntimeError):
         recorder = OpRecorder(run.models.pairing.store, actual)
-        run.follow(actual, hear, recorder, {each.module_call for each in suspects})
+        run.follow(actual, hear, recorder, {each.call for each in suspects})
     return found
 
 
@@ -141,10 +141,10 @@ class _OpSearch:
                 observed = steps.store.get(steps.data[result])
                 if _cpu_repeats(value, observed):
                     continue
-                verdict, _ = self.models.judge.verdict(value, observed, observed)
-                is_clear = verdict.evidence.get("rms_z", 0) > _CLEAR_RMS or self.check.is_fault
-                if verdict.kind in FAULTS and (is_clear or verdict.confidence == "firm"):
-                    culprit = ModuleCulprit(replace(self.check, verdict=verdict), node.source)
+                finding, _ = self.models.judge.assess(value, observed, observed)
+                is_clear = finding.facts.get("rms_z", 0) > _CLEAR_RMS or self.check.is_fault
+                if finding.is_fault and (is_clear or finding.firm):
+                    culprit = ModuleCulprit(replace(self.check, finding=finding), node.source)
                     yield culprit, value, observed
                     break
 
@@ -159,9 +159,9 @@ class _OpSearch:
             programs = Program(own.results[:1]), Program(right.results[:1])
             with suppress(TraceError):
                 if divergence := compare_formulas(programs, (observed, observed), (False, False)):
-                    verdict = _other_formula(divergence).verdict(self.models.judge.contract)
+                    finding = _other_formula(divergence)
                     culprit = ModuleCulprit(
-                        replace(self.check, verdict=verdict, is_shared=False),
+                        replace(self.check, finding=finding, is_shared=False),
                         node.source,
                         due.source,
                     )
@@ -175,22 +175,22 @@ class _OpSearch:
             return None
 
     def _whole(self, divergence: Divergence | None) -> ModuleCulprit:
-        check, judge = self.check, self.models.judge
+        check = self.check
         if check.is_placed:
             return ModuleCulprit(check)
         check = replace(check, is_shared=check.is_shared and not divergence)
-        verdict = check.verdict
-        if divergence and (verdict.kind not in FAULTS or _is_vague(verdict)):
-            finding = _other_formula(divergence)
-            verdict = judge.overruled(verdict, replace(finding, where=_extent(verdict)))
+        finding = check.finding
+        if divergence and (not finding.is_fault or _is_vague(finding)):
+            other = _other_formula(divergence).at(ranges=finding.where.ranges)
+            finding = with_figures_of(finding, other)
         if names := self._changed_weights():
-            finding = Finding("bug", "weights", "other_weights", {"names": names}, firm=True)
+            other = Finding("bug", "weights", "other_weights", {"names": names}, firm=True)
             return ModuleCulprit(
-                replace(check, verdict=judge.overruled(verdict, finding)), self._last()
+                replace(check, finding=with_figures_of(finding, other)), self._last()
             )
-        source = self._exit_or_cast(verdict) or self._on_line(divergence) or self._last()
+        source = self._exit_or_cast(finding) or self._on_line(divergence) or self._last()
         return ModuleCulprit(
-            replace(check, verdict=verdict), source, divergence.reference if divergence else None
+            replace(check, finding=finding), source, divergence.reference if divergence else None
         )
 
     def _changed_weights(self) -> list[str]:
@@ -206,13 +206,13 @@ class _OpSearch:
             and not same_bits(theirs[name], own.permute(*reversed(range(own.ndim))))
         ]
 
-    def _exit_or_cast(self, verdict: Verdict) -> Source | None:
+    def _exit_or_cast(self, finding: Finding) -> Source | None:
         if self.steps is None:
             return None
         if self.steps.exit:
             return replace(self.steps.exit, op="a kernel outside PyTorch")
         lossy = Casts.of(self.steps.program, format_of(self.value.dtype) or FLOAT64).lossy
-        return lossy[0].source if lossy and verdict.kind == "precision-loss" else None
+        return lossy[0].source if lossy and finding.kind == "precision-loss" else None
 
     def _on_line(self, divergence: Divergence | None) -> Source | None:
         """In `y[:4] *= 2` the two part at the slice, and the product says more."""
@@ -233,7 +233,7 @@ class _OpSearch:
             own = [node for node in self.program.nodes if is_arithmetic(node)]
             return own[0].source if len(own) == 1 else None
         placed = [node for node in nodes if node.source.file]
-        named = (self.check.verdict.where or Where()).op
+        named = self.check.finding.where.op
         likely = [node for node in placed if node.source.op == named]
         likely = likely or [node for node in placed if is_arithmetic(node)] or placed
         return likely[-1].source if likely else None
@@ -243,12 +243,8 @@ def _other_formula(divergence: Divergence) -> Finding:
     return Finding("bug", "formula", "other_formula", {"gap": divergence.gap}, firm=True)
 
 
-def _is_vague(verdict: Verdict) -> bool:
-    return verdict.confidence != "firm" and (verdict.kind != "bug" or verdict.cause is None)
-
-
-def _extent(verdict: Verdict) -> Where:
-    return Where(ranges=verdict.where.ranges if verdict.where else None)
+def _is_vague(finding: Finding) -> bool:
+    return not finding.firm and (finding.kind != "bug" or finding.cause is None)
 
 
 def _storage(tensor: Tensor) -> Any:

@@ -1,6 +1,5 @@
 """A plain run of each model, and the points at which the two runs can be compared."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,14 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._analysis.error_model.noise import finite
-from ...._analysis.validity import distance
 from ...._arrays.convert import is_array_like
 from ...._core.errors import InputError
 from ...._core.tree import Path, StructureMismatch, align, flatten
-from ...._program.execute import widen
-from ...._program.tensors import to_tensor
-from ..disk_store import DiskStore, Stored, same_bits
+from ...._program.tensors import relative_error, same_bits, to_tensor
+from ..disk_store import DiskStore, Stored
 from .calls import ROOT, Edge, ModuleCall, Run
 from .models import Model, tensors_in_objects, tensors_of
 
@@ -32,8 +28,8 @@ class CallTree:
     devices: set[torch.device] = field(default_factory=set)
 
 
-def outputs_of(module_call: ModuleCall, returned: Any) -> dict[Path, Tensor]:
-    if module_call != ROOT:  # in a tuple, so that a bare tensor pairs with the first of several
+def outputs_of(call: ModuleCall, returned: Any) -> dict[Path, Tensor]:
+    if call != ROOT:  # in a tuple, so that a bare tensor pairs with the first of several
         return tensors_of(returned if isinstance(returned, tuple | list) else (returned,))
     return _results(returned) | tensors_in_objects(returned)
 
@@ -54,27 +50,27 @@ def run_plain(model: Model, see: Callable[[CallTree, Edge, Tensor], None], grad:
             see(found, edge, tensor)
 
     def interceptor(
-        module_call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
+        call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        found.parents[module_call] = stack[-1] if stack else None
-        inputs = {Edge(module_call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
+        found.parents[call] = stack[-1] if stack else None
+        inputs = {Edge(call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
         for edge, tensor in inputs.items():
             note(edge, tensor)
         versions = {p: t._version for p, t in inputs.items() if not t.is_inference()}
-        stack.append(module_call)
+        stack.append(call)
         try:
             returned = run(args, kwargs)
         finally:
             stack.pop()
         found.overwritten |= {p for p, before in versions.items() if inputs[p]._version != before}
-        if module_call == ROOT:
+        if call == ROOT:
             found.results = list(_results(returned))
             if not found.results:
                 raise InputError(
                     f"{model.title} returned no tensor; only returned values are judged"
                 )
-        for path, tensor in outputs_of(module_call, returned).items():
-            note(Edge(module_call, "output", path), tensor)
+        for path, tensor in outputs_of(call, returned).items():
+            note(Edge(call, "output", path), tensor)
         return returned
 
     model.run(interceptor, grad=grad)
@@ -108,8 +104,8 @@ class ModulePairing:
             return
         is_same = same_bits(theirs := self.store.get(stored), tensor)
         self.is_identical &= is_same
-        if edge.role == "output" and edge.module_call not in self.drift:
-            self.drift[edge.module_call] = 0.0 if is_same else relative_error(theirs, tensor)
+        if edge.role == "output" and edge.call not in self.drift:
+            self.drift[edge.call] = 0.0 if is_same else relative_error(theirs, tensor)
 
     def _pair_results(self, paths: list[Path]) -> None:
         try:
@@ -125,50 +121,39 @@ class ModulePairing:
 
     def stored(self, edge: Edge) -> Stored | None:
         """None unless both have a tensor there that could mean the same."""
-        if edge.module_call == ROOT and edge in self.aliases.values():
+        if edge.call == ROOT and edge in self.aliases.values():
             return self._stored[edge]
         kind = self.actual.kinds.get(edge)
         return self._stored[edge] if kind and kind == self.reference.kinds.get(edge) else None
 
     def owner(self, edge: Edge) -> ModuleCall:
         """The call whose own code works this tensor out."""
-        return (
-            (self.parents[edge.module_call] or ROOT) if edge.role == "input" else edge.module_call
-        )
+        return (self.parents[edge.call] or ROOT) if edge.role == "input" else edge.call
 
-    def lineage(self, module_call: ModuleCall | None) -> list[ModuleCall]:
+    def lineage(self, call: ModuleCall | None) -> list[ModuleCall]:
         """The call, and those that it lies in, innermost first."""
-        return (
-            [] if module_call is None else [module_call, *self.lineage(self.parents[module_call])]
-        )
+        return [] if call is None else [call, *self.lineage(self.parents[call])]
 
     def unpaired(self, side: CallTree) -> dict[str, ModuleCall]:
         """The outermost modules that only this side calls so, with the call that they lie in."""
         return {
-            module_call.module: parent
-            for module_call, parent in side.parents.items()
-            if module_call not in self.parents and parent is not None and parent in self.parents
+            call.module: parent
+            for call, parent in side.parents.items()
+            if call not in self.parents and parent is not None and parent in self.parents
         }
 
 
 def _common_calls(first: CallTree, second: CallTree) -> dict[ModuleCall, ModuleCall | None]:
     """Those of modules that both call equally often and from the same place, with that place."""
-    counts = [
-        Counter(module_call.module for module_call in side.parents) for side in (first, second)
-    ]
+    counts = [Counter(call.module for call in side.parents) for side in (first, second)]
     common: dict[ModuleCall, ModuleCall | None] = {}
 
-    def caller(side: CallTree, module_call: ModuleCall) -> ModuleCall | None:
-        parent = side.parents[module_call]
+    def caller(side: CallTree, call: ModuleCall) -> ModuleCall | None:
+        parent = side.parents[call]
         return parent if parent is None or parent in common else caller(side, parent)
 
-    for module_call in second.parents:
-        is_as_often = counts[0][module_call.module] == counts[1][module_call.module]
-        if is_as_often and caller(first, module_call) == caller(second, module_call):
-            common[module_call] = caller(second, module_call)
+    for call in second.parents:
+        is_as_often = counts[0][call.module] == counts[1][call.module]
+        if is_as_often and caller(first, call) == caller(second, call):
+            common[call] = caller(second, call)
     return common
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    gap, size = distance(actual, expected), float(finite(widen(expected) * 1.0).norm())
-    return gap / size if size else math.inf if gap else 0.0

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ...._core.errors import TraceError
+from ...._core.finding import Finding
 from ...._core.progress import Progress
 from ...._program.capture.recorder import Recorder
 from ...._program.ir import Program, Value
 from ...._program.queries import values_of
-from ...._verdict import Finding
-from ..disk_store import Stored, same_bits
+from ...._program.tensors import same_bits
+from ..disk_store import Stored
 from .backward import Differentiator
 from .calls import ROOT, Edge, ModuleCall
 from .checks import EdgeCheck, EdgeJudge
@@ -46,7 +47,7 @@ def _looks(module: torch.nn.Module) -> object:
 
 @dataclass
 class Pass:
-    """`edges` are the calls at which the models are cut, and `wanted` those that are checked."""
+    """The models are cut at the calls in `boundaries`, and those in `wanted` are checked."""
 
     models: ModelPair
     boundaries: Collection[ModuleCall]
@@ -65,13 +66,13 @@ class Pass:
         owner = self.models.pairing.owner(at_edge.edge)
         self.show(owner)
         own, traced = at_edge.tensor, at_edge.traced
-        verdict, can_jump = self.models.judge.verdict(at_edge.value, own, traced, recorder)
-        return EdgeCheck(at_edge.edge, owner, verdict, same_bits(own, traced), can_jump)
+        finding, can_jump = self.models.judge.assess(at_edge.value, own, traced, recorder)
+        return EdgeCheck(at_edge.edge, owner, finding, same_bits(own, traced), can_jump)
 
-    def show(self, module_call: ModuleCall, doing: str | None = None) -> None:
+    def show(self, call: ModuleCall, doing: str | None = None) -> None:
         done = len({check.owner for check in self.checks})
         text = doing or f"{self.title} {done}/{len(self.wanted)}"
-        self.models.progress.show(f"{text}: {module_call.module or 'the model itself'}")
+        self.models.progress.show(f"{text}: {call.module or 'the model itself'}")
 
 
 class Forward(Pass):
@@ -103,24 +104,23 @@ class Forward(Pass):
         edge, pairing = at_edge.edge, self.models.pairing
         if edge in pairing.actual.overwritten and edge not in pairing.reference.overwritten:
             self._overwritten[edge] = at_edge.tensor
-        if edge.role != "output" or edge.module_call == ROOT or at_edge.value is None:
+        if edge.role != "output" or edge.call == ROOT or at_edge.value is None:
             return
-        for written in [each for each in self._overwritten if each.module_call == edge.module_call]:
+        for written in [each for each in self._overwritten if each.call == edge.call]:
             value = self._recorder.memory.read(self._overwritten.pop(written))
             finding = Finding("bug", "overwrite", "overwrites_input", firm=True)
-            self._suspects[value] = edge.module_call, finding
+            self._suspects[value] = edge.call, finding
         shape = pairing.actual.kinds.get(edge, (at_edge.value.shape,))[0]
         if torch.Size(shape).numel() != at_edge.value.size:
             facts = {"actual_shape": list(shape), "expected_shape": list(at_edge.value.shape)}
             finding = Finding("bug", "shape", "wrong_shape", facts, firm=True)
-            self._suspects.setdefault(at_edge.value, (edge.module_call, finding))
+            self._suspects.setdefault(at_edge.value, (edge.call, finding))
 
     def _with_suspect(self, check: EdgeCheck, program: Program) -> EdgeCheck:
         used = values_of(program)
-        for value, (module_call, finding) in self._suspects.items():
+        for value, (call, finding) in self._suspects.items():
             if value in used:
-                verdict = finding.verdict(self.models.judge.contract)
-                return replace(check, owner=module_call, verdict=verdict, is_placed=True)
+                return replace(check, owner=call, finding=finding, is_placed=True)
         return check
 
 
@@ -163,7 +163,7 @@ class Backward(Pass):
         self.skipped = run.skipped | self.skipped
 
     def _keep(self, at_edge: EdgeValue) -> None:
-        self.show(at_edge.edge.module_call, "backward")
+        self.show(at_edge.edge.call, "backward")
         self._stored[at_edge.edge] = self.models.pairing.store.put(at_edge.tensor, False)
         self._due.add(at_edge.edge)
 
@@ -187,7 +187,7 @@ class Backward(Pass):
         check = self._check(at_edge, self._recorder)
         if check.is_fault and edge not in self._stored:
             finding = Finding("bug", "zero-gradient", "no_gradient", firm=True)
-            check = replace(check, verdict=finding.verdict(self.models.judge.contract))
+            check = replace(check, finding=finding)
         self.checks.append(check)
 
     def _is_common(self, name: str) -> bool:
@@ -200,8 +200,7 @@ class Backward(Pass):
         for edge in (each for each in self._stored if each in self._due and not is_weight(each)):
             if self.models.pairing.store.get(self._stored[edge]).any():
                 finding = Finding("bug", None, "surplus_gradient")
-                verdict = finding.verdict(self.models.judge.contract)
-                self.checks.append(EdgeCheck(edge, edge.module_call, verdict, is_placed=True))
+                self.checks.append(EdgeCheck(edge, edge.call, finding, is_placed=True))
 
 
 def is_weight(edge: Edge) -> bool:

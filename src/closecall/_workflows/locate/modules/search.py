@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._analysis.problem import Problem
 from ...._core.errors import InputError
+from ...._core.finding import Finding
 from ...._core.progress import Progress
 from ...._output.repro import save_case
 from ...._precision import PrecisionSpec
@@ -17,39 +19,28 @@ from ...._program.execute import evaluate_as_recorded
 from ...._program.ir import Program, Value
 from ...._program.lower import rewrite
 from ...._program.settings import observed_precision
-from ...._verdict import Verdict
-from ...backends import NAMES, resolve
 from ..disk_store import DiskStore
-from .checks import EdgeCheck, EdgeJudge, with_note
+from .checks import EdgeCheck, EdgeJudge
 from .conclusion import Findings, conclude
 from .merging import merge, outside
-from .models import ModelRaised, in_dtype_of, on_device, paired_models
+from .models import ModelRaised, in_dtype_of, paired_models
 from .ops import inspect
 from .pairing import ModulePairing
 from .passes import Backward, Forward, ModelPair
 
 
-def locate(actual: Any, reference: Call, precision: PrecisionSpec, save: Path | None) -> Verdict:
-    if backend := resolve(actual):
-        from ..graph import locate_in_graph
-
-        return locate_in_graph(backend, reference, precision, save)
-    if isinstance(actual, str | torch.device):
-        actual = on_device(reference.function, actual, NAMES)
-    if not callable(actual):
-        raise InputError(
-            f"actual must be a Module, a function, a device or a back end, not"
-            f" {type(actual).__name__}; to judge an output that you have, use closecall.judge"
-        )
+def locate_in_modules(
+    actual: Callable[..., Any], reference: Call, precision: PrecisionSpec, save: Path | None
+) -> Finding:
     reference, dtype = in_dtype_of(actual, reference)
     with DiskStore() as store, Progress() as progress:
-        verdict, case = _search(_models(actual, reference, precision, store, progress))
+        finding, case = _search(_models(actual, reference, precision, store, progress))
     if dtype is not None:
-        verdict = with_note(verdict, "narrower_model", dtype=str(dtype).removeprefix("torch."))
-    if save is None or verdict:
-        return verdict
+        finding = finding.with_note("narrower_model", dtype=str(dtype).removeprefix("torch."))
+    if save is None or finding.passes:
+        return finding
     call, observed = _alone(*case, reference.seed) if case else _whole(actual, reference)
-    return save_case(save, verdict, call, observed, precision=precision)
+    return save_case(save, finding, Problem.of(call, observed, precision))
 
 
 def _models(
@@ -87,7 +78,7 @@ def _check_structure(pairing: ModulePairing, *functions: Any) -> None:
         )
 
 
-def _search(models: ModelPair) -> tuple[Verdict, tuple[Value, Tensor] | None]:
+def _search(models: ModelPair) -> tuple[Finding, tuple[Value, Tensor] | None]:
     pairing = models.pairing
     forward = Forward(models, pairing.parents, pairing.parents)
     forward.run()
@@ -101,7 +92,7 @@ def _search(models: ModelPair) -> tuple[Verdict, tuple[Value, Tensor] | None]:
     )
     # A wrong forward has a wrong backward too, which is no second fault. After a wrong shape
     # the graph cannot be cut, and so every later backward would inherit it.
-    if not any(each.check.verdict.cause == "shape" for each in first.culprits):
+    if not any(each.check.finding.cause == "shape" for each in first.culprits):
         backward.run()
     second = inspect(backward, backward.checks)
     found = Findings(forward, backward, merger, first.culprits + second.culprits)
@@ -111,7 +102,7 @@ def _search(models: ModelPair) -> tuple[Verdict, tuple[Value, Tensor] | None]:
 def _as_shared(check: EdgeCheck) -> EdgeCheck:
     if check.is_shared:
         return check
-    return replace(check, is_shared=True, verdict=replace(check.verdict, confidence="likely"))
+    return replace(check, is_shared=True, finding=replace(check.finding, firm=False))
 
 
 def _alone(value: Value, observed: Tensor, seed: int) -> tuple[Call, Tensor]:

@@ -1,12 +1,13 @@
 """A sample's backward pass, for one fixed incoming gradient."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...._program.backward import requiring_grad, vjp
 from ...._program.capture.isolation import Call, isolated
 
 
@@ -28,19 +29,8 @@ class Backward:
     def pull(
         self, args: Sequence[Tensor], outputs: Sequence[Tensor], incoming: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
-        variables = [each for each in args if each.requires_grad]
-        chosen = [outputs[position] for position in self.incoming]
-        return torch.autograd.grad(chosen, variables, incoming, materialize_grads=True)
-
-    def reference(self, forward: Call) -> Call:
-        """From the forward's arguments and the incoming gradients to the gradients."""
-        count = len(forward.args)
-
-        def function(*given: Tensor) -> tuple[Tensor, ...]:
-            outputs = as_tuple(forward.function(*given[:count]))
-            return self.pull(given[:count], outputs, given[count:])
-
-        return replace(forward, function=function, args=(*forward.args, *self.incoming.values()))
+        cotangents = dict(zip(self.incoming, incoming, strict=True))
+        return tuple(vjp(outputs, cotangents, requiring_grad(args)))
 
 
 def _drawn(like: Tensor) -> Tensor:

@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from ...._core.finding import FAULTS, Finding, severity
+from ...._core.thresholds import is_clearly_larger
 from ...._messages import sweep
-from ...._output.results.grouping import severity
-from ...._verdict import Verdict
+from ...._program.backward import backward_of
+from ...._program.capture.isolation import Call
+from ...._verdict import render
 from ..plan import SampleId
 from . import formulas, samples
 from .backward import Backward, as_tuple
 from .device import SystemUnderTest
 from .primitives import Primitives, reproduces
 from .samples import OpSample
-from .verdicts import Referee, raised
+from .verdicts import of_exception, of_results
 
-_FAULTS = ("bug", "precision-loss")
 _REFUSALS = ("error", "unsupported")
-# One fault, met in another order of summing, changes its size by less than this.
-_SAME_SIZE = 3.0
 
 
 class LeftOut(Exception):
@@ -31,19 +31,17 @@ class LeftOut(Exception):
 class PreparedSample:
     sample: OpSample
     backward: Backward | None
-    referee: Referee
+    reference: Call
     primitives: Primitives
 
     @classmethod
-    def of(
-        cls, sample: OpSample, is_backward: bool, under_test: SystemUnderTest
-    ) -> "PreparedSample":
+    def of(cls, sample: OpSample, is_backward: bool) -> "PreparedSample":
         """Runs it on the CPU."""
         reference = sample.call()
         try:
             backward = Backward.of(reference) if is_backward else None
             if backward and backward.incoming:
-                reference = backward.reference(reference)
+                reference = backward_of(reference, backward.incoming)
             primitives = Primitives(reference)
         except Exception as error:
             raise LeftOut(sweep.CPU_RAISES) from error
@@ -51,7 +49,7 @@ class PreparedSample:
             raise LeftOut(sweep.NO_GRADIENT)
         if not as_tuple(primitives.outputs):
             raise LeftOut(sweep.NO_OUTPUT)
-        return cls(sample, backward, Referee(reference, under_test), primitives)
+        return cls(sample, backward, reference, primitives)
 
 
 @dataclass(frozen=True)
@@ -76,52 +74,52 @@ class SampleCheck:
             raise LeftOut(sweep.UNINITIALISED)
         if which.backward and self.under_test.is_ahead_of_time:
             raise LeftOut(sweep.NO_BACKWARD)
-        case = PreparedSample.of(sample, which.backward, self.under_test)
+        case = PreparedSample.of(sample, which.backward)
         # A pass with nothing in it clears no primitive.
         is_empty = not any(each.numel() for each in as_tuple(case.primitives.outputs))
         self.tell(primitives=[] if is_empty else case.primitives.names)
         return case
 
     def _check(self, case: PreparedSample) -> None:
-        verdict, results = self._judged(case, self.under_test)
-        self.tell(verdict=verdict.to_dict())
-        if verdict or not self.under_test.is_sound():
+        finding, results = self._judged(case, self.under_test)
+        self.tell(verdict=render(finding).to_dict())
+        if finding.passes or not self.under_test.is_sound():
             return
         if not self.under_test.is_plain_cpu and results:
             on_cpu, _ = self._judged(case, self.under_test.on_plain_cpu)
-            self.tell(shared=_is_same(verdict, on_cpu))
-        alone = self._failing_alone(case, verdict.kind)
+            self.tell(shared=_is_same(finding, on_cpu))
+        alone = self._failing_alone(case, finding.kind)
         self.tell(suspects=sorted(alone))
         causes = {(each.kind, each.cause) for each in alone.values()}
-        is_other = bool(results and causes) and (verdict.kind, verdict.cause) not in causes
+        is_other = bool(results and causes) and (finding.kind, finding.cause) not in causes
         if is_other and (plainer := self._explaining(case, alone, results)) is not None:
-            self.tell(verdict=(verdict := plainer).to_dict())
-        if (verdict.kind, verdict.cause) == ("ill-posed", "random"):
+            self.tell(verdict=render(finding := plainer).to_dict())
+        if (finding.kind, finding.cause) == ("ill-posed", "random"):
             raise LeftOut(sweep.RANDOM)
 
     def _judged(
         self, case: PreparedSample, under_test: SystemUnderTest
-    ) -> tuple[Verdict, list[Tensor]]:
+    ) -> tuple[Finding, list[Tensor]]:
         self.step("kernel")
         try:
             results = under_test.run(case.sample, case.backward, case.primitives.written)
         except Exception as error:
-            verdict = raised(error, str(under_test.precision.declared))
+            finding = of_exception(error).under(under_test.precision.declared)
             if case.backward and under_test.backend and under_test.lacks_backward:
                 raise LeftOut(sweep.NO_BACKWARD) from error
-            return verdict, []
+            return finding, []
         self.step("judge")
-        verdict = case.referee.verdict(results)
-        is_by_chance = not verdict and case.referee.is_random and not _is_gross(verdict)
+        finding, is_random = of_results(case.reference, results, self.under_test)
+        is_by_chance = not finding.passes and is_random and not _is_gross(finding)
         if is_by_chance and not under_test.draws_as_the_cpu:
             raise LeftOut(sweep.RANDOM)
         if case.backward:
-            verdict = formulas.checked(verdict, case.sample, case.backward, under_test)
-        return verdict, results
+            finding = formulas.checked(finding, case.sample, case.backward, under_test)
+        return finding, results
 
-    def _failing_alone(self, case: PreparedSample, kind: str) -> dict[str, Verdict]:
+    def _failing_alone(self, case: PreparedSample, kind: str) -> dict[str, Finding]:
         """Each primitive is run by itself, on the inputs that it had in the sample."""
-        alike = (kind,) if kind in _REFUSALS else _FAULTS
+        alike = (kind,) if kind in _REFUSALS else FAULTS
         primitives = case.primitives.found.items()
         rounds = [
             [(name, each.sample, False) for name, each in primitives if each.is_view == views]
@@ -135,33 +133,32 @@ class SampleCheck:
             for name, sample, is_backward in calls:
                 with suppress(LeftOut):
                     self.step("reference")
-                    alone = PreparedSample.of(sample, is_backward, self.under_test)
-                    if (verdict := self._judged(alone, self.under_test)[0]).kind in alike:
-                        found[name] = verdict
+                    alone = PreparedSample.of(sample, is_backward)
+                    if (finding := self._judged(alone, self.under_test)[0]).kind in alike:
+                        found[name] = finding
             if found:
                 return found
         return {}
 
     def _explaining(
-        self, case: PreparedSample, alone: dict[str, Verdict], results: list[Tensor]
-    ) -> Verdict | None:
+        self, case: PreparedSample, alone: dict[str, Finding], results: list[Tensor]
+    ) -> Finding | None:
         """Later steps can make a small loss look like anything. The primitive shows it plainly."""
         self.step("kernel")
-        if not reproduces(case.referee.reference, set(alone), self.under_test, results):
+        if not reproduces(case.reference, set(alone), self.under_test, results):
             return None
         name, worst = min(alone.items(), key=lambda item: severity(item[1].kind))
-        note = {"finding": "seen_in_primitive", "op": name}
-        return replace(worst, evidence=worst.evidence | {"notes": [note]})
+        return replace(worst, notes=()).with_note("seen_in_primitive", op=name)
 
 
-def _is_gross(verdict: Verdict) -> bool:
+def _is_gross(finding: Finding) -> bool:
     """Wrong whatever the random numbers were."""
-    is_form = verdict.cause == "shape" or verdict.evidence.get("finding") == "wrong_dtype"
-    return is_form or (verdict.kind, verdict.cause) == ("bug", "non-finite")
+    is_form = finding.cause == "shape" or finding.message_id == "wrong_dtype"
+    return is_form or (finding.kind, finding.cause) == ("bug", "non-finite")
 
 
-def _is_same(verdict: Verdict, on_cpu: Verdict) -> bool:
-    if (verdict.kind, verdict.cause) != (on_cpu.kind, on_cpu.cause):
+def _is_same(finding: Finding, on_cpu: Finding) -> bool:
+    if (finding.kind, finding.cause) != (on_cpu.kind, on_cpu.cause):
         return False
-    own, other = (each.evidence.get("relative_error") or 0.0 for each in (verdict, on_cpu))
-    return not own > _SAME_SIZE * other
+    own, other = (each.facts.get("relative_error") or 0.0 for each in (finding, on_cpu))
+    return not is_clearly_larger(own, other)

@@ -13,11 +13,10 @@ from torch._dynamo.utils import counters
 
 from ...._arrays.convert import is_array_like
 from ...._core.errors import InputError, describe
+from ...._core.finding import Finding
 from ...._precision import PrecisionSpec, parse_precision
 from ...._program.capture.isolation import Call, isolated
-from ...._program.execute import widen
-from ...._program.tensors import to_tensor
-from ...._verdict import Finding
+from ...._program.tensors import to_tensor, widen
 from ...backends import Backend
 from ..plan import Target
 from .backward import Backward, as_tuple

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...._core.errors import InputError
+from ...._core.finding import Finding
 from ...._program.capture.isolation import Call
-from ...._verdict import Verdict
 from ...gradients.judge import judge_gradients
 from .backward import Backward
 from .device import SystemUnderTest
@@ -20,28 +20,28 @@ _MAX_ELEMENTS = 2000
 
 
 def checked(
-    verdict: Verdict, sample: OpSample, backward: Backward, under_test: SystemUnderTest
-) -> Verdict:
-    """`verdict` is the judge's, on the gradients that the back end gave."""
+    finding: Finding, sample: OpSample, backward: Backward, under_test: SystemUnderTest
+) -> Finding:
+    """`finding` is the judge's, on the gradients that the back end gave."""
     sample = sample.for_differences
     forward = sample.call()
     if sum(each.numel() for each in forward.args) > _MAX_ELEMENTS:
-        return verdict
-    if verdict:  # it does as PyTorch does, so a wrong formula there is wrong here
+        return finding
+    if finding.passes:  # it does as PyTorch does, so a wrong formula there is wrong here
         formula = _derivative(forward, under_test)
-        return formula if formula is not None and formula.kind == "bug" else verdict
-    if verdict.kind != "bug":
-        return verdict
+        return formula if formula is not None and formula.kind == "bug" else finding
+    if finding.kind != "bug":
+        return finding
     call = forward if under_test.is_plain_cpu else _opaque(sample, backward, under_test)
     if (own := _derivative(call, under_test)) is None:
-        return verdict
+        return finding
     if own.kind == "ill-posed" and own.cause in ("kink", "non-finite"):
         return own  # where there is no derivative, back ends may differ
     formula = _derivative(forward, under_test)
-    return own if own and formula is not None and formula.kind == "bug" else verdict
+    return own if own.passes and formula is not None and formula.kind == "bug" else finding
 
 
-def _derivative(call: Call, under_test: SystemUnderTest) -> Verdict | None:
+def _derivative(call: Call, under_test: SystemUnderTest) -> Finding | None:
     try:
         return judge_gradients(call, ("reverse",), under_test.precision)
     except InputError:

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ...._core.thresholds import explains
 from ...._program.capture.isolation import Call, Copier, isolated
-from ...._program.execute import widen
 from ...._program.ir import Op, op_name, substitute
+from ...._program.tensors import widen
 from .device import SystemUnderTest, changed
 from .samples import OpSample, is_uninitialised
 
 _BOOKKEEPING = ("detach", "alias", "lift_fresh", "_local_scalar_dense", "is_same_size")
-_MAX_LEFT = 0.3  # of the error, as for any reproduction
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,6 @@ def reproduces(
         return max((float(gap.max()) for gap in gaps if gap.numel()), default=0.0)
 
     try:
-        return distance(replace(reference, function=borrowing)) < _MAX_LEFT * distance(reference)
+        return explains(distance(replace(reference, function=borrowing)), distance(reference))
     except (ValueError, RuntimeError):  # a run raised, or the results have another shape
         return False
