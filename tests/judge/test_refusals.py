@@ -5,13 +5,14 @@ import sys
 import pytest
 import torch
 
-from closecall import InputError, _budget, judge, judge_gradients, tolerance
+from closecall import InputError, judge, judge_gradients, tolerance
+from closecall._core import budget
 
 TRILLION = 10**12
 
 
 def test_only_a_program_that_cannot_be_cut_is_refused(monkeypatch):
-    monkeypatch.setattr(_budget, "free_memory", lambda: 10**8)
+    monkeypatch.setattr(budget, "free_memory", lambda: 10**8)
     x = torch.randn(2**22)
     assert judge(x.exp(), torch.exp, x)
     refusal = r"4,194,304 elements, which cannot be cut .* 0\.1 GB is free; judge a smaller batch"
@@ -22,7 +23,7 @@ def test_only_a_program_that_cannot_be_cut_is_refused(monkeypatch):
 
 
 def test_gradients(monkeypatch):
-    monkeypatch.setattr(_budget, "free_memory", lambda: 10**8)
+    monkeypatch.setattr(budget, "free_memory", lambda: 10**8)
     with pytest.raises(InputError, match=r"checking these gradients needs about 1\.0 GB"):
         judge_gradients(torch.sin, torch.randn(10**6, requires_grad=True))
 
@@ -57,6 +58,6 @@ def test_the_limit_of_a_group_above_ours_counts(line, folder, names, tmp_path, m
     (tmp_path / folder / names[0]).write_text("9000\n")
     (tmp_path / folder / names[1]).write_text("5000\n")
     (tmp_path / folder / "memory.stat").write_text(f"anon 4000\n{names[2]} 700\n")
-    monkeypatch.setattr(_budget, "_OWN_GROUPS", tmp_path / "cgroup")
-    monkeypatch.setattr(_budget, "_GROUPS", tmp_path)
-    assert _budget.free_memory() == 4700
+    monkeypatch.setattr(budget, "_OWN_GROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(budget, "_GROUPS", tmp_path)
+    assert budget.free_memory() == 4700

@@ -26,7 +26,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize(
-    "effort", [SamplingPlan(8), SamplingPlan(32, amplified=True)], ids=["plain", "scouts"]
+    "plan", [SamplingPlan(8), SamplingPlan(32, amplified=True)], ids=["plain", "scouts"]
 )
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_sigma_is_the_same(name, plan, monkeypatch):

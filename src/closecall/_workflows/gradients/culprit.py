@@ -113,7 +113,7 @@ class MismatchSearch:
             Difference(
                 gradient(column, "analytic"),
                 gradient(column, "numerical"),
-                np.abs(gradient(column, "bar")) / _SIGMAS_PER_BAR,
+                np.abs(gradient(column, "error_bound")) / _SIGMAS_PER_BAR,
                 _SIGMAS_PER_BAR,
                 spec.format,
             )
