@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of
-from .._program import primitives
+from .._program import ops
 from .._program.chunks import chunks
 from .._program.execute import Override, Results, evaluate, run_exact
 from .._program.ir import Node, Program, Source, Value
@@ -96,12 +96,12 @@ class Equivalence:
 
     def quantiser(self) -> Node | None:
         """A cast to 8 bits, if the exact results agree without all such casts."""
-        casts = [n for each in self.programs for n in each.nodes if n.op is primitives.quantise]
+        casts = [n for each in self.programs for n in each.nodes if n.name == ops.QUANTISE]
         if not casts:
             return None
 
         def skip(node: Node, args: tuple[Any, ...], _: object) -> Results | None:
-            return [args[0]] if node.op is primitives.quantise else None
+            return [args[0]] if node.name == ops.QUANTISE else None
 
         with replaying():
             left = distance(*(_exact_result(each, skip) for each in self.programs))

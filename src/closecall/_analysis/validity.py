@@ -13,6 +13,7 @@ from .._core.finding import Finding
 from .._core.formats import FLOAT64, format_of
 from .._core.thresholds import MAX_RESIDUAL, explains
 from .._precision import Precision
+from .._program import ops
 from .._program.capture.isolation import Call
 from .._program.capture.trace import Trace
 from .._program.chunks import chunks
@@ -165,6 +166,6 @@ def self_checked_ops(program: Program) -> list[str]:
     """Float64 ops that are replayed by PyTorch's own kernel, and are more than plain arithmetic."""
     wide = (torch.float64, torch.complex128)
     nodes = (n for n in program.nodes if any(value.dtype in wide for value in n.results))
-    plain = ("add", "sub", "rsub", "mul", "div", "_to_copy", "arange")
-    computed = (n for n in nodes if not rule_for(n).is_exact and not n.name.startswith("closecall"))
+    plain = ops.BASIC_ARITHMETIC | ops.OWN
+    computed = (n for n in nodes if not rule_for(n).is_exact)
     return sorted({n.name for n in computed if n.name not in plain and not independent_kernel(n)})

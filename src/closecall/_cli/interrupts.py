@@ -4,7 +4,7 @@ Parts of PyTorch swallow any exception while they are imported, and are then lef
 Ctrl-C waits for the end of an import. PyTorch's own comes before any work, and is not waited for.
 """
 
-import _thread
+import _thread  # noqa: PLC2701 - the standard library's
 import os
 import signal
 import sys

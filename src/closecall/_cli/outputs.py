@@ -18,7 +18,7 @@ from torch import Tensor
 from .._arrays.io.files import Saved, position
 from .._core import tree
 from .._core.errors import InputError
-from .._program.ir import substitute
+from .._core.tree import substitute
 from .._program.tensors import to_tensor
 
 Result = dict[tree.Path, Tensor]
@@ -61,7 +61,7 @@ class Output:
         if self._is_unordered and not named and len(self.tensors) == len(expected):
             output = replace(self, content=self._by_shape(expected))
         with suppress(tree.StructureMismatch):  # the judge reports that
-            output._refuse_raw_bits(expected)
+            output.refuse_raw_bits(expected)
         return output
 
     def _by_shape(self, expected: Result) -> tuple[Tensor, ...]:
@@ -77,7 +77,7 @@ class Output:
             " it; name them '0', '1', ... in the order of the reference's outputs"
         )
 
-    def _refuse_raw_bits(self, expected: Result) -> None:
+    def refuse_raw_bits(self, expected: Result) -> None:
         paired = tree.align(self.tensors, list(expected))
         for got, due in zip(paired, expected.values(), strict=True):
             if got.dtype in _RAW_BITS and due.is_floating_point() and due.itemsize == got.itemsize:

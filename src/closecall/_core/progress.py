@@ -25,19 +25,19 @@ class Progress:
 
     def __init__(self, text: str = "") -> None:
         self.text = text
-        self._line: _Line | None = None
+        self.line_shown: _Line | None = None
 
     def __enter__(self) -> Self:
         if not _stages and _is_watched():
-            self._line = _Line(sys.stderr)
+            self.line_shown = _Line(sys.stderr)
         _stages.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         with suppress(ValueError):  # gone already, with a stage around it
             del _stages[_stages.index(self) :]
-        if self._line:
-            self._line.end()
+        if self.line_shown:
+            self.line_shown.end()
 
     def show(self, text: str) -> None:
         self.text = text
@@ -60,8 +60,8 @@ def counted(items: Iterable[Item], total: int, noun: str) -> Iterator[Item]:
 def make_room() -> None:
     """Call before printing a message."""
     for stage in _stages[:1]:
-        if stage._line:
-            stage._line.write("")
+        if stage.line_shown:
+            stage.line_shown.write("")
 
 
 def _is_watched() -> bool:

@@ -1,30 +1,110 @@
-"""Take nested outputs apart, and pair them up."""
+"""The one walk over nested values: tuples, lists, mappings and dataclasses."""
 
 import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 Path = tuple[int | str, ...]
+Item = TypeVar("Item")
+
+# Known at a glance to hold nothing. Most of an op's arguments are, and they are walked very often.
+_LEAF_TYPES: set[type] = {int, float, bool, str, type(None)}
 
 
 class StructureMismatch(Exception):
     """Two results do not hold the same outputs."""
 
 
+def leaf_type(kind: type[Item]) -> type[Item]:
+    """For a dataclass that is not to be taken apart."""
+    _LEAF_TYPES.add(kind)
+    return kind
+
+
+def _children(tree: Any) -> Iterable[tuple[Any, Any]] | None:
+    """With their keys. None for a leaf."""
+    if isinstance(tree, (tuple, list)):
+        return enumerate(tree)
+    if type(tree) in _LEAF_TYPES:
+        return None
+    if isinstance(tree, (dict, Mapping)):
+        return [(key, tree[key]) for key in tree]
+    if hasattr(type(tree), "__dataclass_fields__"):
+        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    return None
+
+
+def _rebuilt(tree: Any, items: list[Any]) -> Any:
+    """A container like `tree`, with these children."""
+    if isinstance(tree, (tuple, list)):
+        return getattr(tree, "_make", type(tree))(items)
+    twin = {} if isinstance(tree, Mapping) and not isinstance(tree, dict) else copy.copy(tree)
+    for (key, _), item in zip(_children(tree) or (), items, strict=True):
+        if isinstance(twin, dict):
+            twin[key] = item
+        else:
+            object.__setattr__(twin, key, item)  # it may be frozen
+    return twin
+
+
+def _step(key: Any) -> int | str:
+    return key if isinstance(key, int) else str(key)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """In order, and with each None in its place."""
+    if (children := _children(tree)) is None:
+        yield tree
+        return
+    for _, item in children:
+        if type(item) in _LEAF_TYPES:
+            yield item
+        else:
+            yield from leaves(item)
+
+
+def instances(tree: Any, kind: type[Item]) -> list[Item]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, kind)]
+
+
 def flatten(tree: Any, path: Path = ()) -> dict[Path, Any]:
-    """The leaves of nested tuples, lists, dicts and dataclasses. None is no output."""
-    if tree is None:
-        return {}
-    if isinstance(tree, Mapping):
-        items = [(key if isinstance(key, int) else str(key), tree[key]) for key in tree]
-    elif isinstance(tree, list | tuple):
-        items = list(enumerate(tree))
-    elif dataclasses.is_dataclass(tree):
-        items = [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
-    else:
-        return {path: tree}
-    return {at: leaf for key, item in items for at, leaf in flatten(item, (*path, key)).items()}
+    """The leaves by their paths. None is no output."""
+    if (children := _children(tree)) is None:
+        return {} if tree is None else {path: tree}
+    inner = (flatten(item, (*path, _step(key))) for key, item in children)
+    return {at: leaf for each in inner for at, leaf in each.items()}
+
+
+def substitute(tree: Any, kind: Any, swap: Callable[[Any], Any]) -> Any:
+    """A copy of the containers, with each instance of `kind` swapped."""
+    if isinstance(tree, kind):
+        return swap(tree)
+    if (children := _children(tree)) is None:
+        return tree
+    items = [
+        swap(x)
+        if isinstance(x, kind)
+        else x
+        if type(x) in _LEAF_TYPES
+        else substitute(x, kind, swap)
+        for _, x in children
+    ]
+    if type(tree) is dict:  # as `_rebuilt`, in a tenth of the time
+        return dict(zip(tree, items, strict=True))
+    return _rebuilt(tree, items)
+
+
+def replaced(tree: Any, changes: Mapping[Path, Any]) -> Any:
+    """With other leaves at these paths. Only the containers on the way to one are copied."""
+    if not changes or () in changes:
+        return changes.get((), tree)
+
+    def under(key: int | str) -> dict[Path, Any]:
+        return {path[1:]: new for path, new in changes.items() if path[0] == key}
+
+    children = _children(tree) or ()
+    return _rebuilt(tree, [replaced(item, under(_step(key))) for key, item in children])
 
 
 def label(path: Path) -> int | str | None:
@@ -59,26 +139,3 @@ def _listing(paths: list[Path]) -> str:
     if _is_flat_sequence(paths):
         return count
     return f"{count} ({', '.join(str(label(path)) for path in paths[:8])})"
-
-
-def replaced(tree: Any, changes: Mapping[Path, Any]) -> Any:
-    """Only the containers on the way to a change are copied."""
-    if not changes:
-        return tree
-    if () in changes:
-        return changes[()]
-
-    def under(key: int | str, item: Any) -> Any:
-        return replaced(item, {path[1:]: new for path, new in changes.items() if path[0] == key})
-
-    if isinstance(tree, list | tuple):
-        items = [under(index, item) for index, item in enumerate(tree)]
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    twin = copy.copy(tree) if isinstance(tree, dict) or not isinstance(tree, Mapping) else {}
-    if isinstance(tree, Mapping):
-        for key in tree:
-            twin[key] = under(key if isinstance(key, int) else str(key), tree[key])
-        return twin
-    for name in {str(path[0]) for path in changes}:
-        object.__setattr__(twin, name, under(name, getattr(tree, name)))
-    return twin

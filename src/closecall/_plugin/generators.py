@@ -90,7 +90,7 @@ class _Twister:
 
 # Its bytes follow the object's header, in the one instance behind the functions of `random`.
 _python_state = (
-    _Twister(id(random._inst) + object.__basicsize__, random.getstate)
+    _Twister(id(random._inst) + object.__basicsize__, random.getstate)  # noqa: SLF001
     if sys.implementation.name == "cpython"
     else random.getstate
 )
@@ -112,7 +112,7 @@ def _device_module(torch: Any) -> Any:
 @lru_cache(maxsize=1)
 def _accelerator_module(torch: Any) -> Any:
     with suppress(AttributeError, RuntimeError):
-        device = torch._C._accelerator_getAccelerator()
+        device = torch.accelerator.current_accelerator()
         module = device and torch.get_device_module(device)
         return module if hasattr(module, "is_initialized") else None
     return None

@@ -8,7 +8,7 @@ import pytest
 class Progress:
     def __init__(self, config: pytest.Config) -> None:
         reporter = config.pluginmanager.get_plugin("terminalreporter")
-        is_terminal = reporter is not None and config.get_terminal_writer()._file.isatty()
+        is_terminal = reporter is not None and config.get_terminal_writer()._file.isatty()  # noqa: SLF001
         self._writer = config.get_terminal_writer() if is_terminal else None
         self._done: dict[str, int] = {}
 

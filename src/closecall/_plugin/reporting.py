@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import pytest
-from _pytest.junitxml import bin_xml_escape, xml_key
+from _pytest.junitxml import bin_xml_escape, xml_key  # noqa: PLC2701
 
 from .._messages.plugin import short_report
 from .._output.results.entry import Entry

@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import pytest
-from _pytest import assertion
-from _pytest.runner import runtestprotocol
+from _pytest import assertion  # noqa: PLC2701
+from _pytest.runner import runtestprotocol  # noqa: PLC2701
 
 from .._core.budget import OverBudget
 from .._core.errors import describe
@@ -80,7 +80,7 @@ class SecondRun:
     def _tear_down(self, session: pytest.Session, following: pytest.Item | None) -> None:
         # The first run has reported any error that this can raise.
         with suppress(Exception, pytest.fail.Exception):
-            session._setupstate.teardown_exact(following)
+            session._setupstate.teardown_exact(following)  # noqa: SLF001
 
     def _judge(self, test: Test, following: pytest.Item | None) -> None:
         self._waiting, self._instead = list(test.failures), None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._arrays.sides import Window
 from .._core.progress import counted
-from .execute import VIEWS
+from . import ops
 from .ir import Node, Program, Source, Value, call
 from .schemas import is_pointwise
 
@@ -29,14 +29,6 @@ _WORTH_HALVING = 0.8
 _Dims = tuple[int | None, ...]  # along which each output is cut
 # A value and the dimension along which it is cut, or None if it is needed whole.
 _Cut = tuple[Value, int | None]
-_LIKE_POINTWISE = {
-    *("_to_copy", "detach", "alias", "expand", "_conj", "zeros_like", "ones_like", "full_like"),
-    *("closecall::inject_error", "closecall::quantise"),
-}
-_SPLITS = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"}
-_REDUCTIONS = {"sum", "amax", "amin", "prod"}
-_ALONG_ONE_DIM = {"slice", "cat", "cumsum", *_SPLITS}
-_RESHAPES = {"reshape", "unsqueeze", "squeeze"}
 
 
 @dataclass(frozen=True)
@@ -88,7 +80,7 @@ def _cuts(program: Program) -> list[tuple[_Dims, int]]:
 
 def sizes(program: Program, with_leaves: bool = True) -> list[int]:
     """Of the values that take memory of their own."""
-    results = (v for node in program.nodes if node.name not in VIEWS for v in node.results)
+    results = (v for node in program.nodes if node.name not in ops.VIEWS for v in node.results)
     return [value.size for value in (*results, *program.leaves * with_leaves)]
 
 
@@ -229,27 +221,27 @@ def _long_dims(value: Value) -> list[int]:
 
 def input_dims(node: Node, dim: int) -> list[int | None] | None:
     """How to cut the node's inputs so as to cut its result along `dim`; None if one cannot."""
-    has_one_form = len(node.outputs) == 1 or node.name in (*_SPLITS, "unbind")
+    has_one_form = len(node.outputs) == 1 or node.name in ops.SPLITS or node.name == "unbind"
     if not has_one_form or not node.inputs or not all(v.size for v in node.inputs):
         return None
     out, x, name = node.results[0], node.inputs[0], node.name
     rank = len(x.shape)
-    if is_pointwise(node.op) or name in _LIKE_POINTWISE:
+    if is_pointwise(node.op) or name in ops.ALSO_POINTWISE | ops.BROADCASTS:
         dims = [dim - len(out.shape) + len(value.shape) for value in node.inputs]
         pairs = zip(node.inputs, dims, strict=True)
         return [d if d >= 0 and value.shape[d] > 1 else None for value, d in pairs]
-    if name in ("mm", "bmm"):
+    if name in ops.MATMULS:
         return [None if dim == rank - 1 else dim, None if dim == rank - 2 else dim]
-    if name in _RESHAPES:
+    if name in ops.RESHAPES:
         before = math.prod(out.shape[:dim])
         same = (d for d in range(rank) if math.prod(x.shape[:d]) == before and x.shape[d] > 1)
         return [next(same)] if any(math.prod(x.shape[:d]) == before for d in range(rank)) else None
-    if name in _REDUCTIONS:
+    if name in ops.REDUCTIONS:
         reduced = node.get("dim")
         reduced = {d % rank for d in ([reduced] if isinstance(reduced, int) else reduced or ())}
         kept = [d for d in range(rank) if d not in reduced]
         return [dim if len(out.shape) == rank else kept[dim]]
-    if name in _ALONG_ONE_DIM:
+    if name in ops.ALONG_ONE_DIM:
         return None if node.get("dim") % rank == dim else [dim] * len(node.inputs)
     if name in ("select", "unbind"):
         return [dim + (dim >= node.get("dim") % rank)]
@@ -279,11 +271,11 @@ def _resized(value: Value, inputs: list[Value], shape: tuple[int, ...]) -> Value
     node, place = whole.copy(lambda _: next(remaining)), whole.outputs.index(value)
     if whole.name == "expand":
         node.args = inputs[0], list(shape)
-    elif whole.name in _RESHAPES:
+    elif whole.name in ops.RESHAPES:
         node.become(aten.reshape.default, (inputs[0], list(shape)), {})
     elif whole.name == "unbind":
         node.become(aten.select.int, (inputs[0], whole.get("dim"), place), {})
-    elif whole.name in _SPLITS:
+    elif whole.name in ops.SPLITS:
         dim = whole.get("dim")
         start = sum(each.shape[dim] for each in whole.results[:place])
         node.become(aten.slice.Tensor, (inputs[0], dim, start, start + value.shape[dim]), {})

@@ -1,6 +1,214 @@
-"""The one module that names PyTorch's private APIs."""
+"""The one module that names PyTorch's private APIs. Ruff keeps them out of every other.
+
+Some are imported only when they are used, since they take seconds to load.
+"""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._decomp import decomposition_table as decomposition_table
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.nn.modules import module as _modules
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+Op = Any  # an OpOverload
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+# Ops and the dispatcher
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def is_higher_order(op: Op) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+@cache
+def is_composite(op: Op) -> bool:
+    """Whether the op is only ever run as other ops, which `inference_mode` hides from a mode."""
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_known = _C._dispatch_has_kernel(op.name())
+    return is_known and has_kernel(_Key.CompositeImplicitAutograd) and not has_kernel(_Key.CPU)
+
+
+def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_kernel(op: Op, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the op's kernel directly, so that a mode sees the ops inside it."""
+    key = getattr(_Key, _C._dispatch_key_for_device(device.type))
+    return op.redispatch(_C.DispatchKeySet(key), *args, **kwargs)
+
+
+def dense_flex_attention(*args: Any, **kwargs: Any) -> Any:
+    from torch._higher_order_ops.flex_attention import sdpa_dense
+
+    return sdpa_dense(*args, **kwargs)
+
+
+def scoped_library(namespace: str, kind: str) -> AbstractContextManager[torch.library.Library]:
+    return torch.library._scoped_library(namespace, kind)
+
+
+# Modes
+
+no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = (
+    _python_dispatch._disable_current_modes
+)
+no_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+no_transforms: Callable[[], AbstractContextManager[Any]] = _C._DisableFuncTorch
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+_TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())
+# The files whose frames stand between a call and the function mode that hears it.
+FUNCTION_MODE_FILES = (torch.overrides.__file__, torch._tensor.__file__)
+
+
+def is_tracing() -> bool:
+    """Whether a compiler's own mode, such as that of fake tensors, is on."""
+    return any(map(_C._get_dispatch_mode, _TRACING_MODES))
+
+
+@contextmanager
+def entered_for_good(mode: TorchDispatchMode) -> Iterator[None]:
+    """As `with mode`, around code that may leave modes of its own behind, or take this one."""
+    depth = _C._len_torch_dispatch_stack()
+    with mode:
+        try:
+            yield
+        finally:
+            while _C._len_torch_dispatch_stack() > depth:
+                _python_dispatch._pop_mode()
+            _python_dispatch._push_mode(mode)
+
+
+# Tensors
+
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def is_python_subclass(tensor: Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(_Key.Python))
+
+
+def neg_view(tensor: Tensor) -> Tensor:
+    return tensor._neg_view()
+
+
+def identity(item: torch.UntypedStorage | torch.Generator) -> int:
+    """The same for every Python wrapper of one object."""
+    return int(item._cdata)  # type: ignore[union-attr,unused-ignore]
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def set_version(tensor: Tensor, number: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+# Autograd
+
+is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+running_autograd_node: Callable[[], Any] = _C._current_autograd_node
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def sequence_number(node: Any = None) -> int:
+    """Of an autograd node, or of the last one made."""
+    return int(_C._autograd._get_sequence_nr() - 1 if node is None else node._sequence_nr())
+
+
+def is_custom_function(node: Any) -> bool:
+    return hasattr(node, "_forward_cls")
+
+
+# Modules
+
+MODULE_CALL: Any = nn.Module._call_impl
+
+
+@contextmanager
+def module_calls_through(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """`wrap` is given the method that calls a module and its hooks, and gives its stand-in."""
+    original = nn.Module._call_impl
+    nn.Module._call_impl = wrap(original)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module._call_impl = original  # type: ignore[method-assign]
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
+    """Its parameters and buffers, without those of its submodules."""
+    return {**module._parameters, **module._buffers}
+
+
+def hook_counts(module: nn.Module) -> tuple[int, int]:
+    return len(module._forward_pre_hooks), len(module._forward_hooks)
+
+
+@contextmanager
+def global_forward_hook(hook: Callable[..., None]) -> Iterator[None]:
+    with _modules.register_module_forward_hook(hook, with_kwargs=True) as handle:
+        try:
+            yield
+        finally:  # the handle leaves this entry behind, and torch.compile then warns of it
+            _modules._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
+def with_state(module: nn.Module, state: dict[str, Tensor]) -> AbstractContextManager[None]:
+    return _reparametrize_module(module, state, tie_weights=True)
+
+
+# Process-wide switches
+
+
+def switch(name: str) -> Setting:
+    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
+
+
+def reduced_precision_reduction(dtype: str) -> Setting:
+    get, put = switch(f"cublas_allow_{dtype}_reduced_precision_reduction")
+    return get, lambda flags: put(*flags)
+
+
+def fp32_precision(backend: str, op: str) -> Setting:
+    get, put = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    return partial(get, backend, op), partial(put, backend, op)
+
+
+def autocast_dtype(block: Any) -> torch.dtype | None:
+    """Of a `torch.autocast` object; None if it switches autocast off."""
+    return block.fast_dtype if block._enabled else None
+
+
+# Compilers
+
+enter_autocast, exit_autocast = _enter_autocast, _exit_autocast  # as calls in an fx graph
+# For code that a compiler traces, or whose arguments may be a library's own containers.
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def is_compiled(function: object) -> bool:
@@ -9,3 +217,31 @@ def is_compiled(function: object) -> bool:
 
 def has_inductor_run() -> bool:
     return "torch._inductor.compile_fx" in sys.modules
+
+
+def inductor_graph_class() -> type | None:
+    """None until Inductor is loaded."""
+    return getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
+
+
+def dynamo_counters() -> Any:
+    from torch._dynamo.utils import counters
+
+    return counters
+
+
+# PyTorch's own test tools
+
+
+def comparisons() -> Any:
+    """The module in which `assert_close` and `assertEqual` end."""
+    from torch.testing import _comparison
+
+    return _comparison
+
+
+def op_infos() -> Any:
+    """The module of `op_db`."""
+    from torch.testing._internal import common_methods_invocations
+
+    return common_methods_invocations

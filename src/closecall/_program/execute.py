@@ -1,29 +1,25 @@
 """Run a program: exactly, with chosen nodes changed, or as it was recorded."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._core.budget import checkpoint
 from .._core.errors import TooLarge, TraceError, describe
-from .ir import Node, Program, Value, argument, leaves, substitute
+from .._core.tree import leaves, substitute
+from . import ops
+from .ir import Node, Program, Value, argument
 from .numpy_kernels import independent_kernel
 from .tensors import widen
 
 aten = torch.ops.aten
 
+Held = TypeVar("Held")
 Results = list[Any]  # one entry for each of a node's outputs
 # Gets a node and its arguments, and gives its results, or None to leave it alone.
 Override = Callable[[Node, tuple[Any, ...], dict[str, Any]], Results | None]
-
-_COPIES = ("detach", "alias", "_to_dense", "closecall::inject_error")
-VIEWS = {
-    *(*_COPIES, "expand", "t", "transpose", "permute", "slice", "select", "squeeze", "unsqueeze"),
-    *("unfold", "split", "split_with_sizes", "unbind"),
-}
-_DEPENDS_ON_DTYPE = ("nextafter", "hash_tensor")
 
 
 def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[str, Any]]:
@@ -33,19 +29,19 @@ def arguments(node: Node, fetch: Callable[[Value], Tensor]) -> tuple[Any, dict[s
 
 def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     """The node's results in float64, from arguments in float64."""
-    checkpoint(0 if node.name in VIEWS else 8 * sum(v.size for v in node.outputs if v))
+    checkpoint(0 if node.name in ops.VIEWS else 8 * sum(v.size for v in node.outputs if v))
     if node.name == "clone":
         return [args[0].contiguous()]
-    if node.name in _COPIES:  # nothing in a replay is ever written to
+    if node.name in ops.IDENTITIES:  # nothing in a replay is ever written to
         return [args[0]]
-    if node.name.startswith("_") and node.name != "_to_copy":  # may trust its caller's layout
+    if node.name in ops.UNCHECKED and node.name != ops.CAST:
         args = substitute(args, Tensor, Tensor.contiguous)
     if node.sparse:
         like = node.sparse
         args = tuple(
             x.sparse_mask(like[i].to(x.dtype)) if i in like else x for i, x in enumerate(args)
         )
-    if node.name in _DEPENDS_ON_DTYPE:
+    if node.name in ops.DEPENDS_ON_DTYPE:
         dtypes = iter(value.dtype for value in node.inputs)
         args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))
     results = _call(independent_kernel(node) or node.op, node, args, kwargs)
@@ -96,7 +92,7 @@ def evaluate(
     def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
         return (override and override(node, args, kwargs)) or run_exact(node, args, kwargs)
 
-    return _walk(program, widen, step, dict(given or {}))
+    return _run(program, widen, step, dict(given or {}))
 
 
 def evaluate_as_recorded(program: Program) -> list[Tensor]:
@@ -107,10 +103,27 @@ def evaluate_as_recorded(program: Program) -> list[Tensor]:
         is_view = node.op in (aten.view.default, aten._unsafe_view.default)  # may have to copy
         return _call(aten.reshape.default if is_view else node.op, node, args, kwargs)
 
-    return _walk(program, lambda data: data, step, {})
+    return _run(program, lambda data: data, step, {})
 
 
-def _walk(
+def walk(
+    program: Program,
+    live: dict[Value, Held],
+    step: Callable[[Node], Sequence[Held] | None],
+    frees: bool = True,
+) -> None:
+    """Put each node's results into `live`, and drop each value after its last use.
+
+    `step` reads the inputs from `live`. It gives None to leave there what is there.
+    """
+    for node in program.nodes:
+        results = zip(node.outputs, step(node) or (), strict=False)
+        live.update((value, result) for value, result in results if value)
+        for value in program.last_uses[node] if frees else ():
+            del live[value]
+
+
+def _run(
     program: Program,
     load: Callable[[Tensor], Tensor],
     step: Callable[..., Sequence[Any]],
@@ -122,11 +135,7 @@ def _walk(
             live[value] = load(value.data)
         return live[value]
 
-    for node in program.nodes:
-        results = step(node, *arguments(node, fetch))
-        live.update((v, result) for v, result in zip(node.outputs, results, strict=False) if v)
-        for value in program.last_uses[node]:
-            del live[value]
+    walk(program, live, lambda node: step(node, *arguments(node, fetch)))
     return [fetch(value) for value in program.outputs]
 
 

@@ -2,24 +2,25 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-Op = Any  # torch's OpOverload
+from .._core.tree import instances, leaf_type, substitute
+from . import compat
+from .compat import Op as Op
 
 # input: an argument or a parameter. constant: a buffer, a table or a frozen decision.
 # random: a frozen draw. opaque: computed out of the recorder's sight.
 Role = Literal["input", "constant", "random", "opaque"]
 
 _serial_numbers = itertools.count()
-_CONTAINERS = list, tuple, dict
-_PLAIN = {int, float, bool, str, type(None)}  # most arguments, which are never swapped
 
 
+@leaf_type
 @dataclass(eq=False)
 class Value:
     """A tensor: either the result of `node`, or a leaf that holds `data`."""
@@ -87,7 +88,7 @@ class Node:
 
     @cached_property
     def inputs(self) -> list[Value]:
-        return [item for item in leaves((self.args, self.kwargs)) if isinstance(item, Value)]
+        return instances((self.args, self.kwargs), Value)
 
     @property
     def results(self) -> list[Value]:
@@ -166,38 +167,15 @@ def now() -> int:
     return next(_serial_numbers)
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if not isinstance(tree, _CONTAINERS):
-        yield tree
-        return
-    for item in tree.values() if isinstance(tree, dict) else tree:
-        if isinstance(item, _CONTAINERS):
-            yield from leaves(item)
-        else:
-            yield item
-
-
-def substitute(tree: Any, kind: Any, swap: Callable[[Any], Any]) -> Any:
-    """Arguments with each instance of `kind` swapped."""
-    if isinstance(tree, kind):
-        return swap(tree)
-    if isinstance(tree, (list, tuple)):
-        items = [x if type(x) in _PLAIN else substitute(x, kind, swap) for x in tree]
-        return items if isinstance(tree, list) else tuple(items)
-    if isinstance(tree, dict):
-        return {key: substitute(item, kind, swap) for key, item in tree.items()}
-    return tree
-
-
 @cache
 def op_name(op: Op) -> str:
     """The name without its overload, and without its namespace if that is ATen's."""
-    return str(op._schema.name).removeprefix("aten::")
+    return str(compat.schema(op).name).removeprefix("aten::")
 
 
 @cache
 def _parameters(op: Op) -> dict[str, tuple[int, Any]]:
-    return {p.name: (index, p.default_value) for index, p in enumerate(op._schema.arguments)}
+    return {p.name: (index, p.default_value) for index, p in enumerate(compat.schema(op).arguments)}
 
 
 def argument(op: Op, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:

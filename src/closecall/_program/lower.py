@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
-from . import primitives
+from .._core.tree import leaves, substitute
+from . import compat, primitives
 from .capture.recorder import Recorder
 from .decompositions import DECOMPOSITIONS
-from .ir import Node, Op, Program, Value, argument, leaves, op_name, substitute, wide
+from .ir import Node, Op, Program, Value, argument, op_name, wide
 
 aten = torch.ops.aten
 
@@ -170,7 +170,7 @@ def _template(
 ) -> _Template | None:
     """None if the op has no parts that can be traced. It is then replayed whole."""
     own = DECOMPOSITIONS.get(op_name(op))
-    function = own.bind(op) if own else decomposition_table.get(op)
+    function = own.bind(op) if own else compat.decomposition_table.get(op)
     if function is None:
         return None
 

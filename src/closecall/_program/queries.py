@@ -5,18 +5,18 @@ from collections.abc import Iterator
 
 import torch
 
-from .._analysis.error_model.rules.registry import RULES
 from .._core.formats import format_of
+from . import ops
 from .ir import Node, Program, Source, Value
 
-_CASTS = ("_to_copy", "copy")
+_PASSES_VALUES_ON = (
+    ops.MOVES | ops.SATURATING | ops.CASTS | ops.STRIDED_RESHAPES | {ops.REINTERPRET}
+)
 
 
 def only_moves(node: Node) -> bool:
     """Whether its result holds its input's values, rearranged or cast."""
-    rule = RULES.get(node.name)
-    is_view = node.name in ("view", "_unsafe_view", "_reshape_alias", "closecall::reinterpret")
-    return node.name in _CASTS or is_view or bool(rule and rule.is_exact and not rule.discontinuous)
+    return node.name in _PASSES_VALUES_ON
 
 
 def is_arithmetic(node: Node) -> bool:
@@ -40,7 +40,7 @@ def ends_of(value: Value) -> Iterator[Value]:
 
 
 def narrows(node: Node) -> bool:
-    if node.name not in _CASTS:
+    if node.name not in ops.CASTS:
         return False
     before, after = (format_of(each.dtype) for each in (node.inputs[-1], node.results[0]))
     return bool(before and after and after.eps > before.eps)

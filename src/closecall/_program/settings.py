@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .._precision import Precision, loosest, parse_precision
+from . import compat
 
-_C: Any = torch._C
 _FLAG_FORMATS = {"tf32": "tf32", "bf16": "bfloat16"}
 
 
@@ -19,26 +19,12 @@ def _flushes_subnormals() -> bool:
     return torch.tensor(1e-30, dtype=torch.float32, device="cpu").mul(1e-10).item() == 0
 
 
-def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _attribute(owner: Any, name: str) -> compat.Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
-def _pair(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
-
-
-def _reduction(dtype: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    get, put = _pair(f"cublas_allow_{dtype}_reduced_precision_reduction")
-    return get, lambda flags: put(*flags)
-
-
-def _fp32(backend: str, op: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    get, put = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
-    return partial(get, backend, op), partial(put, backend, op)
-
-
-# A getter and a setter each. Broad switches come before the narrow ones that they overwrite.
-_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+# Broad switches come before the narrow ones that they overwrite.
+_SETTINGS: list[compat.Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_num_threads, torch.set_num_threads),
@@ -46,11 +32,17 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.get_default_device, lambda d: torch.set_default_device(None if d.type == "cpu" else d)),
     (_flushes_subnormals, torch.set_flush_denormal),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    _pair("cudnn_allow_tf32"),
-    _fp32("generic", "all"),
-    *(_fp32(b, op) for b in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
-    *map(_pair, ("mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
-    *map(_reduction, ("fp16", "bf16")),
+    compat.switch("cudnn_allow_tf32"),
+    compat.fp32_precision("generic", "all"),
+    *(
+        compat.fp32_precision(b, op)
+        for b in ("cuda", "mkldnn")
+        for op in ("all", "matmul", "conv", "rnn")
+    ),
+    *map(
+        compat.switch, ("mkldnn_enabled", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")
+    ),
+    *map(compat.reduced_precision_reduction, ("fp16", "bf16")),
     _attribute(torch.backends.cuda.matmul, "allow_fp16_accumulation"),
 ]
 
@@ -83,7 +75,7 @@ def replaying() -> Iterator[None]:
     torch.set_default_dtype(torch.float64)  # for ops that make floats of integers
     torch.set_flush_denormal(False)
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), _C.DisableTorchFunction():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), compat.no_function_modes():
             yield
     finally:
         torch.set_default_dtype(dtype)
@@ -100,7 +92,7 @@ def _device_precision(kind: str) -> Precision:
         return parse_precision("tpu").declared
     backend = "cuda" if kind == "cuda" else "mkldnn"
     matmul, conv = (
-        _FLAG_FORMATS.get(_C._get_fp32_precision_getter(backend, op)) for op in ("matmul", "conv")
+        _FLAG_FORMATS.get(compat.fp32_precision(backend, op)[0]()) for op in ("matmul", "conv")
     )
     if kind == "cuda":
         flags = torch.backends.cuda.matmul
@@ -111,7 +103,7 @@ def _device_precision(kind: str) -> Precision:
             narrow_partial_sums=flags.allow_fp16_reduced_precision_reduction
             or flags.allow_bf16_reduced_precision_reduction,
         )
-    if kind == "xpu" and _C._get_onednn_allow_tf32():
+    if kind == "xpu" and torch.backends.mkldnn.allow_tf32:
         conv = "tf32"
     if kind in ("cpu", "xpu"):
         flushes = kind == "cpu" and _flushes_subnormals()

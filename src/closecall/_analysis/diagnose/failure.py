@@ -11,7 +11,8 @@ from torch import Tensor
 from ..._core.errors import TraceError
 from ..._core.finding import Finding, Where
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ROUNDING_SIGMA, Format, format_of
-from ..._program.execute import Results, arguments, evaluate, run_exact
+from ..._program import ops
+from ..._program.execute import Override, Results, arguments, evaluate, run_exact, walk
 from ..._program.ir import Node, Program, Value
 from ..._program.tensors import finite, widen
 from ..error_model.assignment import FormatAssignment
@@ -76,12 +77,11 @@ class FailedOutput:
     @cached_property
     def exact_values(self) -> dict[Value, Tensor] | None:
         computed = [value for node in self.program.nodes for value in node.results]
-        owners = [v for v in computed if v.node and v.node.name not in ("t", "transpose")]
+        owners = [v for v in computed if v.node and v.node.name not in ops.TRANSPOSES]
         if sum(value.size for value in (*owners, *self.program.leaves)) > _MAX_KEPT_ELEMENTS:
             return None
         values = {leaf: widen(leaf.data) for leaf in self.program.leaves if leaf.data is not None}
-        for node in self.program.nodes:
-            _keep(node, run_exact(node, *arguments(node, values.__getitem__)), values)
+        walk(self.program, values, lambda n: run_exact(n, *arguments(n, values.__getitem__)), False)
         return values
 
     def predict(self, changes: Mapping[Node, Change]) -> Tensor | None:
@@ -98,17 +98,20 @@ class FailedOutput:
         except TraceError:  # the change made an index or a matrix unusable
             return None
 
-    def _downstream(self, changes: Any, changed: Any, values: dict[Value, Tensor]) -> Tensor:
+    def _downstream(
+        self, changes: Mapping[Node, Change], changed: Override, values: dict[Value, Tensor]
+    ) -> Tensor:
         stale: set[Value] = set()
-        for node in self.program.nodes:
-            if node in changes or not stale.isdisjoint(node.inputs):
-                call = arguments(node, values.__getitem__)
-                _keep(node, changed(node, *call) or run_exact(node, *call), values)
-                stale.update(node.results)
-                sizes = (value.size for value in (*node.inputs, *node.results))
-                self.work_left -= ELEMENTS_PER_CALL + sum(sizes)
-            for value in self.program.last_uses[node]:
-                del values[value]
+
+        def step(node: Node) -> Results | None:
+            if node not in changes and stale.isdisjoint(node.inputs):
+                return None
+            stale.update(node.results)
+            self.work_left -= ELEMENTS_PER_CALL + sum(v.size for v in (*node.inputs, *node.results))
+            call = arguments(node, values.__getitem__)
+            return changed(node, *call) or run_exact(node, *call)
+
+        walk(self.program, values, step)
         return values[self.program.outputs[0]]
 
     def in_sigma(self, output: Tensor) -> Tensor:
@@ -128,7 +131,7 @@ class FailedOutput:
         single = self.changeable
         if names:
             return [node for node in single if node.name in names and node.results[0].size]
-        return [n for n in single if not rule_for(n).is_exact and n.name not in _NO_ARITHMETIC]
+        return [n for n in single if not rule_for(n).is_exact and n.name not in ops.NO_ARITHMETIC]
 
     @cached_property
     def arithmetic(self) -> Format:
@@ -156,13 +159,6 @@ class FailedOutput:
         """In the plain norm. Infinite if either the error or the exact result is all zeros."""
         error, norm = finite(self.bound.error(output)).norm().item(), self.bound.squared_norm
         return error / math.sqrt(norm) if norm and error else math.inf
-
-
-_NO_ARITHMETIC = ("_to_copy", "closecall::inject_error")
-
-
-def _keep(node: Node, results: Results, values: dict[Value, Tensor]) -> None:
-    values.update((v, result) for v, result in zip(node.outputs, results, strict=False) if v)
 
 
 def unchanged(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._core.formats import FLOAT32, Format
-from ..._program.ir import Node, argument, substitute
+from ..._core.tree import substitute
+from ..._program import ops
+from ..._program.ir import Node, argument
 from ..error_model.noise import round_to
 from ..error_model.rules import rule_for
 from ..error_model.rules.matmul import operand_format
@@ -26,7 +28,7 @@ _MIN_TERMS = 256
 
 def whole_kernels(failure: FailedOutput) -> Iterator[Mapping[Node, Change]]:
     """Common kernels, whose rounding a replay repeats closely."""
-    products = failure.nodes("mm", "bmm")
+    products = failure.nodes(*ops.MATMULS)
     cuts = {
         node: operand_format(node, failure.config.contract, failure.arithmetic) for node in products
     }
@@ -91,7 +93,7 @@ def plain_loops(failure: FailedOutput, terms: Format = FLOAT32) -> dict[Node, Ch
     """The program as such a kernel runs it. Empty if it has no long sum, or has other noise."""
     nodes, sums = failure.nodes(), _long_sums(failure)
     is_float32 = all(failure.assignment.inside(node.results[0]) is FLOAT32 for node in nodes)
-    if not sums or not is_float32 or failure.nodes("mm", "bmm"):
+    if not sums or not is_float32 or failure.nodes(*ops.MATMULS):
         return {}
     steps: dict[Node, Change] = dict.fromkeys(nodes, partial(low_precision.narrow_result, FLOAT32))
     return steps | dict.fromkeys(sums, partial(_loop, terms))

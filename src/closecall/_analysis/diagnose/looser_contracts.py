@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16X3, FLOAT32, TF32
+from ..._program import ops
 from ..._program.schemas import is_pointwise
 from ..error_model.estimate import SamplingPlan
 from ..error_model.rules import rule_for
@@ -28,7 +29,7 @@ Candidate = tuple[Finding, dict[str, Any]]
 
 def hardware_habit(failure: FailedOutput) -> Finding | None:
     """What matrix units do by default. It is biased, so it looks like a wrong factor."""
-    products = failure.nodes("mm", "bmm")
+    products = failure.nodes(*ops.MATMULS)
     format = failure.assignment.operand(products[0].inputs[0]) if products else FLOAT32
     if format.fraction_bits >= FLOAT32.fraction_bits:
         return None
@@ -58,7 +59,7 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
         {"flush_to_zero": True},
     )
     if failure.arithmetic is FLOAT32:
-        if products := failure.nodes("mm", "bmm"):
+        if products := failure.nodes(*ops.MATMULS):
             changes = {"matmul_operands": BFLOAT16X3.name, "conv_operands": BFLOAT16X3.name}
             yield low_precision.operand_finding(products, BFLOAT16X3, None), changes
         yield Finding("precision-loss", "approximate-math", "fast_math"), {"math_library": "fast"}
@@ -75,7 +76,7 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
             low_precision.intermediate_finding(nodes, format, "somewhere"),
             {"intermediates": format.name},
         )
-    unsimulated = [node for node in nodes if node.name not in accumulators.SIMULATED]
+    unsimulated = [node for node in nodes if node.name not in ops.RUNNING_SUMS]
     if sums := [node for node in unsimulated if not is_pointwise(node.op)]:
         for format in formats:
             if accumulators.is_plausible(failure, format):

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._arrays.compare.marks import bounds
 from ..._core.finding import Finding, Where
 from ..._core.formats import Format, format_of
+from ..._program import ops
 from ..._program.execute import evaluate
 from ..._program.ir import Node, Program, Value
 from ..._program.tensors import finite
@@ -24,8 +25,6 @@ _TRUNCATED_SHARE, _MIN_VALUES = 0.95, 32
 # Another algebraic form rounds a few more times, at the size of the result's larger elements.
 _RMS_EPS, _MAX_EPS = 3.0, 8.0
 _SMALL_SHARE = 0.75  # "larger" is the top quarter of the sizes
-_CHOOSERS = ("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "nanmedian")
-_KEEPS_ORDER = ("reshape", "squeeze", "unsqueeze", "clone", "detach", "alias", "_to_copy")
 
 
 def out_of_range(failure: FailedOutput) -> Finding | None:
@@ -33,7 +32,7 @@ def out_of_range(failure: FailedOutput) -> Finding | None:
     values = failure.exact_values or {}
     formats = {
         n: failure.assignment.inside(n.results[0])
-        for n in failure.nodes() + failure.nodes("_to_copy")
+        for n in failure.nodes() + failure.nodes(ops.CAST)
     }
     spoilt = [n for n, f in formats.items() if values and _leaves_range(values[n.results[0]], f)]
     output = (
@@ -94,12 +93,12 @@ def other_algebra(failure: FailedOutput) -> Finding | None:
 
 
 def _chooser(value: Value) -> tuple[Node, Value] | None:
-    while value.node is not None and value.node.name in _KEEPS_ORDER:
+    while value.node is not None and value.node.name in ops.KEEPS_ORDER:
         value = value.node.inputs[0]
     node = value.node
-    if node is None or node.name not in _CHOOSERS or value is not node.results[-1]:
+    if node is None or node.name not in ops.GIVES_INDICES or value is not node.results[-1]:
         return None
-    gives_indices = node.name.startswith("arg") or len(node.results) == 2
+    gives_indices = node.name in ops.GIVES_ONLY_INDICES or len(node.results) == 2
     return (node, value) if gives_indices and node.inputs[0].shape and value.size else None
 
 

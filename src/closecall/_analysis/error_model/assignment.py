@@ -11,10 +11,9 @@ from ..._core.formats import (
     format_of,
 )
 from ..._precision import Precision
+from ..._program import ops
 from ..._program.ir import Node, Program, Value
 from .rules import rule_for
-
-_CASTS = ("_to_copy", "copy")
 
 
 class FormatAssignment:
@@ -42,7 +41,7 @@ class FormatAssignment:
     def _coarsest_allowed(self, value: Value) -> Format:
         own = format_of(value.dtype) or FLOAT64
         node, allowed = value.node, self.contract.intermediates
-        if node is None or (node.name == "_to_copy" and node.source.op in _CASTS):
+        if node is None or (node.name == ops.CAST and node.source.op in ops.CASTS):
             return own
         if allowed == "wide" or own.is_float8:
             return finest(FLOAT32, coarsest(own, self._inherited.get(value)))
@@ -90,11 +89,11 @@ class FormatAssignment:
         floats = [value for value in node.results if value.is_float]
         if formats := [self._inherited[v] for v in node.inputs if v in self._inherited]:
             self._inherited.update(dict.fromkeys(floats, coarsest(*formats)))
-        if node.inputs and (self.rules[node].is_exact or node.name == "_to_copy"):
+        if node.inputs and (self.rules[node].is_exact or node.name == ops.CAST):
             x = node.inputs[0]
             if given := self._operand.get(x) or format_of(x.dtype):
                 self._operand.update(dict.fromkeys(floats, given))
-        elif node.name == "closecall::quantise":
+        elif node.name == ops.QUANTISE:
             self._operand[floats[0]] = format_of(floats[0].dtype) or FLOAT64
 
     def _find_final_values(self, program: Program) -> None:
@@ -113,5 +112,5 @@ class FormatAssignment:
 
     def _only_moves(self, node: Node) -> bool:
         rule = self.rules[node]
-        moves = (rule.is_exact and not rule.discontinuous) or node.name == "_to_copy"
+        moves = (rule.is_exact and not rule.discontinuous) or node.name == ops.CAST
         return moves and all(value.is_float for value in node.results)

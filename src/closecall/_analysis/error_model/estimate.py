@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._core.budget import require
 from ..._precision import Precision
+from ..._program import ops
 from ..._program.chunks import sizes
-from ..._program.execute import VIEWS
 from ..._program.ir import Program, Value
 from ..._program.tensors import finite
 from . import quick
@@ -99,10 +99,10 @@ def _groups(program: Program, plan: SamplingPlan, seed: int) -> Iterator[list[Sa
 def _peak_size(program: Program) -> int:
     live = peak = 0
     for node in program.nodes:
-        live += sum(value.size for value in node.results if node.name not in VIEWS)
+        live += sum(value.size for value in node.results if node.name not in ops.VIEWS)
         peak = max(peak, live)
         for value in program.last_uses[node]:
-            if value.node is not None and value.node.name not in VIEWS:
+            if value.node is not None and value.node.name not in ops.VIEWS:
                 live -= value.size
     return peak
 

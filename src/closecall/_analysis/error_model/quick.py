@@ -17,14 +17,17 @@ import torch
 from torch import Tensor
 
 from ..._core.formats import FLOAT64, ROUNDING_SIGMA, format_of
-from ..._program.execute import VIEWS, Results, arguments, run
+from ..._program import ops
+from ..._program.execute import Results, arguments, run
 from ..._program.ir import Node, Program, Value
 from .noise import MEAN_ULP
 from .replay import Replay, ShadowValue
 from .rules import RoundingError, RoundingRule
 
-_RESHAPES = ("reshape", "t", "transpose", "permute", "unsqueeze", "squeeze", "sum")
-_UNIT_GAIN = ("add", "sub", "rsub", "neg", "_to_copy", "clone", "detach", "alias")
+# These do to variances what they do to values.
+_CARRIERS = ops.RESHAPES | ops.TRANSPOSES | {"sum"}
+_LINEAR = ops.UNIT_GAIN | {"mul", "exp"}  # for errors as small as rounding
+_LINEAR_IN_FIRST = _LINEAR | {"div", ops.INJECT_ERROR}
 # Noise is read from a table, at one of many offsets, while that takes at most 32 MB.
 _MAX_TABLE, _OFFSETS = 2**22 - 1, 2**16 + 1
 
@@ -62,17 +65,16 @@ class QuickReplay(Replay):
         is_shared = len(self.program.consumers[value]) > 1 or value in self.program.outputs
         if is_shared or not result.is_float:
             return False
-        if node.name in _RESHAPES:
+        if node.name in _CARRIERS:
             return True
-        is_first = node.args[0] is value and node.name in ("div", "closecall::inject_error")
-        is_linear = is_first or node.name in ("mul", "exp") or node.name in _UNIT_GAIN
+        is_linear = node.name in (_LINEAR_IN_FIRST if node.args[0] is value else _LINEAR)
         return is_linear and value.shape == result.shape and not node.get("rounding_mode")
 
     def _carry(self, node: Node, position: int, variance: Tensor) -> Tensor:
-        if node.name in _RESHAPES:
+        if node.name in _CARRIERS:
             moved: Tensor = run(node, (variance, *node.args[1:]), node.kwargs)[0]
             return moved
-        if node.name not in ("mul", "div"):
+        if node.name not in ops.SCALINGS:
             return variance
         args, _ = arguments(node, lambda value: self._shadow(value).exact)
         other = args[node.args[0] is node.inputs[position]]
@@ -114,7 +116,9 @@ class QuickReplay(Replay):
         shadow = self._live[value]
         assert value.node is not None
         sample = shadow.sample(0)
-        may_be_a_view = value.node.name in VIEWS or self.assignment.rules[value.node].is_fallback
+        may_be_a_view = (
+            value.node.name in ops.VIEWS or self.assignment.rules[value.node].is_fallback
+        )
         is_borrowed = may_be_a_view or sample is shadow.exact
         for size, factor in terms:
             noise, out = self._noise(sample, 0, next(self._sites)), None if is_borrowed else sample
@@ -152,7 +156,7 @@ class QuickReplay(Replay):
         rounds_nothing = self.assignment.rules[value.node].is_exact
         return (
             not rounds_nothing
-            and value.node.name != "_to_copy"
+            and value.node.name != ops.CAST
             and self.assignment.is_from_data(value)
         )
 
@@ -160,7 +164,7 @@ class QuickReplay(Replay):
         self, node: Node, rule: RoundingRule, args: Any, kwargs: Any, exact: Results, salt: int
     ) -> Results:
         """A sample's product is the exact one plus a change, for which float32 will do."""
-        if node.name not in ("mm", "bmm") or not node.results[0].is_float or rule.is_fallback:
+        if node.name not in ops.MATMULS or not node.results[0].is_float or rule.is_fallback:
             return super()._run_in_sample(node, rule, args, kwargs, exact, salt)
         (a, b), (exact_a, exact_b) = args, (self._live[each].exact for each in node.inputs)
         changes = []

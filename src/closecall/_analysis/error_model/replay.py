@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..._core.errors import TooLarge, TraceError, describe
 from ..._core.formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, format_of
-from ..._program.execute import Results, arguments, run, run_exact
+from ..._program import ops
+from ..._program.execute import Results, arguments, run, run_exact, walk
 from ..._program.ir import Node, Value
 from ..._program.tensors import finite, widen
 from .assignment import FormatAssignment
@@ -20,8 +21,6 @@ from .rules import OpContext, RoundingError, RoundingRule
 from .scalars import is_exact_scaling, scalar_errors
 
 Samples = list[Tensor] | Tensor  # a tensor has them along its first dimension; see `stacked`
-_GIVES_COUNTS = ("floor", "ceil", "trunc", "round", "sign")
-_KEEPS_COUNTS = ("add", "sub", "rsub", "mul", "div", "fmod", "remainder", "_to_copy", "arange")
 # Pixel centres lie at halves, and scale factors of 2 or 4 divide those further.
 _STEPS_PER_UNIT = 8
 # Far under one float32 ulp, and far over one of float64.
@@ -60,7 +59,7 @@ class Replay:
         self._sites = itertools.count()
 
     def outputs(self) -> list[ShadowValue]:
-        for node in self.program.nodes:
+        def step(node: Node) -> None:
             try:
                 self._advance(node)
             except TooLarge:
@@ -68,8 +67,8 @@ class Replay:
             except (RuntimeError, IndexError, TypeError, ValueError) as error:
                 reason = f"its rounding could not be modelled ({describe(error)})"
                 raise TraceError(reason, node.source.op) from error
-            for value in self.program.last_uses[node]:
-                del self._live[value]
+
+        walk(self.program, self._live, step)
         return [self._shadow(value) for value in self.program.outputs]
 
     def _shadow(self, value: Value) -> ShadowValue:
@@ -111,7 +110,7 @@ class Replay:
             self._live[value] = ShadowValue(
                 y,
                 samples[index] if samples else None,
-                is_rounded and node.name != "closecall::quantise",
+                is_rounded and node.name != ops.QUANTISE,
                 (rule.discontinuous and samples is not None)
                 or any(each.can_jump for each in inputs),
             )
@@ -181,7 +180,7 @@ class Replay:
     ) -> list[Samples]:
         found = []
         for sample, inputs in zip(self.samples, given, strict=True):
-            is_tie_wanted = node.name in ("eq", "ne") and sample.seed % 2
+            is_tie_wanted = node.name in ops.EQUALITIES and sample.seed % 2
             remaining = iter(self._as_stored(node) if is_tie_wanted else inputs)
             args, kwargs = arguments(node, lambda _: next(remaining))  # noqa: B023
             if scalars:
@@ -228,7 +227,7 @@ class Replay:
         """Whether writing the result of arithmetic on data rounds it."""
         node, format = value.node, self.assignment.stored(value)
         assert node is not None
-        if self.assignment.is_rounded_by_output(value) or node.name == "closecall::inject_error":
+        if self.assignment.is_rounded_by_output(value) or node.name == ops.INJECT_ERROR:
             return False
         return not (is_exact_scaling(node) and format.min_exponent <= FLOAT32.min_exponent)
 
@@ -237,7 +236,7 @@ class Replay:
         assert node is not None
         if not self._is_stored(value):
             return None
-        if node.name == "_to_copy":
+        if node.name == ops.CAST:
             return self._cast(node.inputs[0], shadow, format)
         is_table = shadow.samples is None and not self.assignment.is_from_data(value)
         # Any result lies on float64's grid, so only a short one is known to be exact.
@@ -315,9 +314,9 @@ def _exact_elements(
 
     Floats hold those exactly, and noise would tip the floor or the cast that makes them an index.
     """
-    if node.name in _GIVES_COUNTS and moves_only:
+    if node.name in ops.GIVES_INTEGERS and moves_only:
         return torch.tensor(True)
-    if y.is_complex() or not from_counts or not (moves_only or node.name in _KEEPS_COUNTS):
+    if y.is_complex() or not from_counts or not (moves_only or node.name in ops.KEEPS_INTEGERS):
         return None
     largest = 2 / format.eps
     steps = y * _STEPS_PER_UNIT

@@ -3,6 +3,7 @@
 import math
 
 from ..._core.formats import Format
+from ..._program import ops
 from ..._program.ir import Node
 from ..._program.schemas import is_pointwise
 from .rules import RoundingRule
@@ -10,7 +11,7 @@ from .rules import RoundingRule
 
 def scalar_positions(node: Node) -> list[int]:
     """Where the node's arguments are constants of the mathematics, and not sizes or flags."""
-    if node.name == "closecall::inject_error":
+    if node.name == ops.INJECT_ERROR:
         return []
     kinds = (int, float, complex) if is_pointwise(node.op) else (float, complex)
     return [index for index, item in enumerate(node.args) if type(item) in kinds]
@@ -36,5 +37,5 @@ def scalar_errors(node: Node, rule: RoundingRule, format: Format) -> dict[int, c
 
 def is_exact_scaling(node: Node) -> bool:
     """A product with a power of two changes only the exponent."""
-    factor = node.args[1] if node.name in ("mul", "div") else None
+    factor = node.args[1] if node.name in ops.SCALINGS else None
     return isinstance(factor, int | float) and abs(math.frexp(factor)[0]) == 0.5

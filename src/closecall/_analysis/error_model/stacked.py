@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._program import ops
 from ..._program.execute import Results, arguments, run
 from ..._program.ir import Node, Value
 from ..._program.numpy_kernels import independent_kernel
@@ -22,10 +23,8 @@ aten = torch.ops.aten
 
 # All the samples of one value then take 1 MB, and stay in the processor's cache.
 _MAX_STACKED = 2**17
-_LIKE_POINTWISE = ("_to_copy", "detach", "alias", "closecall::quantise")
-_RESHAPES = ("reshape", "unsqueeze", "squeeze")
 # Where these take a Python number, they take a tensor too.
-_ARITHMETIC = {getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")}
+_ARITHMETIC = {getattr(aten, name).Tensor for name in (ops.ADDITIONS | ops.SCALINGS) - {"rsub"}}
 
 
 class StackedReplay(Replay):
@@ -47,7 +46,7 @@ class StackedReplay(Replay):
         inputs = [self._stack(shadow) for shadow in shadows]
         for at, sigma in perturbed.items():
             inputs[at] = self._with_noise(inputs[at], shadows[at].exact, sigma, sites[at])
-        is_plain = len(exact) == 1 and not rule.ties and node.name not in ("eq", "ne")
+        is_plain = len(exact) == 1 and not rule.ties and node.name not in ops.EQUALITIES
         if is_plain and node.inputs and self._is_small(node.results[0].size):
             try:
                 found = self._run_at_once(node, inputs, scalars, sites[-1])
@@ -75,12 +74,12 @@ class StackedReplay(Replay):
     ) -> Tensor | None:
         """The elements of the result in every sample. None if the op cannot be given a stack."""
         x, rank = inputs[0], len(node.results[0].shape)
-        if node.name in _RESHAPES or node.name == "closecall::inject_error":
+        if node.name in ops.RESHAPES or node.name == ops.INJECT_ERROR:
             return x
         if node.name == "sum" and x.ndim > 1:
             dims = [dim % (x.ndim - 1) + 1 for dim in node.get("dim") or range(x.ndim - 1)]
             return (independent_kernel(node) or torch.sum)(x, dims)
-        if not (is_pointwise(node.op) or node.name in _LIKE_POINTWISE) or node.mutates:
+        if not (is_pointwise(node.op) or node.name in ops.ALSO_POINTWISE) or node.mutates:
             return None
         if scalars and (node.op not in _ARITHMETIC or complex in map(type, scalars.values())):
             return None

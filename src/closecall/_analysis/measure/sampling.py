@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._core.formats import Format
 from ..._precision import Precision
+from ..._program import ops
 from ..._program.ir import Node, Program, Value
 from ..error_model.estimate import SamplingPlan, estimate_errors
 from ..error_model.rules import rule_for
@@ -27,7 +28,6 @@ _FEW_FLOAT64_ULPS = 1e-14
 _MIN_SPREAD = 0.6
 # Where a ReLU has flattened more than nine elements in ten, the rest may not show their noise.
 _MIN_NOISY_SHARE = 0.1
-_EXTREMES = ("amax", "amin")
 
 
 @dataclass(frozen=True)
@@ -139,4 +139,4 @@ def has_kink(program: Program) -> bool:
 
 def _is_shift(node: Node) -> bool:
     """The maximum that a fused op such as softmax takes off, which cancels."""
-    return node.name in _EXTREMES and node.source.op != node.name
+    return node.name in ops.EXTREMES and node.source.op != node.name

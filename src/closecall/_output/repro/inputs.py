@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._arrays.convert import Array, to_numpy
 from ..._core.tree import Path, flatten
+from ..._program import compat
 from ..._program.capture.isolation import Call, held_by
 from ..._program.capture.memory import Layout
 from ..._program.capture.trace import Trace
@@ -160,7 +161,7 @@ def _weights(call: Call) -> dict[object, tuple[str, Tensor]]:
 
 
 def _place(tensor: Tensor) -> object:
-    return tensor.untyped_storage()._cdata, Layout.of(tensor)
+    return compat.identity(tensor.untyped_storage()), Layout.of(tensor)
 
 
 def _span(tensor: Tensor) -> range:
@@ -187,7 +188,7 @@ def _overlapping(values: list[Value]) -> Iterator[list[Value]]:
     assignments: dict[object, list[Value]] = {}
     for value in values:
         data = _data(value)
-        home = (data.untyped_storage()._cdata, data.dtype) if _has_layout(data) else value
+        home = (compat.identity(data.untyped_storage()), data.dtype) if _has_layout(data) else value
         assignments.setdefault(home, []).append(value)
     for sharing in assignments.values():
         group: list[Value] = []

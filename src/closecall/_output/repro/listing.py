@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from ..._program.ir import Node, Program, Source, Value, leaves, substitute
+from ..._core.tree import leaves, substitute
+from ..._program import compat, ops
+from ..._program.ir import Node, Program, Source, Value
 from ..cases.case import Input, Keys
 from ..cases.script import Listing, literal, wrapped
 from ..cases.writing import shareable_path
@@ -14,10 +16,7 @@ from .inputs import RESERVED
 
 aten = torch.ops.aten
 
-_NO_OPS = ("detach", "alias")
-# The script does not repeat in-place writes, so a view of their result may have to copy.
-_RESHAPES = ("view", "_unsafe_view", "_reshape_alias")
-_HELPERS = {"closecall::read": "window", "closecall::write": "written"}
+_HELPERS = {ops.READ: "window", ops.WRITE: "written"}
 _NO_EFFECT = {"pin_memory": False, "layout": torch.strided, "non_blocking": False}
 # More results than this, as from `unbind`, are kept as a list.
 _MAX_UNPACKED = 6
@@ -51,7 +50,7 @@ class _Writer:
         self._place = ""
 
     def add(self, node: Node) -> None:
-        if node.name in _NO_OPS:
+        if node.name in ops.ALIASES:
             self.names[node.results[0]] = self.names[node.inputs[0]]
             return
         self._note_place(node.source)
@@ -91,12 +90,13 @@ class _Writer:
         return copies
 
     def _call(self, node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
-        if node.name in _RESHAPES and node.op is not aten.view.dtype:
+        # The script does not repeat in-place writes, so a view of their result may have to copy.
+        if node.name in ops.STRIDED_RESHAPES and node.op is not aten.view.dtype:
             return "aten.reshape.default", (node.args[0], list(node.results[0].shape)), {}
         if node.name in _HELPERS:
             self.helpers.add(_HELPERS[node.name])
             return _HELPERS[node.name], node.args, {}
-        if node.name == "closecall::reinterpret":
+        if node.name == ops.REINTERPRET:
             source, target = (_Source(name) for name in node.args[1:])  # never widened
             bits = f"{self.names[node.args[0]]}.to({source}).contiguous()"
             return "aten.view.dtype", (_Source(bits), target), {}
@@ -115,7 +115,7 @@ class _Writer:
         """What comes before the call, and after it."""
         stem = node.name.rpartition("::")[2].removeprefix("native_").removeprefix("_")
         stem = "attention" if "scaled_dot_product" in stem else stem
-        returns = [isinstance(each.type, torch.ListType) for each in node.op._schema.returns]
+        returns = [isinstance(each.type, torch.ListType) for each in compat.schema(node.op).returns]
         if not results:
             return "", ""
         if len(results) == 1 and not any(returns):
@@ -169,8 +169,7 @@ class _Writer:
 
 def _is_plain_attention(node: Node, needed: set[Value]) -> bool:
     """Each device has attention ops of its own. The call that the user made runs on any."""
-    is_fused = node.name.startswith("_scaled_dot_product") and not node.name.endswith("backward")
-    return is_fused and needed.isdisjoint(node.outputs[1:])
+    return node.name in ops.ATTENTION and needed.isdisjoint(node.outputs[1:])
 
 
 def _attention_arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..._program import compat
 from .blame import user_frames
 from .patching import Function, patch
 
@@ -34,7 +35,7 @@ class Autocasts:
             if not torch.compiler.is_compiling():
                 file = _file_of_block()
                 is_tests = file == test_file or PurePath(file).name == "conftest.py"
-                self._blocks.append((block.fast_dtype if block._enabled else None, is_tests))
+                self._blocks.append((compat.autocast_dtype(block), is_tests))
             return enter(block)
 
         return heard

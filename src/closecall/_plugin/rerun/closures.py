@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._program.capture.recorder import tensors_in
+from ..._core.tree import instances
 from .patching import Function
 
 
@@ -18,7 +18,7 @@ def holds_its_inputs(function: Function, inputs: tuple[Any, ...]) -> bool:
     originals = {id(each) for each in inputs if _varies(each)}
     copies = [each.detach().requires_grad_().clone() if _varies(each) else each for each in inputs]
     with torch.enable_grad():
-        pending = [output.grad_fn for output in tensors_in(function(*copies))]
+        pending = [output.grad_fn for output in instances(function(*copies), Tensor)]
     seen = set()
     while pending:
         if (node := pending.pop()) is None or node in seen:
@@ -41,7 +41,7 @@ def of_its_arguments(function: Function, inputs: tuple[Any, ...]) -> Function:
             for each, value in zip(held, values, strict=True):
                 each.data = value.detach().clone()
             with torch.enable_grad():
-                yield [each for each in tensors_in(function(*inputs)) if each.requires_grad]
+                yield [each for each in instances(function(*inputs), Tensor) if each.requires_grad]
         finally:
             for each, data in zip(held, before, strict=True):
                 each.data = data

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ..._program.capture.recorder import tensors_in
+from ..._core.tree import instances
+from ..._program import compat
 from .patching import Function, patch, rebind
 from .recording import Recording
 
@@ -28,8 +28,8 @@ _EXPORTERS = (("torch.onnx", "export"), ("torch.export", "export"), ("torch.jit"
 def watch_exits(stack: ExitStack, current: Current) -> None:
     for name in ("numpy", "data_ptr", "__dlpack__", "tolist"):
         patch(stack, Tensor, name, lambda method: _exit(method, current))
-    if inductor := sys.modules.get("torch._inductor.output_code"):
-        patch(stack, inductor.CompiledFxGraph, "__call__", lambda run: _compiled(run, current))
+    if graph := compat.inductor_graph_class():
+        patch(stack, graph, "__call__", lambda run: _compiled(run, current))
 
 
 def spare_exporters(stack: ExitStack, paused: Callable[[], AbstractContextManager[None]]) -> None:
@@ -60,7 +60,7 @@ def _exit(method: Function, current: Current) -> Function:
             return method(tensor, *args, **kwargs)
         if kwargs.get("force"):  # these steps must be on the tape
             tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-        with _disable_current_modes():
+        with compat.no_dispatch_modes():
             result = method(tensor, *args, **kwargs)
             value = recording.read_out(tensor) if name == "tolist" else recording.expose(tensor)
             if value is not None and name != "data_ptr":
@@ -74,6 +74,6 @@ def _compiled(run: Function, current: Current) -> Function:
     def call(graph: Any, inputs: Any) -> Any:
         if (recording := current()) is None:
             return run(graph, inputs)
-        return recording.opaque_call(tensors_in(inputs), lambda: run(graph, inputs))
+        return recording.opaque_call(instances(inputs, Tensor), lambda: run(graph, inputs))
 
     return call

@@ -3,26 +3,22 @@
 import gc
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import (
-    _disable_current_modes,
-    _get_current_dispatch_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
 
 from ..._core.budget import checkpoint
 from ..._core.formats import Format, coarsest, finest, format_of
+from ..._core.tree import instances, leaves
 from ..._precision import Precision, loosest
+from ..._program import compat, ops
 from ..._program.capture.memory import Memory
-from ..._program.capture.recorder import Recorder, tensors_in
+from ..._program.capture.recorder import Recorder
 from ..._program.capture.sources import IsOwn, Sources
-from ..._program.ir import Op, Value, leaves, now
+from ..._program.ir import Op, Value, now, op_name
 from ..._program.queries import ends_of
 from ..._program.settings import observed_precision
 from ..._workflows.pair.comparison import History, Operand
@@ -32,8 +28,6 @@ from .copies import Copies
 # Gets an op that has just run, with its arguments and its result.
 Observer = Callable[[Op, tuple[Any, ...], dict[str, Any], Any], None]
 
-_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
-_PRODUCTS = ("mm", "conv", "attention", "linear", "dot", "mv")
 # Nodes and values refer to each other, so only the cycle collector frees the data in a dead
 # tape. It takes a tenth of a second, and so does writing this many bytes.
 _BYTES_BETWEEN_COLLECTIONS, _OPS_BETWEEN_PRUNINGS = 2**29, 4096
@@ -62,31 +56,23 @@ class Recording(Recorder):
 
     @property
     def is_on(self) -> bool:
-        return self in _get_current_dispatch_mode_stack()
+        return self in compat.dispatch_modes()
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        depth = torch._C._len_torch_dispatch_stack()
-        with self:
-            try:
-                yield
-            finally:  # an interrupted test may have left modes of its own, or taken ours
-                while torch._C._len_torch_dispatch_stack() > depth:
-                    _pop_mode()
-                _push_mode(self)
+    def running(self) -> AbstractContextManager[None]:
+        return compat.entered_for_good(self)  # a test may be interrupted
 
     def paused(self) -> AbstractContextManager[Any]:
-        return _disable_current_modes()
+        return compat.no_dispatch_modes()
 
     def __torch_dispatch__(
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         checkpoint()
-        if any(torch._C._get_dispatch_mode(key) for key in _TRACING_MODES):
+        if compat.is_tracing():
             return op(*args, **kwargs)
-        tensors = tensors_in((args, kwargs))
-        if isinstance(op, torch._ops.HigherOrderOperator) or any(map(_is_exotic, tensors)):
+        tensors = instances((args, kwargs), Tensor)
+        if compat.is_higher_order(op) or any(map(_is_exotic, tensors)):
             return self.opaque_call(tensors, lambda: op(*args, **kwargs))
         if op in (torch.ops.aten.allclose.default, torch.ops.aten.equal.default):
             result = op(*args, **kwargs)
@@ -141,7 +127,7 @@ class Recording(Recorder):
         return value
 
     def opaque_call(self, inputs: list[Tensor], function: Callable[[], Any]) -> Any:
-        with _disable_current_modes():
+        with compat.no_dispatch_modes():
             for tensor in inputs:  # a compiled graph has autocast's casts inside it
                 self.expose(tensor, self._autocasts.declared)
             result = function()
@@ -149,7 +135,7 @@ class Recording(Recorder):
         return result
 
     def _take_as_opaque(self, result: Any) -> None:
-        for tensor in filter(_is_plain, tensors_in(result)):
+        for tensor in filter(_is_plain, instances(result, Tensor)):
             if not self.memory.knows(tensor):
                 self.memory.adopt(tensor, "opaque")
                 self.memory.watch(tensor)
@@ -165,7 +151,7 @@ class Recording(Recorder):
         """A custom op is the kernel under test, so the exact result may not come from it."""
         result, followed = super()._look_inside(op, args, kwargs, device, written)
         if not followed:
-            for tensor in tensors_in((args, kwargs)):
+            for tensor in instances((args, kwargs), Tensor):
                 self.expose(tensor)
             self._take_as_opaque(result)
         return result, True
@@ -190,7 +176,7 @@ class Recording(Recorder):
             if value.node is not None:
                 self._float_reads.append(now())
         self.read_as_numbers.clear()
-        if any(word in op.__name__ for word in _PRODUCTS):  # a test may switch TF32 on for one
+        if op_name(op) in ops.USES_MATRIX_UNIT:  # a test may switch TF32 on for one
             devices = {tensor.device for tensor in tensors}
             self._observed = loosest(self._observed, observed_precision(devices))
         self._ops += 1
@@ -218,6 +204,5 @@ def _is_plain(item: Any) -> bool:
     """Whether it holds values, in memory of its own. A subclass may wrap other tensors."""
     if not isinstance(item, Tensor) or _is_exotic(item) or item.is_meta:
         return False
-    keys = torch._C._dispatch_keys(item)
-    is_wrapper = keys.has(torch._C.DispatchKey.Python) or not torch._C._has_storage(item)
-    return item.layout == torch.strided and not is_wrapper and not item._is_zerotensor()
+    is_wrapper = compat.is_python_subclass(item) or not compat.has_storage(item)
+    return item.layout == torch.strided and not is_wrapper and not compat.is_zero_tensor(item)

@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.testing import _comparison
 
 from ..._arrays.compare.shapes import wrong_shape
 from ..._core.finding import Finding
 from ..._core.tree import label
+from ..._program import compat
 from ..._program.ir import Op, argument, op_name
 from ..._workflows.pair.comparison import Operand
 from .blame import user_frames
 from .listener import Listener
 from .patching import Function, patch, rebind
 
+_comparison = compat.comparisons()
 _SIZES = ("abs", "linalg_vector_norm")
 _CHECKING = re.compile(r"test|check|assert|compar|close|err|diff", re.I)
 

@@ -1,7 +1,6 @@
 """Call the user's code so that it starts from the same state each time and leaves no trace."""
 
 import copy
-import dataclasses
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,8 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..._arrays.convert import is_array_like
 from ..._core.budget import require
 from ..._core.errors import InputError, describe
-from ..._core.tree import Path, flatten
-from ..ir import substitute
+from ..._core.tree import Path, flatten, instances, substitute
 from ..settings import settings_kept
 from ..tensors import to_tensor
 from .memory import Layout
@@ -33,15 +31,17 @@ class Call:
     seed: int
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return instances((self.args, self.kwargs), Tensor)
+
+    @property
     def devices(self) -> set[torch.device]:
-        leaves = flatten((self.args, self.kwargs)).values()
-        return {leaf.device for leaf in leaves if isinstance(leaf, Tensor)}
+        return {tensor.device for tensor in self.tensors}
 
     @property
     def argument_bytes(self) -> int:
         """What the copies for one run take of the CPU's memory."""
-        leaves = flatten((self.args, self.kwargs)).values()
-        on_cpu = (x for x in leaves if isinstance(x, Tensor) and x.is_cpu and _is_plain(x))
+        on_cpu = (x for x in self.tensors if x.is_cpu and _is_plain(x))
         storages = (tensor.untyped_storage() for tensor in on_cpu)
         return sum({StorageWeakRef(each): each.nbytes() for each in storages}.values())
 
@@ -213,29 +213,15 @@ class Copier:
         self._storages: dict[StorageWeakRef, torch.UntypedStorage] = {}
         self._tensors = dict(given or {})
 
-    def copy(self, item: Any) -> Any:
-        if isinstance(item, Tensor):
-            if id(item) not in self._tensors:
-                self._tensors[id(item)] = self._tensor(item)
-            return self._tensors[id(item)]
-        if isinstance(item, torch.Generator):
-            return item.clone_state()
-        if isinstance(item, np.ndarray):
-            return item.copy(order="K")
-        if isinstance(item, list | tuple):
-            items = [self.copy(each) for each in item]
-            return item._make(items) if hasattr(item, "_make") else type(item)(items)
-        if isinstance(item, Mapping):
-            twin: Any = copy.copy(item) if isinstance(item, dict) else {}
-            for key in item:
-                twin[key] = self.copy(item[key])
-            return twin
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            twin = copy.copy(item)
-            for field in dataclasses.fields(item):
-                object.__setattr__(twin, field.name, self.copy(getattr(item, field.name)))
-            return twin
-        return item
+    def copy(self, tree: Any) -> Any:
+        return substitute(tree, (Tensor, torch.Generator, np.ndarray), self._leaf)
+
+    def _leaf(self, item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return item.copy(order="K") if isinstance(item, np.ndarray) else item.clone_state()
+        if id(item) not in self._tensors:
+            self._tensors[id(item)] = self._tensor(item)
+        return self._tensors[id(item)]
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         if _is_plain(tensor):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .. import primitives
+from .. import compat, primitives
 from ..ir import Role, Source, Value, call
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.stride)
         tensor = tensor.conj() if self.conj else tensor
-        return tensor._neg_view() if self.neg else tensor
+        return compat.neg_view(tensor) if self.neg else tensor
 
     def fills(self, nbytes: int) -> bool:
         expected = 1
@@ -215,11 +215,11 @@ def _apply_flags(value: Value, layout: Layout) -> Value:
 
 
 def _has_storage(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor._is_zerotensor()
+    return tensor.layout == torch.strided and not compat.is_zero_tensor(tensor)
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    if tensor._is_zerotensor():
+    if compat.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.detach().to_dense()
 

@@ -4,53 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import schemas
-from ..ir import (
-    Node,
-    Op,
-    Program,
-    RandomDraw,
-    Source,
-    Value,
-    argument,
-    call,
-    leaves,
-    op_name,
-    substitute,
-)
+from ..._core.tree import instances, leaves, substitute
+from .. import compat, ops, schemas
+from ..ir import Node, Op, Program, RandomDraw, Source, Value, argument, call, op_name
 from .memory import Memory
 from .sources import Sources
 
 aten = torch.ops.aten
 
-_UNINITIALISED = {
-    *("empty", "empty_like", "empty_strided", "empty_permuted"),
-    *("new_empty", "new_empty_strided"),
-}
-# The arguments whose values set the shape of the result. Every sample must get the same shape.
-_SETS_SHAPE = {
-    "index": "indices",
-    "index_put": "indices",
-    "_index_put_impl": "indices",
-    "masked_select": "mask",
-    "masked_scatter": "mask",
-    "repeat_interleave": "repeats",
-    **dict.fromkeys(
-        ("nonzero", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive"), "self"
-    ),
-}
-# Their vectors are fixed only up to a sign or a phase.
-_FREE_PHASE = {"_linalg_svd", "_linalg_eigh", "linalg_eig"}
-# Their results depend on which elements are stored, even if those are zeros.
-_NEEDS_SPARSE = {
-    *("sparse_sampled_addmm", "_sparse_mm_reduce_impl", "sparse_mask"),
-    *("_sparse_softmax", "_sparse_log_softmax"),
-}
 
-
-class Recorder(TorchDispatchMode):
+class Recorder(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, memory: Memory | None = None, sources: Sources | None = None) -> None:
@@ -70,16 +34,16 @@ class Recorder(TorchDispatchMode):
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if isinstance(op, torch._ops.HigherOrderOperator):
+        if compat.is_higher_order(op):
             with self:
                 return schemas.run_higher_order(op, args, kwargs)
         if types and any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # a tensor subclass: record the plain ops that it runs
-        tensors = tensors_in((args, kwargs))
-        with torch._C.DisableTorchFunction():
-            if schemas.is_composite(op):
+        tensors = instances((args, kwargs), Tensor)
+        with compat.no_function_modes():
+            if compat.is_composite(op):
                 with self:
-                    return schemas.run_as_parts(op, args, kwargs)
+                    return compat.run_composite(op, args, kwargs)
             if op_name(op) == "lift_fresh":
                 return self._lift(args[0])
             self._note_state(tensors, kwargs.get("generator"))
@@ -97,24 +61,26 @@ class Recorder(TorchDispatchMode):
         for tensor, grad, version in self._leaf_tensors.values():
             if tensor.is_leaf and tensor.grad is not grad:
                 tensor.grad = grad
-            if tensor._version != version:
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+            if compat.version(tensor) != version:
+                compat.set_version(tensor, version)
 
     def _note_state(self, tensors: list[Tensor], generator: Any) -> None:
         if generator is not None:
-            self._generators.setdefault(generator._cdata, (generator, generator.get_state()))
+            self._generators.setdefault(
+                compat.identity(generator), (generator, generator.get_state())
+            )
         for tensor in tensors:
             self.devices.add(tensor.device)
             if not self.memory.knows(tensor) and not tensor.is_inference():
                 grad = tensor.grad if tensor.is_leaf else None
-                self._leaf_tensors.setdefault(id(tensor), (tensor, grad, tensor._version))
+                self._leaf_tensors.setdefault(id(tensor), (tensor, grad, compat.version(tensor)))
 
     def _lift(self, tensor: Tensor) -> Tensor:
         """A tensor made from Python or NumPy data: a table, or a result that went round us."""
         if not self.memory.knows(tensor):
             from_numpy = not tensor.untyped_storage().resizable()
             # Calls to .numpy() cannot be seen inside a backward pass or a custom op.
-            unseen = self._custom_depth > 0 or torch._C._current_graph_task_id() != -1
+            unseen = self._custom_depth > 0 or compat.is_in_backward()
             suspect = self.has_exposed_floats or (from_numpy and unseen)
             is_float = tensor.is_floating_point() or tensor.is_complex()
             role = "opaque" if suspect and (is_float or from_numpy) else "constant"
@@ -127,7 +93,7 @@ class Recorder(TorchDispatchMode):
         self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> Any:
         names = schemas.written_arguments(op, args, kwargs)
-        written = tensors_in([argument(op, args, kwargs, name) for name in names])
+        written = instances([argument(op, args, kwargs, name) for name in names], Tensor)
         for tensor in written:
             self.memory.protect(tensor)
         node = self._node(op, args, kwargs, names)
@@ -138,10 +104,10 @@ class Recorder(TorchDispatchMode):
         else:
             result = op(*args, **kwargs)
         returned = list(leaves(result)) if result is not None else []
-        if op_name(op) in _UNINITIALISED:
+        if op_name(op) in ops.UNINITIALISED:
             self._allocate(result, node.source)
         elif schemas.draws_random_numbers(op, args, kwargs):
-            self._freeze_draw(node, tensors_in(returned), written)
+            self._freeze_draw(node, instances(returned, Tensor), written)
         elif names and not node.mutates:
             self._bind(node, written, written)
         else:
@@ -164,7 +130,7 @@ class Recorder(TorchDispatchMode):
 
         sparse = {
             index: item.detach().cpu()
-            for index, item in enumerate(args if op_name(op) in _NEEDS_SPARSE else ())
+            for index, item in enumerate(args if op_name(op) in ops.NEEDS_SPARSE else ())
             if isinstance(item, Tensor) and item.layout != torch.strided
         }
         args, kwargs = substitute((args, kwargs), Tensor, value_of)
@@ -181,7 +147,7 @@ class Recorder(TorchDispatchMode):
                 self.memory.write(result, value)
             elif node.op is not aten.view.dtype:
                 self.memory.alias(result, value)
-        if node.name in _FREE_PHASE:
+        if node.name in ops.FREE_PHASE:
             node.recorded = [result.detach().clone() for result in results]
 
     def _note_number(self, node: Node, number: object) -> None:
@@ -209,7 +175,7 @@ class Recorder(TorchDispatchMode):
             return value
 
         values = {id(tensor): frozen(tensor) for tensor in (*returned, *written)}
-        if node.name in ("native_dropout", "rrelu_with_noise"):
+        if node.name in ops.RANDOM_FACTORS:
             x, factor = node.args[0], values[id((*returned, *written)[1])]
             product = call(aten.mul.Tensor, (x, factor), x, node.source)
             if node.name == "native_dropout" and node.get("p") < 1:
@@ -232,10 +198,10 @@ class Recorder(TorchDispatchMode):
         self._custom_depth += 1
         try:
             with self:
-                result = schemas.run_kernel(op, device, args, kwargs)
+                result = compat.run_kernel(op, device, args, kwargs)
         finally:
             self._custom_depth -= 1
-        returned = tensors_in(result)
+        returned = instances(result, Tensor)
         followed = all(map(self.memory.knows, returned)) and not Program(
             [self.memory.read(tensor) for tensor in (*returned, *written)]
         ).has("opaque")
@@ -245,15 +211,11 @@ class Recorder(TorchDispatchMode):
         return result, followed
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [item for item in leaves(tree) if isinstance(item, Tensor)]
-
-
 def _shape_setters(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    name = _SETS_SHAPE.get(op_name(op))
+    name = ops.SETS_SHAPE.get(op_name(op))
     if name is None:
         return []
-    tensors = tensors_in(argument(op, args, kwargs, name))
+    tensors = instances(argument(op, args, kwargs, name), Tensor)
     if name != "indices":
         return tensors
     source = argument(op, args, kwargs, "values")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import compat
 from ..ir import Op, Source, op_name
 
 IsOwn = Callable[[CodeType], bool]  # whether this is a test's own code
@@ -16,7 +17,7 @@ IsOwn = Callable[[CodeType], bool]  # whether this is a test's own code
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 # No user code lies beyond these: our own entry, and those by which pytest runs a test.
 _ENTRIES = ("run_reference", "pytest_pyfunc_call", "call_fixture_func", "pytest_runtest_call")
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_MODULE_CALL = compat.MODULE_CALL.__code__
 
 
 class Sources:

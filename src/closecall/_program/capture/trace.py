@@ -1,19 +1,19 @@
 """Run a reference once, and keep what it did."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._arrays.convert import is_array_like
 from ..._core.errors import InputError, TraceError, describe
-from ..._core.tree import Path, flatten
+from ..._core.tree import Path, flatten, instances
 from ..._precision import Precision
+from .. import compat
 from ..ir import Program, Source, Value, call
 from ..settings import observed_precision
 from ..tensors import to_tensor
@@ -57,7 +57,7 @@ class _EscapeWatcher(TorchFunctionMode):
         if function in _RECURRENT:
             return _unfused(function, args, kwargs or {})
         if (name := getattr(function, "__name__", None)) in _EXITS:
-            with _disable_current_modes():
+            with compat.no_dispatch_modes():
                 self._note_exit(args[0], is_copy=name == "tolist")
         return function(*args, **(kwargs or {}))
 
@@ -74,14 +74,11 @@ class _EscapeWatcher(TorchFunctionMode):
 
 def _unfused(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """oneDNN and cuDNN run a whole RNN as one op, with a workspace that only they can read."""
-    before = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    torch._C._set_cudnn_enabled(False)
-    try:
+    with ExitStack() as stack:
+        for get, put in map(compat.switch, ("mkldnn_enabled", "cudnn_enabled")):
+            stack.callback(put, get())
+            put(False)
         return function(*args, **kwargs)
-    finally:
-        torch._C._set_mkldnn_enabled(before[0])
-        torch._C._set_cudnn_enabled(before[1])
 
 
 def record_anywhere(reference: Call, devices: set[torch.device]) -> Trace:
@@ -109,7 +106,7 @@ def record(reference: Call, devices: set[torch.device]) -> Trace:
 def _record(reference: Call, devices: set[torch.device]) -> Trace:
     recorder = Recorder()
     with isolated(reference) as (args, kwargs):
-        tensors = [leaf for leaf in flatten((args, kwargs)).values() if isinstance(leaf, Tensor)]
+        tensors = instances((args, kwargs), Tensor)
         for tensor in tensors:
             recorder.memory.adopt(tensor, "input")
         inputs = list(map(recorder.memory.read, tensors))

@@ -5,20 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from .. import ops
 from .reductions import logsumexp, safe_softmax
 from .registry import register_decomposition
-
-_KERNELS = [
-    f"_scaled_dot_product_{kind}"
-    for kind in (
-        "flash_attention_for_cpu",
-        "flash_attention",
-        "efficient_attention",
-        "cudnn_attention",
-        "fused_attention_overrideable",
-        "attention_math_for_mps",
-    )
-]
 
 
 def _shared_heads(tensor: Tensor, query: Tensor) -> Tensor:
@@ -52,7 +41,7 @@ def _scores(
     return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
 
 
-@register_decomposition(*_KERNELS)
+@register_decomposition(*ops.ATTENTION)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -65,7 +54,7 @@ def attention(
     return safe_softmax(scores, -1) @ _shared_heads(value, query), logsumexp(scores, [-1])
 
 
-@register_decomposition(*(f"{name}_backward" for name in _KERNELS))
+@register_decomposition(*ops.ATTENTION_BACKWARD)
 def attention_backward(
     grad: Tensor,
     query: Tensor,

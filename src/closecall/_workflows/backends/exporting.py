@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from ..._core.tree import flatten
+from ..._program import compat
 from ..._program.capture.isolation import held_by
 
 Runner = Callable[..., Sequence[Tensor]]
@@ -30,7 +30,7 @@ class _Flat(torch.nn.Module):
 
         def call(tensors: Iterator[Tensor]) -> Any:
             filled = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            args, kwargs = pytree.tree_unflatten(filled, nesting)
+            args, kwargs = compat.tree_unflatten(filled, nesting)
             return function(*args, **kwargs)
 
         self.call = call
@@ -45,7 +45,7 @@ def exported(function: Callable[..., Any], build: Builder) -> Callable[..., Any]
     runners: dict[str, Runner] = {}
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        leaves, nesting = pytree.tree_flatten((args, kwargs))
+        leaves, nesting = compat.tree_flatten((args, kwargs))
         # Copies, since export takes two arguments that share memory for one.
         tensors = [_plain(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         key = repr([nesting, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves)])

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._core.errors import InputError
 from ..._core.tree import Path, flatten, label
+from ..._program import compat
 from ..._program.capture.isolation import Call, Copier, held_by, seed_generators
 from .space import ShapeChanged, TensorSpec
 
@@ -73,13 +72,13 @@ class BoundFunction:
         given = {key: _laid_out_like(original, tensor) for (key, (_, original)), tensor in pairs}
         copier, function = Copier(given), self.call.function
         module: Any = self._module
-        with _disable_current_modes(), torch._C._DisableFuncTorch():
+        with compat.no_dispatch_modes(), compat.no_transforms():
             args, kwargs = copier.copy((self.call.args, self.call.kwargs))
             state = copier.copy(dict(module.named_buffers())) if module is not None else {}
             seed_generators(self.call.seed)
         if module is not None:
             state |= {name: given[id(p)] for name, p in module.named_parameters() if id(p) in given}
-        with _reparametrize_module(module, state, True) if state else nullcontext():
+        with compat.with_state(module, state) if state else nullcontext():
             returned = function(*args, **kwargs)
         return {path: y for path, y in flatten(returned).items() if isinstance(y, Tensor)}
 

@@ -16,6 +16,7 @@ from ..._core.errors import InputError, TooLarge, TraceError
 from ..._core.finding import Finding
 from ..._core.formats import FLOAT64, FORMATS, Format, coarsest, format_of
 from ..._precision import Precision, PrecisionSpec
+from ..._program import ops
 from ..._program.capture.isolation import Call
 from ..._program.capture.trace import Trace, record
 from ..._program.execute import evaluate
@@ -66,7 +67,7 @@ class ExactReplay:
         allowed = coarsest(end, FORMATS.get(self.contract.intermediates), *sources)
         for value in node.results:
             if (format := format_of(value.dtype)) and format.eps > allowed.eps:
-                if node.name in ("_to_copy", "copy"):
+                if node.name in ops.CASTS:
                     self.casts.append(replace(node, outputs=[replace(value)]))
                 dtype = torch_dtype(allowed)
                 value.dtype = dtype.to_complex() if value.dtype.is_complex else dtype

@@ -12,6 +12,7 @@ from ..._analysis.problem import Problem
 from ..._core.finding import Finding, Where
 from ..._core.formats import FORMATS, Format, coarsest
 from ..._precision import PrecisionSpec
+from ..._program import ops
 from ..._program.capture.trace import Trace
 from ..._program.ir import Program, Source, Value
 from .comparison import History
@@ -123,5 +124,5 @@ def _name(value: Value) -> str:
 def where_of(source: Source | None, **known: Any) -> Where:
     if source is None:
         return Where(**known)
-    op = None if source.op in ("_to_copy", "copy") else source.op
+    op = None if source.op in ops.CASTS else source.op
     return Where(module=source.module, op=op, file=source.file, line=source.line, **known)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..._core.formats import Format, format_of
+from ..._program import ops
 from ..._program.execute import evaluate_as_recorded
 from ..._program.ir import Node, Program, Value
 from ..._program.lower import rewrite
@@ -86,8 +87,8 @@ def _prepared(program: Program, known: set[Value], fed: Fed, compared_eps: float
 
 def _copies_storage(node: Node) -> bool:
     """As `copy.deepcopy` of a tensor does, byte by byte."""
-    is_bytes = node.name in ("copy", "closecall::write") and not node.results[0].is_float
-    return is_bytes or node.name in ("closecall::read", "closecall::reinterpret")
+    is_bytes = node.name in ops.BYTE_WRITES and not node.results[0].is_float
+    return is_bytes or node.name in ops.BYTE_READS
 
 
 def _is_only_use(node: Node, program: Program, fed: Fed, compared_eps: float) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._analysis.casts import Casts
 from ..._core.formats import FLOAT64, Format, coarsest, format_of
+from ..._program import ops
 from ..._program.execute import evaluate_as_recorded
 from ..._program.ir import Program, RandomDraw, Source, Value, call
 from ..._program.lower import rewrite
@@ -20,7 +21,6 @@ aten = torch.ops.aten
 
 # The same ops on the same inputs give the same bits, but for a change in the order of a sum.
 _FAITHFUL_EPS = 4
-_MASKS = ("bernoulli", "native_dropout", "rrelu_with_noise")
 
 
 class Traceability(IntEnum):
@@ -165,7 +165,7 @@ def _is_one_number(leaf: Value) -> bool:
 
 
 def is_mask(draw: RandomDraw) -> bool:
-    return draw.source.op.removesuffix("_") in _MASKS
+    return draw.source.op in ops.RANDOM_MASKS
 
 
 def unshared_draw(first: Side, second: Side) -> RandomDraw | None:

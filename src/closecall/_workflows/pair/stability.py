@@ -15,6 +15,7 @@ from ..._analysis.error_model.noise import Sample, round_to, rounding
 from ..._core.finding import Finding, Where
 from ..._core.formats import FLOAT64, Format, coarsest, format_of
 from ..._core.thresholds import explains
+from ..._program import ops
 from ..._program.execute import Results, evaluate, run_exact
 from ..._program.ir import Node, Program, Value
 from ..._program.settings import replaying
@@ -142,7 +143,7 @@ def _with_rounded_inputs(program: Program, format: Format) -> Tensor:
 def _longest_sum(program: Program) -> int:
     def terms(node: Node) -> int:
         x = node.inputs[0]
-        if node.name in ("mm", "bmm"):
+        if node.name in ops.MATMULS:
             return x.shape[-1]
         return (
             x.size

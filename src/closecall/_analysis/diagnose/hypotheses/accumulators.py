@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ...._core.finding import Finding
 from ...._core.formats import FORMATS, Format
-from ...._program.ir import Node, argument, leaves, substitute
+from ...._core.tree import leaves, substitute
+from ...._program import ops
+from ...._program.ir import Node, argument
 from ...._program.tensors import torch_dtype
 from ...error_model.rules import rule_for
 from ...error_model.rules.scatters import average, scattered_sum
@@ -19,7 +21,6 @@ from ...error_model.rules.sums import as_rows
 from ..failure import ELEMENTS_PER_CALL, FailedOutput, Hypothesis, kinds_of, place, unchanged
 from .low_precision import narrow_result
 
-SIMULATED = ("sum", "cumsum", "mm", "bmm", "index_add", "scatter_add")
 # Vector units keep this many running sums side by side.
 _WIDTHS = (8, 1, 32, 4, 16)
 # Matrix units round their accumulator once for this many terms; a plain loop does so for each.
@@ -54,9 +55,9 @@ def long_narrow_accumulators(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 
 def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[Hypothesis]:
-    sums = failure.nodes(*SIMULATED)
+    sums = failure.nodes(*ops.RUNNING_SUMS)
     sums = [node for node in sums if not node.results[0].dtype.is_complex and _terms(node) > 2]
-    products = [node for node in sums if node.name in ("mm", "bmm")]
+    products = [node for node in sums if node.name in ops.MATMULS]
     broad, kinds = [sums, products, [node for node in sums if node not in products]], kinds_of(sums)
     groups = [*broad, *kinds]
     formats = narrower_than_allowed(failure)
@@ -97,7 +98,7 @@ def accumulator_finding(nodes: list[Node], format: Format) -> Finding:
 
 def _terms(node: Node) -> int:
     x, out = node.inputs[0], node.results[0]
-    if node.name in ("mm", "bmm"):
+    if node.name in ops.MATMULS:
         return x.shape[-1]
     if node.name == "sum":
         return x.size // out.size
@@ -122,7 +123,7 @@ def _simulate(
     dtype: torch.dtype, width: int, block: int, node: Node, args: Any, kwargs: Any
 ) -> Tensor:
     x, dim = args[0], argument(node.op, args, kwargs, "dim")
-    if node.name in ("mm", "bmm"):
+    if node.name in ops.MATMULS:
         pairs = zip(x.split(block, -1), args[1].split(block, -2), strict=True)
         return _last(dtype, (left @ right for left, right in pairs))
     if node.name == "sum":
@@ -193,7 +194,7 @@ class _TermTable:
     def of(cls, node: Node, args: Any, kwargs: Any) -> "_TermTable | None":
         """Its gradient says where each term goes. None if some term goes to several places."""
         floats = [x for x in leaves((args, kwargs)) if torch.is_tensor(x) and x.is_floating_point()]
-        source = floats[0] if "backward" in node.name else floats[-1]
+        source = floats[0] if node.name in ops.BACKWARD else floats[-1]
         with torch.enable_grad():
             blank = torch.zeros_like(source, requires_grad=True)
             given, named = substitute((args, kwargs), Tensor, lambda x: blank if x is source else x)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...._core.finding import Finding
 from ...._core.formats import FLOAT32, FLOAT64
+from ...._program import ops
 from ...._program.ir import Node, Value
 from ...._program.tensors import finite
 from ...error_model.rules import rule_for
@@ -188,5 +189,5 @@ def _fitted_finding(
     node = nodes[0]
     due = _constant(node) if is_constant else None
     facts = {"step": node.name, "factor": factor, "due": due}
-    cause = "offset" if is_constant and node.name in ("add", "sub", "rsub") else "scale"
+    cause = "offset" if is_constant and node.name in ops.ADDITIONS else "scale"
     return Finding("bug", cause, "wrong_constant", facts, where=place(nodes))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...._core.finding import Finding
+from ...._program import ops
 from ...._program.decompositions.elementwise import GELU_CUBIC
 from ...._program.ir import Node, argument
 from ...._program.tensors import torch_dtype
@@ -54,7 +55,7 @@ _CANCELLING: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 
 def other_gelus(failure: FailedOutput) -> Iterator[Hypothesis]:
     for due, twins in _GELU_TWINS.items():
-        gates = [node for node in failure.nodes(due) if due == "erf" or "gelu" in node.source.op]
+        gates = [node for node in failure.nodes(due) if due == "erf" or node.source.op in ops.GELUS]
         for used, function in twins.items():
             for nodes in sites(gates):
                 facts = {"used": used, "due": due}
@@ -66,7 +67,7 @@ def other_gelus(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 def misplaced_epsilons(failure: FailedOutput) -> Iterator[Hypothesis]:
     """sqrt(v) + eps for sqrt(v + eps), as in a norm; or the reverse, as in Adam."""
-    roots = [node for node in failure.nodes("sqrt", "rsqrt") if _epsilon(node.inputs[0].node)]
+    roots = [node for node in failure.nodes(*ops.ROOTS) if _epsilon(node.inputs[0].node)]
     sums = [n for n in failure.nodes("add") if _epsilon(n) and _is_root(n.inputs[0].node)]
     for found, change, used, due in (
         (roots, _epsilon_outside, "outside", "under"),

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ...._core.finding import Finding
 from ...._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format, coarsest, format_of
-from ...._program.ir import Node, substitute
+from ...._core.tree import substitute
+from ...._program import ops
+from ...._program.ir import Node
 from ...error_model.noise import Sample, round_to, rounding
 from ...error_model.rules import rule_for
 from ...error_model.rules.matmul import is_convolution, operand_format
@@ -22,10 +24,12 @@ _DRAW_ULPS = 16.0
 
 
 def narrow_operands(failure: FailedOutput) -> Iterator[Hypothesis]:
-    products = failure.nodes("mm", "bmm")
+    products = failure.nodes(*ops.MATMULS)
     convolutions = [node for node in products if is_convolution(node)]
     # Fused attention has switches of its own, so it often keeps its precision.
-    plain = [node for node in products if "attention" not in node.source.op]
+    plain = [
+        node for node in products if node.source.op not in ops.ATTENTION | ops.ATTENTION_BACKWARD
+    ]
     others = [node for node in products if node not in convolutions]
     groups = list(filter(None, dict.fromkeys(map(tuple, (products, convolutions, others, plain)))))
     for format, truncated in _cuts(failure):
@@ -123,7 +127,7 @@ def _given_inputs(nodes: list[Node]) -> list[int]:
 
 
 def _after_last_sum(failure: FailedOutput, nodes: list[Node]) -> list[Node]:
-    sums = failure.nodes("sum", "mm", "bmm")
+    sums = failure.nodes(*ops.SUMS)
     return [node for node in nodes if sums and node.serial > sums[-1].serial]
 
 

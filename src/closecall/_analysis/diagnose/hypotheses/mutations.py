@@ -10,18 +10,16 @@ import torch
 from torch import Tensor
 
 from ...._core.finding import Finding, Where
-from ...._program.ir import Node, Value, substitute
+from ...._core.tree import substitute
+from ...._program import ops
+from ...._program.ir import Node, Value
 from ...error_model.rules import rule_for
-from ...error_model.rules.exact import MOVES
+from ...error_model.rules.selection import MOVES
 from ...error_model.scalars import scalar_positions
 from ..failure import Change, FailedOutput, Hypothesis, place, sites, unchanged
 
 Values = dict[Value, Tensor]
 
-# These round nothing, and yet change values.
-_MASKS, _TRIANGLES = ("masked_fill", "where"), ("tril", "triu")
-_SIGNS = ("neg", "abs")
-_PIECES = ("slice", "select", "split", "split_with_sizes", "unbind")
 # A kernel seldom takes more tensors of one shape, and the pairs grow as the square.
 _MAX_ALIKE = 4
 
@@ -47,8 +45,8 @@ def _given(value: Tensor, node: Node, args: Any, kwargs: Any) -> Tensor:
 
 
 def _shifted_masks(failure: FailedOutput, values: Values) -> Iterator[Hypothesis]:
-    masked = [node for node in failure.nodes(*_MASKS, "add") if _is_masked(node, values)]
-    for nodes in sites([*masked, *failure.nodes(*_TRIANGLES)]):
+    masked = [node for node in failure.nodes(*ops.MASKS, "add") if _is_masked(node, values)]
+    for nodes in sites([*masked, *failure.nodes(*ops.TRIANGLES)]):
         for is_wider in (True, False):
             changes = dict.fromkeys(nodes, partial(_with_moved_edge, is_wider))
             yield _hypothesis("mask_off_by_one", {}, place(nodes), changes)
@@ -69,7 +67,7 @@ def _is_mask(x: Tensor) -> bool:
 
 
 def _with_moved_edge(is_wider: bool, node: Node, args: Any, kwargs: Any) -> Tensor:
-    if node.name in _TRIANGLES:
+    if node.name in ops.TRIANGLES:
         return unchanged(node, (args[0], node.get("diagonal") + (1 if is_wider else -1)), {})
 
     def moved(x: Tensor) -> Tensor:
@@ -116,7 +114,7 @@ def _swaps(failure: FailedOutput, values: Values) -> Iterator[Hypothesis]:
         if leaf.role == "input":
             groups.setdefault((None, leaf.shape, leaf.dtype), []).append(leaf)
     for node in failure.program.nodes:
-        for piece in node.results if node.name in _PIECES else ():
+        for piece in node.results if node.name in ops.PIECES else ():
             groups.setdefault((node.inputs[0], piece.shape, piece.dtype), []).append(piece)
     consumers = failure.program.consumers
     for (whole, shape, _), group in groups.items():
@@ -172,8 +170,8 @@ def _whole_steps(failure: FailedOutput) -> list[Node]:
 
 
 def _changes_values(node: Node) -> bool:
-    is_move = rule_for(node) is MOVES or node.name == "_to_copy"
-    return not is_move or node.name in (*_MASKS, *_TRIANGLES, *_SIGNS)
+    is_move = rule_for(node) is MOVES or node.name == ops.CAST
+    return not is_move or node.name in ops.MASKS | ops.TRIANGLES | ops.SIGNS
 
 
 def _is_same_call(earlier: Node, later: Node) -> bool:

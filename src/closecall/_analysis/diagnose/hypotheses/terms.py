@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...._core.finding import Finding
+from ...._program import ops
 from ...._program.ir import Node, argument
 from ...._program.tensors import finite
 from ...error_model.rules.sums import as_rows
@@ -28,7 +29,7 @@ def lost_tails(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 
 def lost_tail_series(failure: FailedOutput) -> Iterator[Series]:
-    sums = [node for node in failure.nodes("sum", "mm", "bmm") if sum_length(node) > 1]
+    sums = [node for node in failure.nodes(*ops.SUMS) if sum_length(node) > 1]
     for nodes in filter(None, dict.fromkeys(map(tuple, [sums, *kinds_of(sums)]))):
         losses = {
             tuple(sum_length(node) % block or (block if whole else 1) for node in nodes)
@@ -69,7 +70,7 @@ def miscounted_terms(failure: FailedOutput) -> Iterator[Hypothesis]:
     values, output = failure.exact_values, failure.program.outputs[0]
     if values is None or output.dtype.is_complex:
         return
-    for node in reversed(failure.nodes("sum", "mm", "bmm")):
+    for node in reversed(failure.nodes(*ops.SUMS)):
         result = node.results[0]
         if result.size != output.size or result.dtype.is_complex or not node.inputs[0].is_float:
             continue

@@ -1,6 +1,6 @@
 """How a correct kernel may err at each primitive op. One module holds one family."""
 
-from . import elementwise, exact, fallback, matmul, scatters, sums
+from . import elementwise, fallback, matmul, scatters, sums
 from .registry import OpContext, RoundingError, RoundingRule
 from .selection import is_primitive, rule_for
 
@@ -9,7 +9,6 @@ __all__ = [
     "RoundingError",
     "RoundingRule",
     "elementwise",
-    "exact",
     "fallback",
     "is_primitive",
     "matmul",

@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from ...._program import ops
 from ...._program.schemas import is_pointwise
 from ...._program.tensors import finite
 from ..noise import rounding, unit
@@ -11,10 +12,8 @@ from .elementwise import LIBRARY_ULPS
 from .matmul import operand_format
 from .registry import OpContext, RoundingError, RoundingRule
 
-# These mix all the entries of a matrix, so each is only good relative to the matrix's norm.
-_LINEAR_ALGEBRA = ("linalg", "cholesky", "triangular_solve", "lu_", "geqrf", "ormqr")
-# These iterate: two or three sweeps a value, each with rotations from both sides.
-_ITERATIVE, _SWEEPS = ("svd", "eig", "pinv", "lstsq"), 6
+# Iterative algorithms take two or three sweeps a value, each with rotations from both sides.
+_SWEEPS = 6
 # Special functions take a few elementary ones: CUDA lists 4 to 11 ulp as their worst errors.
 _SPECIAL_ULPS = 2 * LIBRARY_ULPS
 # The RMS error of n roundings at the size of the result is about 0.4 sqrt(n) u.
@@ -46,10 +45,10 @@ def backward_stable(step: OpContext) -> RoundingError:
         return RoundingError(inputs=inputs)
     if is_pointwise(step.node.op):
         return RoundingError(rounding(y, step.arithmetic, _SPECIAL_ULPS), inputs=inputs)
-    is_linear_algebra = any(word in step.node.name for word in _LINEAR_ALGEBRA)
+    is_linear_algebra = step.node.name in ops.LINEAR_ALGEBRA
     steps = max((_steps(x, y) for x in floats.values()), default=1)
-    steps *= _SWEEPS if any(word in step.node.name for word in _ITERATIVE) else 1
-    if is_resampling := "upsample" in step.node.name:
+    steps *= _SWEEPS if step.node.name in ops.ITERATIVE else 1
+    if is_resampling := step.node.name in ops.RESAMPLING:
         # A coordinate is off in proportion to its size, not its root; and it is rounded thrice.
         steps = 3 * steps**2
     growth = (1 + _PER_ROOT_STEP * math.sqrt(steps)) * unit(step.accumulator)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...._core.formats import FLOAT16, FLOAT32, TF32, Format, format_of, operand_cut
 from ...._precision import Precision
+from ...._program import ops
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.execute import evaluate
 from ...._program.ir import Node, Program, Value
@@ -37,13 +38,13 @@ _MAX_SPLITS, _MIN_SPLIT_TERMS = 8, 32
 _CHECKPOINTS, _SAMPLED_LINES = 6, 4
 # Evenly spaced points would all meet a wave at its zeros. Multiples of this keep step with none.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
-_RESHAPES = ("reshape", "squeeze", "unsqueeze")
-_COPIES = ("clone", "alias", "detach", "_to_copy", "closecall::inject_error")
-_PASSED = (*_RESHAPES, *_COPIES, "t", "transpose", "permute")
+_AFFINE = (ops.ADDITIONS | ops.SCALINGS) - {"rsub"}
+# What may stand between a matmul and a factor that is folded into it.
+_PASSED = ops.KEEPS_ORDER | ops.TRANSPOSES | {ops.INJECT_ERROR}
 
 
 def is_convolution(node: Node) -> bool:
-    return "conv" in node.source.op
+    return node.source.op in ops.CONVOLUTIONS
 
 
 def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Format | None:
@@ -126,7 +127,7 @@ def _likely_orders(node: Node, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, T
 def _outer_length(rows: Value) -> int | None:
     """If the last dimension was flattened from several, the length of the first of those."""
     depth = rows.shape[-1]
-    while rows.shape[-1] == depth and rows.node and rows.node.name in ("reshape", "clone"):
+    while rows.shape[-1] == depth and rows.node and rows.node.name in ops.RESHAPES | ops.COPIES:
         rows = rows.node.inputs[0]
     starts = (at for at in reversed(range(len(rows.shape))) if math.prod(rows.shape[at:]) == depth)
     return next((rows.shape[at] for at in starts if rows.shape[at] < depth), None)
@@ -178,7 +179,7 @@ def _epilogue(product: Value, program: Program) -> list[tuple[Node, Value]]:
     while len(users := program.consumers.get(value, [])) == 1 and value not in program.outputs:
         (node,) = users
         is_first = node.args[0] is value
-        is_affine = node.name in ("add", "sub", "mul") or (node.name == "div" and is_first)
+        is_affine = node.name in _AFFINE and (is_first or node.name != "div")
         others = [each for each in node.inputs if each is not value]
         is_kept = node.results[0].dtype.is_floating_point and node.results[0].size == value.size
         if not (is_kept and (is_affine or (is_first and node.name in _PASSED))):
@@ -207,7 +208,7 @@ def _factor(epilogue: list[tuple[Node, Value]]) -> Tensor | None:
     """What each element of the product is multiplied by. None if only by powers of two."""
     factor, is_exact = None, True
     for node, value in reversed(epilogue):
-        if node.name in ("mul", "div"):
+        if node.name in ops.SCALINGS:
             other = node.args[node.args[0] is value]
             other = evaluate(Program([other]))[0] if isinstance(other, Value) else other
             other = torch.as_tensor(other, dtype=torch.float64)
@@ -222,4 +223,4 @@ def _factor(epilogue: list[tuple[Node, Value]]) -> Tensor | None:
 def _moved_back(node: Node, x: Tensor) -> Tensor:
     if node.name == "permute":
         return x.movedim(list(range(x.ndim)), node.get("dims"))
-    return node.op(x, *node.args[1:]) if node.name in ("t", "transpose") else x
+    return node.op(x, *node.args[1:]) if node.name in ops.TRANSPOSES else x

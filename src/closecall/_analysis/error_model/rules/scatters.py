@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...._core.formats import Format
+from ...._core.tree import substitute
+from ...._program import ops
 from ...._program.execute import run
-from ...._program.ir import substitute
 from ...._program.tensors import finite
 from ..noise import ulp, unit
 from .registry import OpContext, RoundingError, error_model
@@ -84,7 +85,7 @@ def bags(step: OpContext) -> RoundingError:
 """)
 def average(step: OpContext) -> RoundingError:
     x, y, window = step.inputs[0], step.result, step.get("kernel_size") or [1]
-    rank = 3 if "3d" in step.node.name else 2
+    rank = 3 if step.node.name in ops.POOLS_3D else 2
     count = max(math.prod(window) ** (rank // len(window)), x.numel() / y.numel(), 2**rank)
     squares = _applied_to(step, _square) * _applied_to(step, torch.ones_like) / count
     return _uneven_sum(step, torch.full_like(squares, count), squares, y.abs())

@@ -1,13 +1,24 @@
-"""Which rule a node gets, where that depends on more than the op's name."""
+"""Which rule a node gets: by its op's properties, its name, or its arguments."""
 
 from dataclasses import replace
 
+from ...._program import ops
 from ...._program.ir import Node
-from .exact import DECIDES, MOVES, SATURATES
 from .fallback import FALLBACK
 from .registry import RULES, RoundingRule
 
-_SCATTERS = ("index_put", "_index_put_impl", "_unsafe_index_put", "put")
+# Ops that move, pick or compare values round nothing.
+MOVES = RoundingRule(is_exact=True)
+SATURATING = replace(MOVES, saturating=True)
+DISCONTINUOUS = replace(MOVES, discontinuous=True)
+for rule, names in (
+    (MOVES, ops.MOVES),
+    (SATURATING, ops.SATURATING),
+    (DISCONTINUOUS, ops.DISCONTINUOUS),
+    (replace(DISCONTINUOUS, ties="rounded"), ops.PICKS_FIRST),
+    (replace(DISCONTINUOUS, ties="always"), ops.PICKS_ANY),
+):
+    RULES.update(dict.fromkeys(names, rule))
 
 
 def is_primitive(node: Node) -> bool:
@@ -24,25 +35,25 @@ def rule_for(node: Node) -> RoundingRule:
 
 def _by_arguments(node: Node) -> RoundingRule | None:
     name = node.name
-    if name == "_to_copy" and not node.results[0].is_float:
-        return DECIDES
-    if name in ("add", "sub", "rsub") and node.get("alpha") != 1:
+    if name == ops.CAST and not node.results[0].is_float:
+        return DISCONTINUOUS
+    if name in ops.ADDITIONS and node.get("alpha") != 1:
         return FALLBACK
     if name == "div" and node.get("rounding_mode") is not None:
         return FALLBACK
-    if name in ("mm", "bmm") and node.get("out_dtype") is not None:
+    if name in ops.MATMULS and node.get("out_dtype") is not None:
         return FALLBACK
-    if name in _SCATTERS and not node.get("accumulate"):
+    if name in ops.PUTS and not node.get("accumulate"):
         return MOVES
-    if name in ("scatter", "scatter_reduce", "index_reduce"):
+    if name in ops.REDUCING_SCATTERS:
         kind = node.get("reduce")
         if kind in (None, "amax", "amin"):
-            return SATURATES if kind else MOVES
+            return SATURATING if kind else MOVES
         return RULES["scatter_add"] if kind in ("add", "sum") else FALLBACK
     if name == "sort" and node.get("stable"):
         return replace(RULES[name], ties="rounded")
     if name == "round" and node.get("decimals"):
         return FALLBACK
-    if name in ("sgn", "abs") and node.inputs[0].dtype.is_complex:
+    if name in ops.TAKES_MODULUS and node.inputs[0].dtype.is_complex:
         return RULES["hypot"]
     return None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...._core.formats import Format
+from ...._program import ops
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.ir import Value
 from ...._program.tensors import finite
@@ -25,7 +26,7 @@ BINADES = 4
 CHANCE = 4
 # A loop keeps this many running sums side by side: from one SSE register to four of AVX-512.
 _MIN_WAYS, _MAX_WAYS = 4, 64
-_SCALINGS = ("mul", "div", "neg", "masked_fill", "reshape", "squeeze", "detach", "clone")
+_CONSTANT_MULTIPLES = ops.SCALINGS | ops.RESHAPES | ops.COPIES | {"neg", "masked_fill"}
 
 
 def any_order(count: Any, squares: Tensor, total: Tensor) -> Tensor:
@@ -123,7 +124,7 @@ def addition(step: OpContext) -> RoundingError:
 def _terms_behind(value: Value) -> int:
     """The length of the sum that this value is, or is a constant multiple of."""
     node = value.node
-    while node is not None and node.name in _SCALINGS:
+    while node is not None and node.name in _CONSTANT_MULTIPLES:
         floats = [each for each in node.inputs if each.is_float]
         node = floats[0].node if len(floats) == 1 else None
     if node is None or node.name != "sum":

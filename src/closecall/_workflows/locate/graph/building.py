@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.amp import autocast_mode
 from torch.fx.node import map_aggregate
 
+from ...._program import compat
 from ...._program.capture.isolation import Copier
 from .subgraph import GraphNode, GraphValue, Subgraph
 
@@ -131,10 +131,10 @@ class _Builder:
             lambda item: nodes[item] if isinstance(item, GraphValue) else item,
         )
         if step.autocast:
-            entered = self.graph.call_function(autocast_mode._enter_autocast, step.autocast)
+            entered = self.graph.call_function(compat.enter_autocast, step.autocast)
         result = self.graph.create_node(step.kind, target, args, kwargs)
         if step.autocast:
-            self.graph.call_function(autocast_mode._exit_autocast, (entered,))
+            self.graph.call_function(compat.exit_autocast, (entered,))
         for path, value in step.outputs:
             nodes[value] = args[0] if path is None else result
             for key in path or ():

@@ -16,20 +16,18 @@ from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode, redispatch_function
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...._core.errors import TraceError, describe
-from ...._core.tree import flatten
-from ...._program import schemas
+from ...._core.tree import flatten, instances
+from ...._program import compat, ops, schemas
 from ...._program.capture.isolation import Call, Copier, held_by, isolated
-from ...._program.capture.recorder import tensors_in
 from ...._program.capture.sources import Sources
 from ...._program.ir import Op, Source, argument, op_name
 from .spelling import FxCall, as_fx_call, caller
 from .subgraph import RETURNED, GraphNode, GraphValue, Subgraph
 
-_COPIES = ("clone", "_unsafe_view", "lift_fresh", "lift_fresh_copy", "_local_scalar_dense")
+_NO_COMPUTATION = ops.BOOKKEEPING | ops.UNINITIALISED | {"clone", "_unsafe_view", "lift_fresh_copy"}
 # Written in Python from many ops, which a compiler sees one by one.
 _OPENED = (nn.functional.multi_head_attention_forward,)
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -42,7 +40,7 @@ class Effects:
     is_repeatable: bool = True  # it neither draws random numbers nor leaves memory unset
 
 
-class EffectObserver(TorchDispatchMode):
+class EffectObserver(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -56,28 +54,24 @@ class EffectObserver(TorchDispatchMode):
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
-            if not isinstance(op, torch._ops.HigherOrderOperator):
+        with compat.no_function_modes():
+            if not compat.is_higher_order(op):
                 self._note(op, args, kwargs)
             return op(*args, **kwargs)
 
     def _note(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         names = schemas.written_arguments(op, args, kwargs)
-        for tensor in tensors_in([argument(op, args, kwargs, name) for name in names]):
+        for tensor in instances([argument(op, args, kwargs, name) for name in names], Tensor):
             self.effects.writes.add(memory := memory_of(tensor))
             self.versions[memory] = self.versions.get(memory, 0) + 1
         if schemas.draws_random_numbers(op, args, kwargs):
             self.effects.is_repeatable = False
-        if not (op.is_view or op_name(op) in _COPIES or is_unset(op_name(op))):
+        if not (op.is_view or op_name(op) in _NO_COMPUTATION):
             self.effects.computing.append(self.sources.of(op))
 
 
-def is_unset(name: str) -> bool:
-    return name.removeprefix("new_").startswith("empty")
-
-
 def memory_of(tensor: Tensor) -> Any:
-    is_plain = tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    is_plain = tensor.layout == torch.strided and compat.has_storage(tensor)
     return StorageWeakRef(tensor.untyped_storage()) if is_plain else id(tensor)
 
 
@@ -111,16 +105,13 @@ def capture(reference: Call, scope: Scope) -> GraphWindow:
 def _capture(reference: Call, scope: Scope, needs_autograd: bool) -> GraphWindow:
     with isolated(reference, keep_weights=True) as (args, kwargs), ExitStack() as stack:
         tracer = _Tracer(reference, scope)
-        for tensor in _tensors((args, kwargs)):
+        for tensor in instances((args, kwargs), Tensor):
             tracer.bind(tensor)
         if not needs_autograd:  # or autograd would hold on to each layer's activations
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_drop, _refuse))
         stack.enter_context(modules.register_module_forward_pre_hook(tracer.enter))
-        hook = modules.register_module_forward_hook(tracer.leave, with_kwargs=True)
-        # The handle leaves this entry behind, and torch.compile then warns of global hooks.
-        stack.callback(modules._global_forward_hooks_with_kwargs.pop, hook.id, None)
-        stack.enter_context(hook)
-        for tensor in _tensors(run_reference(tracer, reference.function, args, kwargs)):
+        stack.enter_context(compat.global_forward_hook(tracer.leave))
+        for tensor in instances(run_reference(tracer, reference.function, args, kwargs), Tensor):
             tracer.value(tensor).readers.add(RETURNED)
     return GraphWindow(Subgraph.of(tracer.steps), tracer.count, tracer.frozen, needs_autograd)
 
@@ -139,13 +130,9 @@ def _refuse(_: None) -> Tensor:
     raise RuntimeError("the reference runs a backward pass")
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in flatten(tree).values() if isinstance(leaf, Tensor)]
-
-
 @contextmanager
 def _unobserved() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with compat.no_function_modes(), compat.no_dispatch_modes():
         yield
 
 
@@ -194,7 +181,7 @@ class _Tracer(TorchFunctionMode):
     def _is_step(self, module: nn.Module) -> bool:
         """As in torch.fx, the layers of torch.nn stay modules, which a back end may look for."""
         is_layer = type(module).__module__.startswith("torch.nn.modules.")
-        is_plain = not (module._modules or module._forward_hooks or module._forward_pre_hooks)
+        is_plain = not [*module.children()] and not any(compat.hook_counts(module))
         is_patched = "forward" in vars(module)
         return (is_layer or self.scope.keeps_own_modules) and is_plain and not is_patched
 
@@ -213,7 +200,7 @@ class _Tracer(TorchFunctionMode):
         results = {path: each for path, each in results.items() if isinstance(each, Tensor)}
         if not results:
             return
-        if not effects.is_repeatable or is_unset(step.name):
+        if not effects.is_repeatable or step.name in ops.UNINITIALISED:
             self.frozen += [] if effects.is_repeatable else [_op_name(step, effects)]
             for value in step.inputs:
                 value.readers.add(RETURNED)
@@ -233,7 +220,7 @@ class _Tracer(TorchFunctionMode):
         self.count += 1
 
     def bind(self, tensor: Tensor, writer: int | None = None) -> GraphValue:
-        with torch._C.DisableTorchFunction():
+        with compat.no_function_modes():
             value = GraphValue(tuple(tensor.shape), tensor.dtype, memory_of(tensor), writer)
         self._values[tensor] = value, self.observer.versions.get(value.memory, 0)
         return value

@@ -8,8 +8,9 @@ from pathlib import Path
 from types import CodeType, FrameType, GetSetDescriptorType
 from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
+
+from ...._program import compat
 
 # A function mode is shown `x + y` as x.add(y), where Dynamo and torch.fx see operator.add.
 _SYMBOLS = {
@@ -18,7 +19,7 @@ _SYMBOLS = {
 }
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _REFLECTED = {f"__r{name}__" for name in (*_SYMBOLS.values(), "div")}
-_DISPATCHERS = (torch.overrides.__file__, torch._tensor.__file__, str(Path(__file__).parent))
+_DISPATCHERS = (*compat.FUNCTION_MODE_FILES, str(Path(__file__).parent))
 
 
 class FxCall(NamedTuple):

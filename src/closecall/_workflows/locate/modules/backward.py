@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...._core.errors import describe
 from ...._core.tree import Path
+from ...._program import compat
 from ...._program.backward import vjp_or_none
 from ...._program.ir import Value
 from .calls import ROOT, Edge, ModuleCall, Run
@@ -62,7 +63,7 @@ class _InferenceKernelWatcher(TorchFunctionMode):
     ) -> Any:
         if getattr(function, "__name__", None) in _EXITS and args[0].is_floating_point():
             # Only a Function's forward and inference mode switch forward-mode gradients off.
-            if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+            if compat.is_forward_grad_enabled() or torch.is_inference_mode_enabled():
                 self._note()
             args = (args[0].detach(), *args[1:])
         return function(*args, **(kwargs or {}))
@@ -98,7 +99,7 @@ class Differentiator(TeacherForcing):
             self._stack.pop()
 
     def _skip(self, reason: str) -> None:
-        if torch._C._current_graph_task_id() == -1:
+        if not compat.is_in_backward():
             self.skipped.setdefault(self._stack[-1], reason)
 
     def _hear(self, at_edge: EdgeValue) -> None:

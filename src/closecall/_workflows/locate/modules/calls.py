@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module
 
 from ...._core.tree import Path
+from ...._program import compat
 from ...._program.capture.sources import Sources
 from ...._program.ir import Op, Source
 
@@ -75,7 +76,7 @@ def intercepting(names: ModuleNames, interceptor: Interceptor) -> Iterator[None]
     turns: Counter[str] = Counter()
     depth = 0
 
-    def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(original: Any, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal depth
         depth += 1
         try:
@@ -83,22 +84,21 @@ def intercepting(names: ModuleNames, interceptor: Interceptor) -> Iterator[None]
         finally:
             depth -= 1
 
-    def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or threading.get_ident() != thread:
-            return original(module, *args, **kwargs)
-        is_recomputed = torch._C._current_graph_task_id() != -1  # by a checkpoint's backward
-        if is_recomputed or not (name := names.of(module, is_outermost=not depth)):
-            return run(module, args, kwargs)
-        turns[name] += 1
-        return interceptor(ModuleCall(name, turns[name] - 1), partial(run, module), args, kwargs)
+    def wrap(original: Any) -> Any:
+        def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+                return original(module, *args, **kwargs)
+            is_recomputed = compat.is_in_backward()  # by a checkpoint
+            if is_recomputed or not (name := names.of(module, is_outermost=not depth)):
+                return run(original, module, args, kwargs)
+            turns[name] += 1
+            inside = partial(run, original, module)
+            return interceptor(ModuleCall(name, turns[name] - 1), inside, args, kwargs)
 
-    with _PATCHING:
-        original: Any = Module._call_impl
-        Module._call_impl = call  # type: ignore[method-assign,assignment]
-        try:
-            yield
-        finally:
-            Module._call_impl = original  # type: ignore[method-assign]
+        return call
+
+    with _PATCHING, compat.module_calls_through(wrap):
+        yield
 
 
 class Lines(Sources):
@@ -109,13 +109,13 @@ class Lines(Sources):
 
     def of(self, op: Op) -> Source:
         """PyTorch's own backward formulas have no line, and get that of their forward op."""
-        source, node = super().of(op), torch._C._current_autograd_node()
+        source, node = super().of(op), compat.running_autograd_node()
         if node is None:
             source = source if source.file else _in_pytorch_module(source)
-            self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, source)
+            self._forward.setdefault(compat.sequence_number(), source)
             return source
-        made = self._forward.get(node._sequence_nr())
-        if made is None or hasattr(node, "_forward_cls"):
+        made = self._forward.get(compat.sequence_number(node))
+        if made is None or compat.is_custom_function(node):
             return replace(source, module=None)
         return replace(made, op=source.op)
 

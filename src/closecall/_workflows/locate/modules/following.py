@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ...._core.tree import Path, replaced
+from ...._program import compat, ops
 from ...._program.capture.recorder import Recorder
 from ...._program.ir import Program, Value
 from ...._program.queries import only_moves
@@ -34,7 +34,7 @@ class EdgeValue:
 @contextmanager
 def unseen() -> Iterator[None]:
     """Our own work, in the midst of a model's run."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with compat.no_dispatch_modes(), compat.no_function_modes(), torch.no_grad():
         yield
 
 
@@ -134,4 +134,4 @@ class TeacherForcing:
 
 def computes(program: Program) -> bool:
     """Whether it does more than pass values on."""
-    return not all(only_moves(node) and node.name != "_to_copy" for node in program.nodes)
+    return not all(only_moves(node) and node.name != ops.CAST for node in program.nodes)

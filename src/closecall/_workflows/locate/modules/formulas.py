@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ...._analysis.equivalence import Equivalence
 from ...._core.formats import FLOAT64, coarsest, format_of
-from ...._program.ir import Node, Program, Source, Value, substitute
+from ...._core.tree import substitute
+from ...._program.ir import Node, Program, Source, Value
 from ...._program.queries import is_arithmetic
 from ...._program.tensors import same_bits
 

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from ...._core.errors import InputError, TraceError, describe
 from ...._core.tree import Path, flatten, replaced
+from ...._program import compat
 from ...._program.capture.isolation import Call, held_by, isolated
 from ...._program.capture.recorder import Recorder
 from ...._program.capture.trace import run_reference
@@ -37,7 +38,7 @@ class Model:
         return {
             f"{prefix}.{name}".removeprefix("."): tensor
             for prefix, module in self.names.modules.items()
-            for name, tensor in (*module._parameters.items(), *module._buffers.items())
+            for name, tensor in compat.own_tensors(module).items()
             if tensor is not None and is_plain(tensor)
         }
 
@@ -203,7 +204,7 @@ def is_plain(item: Any) -> bool:
     """Whether it is a dense tensor. A device that is written in Python has its own subclass."""
     if not isinstance(item, Tensor) or item.layout != torch.strided:
         return False
-    is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(item)
+    is_transformed = compat.is_transformed(item)
     return not (item.is_nested or item.is_quantized or item.is_meta or is_transformed)
 
 

@@ -11,6 +11,7 @@ from ...._analysis.casts import Casts
 from ...._core.errors import TraceError
 from ...._core.finding import Finding
 from ...._core.formats import FLOAT64, format_of
+from ...._program import compat
 from ...._program.capture.recorder import Recorder
 from ...._program.execute import evaluate_as_recorded
 from ...._program.ir import Program, Source, Value
@@ -248,7 +249,7 @@ def _is_vague(finding: Finding) -> bool:
 
 
 def _storage(tensor: Tensor) -> Any:
-    return tensor.untyped_storage()._cdata
+    return compat.identity(tensor.untyped_storage())
 
 
 def _cpu_repeats(value: Value, observed: Tensor) -> bool:

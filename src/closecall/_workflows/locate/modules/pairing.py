@@ -11,6 +11,7 @@ from torch import Tensor
 from ...._arrays.convert import is_array_like
 from ...._core.errors import InputError
 from ...._core.tree import Path, StructureMismatch, align, flatten
+from ...._program import compat
 from ...._program.tensors import relative_error, same_bits, to_tensor
 from ..disk_store import DiskStore, Stored
 from .calls import ROOT, Edge, ModuleCall, Run
@@ -46,7 +47,7 @@ def run_plain(model: Model, see: Callable[[CallTree, Edge, Tensor], None], grad:
     def note(edge: Edge, tensor: Tensor) -> None:
         found.kinds[edge] = tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex()
         found.devices.add(tensor.device)
-        with torch._C.DisableTorchFunction():
+        with compat.no_function_modes():
             see(found, edge, tensor)
 
     def interceptor(
@@ -56,13 +57,15 @@ def run_plain(model: Model, see: Callable[[CallTree, Edge, Tensor], None], grad:
         inputs = {Edge(call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
         for edge, tensor in inputs.items():
             note(edge, tensor)
-        versions = {p: t._version for p, t in inputs.items() if not t.is_inference()}
+        versions = {p: compat.version(t) for p, t in inputs.items() if not t.is_inference()}
         stack.append(call)
         try:
             returned = run(args, kwargs)
         finally:
             stack.pop()
-        found.overwritten |= {p for p, before in versions.items() if inputs[p]._version != before}
+        found.overwritten |= {
+            p for p, before in versions.items() if compat.version(inputs[p]) != before
+        }
         if call == ROOT:
             found.results = list(_results(returned))
             if not found.results:

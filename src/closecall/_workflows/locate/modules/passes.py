@@ -10,6 +10,7 @@ from torch import Tensor
 from ...._core.errors import TraceError
 from ...._core.finding import Finding
 from ...._core.progress import Progress
+from ...._program import compat
 from ...._program.capture.recorder import Recorder
 from ...._program.ir import Program, Value
 from ...._program.queries import values_of
@@ -41,8 +42,7 @@ class ModelPair:
 
 def _looks(module: torch.nn.Module) -> object:
     settings = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str)}
-    hooks = len(module._forward_pre_hooks), len(module._forward_hooks)
-    return type(module), settings, hooks, "forward" in vars(module)
+    return type(module), settings, compat.hook_counts(module), "forward" in vars(module)
 
 
 @dataclass

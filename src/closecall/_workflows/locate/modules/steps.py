@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ...._program import compat
 from ...._program.capture.recorder import Recorder
 from ...._program.ir import Node, Program, Source, Value
 from ...._program.lower import rewrite
@@ -50,7 +51,7 @@ class OpRecorder(Recorder):
     def __init__(self, store: DiskStore, model: Model) -> None:
         super().__init__(sources=Lines(model.names))
         self._store = store
-        self._weights = {each.untyped_storage()._cdata for each in model.weights.values()}
+        self._weights = {compat.identity(each.untyped_storage()) for each in model.weights.values()}
         self._results: WeakKeyDictionary[Value, Stored] = WeakKeyDictionary()
         self._exits: WeakKeyDictionary[Value, Source] = WeakKeyDictionary()
 
@@ -71,7 +72,7 @@ class OpRecorder(Recorder):
         moved, data = {}, {}
         for leaf in whole.leaves:
             assert leaf.data is not None
-            if leaf.data.untyped_storage()._cdata not in self._weights:
+            if compat.identity(leaf.data.untyped_storage()) not in self._weights:
                 moved[leaf] = replace(leaf, data=None)
                 data[moved[leaf]] = self._store.put(leaf.data)
         program = rewrite(whole, moved=moved)

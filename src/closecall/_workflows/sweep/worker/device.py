@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import counters
 
 from ...._arrays.convert import is_array_like
 from ...._core.errors import InputError, describe
 from ...._core.finding import Finding
 from ...._precision import PrecisionSpec, parse_precision
+from ...._program import compat
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor, widen
 from ...backends import Backend
@@ -112,7 +112,7 @@ class SystemUnderTest:
         if self.backend is None:
             yield function
             return
-        counters.clear()
+        (counters := compat.dynamo_counters()).clear()
         with self.backend.running(), self.loaded.overriding():
             yield self.backend.compile(function)
         if counters["graph_break"] and not counters["stats"]["unique_graphs"]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...._core.errors import InputError
 from ...._core.finding import Finding
+from ...._program import compat
 from ...._program.capture.isolation import Call
 from ...gradients.judge import judge_gradients
 from .backward import Backward
@@ -60,14 +61,14 @@ def _opaque(sample: OpSample, backward: Backward, under_test: SystemUnderTest) -
         @staticmethod
         def forward(context: Any, *given: Tensor) -> tuple[Tensor, ...]:
             context.save_for_backward(*given)
-            with torch.utils._python_dispatch._disable_current_modes():
+            with compat.no_dispatch_modes():
                 outputs = under_test.run(at(given))
             return tuple(outputs[position] for position in backward.incoming)
 
         @staticmethod
         def backward(context: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
             pulled = Backward(dict(zip(backward.incoming, incoming, strict=True)))
-            with torch.utils._python_dispatch._disable_current_modes(), torch.enable_grad():
+            with compat.no_dispatch_modes(), torch.enable_grad():
                 found = iter(under_test.run(at(context.saved_tensors), pulled))
             return tuple(next(found) if each.requires_grad else None for each in forward.args)
 

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from ...._core.errors import InputError
+from ...._program import compat
 from ...backends import Backend, backend_named
 
 # The dispatch keys whose kernels also serve CPU tensors, and so the reference.
@@ -48,7 +49,7 @@ class Loaded:
 
     @contextmanager
     def overriding(self) -> Iterator[None]:
-        with torch.library._scoped_library("aten", "IMPL") as library:
+        with compat.scoped_library("aten", "IMPL") as library:
             for args, kwargs in self.overrides:
                 library.impl(*args, **kwargs)
             yield

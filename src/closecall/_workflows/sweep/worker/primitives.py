@@ -3,19 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ...._core.thresholds import explains
+from ...._core.tree import instances, substitute
+from ...._program import compat, ops
 from ...._program.capture.isolation import Call, Copier, isolated
-from ...._program.ir import Op, op_name, substitute
+from ...._program.ir import Op, op_name
 from ...._program.tensors import widen
 from .device import SystemUnderTest, changed
 from .samples import OpSample, is_uninitialised
-
-_BOOKKEEPING = ("detach", "alias", "lift_fresh", "_local_scalar_dense", "is_same_size")
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Primitive:
         return self.sample.on([x.detach().requires_grad_(needs) for x, needs in pairs])
 
 
-class Primitives(TorchDispatchMode):
+class Primitives(compat.TorchDispatchMode):
     def __init__(self, reference: Call) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._seed = reference.seed
@@ -48,12 +45,12 @@ class Primitives(TorchDispatchMode):
         self, op: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, op_name(op)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = instances((args, kwargs), Tensor)
         size, known = sum(x.numel() for x in tensors), self.found.get(name)
-        if name not in _BOOKKEEPING and (known is None or size > known.size):
+        if name not in ops.BOOKKEEPING | ops.ALIASES and (known is None or size > known.size):
             given, named = Copier().copy(substitute((args, kwargs), Tensor, Tensor.detach))
             if not is_uninitialised(name, call := OpSample(op, given, named, self._seed)):
-                is_forward = torch._C._current_graph_task_id() == -1
+                is_forward = not compat.is_in_backward()
                 variables = [is_forward and x.requires_grad for x in tensors]
                 self.found[name] = Primitive(call, size, variables)
         return op(*args, **kwargs)
@@ -64,7 +61,7 @@ class Primitives(TorchDispatchMode):
         return sorted([name for name, each in self.found.items() if not each.is_view] or self.found)
 
 
-class _Borrowing(TorchDispatchMode):
+class _Borrowing(compat.TorchDispatchMode):
     """The CPU, with some primitives taken from the back end."""
 
     def __init__(self, names: set[str], under_test: SystemUnderTest) -> None:
@@ -79,8 +76,7 @@ class _Borrowing(TorchDispatchMode):
         given, named = Copier().copy(substitute((args, kwargs or {}), Tensor, Tensor.detach))
         borrowed = self._under_test.run(OpSample(op, given, named, 0))
         result = op(*args, **(kwargs or {}))  # for its layout, and for what it writes in place
-        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
-        for tensor, values in zip(tensors, borrowed, strict=True):
+        for tensor, values in zip(instances(result, Tensor), borrowed, strict=True):
             tensor.copy_(values)
         return result
 

@@ -14,15 +14,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.testing._internal import common_methods_invocations as opinfo
-from torch.utils import _pytree as pytree
 
 from ...._core.errors import InputError, describe
+from ...._core.tree import substitute
+from ...._program import compat
 from ...._program.capture.isolation import Call, seed_generators
 from ...gradients.binding import dense
 from ..plan import SampleId
 from .large import large_samples
 
+opinfo = compat.op_infos()
 _OPS: dict[str, Any] = {op.full_name: op for op in opinfo.op_db}
 _UNINITIALISED = ("empty", "empty_like", "empty_permuted", "empty_strided")
 _MAX_ARGUMENTS = 160  # characters, to fit a report
@@ -33,7 +34,7 @@ def _unseeded(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 # Every call here is seeded from outside, and compilers cannot trace OpInfo's own way.
-opinfo.wrapper_set_seed = _unseeded  # type: ignore[attr-defined]
+opinfo.wrapper_set_seed = _unseeded
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class OpSample:
 
     def call(self, device: torch.device | None = None) -> Call:
         """What is not a tensor is fixed in the function, as compilers want."""
-        leaves, nesting = pytree.tree_flatten((self.args, self.kwargs))
+        leaves, nesting = compat.tree_flatten((self.args, self.kwargs))
         tensors = tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
         fixed = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         if device is not None:
@@ -63,7 +64,7 @@ class OpSample:
         def function(*given: Tensor) -> Any:
             rest = iter(given)
             filled = [next(rest) if leaf is Tensor else leaf for leaf in fixed]
-            args, kwargs = pytree.tree_unflatten(filled, nesting)
+            args, kwargs = compat.tree_unflatten(filled, nesting)
             result = op(*args, **kwargs)
             outputs = _tensors(part(result) if part else result)
             return outputs[0] if len(outputs) == 1 else outputs
@@ -73,7 +74,7 @@ class OpSample:
     def on(self, tensors: Sequence[Tensor]) -> "OpSample":
         """With these in place of its own."""
         rest = iter(tensors)
-        args, kwargs = pytree.tree_map_only(Tensor, lambda _: next(rest), (self.args, self.kwargs))
+        args, kwargs = substitute((self.args, self.kwargs), Tensor, lambda _: next(rest))
         return replace(self, args=args, kwargs=kwargs)
 
     def __str__(self) -> str:

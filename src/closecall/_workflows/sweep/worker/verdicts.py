@@ -7,6 +7,7 @@ from ...._analysis.pipeline import Assessment, Policy
 from ...._analysis.problem import Outputs, Problem
 from ...._core.errors import describe
 from ...._core.finding import Finding
+from ...._program import compat
 from ...._program.capture.isolation import Call
 from ...._program.tensors import widen
 from ...._triage.parsers.exceptions import read
@@ -53,7 +54,7 @@ def of_results(
 def _is_close(results: list[Tensor], expected: list[Tensor]) -> bool:
     """Whether PyTorch's own tests would pass, with room to spare and no override."""
     for result, due in zip(results, expected, strict=True):
-        rtol, atol = (_AT_RISK * x for x in torch.testing._comparison.default_tolerances(due))
+        rtol, atol = (_AT_RISK * x for x in compat.comparisons().default_tolerances(due))
         if not torch.allclose(widen(result), widen(due), rtol, atol, equal_nan=True):
             return False
     return True
