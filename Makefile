@@ -4,10 +4,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed.stamp
 
-.PHONY: test demo lint install
+.PHONY: test test-all demo lint install
+
+# One thread each, since the workers already take every core. Files share their fixtures.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(PYTEST) -m "not slow"
+
+# Then real compilers, a browser, a cluster and the large runs.
+test-all: test
+	$(PYTEST) -m slow
 
 # The tests are meant to fail, which is pytest's status 1.
 demo: $(INSTALLED)
