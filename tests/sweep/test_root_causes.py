@@ -4,8 +4,8 @@ from dataclasses import replace
 from closecall import Tolerance, Verdict
 from closecall._output.results.baseline import against_baseline
 from closecall._output.results.entry import Entry
+from closecall._output.results.exports import overrides
 from closecall._output.results.grouping import group
-from closecall._output.results.overrides import overrides
 from closecall._output.results.root_causes import with_root_causes
 
 

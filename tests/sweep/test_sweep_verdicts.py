@@ -7,7 +7,7 @@ import pytest
 import torch
 from sweep_tools import backend
 
-from closecall._output.results.results import parse_verdict
+from closecall._output.results.outcome import parse_verdict
 from closecall._workflows.sweep.entries import entry_of
 from closecall._workflows.sweep.plan import SampleId, Target
 from closecall._workflows.sweep.worker import samples

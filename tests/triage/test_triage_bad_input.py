@@ -11,9 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triage_tools import answers, command, failed, only, read, read_text, torch_message
 
-from closecall._output.results.digest import digest
-from closecall._output.results.markdown import as_markdown
-from closecall._output.results.terminal import as_table
+from closecall._output.results.overview import as_markdown, as_table, overview
 from closecall._triage import prefilter, sources
 
 FAILURE = failed("t.py::test_a", torch_message(3, 64, 0.5, 0.125)).encode()
@@ -158,8 +156,8 @@ def test_no_mangled_log_crashes_the_readers(logs, name, edits, is_joined):
         text = text[:at] + piece + text[at + length :]
     outcome = read_text(text.replace("\n", " ") if is_joined else text)
     assert len(json.loads(outcome.as_json())["failures"]) == len(outcome.entries)
-    assert as_table(digest(outcome)).replace("\n", "").isprintable()
-    assert as_markdown(digest(outcome)).startswith("## ")
+    assert as_table(overview(outcome)).replace("\n", "").isprintable()
+    assert as_markdown(overview(outcome)).startswith("## ")
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=30)

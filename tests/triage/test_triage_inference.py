@@ -5,7 +5,7 @@ import pytest
 import torch
 from triage_tools import failed, only, torch_message
 
-from closecall._output.results.identity import Identity
+from closecall._output.results.entry import TestId
 from closecall._triage.infer.bits import steps_of
 from closecall._triage.numbers import Printed
 from closecall._triage.traits import dtype_of, op_of
@@ -138,5 +138,5 @@ def test_steps_survive_short_printing_or_are_unknown(text, steps):
     ],
 )
 def test_a_name_gives_op_device_and_dtype(name, op, device, dtype):
-    test = Identity.parse(name)
+    test = TestId.parse(name)
     assert (op_of(test), test.device, dtype_of(test)) == (op, device, dtype)

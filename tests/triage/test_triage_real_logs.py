@@ -4,7 +4,7 @@ import pytest
 import torch
 from triage_tools import answers, read
 
-from closecall._triage.figures import figures_in
+from closecall._triage.parsers import figures_in
 
 KINDS = {
     "test_silu_in_steps[bfloat16]": ("rounding", None),

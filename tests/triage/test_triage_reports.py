@@ -10,13 +10,11 @@ from triage_tools import PLAIN_ENVIRONMENT, command, failed, read, read_text, to
 
 from closecall._core.finding import Tolerance, Where
 from closecall._output.results.baseline import against_baseline
-from closecall._output.results.digest import digest
 from closecall._output.results.entry import Entry
+from closecall._output.results.exports import case_list
 from closecall._output.results.grouping import group
-from closecall._output.results.markdown import as_markdown
 from closecall._output.results.outcome import Outcome
-from closecall._output.results.skip_lists import case_list
-from closecall._output.results.terminal import as_table
+from closecall._output.results.overview import as_markdown, as_table, overview
 from closecall._verdict import Verdict
 
 NEAR = torch_message(3, 64, 2.0**-21, 2.384185791015625e-07, atol=0, rtol=0)
@@ -175,7 +173,7 @@ def test_the_plugins_own_text_is_a_verdict_and_no_further_failure():
 def test_text_from_a_log_stays_text():
     hostile = "<img src=x> [a](http://b) | ``` `@all` \x07\u202e\x9b2J"
     outcome = read_text(failed("t.py::test_a[<b>|`x`]", f"ValueError: {hostile}") + NEAR)
-    table, page = as_table(digest(outcome)), as_markdown(digest(outcome), [hostile])
+    table, page = as_table(overview(outcome)), as_markdown(overview(outcome), [hostile])
     assert "<img src=x> [a](http://b)" in table
     assert (table + page).replace("\n", "").isprintable()
     rendered = MarkdownIt("commonmark").enable("table").render(page)
@@ -185,7 +183,7 @@ def test_text_from_a_log_stays_text():
 
 def test_markdown_fits_an_issue_however_many_failures():
     log = "".join(failed(f"t.py::test_{n}_{'x' * 200}", GROSS) for n in range(400))
-    assert len(as_markdown(digest(read_text(log)))) < 65_536
+    assert len(as_markdown(overview(read_text(log)))) < 65_536
 
 
 def test_pytest_accepts_the_deselect_list(logs, tmp_path):

@@ -3,12 +3,9 @@
 from pathlib import Path
 
 from .._messages.registry import count
-from .._output.results.digest import digest
-from .._output.results.markdown import as_markdown
+from .._output.results.exports import case_list, deselect_list, override_list
 from .._output.results.outcome import Outcome
-from .._output.results.overrides import override_list
-from .._output.results.skip_lists import case_list, deselect_list
-from .._output.results.terminal import as_table
+from .._output.results.overview import as_markdown, as_table, overview
 from .._output.results.writing import STDOUT, write_whole
 
 # Each list's writer, and what it needs to know of a test.
@@ -26,7 +23,7 @@ def write(command: str, files: dict[str, str], outcome: Outcome, warnings: list[
                 warnings.append(f"--{option} leaves out {tests}, such as {left_out[0]}")
     if "overrides" in files:
         texts["overrides"] = override_list(outcome.entries)
-    told = digest(outcome)
+    told = overview(outcome)
     if "markdown" in files:
         remarks = [*(problem.message for problem in outcome.problems), *warnings]
         texts["markdown"] = as_markdown(told, remarks, command)

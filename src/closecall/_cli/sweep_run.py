@@ -7,9 +7,9 @@ from pathlib import Path
 
 from .._core.errors import InputError
 from .._core.progress import Progress
+from .._output.results.exports import overrides
 from .._output.results.grouping import group
 from .._output.results.outcome import Outcome
-from .._output.results.overrides import overrides
 from .._output.results.root_causes import with_root_causes
 from .._output.results.writing import STDOUT
 from .._precision import parse_precision

@@ -10,7 +10,7 @@ from .._core.errors import describe
 from .._core.finding import Finding, combine, worst
 from .._core.thresholds import SAME_SIZE, is_clearly_larger
 from .._output.results.entry import Entry
-from .._triage.figures import figures_in
+from .._triage.parsers import figures_in
 from .._verdict import render
 from .._workflows.pair.comparison import Comparison
 from .digests import change_in_one_side

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import lru_cache
 
-from .._output.results.identity import Identity
+from .._output.results.entry import TestId
 from .runners import NODE
 
 
@@ -44,7 +44,7 @@ _MAX_LOOKED_AT = 5000  # characters of a line, from its end, which is nearest to
 
 @dataclass
 class Context:
-    names: dict[Clue, Identity] = field(default_factory=dict)
+    names: dict[Clue, TestId] = field(default_factory=dict)
     dtype: str | None = None
     device: str | None = None
     environment: str = ""  # that PyTorch printed for running the failing sample alone
@@ -68,11 +68,11 @@ class Context:
     def read_message(self, text: str) -> None:
         """PyTorch appends the sample that failed, and a command."""
         if "base repo dir" in text and (found := _COMMAND.search(text)):
-            node = Identity.parse(f"{found[2]}::{found[3].replace('.', '::')}")
-            self.names[Clue.COMMAND] = Identity(node.name, node.classes, node.file)
+            node = TestId.parse(f"{found[2]}::{found[3].replace('.', '::')}")
+            self.names[Clue.COMMAND] = TestId(node.name, node.classes, node.file)
             self.environment = " ".join(re.findall(r"\bPYTORCH_\w+=\w+", found[1]))
         if "crashed while" in text and (found := _CRASHED.search(text)):
-            self.names[Clue.COMMAND] = Identity.parse(found[1])
+            self.names[Clue.COMMAND] = TestId.parse(found[1])
         if "Caused by" in text and (found := _SAMPLE.search(text)):
             if dtype := re.search(r"dtype=torch\.(\w+)", found[1]):
                 self.dtype = dtype[1]
@@ -88,15 +88,15 @@ class Context:
             self.judged, self.judged_summary = other.judged, other.judged_summary
 
     @property
-    def likeliest_test(self) -> Identity | None:
+    def likeliest_test(self) -> TestId | None:
         return self.names[max(self.names)] if self.names else None
 
 
 @lru_cache(maxsize=1024)
-def _name_in(line: str) -> dict[Clue, Identity]:
+def _name_in(line: str) -> dict[Clue, TestId]:
     for clue, pattern in _NAMES.items():
         if found := pattern.search(line):
             if clue is Clue.METHOD:
-                return {clue: Identity.within(found[1], found[2])}
-            return {clue: Identity(found[1]) if clue is Clue.CLASS else Identity.parse(found[1])}
+                return {clue: TestId.within(found[1], found[2])}
+            return {clue: TestId(found[1]) if clue is Clue.CLASS else TestId.parse(found[1])}
     return {}

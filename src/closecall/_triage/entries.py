@@ -7,8 +7,7 @@ from typing import Any
 
 from .._core.finding import severity
 from .._messages.triage import JUDGE_SAVED
-from .._output.results.entry import Entry
-from .._output.results.identity import Identity
+from .._output.results.entry import Entry, TestId
 from .._verdict import Verdict, render
 from .infer import infer
 from .message import Form
@@ -29,7 +28,7 @@ def entries_of(sightings: list[Sighting]) -> list[Entry]:
     return list(kept.values())
 
 
-def _identity(sighting: Sighting) -> Identity | None:
+def _identity(sighting: Sighting) -> TestId | None:
     return sighting.test or sighting.context.likeliest_test
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from xml.parsers import expat
 
 from .._core.errors import InputError
-from .._output.results.identity import Identity
+from .._output.results.entry import TestId
 from .runs import Runs
 from .sightings import Sighting
 from .transcript import Transcript
@@ -55,7 +55,7 @@ class _Cases:
     def __init__(self, log: str, runs: Runs) -> None:
         self.counted = self.found = 0
         self._log, self._runs = log, runs
-        self._test: Identity | None = None
+        self._test: TestId | None = None
         self._failures: list[list[str]] = []  # each one's message attribute, then its text
         self._is_in_failure = False
         self._properties: dict[str, str] = {}
@@ -85,7 +85,7 @@ class _Cases:
                 self._add(self._test, message[:_MAX_TEXT], text)
             self._test, self._failures = None, []
 
-    def _add(self, test: Identity, message: str, text: str) -> None:
+    def _add(self, test: TestId, message: str, text: str) -> None:
         sighting = self._read(test, text)
         if not sighting.has_numbers and message:
             sighting.absorb(self._read(test, f"E   {message}"))
@@ -97,7 +97,7 @@ class _Cases:
         self._runs.sightings.append(sighting)
         self.found += 1
 
-    def _read(self, test: Identity, text: str) -> Sighting:
+    def _read(self, test: TestId, text: str) -> Sighting:
         alone = Runs(self._log)
         transcript = Transcript(self._log, alone)
         transcript.start_test(test)
@@ -108,10 +108,10 @@ class _Cases:
         return next(each.final for each in alone.sightings if each.test)
 
 
-def _identity(attributes: dict[str, str]) -> Identity:
+def _identity(attributes: dict[str, str]) -> TestId:
     name, place = attributes.get("name") or "unnamed", attributes.get("classname", "")
     if not place:
         is_module = attributes.get("classname") == "" and re.fullmatch(r"(?:[\w-]+\.)*\w+", name)
         # pytest reports an error in collecting a module so.
-        return Identity(f"{name.replace('.', '/')}.py" if is_module else name)
-    return Identity.within(place, name)
+        return TestId(f"{name.replace('.', '/')}.py" if is_module else name)
+    return TestId.within(place, name)

@@ -4,8 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import islice
 
-from .._output.results.families import family_of
-from .._output.results.identity import Identity
+from .._output.results.entry import TestId
+from .._output.results.grouping import family_of
 from .context import Clue
 from .message import Form
 from .sightings import MAX_COMPARED, Sighting, agree
@@ -29,7 +29,7 @@ def match_up(printed: list[Sighting]) -> list[Sighting]:
 
 
 def _once_each(listed: list[Sighting]) -> list[Sighting]:
-    first: dict[Identity | None, Sighting] = {}
+    first: dict[TestId | None, Sighting] = {}
     for each in listed:
         earlier = first.setdefault(each.test, each)
         if earlier is not each and agree(earlier.message, each.message):
@@ -59,7 +59,7 @@ def _match_by_name(reports: list[Sighting], listed: list[Sighting]) -> list[Sigh
     return [each for each in listed if not each.merged_into]
 
 
-def _first_of(test: Identity, namesakes: Iterable[Sighting]) -> Sighting | None:
+def _first_of(test: TestId, namesakes: Iterable[Sighting]) -> Sighting | None:
     near = islice(namesakes, MAX_COMPARED)
     return next((each for each in near if each.test and each.test.matches(test)), None)
 

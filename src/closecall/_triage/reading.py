@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from .._core.errors import InputError
-from .._output.results.outcome import Outcome, Problem
-from .._output.results.results import NotAResult, parse_result
+from .._output.results.outcome import InputProblem, NotAResult, Outcome, parse_result
 from .decoding import pieces
 from .junit import is_junit, read_junit
 from .prefilter import sift
@@ -27,14 +26,14 @@ _RESULT = re.compile(
 class Reading:
     sightings: list[Sighting] = field(default_factory=list)
     results: list[Outcome] = field(default_factory=list)  # closecall's own
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[InputProblem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def read(self, given: list[str], skip: Collection[Path] = ()) -> None:
         read_inputs(given, self._read_log, self._complain, skip)
 
     def _complain(self, name: str, reason: str) -> None:
-        self.problems.append(Problem(name, f"{name} {reason}"))
+        self.problems.append(InputProblem(name, f"{name} {reason}"))
 
     def _read_log(self, name: str, stream: IO[bytes]) -> None:
         text = pieces(stream)

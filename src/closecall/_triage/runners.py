@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .._output.results.identity import Identity
+from .._output.results.entry import TestId
 
 
 class Role(Enum):
@@ -26,7 +26,7 @@ class Role(Enum):
 @dataclass(frozen=True)
 class Landmark:
     role: Role
-    test: Identity | None = None
+    test: TestId | None = None
     text: str = ""  # a section's title, the start of a message, or a case's line
     count: int = 0  # of failures, in a tally
 
@@ -90,7 +90,7 @@ def _ruled(line: str) -> Landmark | None:
         name = _SUBTEST.sub("", found[1]) if not found[1].endswith("]") else found[1]
         name = re.sub(r"^(\w[\w.]*) \[.*", r"\1", name)
         is_test = "test" in name.lower() or (" " not in name and line.startswith("___"))
-        return Landmark(Role.HEADER, Identity.parse(name)) if is_test else Landmark(Role.RULE)
+        return Landmark(Role.HEADER, TestId.parse(name)) if is_test else Landmark(Role.RULE)
     if found := _SECTION.match(line):
         title = found[1].strip("= ")
         role = Role.START if title == "test session starts" else Role.SECTION
@@ -102,22 +102,22 @@ def _ruled(line: str) -> Landmark | None:
 
 def _failed(line: str) -> Landmark | None:
     if found := _UNITTEST_HEADER.match(line):
-        test = _unittest(found[1], found[2]) if found[1] else Identity(found[3])
+        test = _unittest(found[1], found[2]) if found[1] else TestId(found[3])
         return Landmark(Role.HEADER, test)
     if found := _NOSE_HEADER.match(line):
-        return Landmark(Role.HEADER, Identity.parse(found[1]))
+        return Landmark(Role.HEADER, TestId.parse(found[1]))
     if found := _GOOGLETEST.match(line):
         role = Role.RUNNING if found[1] == "RUN" else Role.FAILED
-        return Landmark(role, Identity(found[3], (found[2],)))
+        return Landmark(role, TestId(found[3], (found[2],)))
     if found := _UNITTEST_STATUS.match(line):
         return Landmark(Role.FAILED, _unittest(found[1], found[2]))
     if ".py" in line and (found := _FAILED.search(line) or _VERBOSE.match(line)):
-        return Landmark(Role.FAILED, Identity.parse(found[1]), found[2] or "")
+        return Landmark(Role.FAILED, TestId.parse(found[1]), found[2] or "")
     return None
 
 
-def _unittest(name: str, place: str) -> Identity:
-    return Identity.within(place.removesuffix(f".{name}"), name)  # Python 3.11 repeats the name
+def _unittest(name: str, place: str) -> TestId:
+    return TestId.within(place.removesuffix(f".{name}"), name)  # Python 3.11 repeats the name
 
 
 def _tally(line: str) -> Landmark | None:
@@ -132,7 +132,7 @@ def _tally(line: str) -> Landmark | None:
 
 def _case(line: str) -> Landmark | None:
     if found := _CASE.match(line):
-        return Landmark(Role.CASE, Identity.within(found[1], found[2]), line)
+        return Landmark(Role.CASE, TestId.within(found[1], found[2]), line)
     if found := _QUOTED_CASE.match(line):
-        return Landmark(Role.CASE, Identity(found[1]))
+        return Landmark(Role.CASE, TestId(found[1]))
     return None

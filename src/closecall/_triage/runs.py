@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .._output.results.identity import Identity
+from .._output.results.entry import TestId
 from .matching import match_up
 from .message import Form, Message
 from .sightings import Sighting
@@ -29,7 +29,7 @@ class Runs:
     log: str
     sightings: list[Sighting] = field(default_factory=list)  # of finished runs
     warnings: list[str] = field(default_factory=list)
-    running: Identity | None = None  # googletest names a test before its output
+    running: TestId | None = None  # googletest names a test before its output
     _current: list[Sighting] = field(default_factory=list)
     _copies: Counter[int] = field(default_factory=Counter)
     _has_start: bool = False

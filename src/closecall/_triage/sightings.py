@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from .._output.results.identity import Identity
+from .._output.results.entry import TestId
 from .context import Context
 from .message import Form, Message
 from .numbers import Values
@@ -15,7 +15,7 @@ MAX_COMPARED = 200
 class Sighting:
     log: str
     line: int | None
-    test: Identity | None = None  # as a runner or a list gave it, never as guessed
+    test: TestId | None = None  # as a runner or a list gave it, never as guessed
     message: Message | None = None
     raised: Message | None = None  # the last exception of a chain, which a summary repeats
     context: Context = field(default_factory=Context)

@@ -2,7 +2,7 @@
 
 import re
 
-from .._output.results.identity import DEVICES, Identity
+from .._output.results.entry import DEVICES, TestId
 
 _DTYPE = re.compile(
     r"(?<![a-z0-9])(b?float(?:16|32|64)|float8_e\dm\d[a-z]*|complex(?:32|64|128)"
@@ -37,14 +37,14 @@ _MAX_NAME = 300  # characters; what follows in a longer name is its parameters
 _NOT_IN_A_NAMESPACE = ("masked_fill", "masked_scatter", "masked_select")
 
 
-def dtype_of(test: Identity | None) -> str | None:
+def dtype_of(test: TestId | None) -> str | None:
     """None if the name has several, since it does not say which is the result's."""
     names = _DTYPE.findall(test.name.lower()) if test else []
     dtypes = {_SHORT_NAMES.get(name, name) for name in names}
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
-def op_of(test: Identity | None) -> str | None:
+def op_of(test: TestId | None) -> str | None:
     """As OpInfo names it, such as nn.functional.silu; a variant stays attached."""
     found = _ON_DEVICE.match(test.name) if test else None
     if not found:

@@ -1,6 +1,6 @@
 """Follow a log line by line, and note each printing of a failure."""
 
-from .._output.results.identity import Identity
+from .._output.results.entry import TestId
 from .context import Context
 from .drafts import Draft
 from .lines import Line, lines_in, message_line
@@ -47,7 +47,7 @@ class Transcript:
             elif not self._section.startswith(_QUIET):
                 self._read_text(line)
 
-    def start_test(self, test: Identity) -> None:
+    def start_test(self, test: TestId) -> None:
         """For JUnit, which says for certain whose text follows."""
         self._pass(Landmark(Role.SECTION, text="FAILURES"))
         self._pass(Landmark(Role.HEADER, test))

@@ -8,13 +8,11 @@ from pathlib import Path
 from .._core.finding import severity
 from .._core.progress import Progress
 from .._output.results.baseline import CHANGE
-from .._output.results.entry import Entry
-from .._output.results.grouping import SHARED_WITH_CPU, group
-from .._output.results.identity import Identity
+from .._output.results.entry import Entry, TestId
+from .._output.results.exports import overrides
+from .._output.results.grouping import SHARED_WITH_CPU, group, mark_shared_with_cpu
 from .._output.results.outcome import Outcome
-from .._output.results.overrides import overrides
 from .._output.results.root_causes import with_root_causes
-from .._output.results.sharing import mark_shared_with_cpu
 from .entries import entries_of
 from .merging import distinct
 from .reading import Reading
@@ -58,14 +56,14 @@ def _merged(results: list[Outcome]) -> list[Entry]:
 
 
 def _not_among(inferred: list[Entry], judged: list[Entry]) -> list[Entry]:
-    known: defaultdict[str, list[tuple[Identity, Entry]]] = defaultdict(list)
+    known: defaultdict[str, list[tuple[TestId, Entry]]] = defaultdict(list)
     for entry in judged:
         if entry.is_failure:
-            identity = Identity.parse(entry.test)
+            identity = TestId.parse(entry.test)
             known[identity.name].append((identity, entry))
 
     def is_known(entry: Entry) -> bool:
-        identity = Identity.parse(entry.test)
+        identity = TestId.parse(entry.test)
         return any(
             identity.matches(other) and _same_figures(entry, each)
             for other, each in known.get(identity.name, ())

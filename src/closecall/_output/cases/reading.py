@@ -9,7 +9,7 @@ from ..._arrays.convert import Array
 from ..._arrays.io import files
 from ..._core.errors import InputError, describe
 from ..._messages import cases as words
-from ..results.results import parse_verdict
+from ..results.outcome import parse_verdict
 from . import checksums
 from .case import FORMAT, FORMAT_VERSION, MANIFEST, PARTS, SCRIPT, Case, Input, Output
 from .packing import unpack

@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..._core.finding import severity
-from .entry import Entry
-from .identity import Identity
+from .entry import Entry, TestId
 from .root_causes import is_swept
 
 CHANGE = "change"  # the key in an entry's extras: new, worse, changed or same
@@ -14,10 +13,10 @@ _GROWTH = 10  # other random inputs move a test's largest error by a factor of 2
 
 def against_baseline(entries: list[Entry], earlier: list[Entry]) -> tuple[list[Entry], list[str]]:
     """The entries with each failure's change, and the tests whose failure is gone."""
-    known: defaultdict[str, list[tuple[Identity, Entry]]] = defaultdict(list)
+    known: defaultdict[str, list[tuple[TestId, Entry]]] = defaultdict(list)
     for entry in earlier:
         if entry.is_failure:
-            identity = Identity.parse(entry.test)
+            identity = TestId.parse(entry.test)
             known[identity.name].append((identity, entry))
     seen: set[int] = set()
     compared = []
@@ -25,7 +24,7 @@ def against_baseline(entries: list[Entry], earlier: list[Entry]) -> tuple[list[E
         if not entry.is_failure:
             compared.append(entry)
             continue
-        identity = Identity.parse(entry.test)
+        identity = TestId.parse(entry.test)
         before = [each for other, each in known.get(identity.name, ()) if other.matches(identity)]
         before = [each for each in before if each.test == entry.test] or before
         seen.update(map(id, before))

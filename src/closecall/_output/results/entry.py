@@ -1,11 +1,22 @@
-"""One test's verdict, with what is known of the test."""
+"""One test's verdict, and the test's name in the forms that runners give it."""
 
+import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..._verdict import Verdict, plain
 
 FIGURES = ("mismatched", "total", "max_abs", "max_rel", "atol", "rtol")
+DEVICES = (
+    "cpu|cuda|xpu|mps|hpu|npu|mlu|musa|xla|mtia|tpu|gpu|rocm|hip|meta|lazy|vulkan|metal|openreg"
+    "|privateuse1"
+)
+# At the end of a name, before its dtypes, or as a parameter; not as in test_compare_cpu_add.
+_DEVICE_IN_NAME = re.compile(
+    rf"(?<=[_\[-])({DEVICES})(?::?\d+)?(?=$|[\[\]-]|_(?:b?float|complex|u?int|tf|bf|fp)\d|_bool)"
+)
+_DEVICE_IN_CLASS = re.compile(rf"({DEVICES.upper()})$")
 
 
 @dataclass(frozen=True)
@@ -39,3 +50,66 @@ class Entry:
             **{name: figures.get(name) for name in FIGURES},
             **plain(self.extras),
         }
+
+
+@dataclass(frozen=True)
+class TestId:
+    name: str  # with its parameters
+    classes: tuple[str, ...] = ()
+    file: str | None = None
+    is_node: bool = False  # pytest printed it so, whereas a module's name only suggests a file
+
+    @classmethod
+    def parse(cls, text: str) -> "TestId":
+        """From `file.py::Class::name[parameters]` or `package.module.Class.name[parameters]`."""
+        head, bracket, parameters = text.partition("[")
+        if "::" in head:
+            *scope, name = (part for part in head.split("::") if part != "()")
+            has_file = bool(scope) and ("." in scope[0] or not scope[0])
+            file = scope.pop(0).replace("\\", "/") if has_file else None
+            return cls(name + bracket + parameters, tuple(scope), file or None, bool(file))
+        if head.endswith(".py") or "/" in head or " " in head:
+            return cls(text)
+        # A generated name may hold dots too, as in test_add_torch.float16.
+        start = head.rfind(".test") + 1 or (0 if head.startswith("test") else head.rfind(".") + 1)
+        return cls.within(head[:start], head[start:] + bracket + parameters)
+
+    @classmethod
+    def within(cls, dotted: str, name: str) -> "TestId":
+        """From a dotted module and class. Only classes start with a capital."""
+        parts = [part for part in dotted.split(".") if part and part != "__main__"]
+        first = len(parts)
+        while first and parts[first - 1][0].isupper():
+            first -= 1
+        if not name.lower().startswith("test") and len(parts) == 1:  # a googletest suite
+            first = 0
+        return cls(name, tuple(parts[first:]), "/".join(parts[:first]) + ".py" if first else None)
+
+    def __str__(self) -> str:
+        return "::".join(filter(None, (self.file, *self.classes, self.name)))
+
+    @cached_property
+    def scope(self) -> tuple[str, ...]:
+        folders = (self.file or "").removesuffix(".py").split("/")
+        return (*(part for part in folders if part.strip(".")), *self.classes)
+
+    def matches(self, other: "TestId") -> bool:
+        """Whether both can be one test. Each runner prints its own share of the path."""
+        shared = min(len(self.scope), len(other.scope))
+        tails = (each.scope[len(each.scope) - shared :] for each in (self, other))
+        return self.name == other.name and next(tails) == next(tails)
+
+    def fuller(self, other: "TestId") -> "TestId":
+        return max(self, other, key=lambda each: (each.is_node, len(each.scope)))
+
+    @property
+    def device(self) -> str | None:
+        in_name = _DEVICE_IN_NAME.findall(self.name)
+        in_class = _DEVICE_IN_CLASS.search(self.classes[-1]) if self.classes else None
+        return in_class[1].lower() if in_class else in_name[-1] if in_name else None
+
+    @property
+    def on_any_device(self) -> tuple[str, ...]:
+        """What this test's name shares with that of its twin on another device."""
+        classes = (_DEVICE_IN_CLASS.sub("", each) for each in self.classes)
+        return (*classes, _DEVICE_IN_NAME.sub("*", self.name))

@@ -6,15 +6,32 @@ grouped apart can be merged, and a baseline's groups mean the same as today's.
 
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
 from ..._core.finding import severity
-from .entry import Entry
-from .families import family_of
+from .entry import Entry, TestId
 
 SHARED_WITH_CPU = "shared_with_cpu"  # the key in an entry's extras
 PRIMITIVES = "primitives"  # likewise: the ATen ops of a sweep's sample
+# Each is matched against whole words of a name, in lower case with underscores between them.
+_FAMILIES = {
+    "convolutions": r"conv(olution)?(_?transpose)?(\dd)?",
+    "matrix products": (
+        r"(add|badd)?b?mm|(add)?mv|addr|r?matmul|gemm|(bi)?linear|einsum|(tensor|v|vec)?dot"
+        r"|multi_?head_?attention"
+    ),
+    "attention": r"attention|attn|sdpa",
+    "Fourier transforms": r"i?[rh]?fft[2n]?|i?stft",
+    "factorisations": r"cholesky|lu|qr|svd(vals)?|eig(vals)?h?|(tensor)?(solve|inv)|pinv|lstsq",
+    "pooling": r"(avg|max|lp)_?(un)?pool(\dd)?",
+    "resampling": r"interpolate|upsample|grid_sampler?",
+}
+_PATTERNS = {
+    family: re.compile(rf"(?<![a-z0-9])(?:{words})(?![a-z0-9])")
+    for family, words in _FAMILIES.items()
+}
 
 
 @dataclass(frozen=True)
@@ -114,3 +131,30 @@ def _function(test: str) -> str:
     """A test's name without its place and its parameters."""
     name = test.partition("[")[0].rpartition("::")[2]
     return re.sub(r"(_(b?float|complex|u?int)\d+)+$", "", name)
+
+
+@lru_cache(maxsize=4096)
+def family_of(op: str) -> str | None:
+    name = op.lower()
+    if re.search("interpolate|upsample", name):  # whose modes are called linear and bilinear
+        return "resampling"
+    return next((family for family, words in _PATTERNS.items() if words.search(name)), None)
+
+
+def mark_shared_with_cpu(entries: list[Entry]) -> list[Entry]:
+    """Mark each failure whose twin on the CPU fails in the same way."""
+    on_cpu = {_trait(entry) for entry in entries if entry.is_failure and entry.device == "cpu"}
+
+    def marked(entry: Entry) -> Entry:
+        if entry.extras.get(SHARED_WITH_CPU) or not entry.is_failure:
+            return entry
+        is_shared = entry.device not in (None, "cpu") and bool(on_cpu) and _trait(entry) in on_cpu
+        return replace(entry, extras=entry.extras | {SHARED_WITH_CPU: is_shared})
+
+    return [marked(entry) for entry in entries]
+
+
+def _trait(entry: Entry) -> tuple[object, ...]:
+    verdict = entry.verdict
+    symptom = str(verdict.evidence.get("symptom"))
+    return TestId.parse(entry.test).on_any_device, verdict.kind, verdict.cause, symptom

@@ -1,23 +1,26 @@
-"""What a command found, as text, as JSON and as an exit status."""
+"""What a command found: its exit status, and its JSON, written and read back."""
 
 import json
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from ..._core.errors import InputError, describe
-from ..._verdict import plain
-from .entry import Entry
+from ..._core.finding import Tolerance, Where
+from ..._verdict import Verdict, plain
+from .entry import FIGURES, Entry
 from .grouping import Group
 
 FORMAT_VERSION = 1
+_TEXTS = ("cause", "confidence", "precision", "summary", "group", "op", "dtype", "device")
+_KNOWN = {"test", *_TEXTS, *FIGURES, *(each.name for each in fields(Verdict))}
 
 
 @dataclass(frozen=True)
-class Problem:
+class InputProblem:
     input: str | None  # as the user gave it; None if no input is at fault
     message: str
 
@@ -25,7 +28,7 @@ class Problem:
 @dataclass
 class Outcome:
     entries: list[Entry] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[InputProblem] = field(default_factory=list)
     crashed: bool = False
     groups: list[Group] = field(default_factory=list)
     audit: list[dict[str, Any]] = field(default_factory=list)
@@ -43,7 +46,7 @@ class Outcome:
             self.add_problem(given, str(error))
 
     def add_problem(self, given: object, message: str) -> None:
-        self.problems.append(Problem(None if given is None else str(given), message))
+        self.problems.append(InputProblem(None if given is None else str(given), message))
 
     def add_crash(self, error: Exception) -> None:
         frames = traceback.extract_tb(error.__traceback__)
@@ -74,3 +77,98 @@ class Outcome:
             **{key: plain(value) for key, value in optional.items() if value is not None},
         }
         return json.dumps(report, indent=2, allow_nan=False) + "\n"
+
+
+class NotAResult(InputError):
+    """The text is sound JSON, but some other program's."""
+
+
+def parse_result(text: str) -> Outcome:
+    """Raises InputError with a message that continues a file's name."""
+    try:
+        report = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"is not valid JSON ({describe(error)})") from error
+    if not isinstance(report, dict) or "format_version" not in report:
+        raise NotAResult("is not a result of closecall --json: it has no format_version")
+    if report["format_version"] != FORMAT_VERSION:
+        raise InputError(
+            f"has format_version {report['format_version']!r:.20}, and this release reads"
+            f" {FORMAT_VERSION}; upgrade closecall"
+        )
+    try:
+        entries = [_entry(each, failed=True) for each in report["failures"]]
+        entries += [_entry(each, failed=False) for each in report.get("passed", [])]
+        problems = [
+            InputProblem(each["input"], each["message"]) for each in report.get("problems", [])
+        ]
+        outcome = Outcome(entries, problems, audit=[dict(each) for each in report.get("audit", [])])
+        if "left_out" in report:
+            keys = ("test", "reason")
+            outcome.left_out = [
+                {key: str(each[key]) for key in keys} for each in report["left_out"]
+            ]
+        return outcome
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise InputError(f"is a damaged result of closecall ({describe(error)})") from error
+
+
+def _entry(data: dict[str, Any], failed: bool) -> Entry:
+    for key in ("test", "kind", *(key for key in _TEXTS if data.get(key) is not None)):
+        if not isinstance(data[key], str):
+            raise TypeError(f"{key} is not a string")
+    figures = {name: value for name in FIGURES if (value := _number(data.get(name))) is not None}
+    counts = {name: int(figures[name]) for name in ("mismatched", "total") if name in figures}
+    return Entry(
+        data["test"],
+        parse_verdict(data),
+        dtype=data.get("dtype"),
+        op=data.get("op"),
+        device=data.get("device"),
+        figures=figures | counts,
+        group=data.get("group"),
+        extras={key: value for key, value in data.items() if key not in _KNOWN},
+        failed=failed,
+    )
+
+
+def parse_verdict(data: dict[str, Any]) -> Verdict:
+    return Verdict(
+        kind=data["kind"],
+        cause=data.get("cause"),
+        confidence=data.get("confidence"),
+        where=_where(data["where"]) if data.get("where") else None,
+        resolution=_number(data.get("resolution")),
+        tolerance=_tolerance(data["tolerance"]) if data.get("tolerance") else None,
+        precision=data.get("precision"),
+        summary=data.get("summary") or "",
+        evidence=_revived(dict(data.get("evidence") or {})),
+    )
+
+
+def _revived(value: Any) -> Any:
+    """With the numbers that strict JSON holds as text."""
+    if isinstance(value, dict):
+        return {key: _revived(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_revived, value))
+    if isinstance(value, str) and (value in ("nan", "inf", "-inf") or value.endswith(("j", "j)"))):
+        with suppress(ValueError):
+            number = complex(value) if "j" in value else float(value)
+            return number if plain(number) == value else value
+    return value
+
+
+def _number(value: Any) -> float | None:
+    return value if value is None or type(value) is int else float(value)
+
+
+def _where(data: dict[str, Any]) -> Where:
+    texts = {key: str(data[key]) for key in ("module", "op", "file") if data.get(key) is not None}
+    ranges = tuple((int(first), int(last)) for first, last in data.get("ranges") or ())
+    return Where(output=data.get("output"), ranges=ranges or None, line=data.get("line"), **texts)
+
+
+def _tolerance(data: dict[str, Any]) -> Tolerance:
+    detects = _number(data.get("detects"))
+    return Tolerance(rtol=float(data["rtol"]), atol=float(data["atol"]), detects=detects)

@@ -43,3 +43,9 @@ def read_message(text: str) -> Message:
             message.from_torch = reader in _OF_TORCH or "tensor(" in flat
             return message
     return exceptions.read(headline, flat)
+
+
+def figures_in(text: str) -> dict[str, float]:
+    """Those of mismatched, total, max_abs, max_rel, atol and rtol that the message prints."""
+    figures = read_message(text).figures
+    return {name: value if type(value) is int else float(value) for name, value in figures.items()}

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..._core.finding import Finding
 from ..._output.results.entry import Entry
+from ..._output.results.exports import STANDS_FOR
 from ..._output.results.grouping import PRIMITIVES, SHARED_WITH_CPU
-from ..._output.results.results import parse_verdict
+from ..._output.results.outcome import parse_verdict
 from ..._output.results.root_causes import SUSPECTS
-from ..._output.results.skip_lists import STANDS_FOR
 from ..._verdict import Verdict, render
 from .plan import DEFAULT_PRECISION, SampleId, Target
 from .runner import Reply
