@@ -25,7 +25,7 @@ import numpy as np
 
 import closecall
 from closecall._arrays.compare.agreement import agreement
-from closecall._arrays.sides import Sides
+from closecall._arrays.windows import Sides
 
 ROUNDS = 3
 SIDE = 4096

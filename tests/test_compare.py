@@ -14,9 +14,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from torch.nn import functional
 
 from closecall import InputError, compare
-from closecall._arrays.compare.scan import all_close, within_ulp
-from closecall._arrays.convert import widen
-from closecall._arrays.sides import Sides
+from closecall._arrays.compare.limits import all_close, within_ulp
+from closecall._arrays.numerics import widen
+from closecall._arrays.windows import Sides
 from closecall._core.formats import format_of
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]

@@ -7,7 +7,8 @@ import pytest
 from closecall import compare
 from closecall._arrays.compare.difference import Difference
 from closecall._arrays.compare.location import locate
-from closecall._arrays.compare.values import narrow_grid, relation
+from closecall._arrays.compare.relations import find_relation
+from closecall._arrays.compare.values import narrow_grid
 from closecall._core.formats import FLOAT32
 
 
@@ -114,4 +115,4 @@ def test_an_error_that_is_everywhere_shows_no_pattern(shape, sigmas):
         expected, error = np.random.default_rng(seed).standard_normal((2, *shape))
         sigma = np.full(shape, 1e-6)
         difference = Difference(expected + sigmas * sigma * error, expected, sigma, 5.0, FLOAT32)
-        assert [find(difference) for find in (locate, relation, narrow_grid)] == [None] * 3
+        assert [find(difference) for find in (locate, find_relation, narrow_grid)] == [None] * 3

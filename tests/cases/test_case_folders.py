@@ -11,8 +11,8 @@ from torch import nn
 
 import closecall
 from closecall._output.cases import check_free
-from closecall._output.cases.placing import name_for
-from closecall._output.cases.reading import read_case
+from closecall._output.cases.folders import name_for
+from closecall._output.cases.storage import read_case
 from closecall._program.tensors import to_tensor
 
 X = torch.linspace(-2, 2, 48).reshape(6, 8)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from closecall._output.cases.reading import read_case
+from closecall._output.cases.storage import read_case
 
 TORCH_TESTS = """
 import torch

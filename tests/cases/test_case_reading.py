@@ -12,8 +12,8 @@ import pytest
 
 from closecall._cli import cases, judge
 from closecall._cli.compare import Options
-from closecall._output.cases import checksums
-from closecall._output.cases.reading import read_case
+from closecall._output.cases import storage
+from closecall._output.cases.storage import read_case
 from closecall._output.results.outcome import Outcome
 
 PINNED = Path(__file__).with_name("version_1")
@@ -33,7 +33,7 @@ def edit(case, change, signed=False):
     manifest = json.loads((case / "case.json").read_text())
     change(manifest)
     if signed:
-        manifest["sha256"] = checksums.of_manifest(manifest)
+        manifest["sha256"] = storage.manifest_checksum(manifest)
     (case / "case.json").write_text(json.dumps(manifest))
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from closecall._arrays.compare.agreement import agreement
 from closecall._arrays.convert import to_numpy
-from closecall._arrays.sides import Sides
+from closecall._arrays.windows import Sides
 
 
 def measured(actual, expected):

@@ -12,8 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from closecall._arrays import mapping
-from closecall._arrays.io import numpy_files
+from closecall._arrays import windows
 from closecall._cli import dumps
 
 X = np.random.default_rng(0).standard_normal((400, 512), np.float32)
@@ -79,7 +78,7 @@ def test_a_tile_is_found_in_every_format(compared, name):
 def test_the_arrays_stay_in_their_file(compared, name):
     MAPPED[name](name, SMALL)
     (array,) = dumps.load(Path(name), None).leaves.values()
-    assert isinstance(array.base, mapping.Mapping)
+    assert isinstance(array.base, windows.Mapping)
     assert np.array_equal(array, SMALL)
 
 
@@ -234,7 +233,7 @@ def test_an_archive_too_large_to_unpack_is_refused(compared, monkeypatch):
     full = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
     assert "set TMPDIR" in complaint(compared("x.npz", "x.npy"))
-    monkeypatch.setattr(numpy_files, "MAX_UNPACKED", 1000)
+    monkeypatch.setattr("closecall._arrays.io.files.MAX_UNPACKED", 1000)
     assert "over the limit" in complaint(compared("x.npz", "x.npy"))
 
 

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from closecall import compare
-from closecall._arrays import mapping
-from closecall._arrays.compare import census, ruler
-from closecall._arrays.compare.marks import Marks, bounds
-from closecall._arrays.sides import WINDOW, Sides, windows
+from closecall._arrays.compare import error_scale, sampling
+from closecall._arrays.compare.masks import Marks, bounds
+from closecall._arrays.windows import WINDOW, Sides, windows
 
 at = np.s_
 SHAPE = (3, 210, 260)
@@ -69,7 +68,7 @@ def test_the_digest_finds_what_the_whole_search_finds(name, monkeypatch):
     assert actual.size > WINDOW
     found = compare(actual, expected)
     across = compare(np.asfortranarray(actual), expected)
-    for module in (census, ruler):
+    for module in (sampling, error_scale):
         monkeypatch.setattr(module, "SMALL", actual.size)
     due = compare(actual, expected)
     assert f"{due.kind} {due.cause}" == answer
@@ -115,7 +114,7 @@ def test_row_sizes_kept_in_a_file_give_the_same_verdict(monkeypatch):
     gains = np.exp(3 * normal(3, (3, 210, 1)))
     pair = edited(NOISY, at[1, 8], np.exp) * gains, X * gains
     due = compare(*pair)
-    monkeypatch.setattr(mapping, "_STRETCH", 256)
+    monkeypatch.setattr("closecall._arrays.windows._STRETCH", 256)
     assert due.cause == "row"
     assert compare(*pair) == due
 

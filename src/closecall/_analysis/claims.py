@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .._arrays.compare import location
 from .._arrays.compare.difference import Difference
 from .._core.finding import Finding, Note
 from .._core.formats import FLOAT64, Format, coarsest, format_of
@@ -165,7 +164,7 @@ def _of_failure(problem: Problem, measurement: Measurement) -> Finding:
             finding = Finding("ill-posed", "free-sign", "free_phase", firm=True)
             return problem.at_output(index, finding)
         finding = diagnose(measurement, index, difference)
-    figures = location.figures(difference) | {"rms_z": measurement.stats[index].rms_z}
+    figures = difference.figures | {"rms_z": measurement.stats[index].rms_z}
     finding = _beside_the_reference(measurement, difference, finding)
     finding = _unless_unseen(problem, measurement, finding)
     finding = _unless_ill_posed(problem, finding, figures)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.errors import InputError, describe
-from .._core.formats import Format, format_of
+from .._core.formats import format_of
 
 Array = NDArray[Any]
 
@@ -61,29 +61,3 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
         bits = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
         return np.asarray(np.from_dlpack(bits).view(dtype))
     return np.from_dlpack(tensor)
-
-
-def widen(array: Array) -> Array:
-    with np.errstate(invalid="ignore"):  # signalling NaNs
-        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
-def binade(size: Array, format: Format) -> Array:
-    """The power of two at or below each float32 or float64 `size`, within the normal range."""
-    size = np.asarray(np.clip(size, format.tiny, format.largest))
-    bits = size.view(f"u{size.itemsize}")
-    # Infinity's bits are the exponent field.
-    bits &= np.array(np.inf, size.dtype).view(bits.dtype)
-    return size
-
-
-def ulp(size: Array, format: Format) -> Array:
-    """The spacing of `format` at each non-negative `size`."""
-    return np.asarray(binade(size, format) * format.eps)
-
-
-def zero_where(values: Array, mask: Array) -> Array:
-    """By the bits: a product would keep NaN, and np.where is ten times slower on a ragged mask."""
-    if values.dtype.kind == "c":
-        return np.where(mask, 0, values)
-    return np.asarray(values.view(f"u{values.itemsize}") * ~mask).view(values.dtype)

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 
 from .._arrays.compare.agreement import agreement
 from .._arrays.compare.difference import Difference
-from .._arrays.convert import Array, widen
-from .._arrays.io.folders import natural
-from .._arrays.sides import Sides
+from .._arrays.convert import Array
+from .._arrays.io.pairing import natural
+from .._arrays.numerics import widen
+from .._arrays.windows import Sides
 from .._core.errors import InputError
 from .._core.formats import format_of
 from .._core.progress import counted
 from .._core.tree import label
 from .._output.cases.case import MANIFEST, Case
-from .._output.cases.reading import is_case, read_case
+from .._output.cases.storage import is_case, read_case
 from .._output.results.entry import Entry
 from .._output.results.outcome import Outcome
 from .._precision import Precision
@@ -23,7 +24,7 @@ from .compare import Options
 from .pages import open_page, save_page
 
 if TYPE_CHECKING:
-    from .._output.html.fields import Field
+    from .._output.html.errors import ErrorField
     from .._output.html.page import Page
 
 
@@ -77,7 +78,7 @@ def _add(outcome: Outcome, folder: Path, case: Case, page: "Page | None") -> Non
     )
     outcome.entries.append(entry)
     if page:
-        field: Callable[[], Field] | None = None
+        field: Callable[[], ErrorField] | None = None
         if key and sides and sides.size:
             field = partial(_field, case, key, sides)
         page.offer(len(outcome.entries) - 1, entry, field)
@@ -90,8 +91,8 @@ def _telling_output(case: Case, observed: dict[str, Array], due: dict[str, Array
     return key if key in observed and key in due and observed[key].shape == due[key].shape else None
 
 
-def _field(case: Case, key: str, sides: Sides) -> "Field":
-    from .._output.html.fields import of_arrays, of_difference
+def _field(case: Case, key: str, sides: Sides) -> "ErrorField":
+    from .._output.html.errors import of_arrays, of_difference
 
     observed: Array = case.part("observed")[key]
     format = format_of(observed.dtype)

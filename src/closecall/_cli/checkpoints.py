@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from .._arrays.convert import Array, dtype_named
-from .._arrays.io.numpy_files import data_offset
-from .._arrays.mapping import Mapping
+from .._arrays.io.files import data_offset
+from .._arrays.windows import Mapping
 from .tensors import read_pt
 
 

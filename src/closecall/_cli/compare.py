@@ -9,7 +9,7 @@ from .._arrays.compare.agreement import agreement
 from .._arrays.compare.pair import compare_arrays
 from .._arrays.io.pairing import Pairing, listing, pair_arrays
 from .._arrays.io.raw import Raw, parse_dtype, parse_shape
-from .._arrays.sides import Sides
+from .._arrays.windows import Sides
 from .._core.errors import InputError
 from .._core.finding import Finding
 from .._core.progress import Progress, counted
@@ -100,7 +100,7 @@ class _Comparison:
     def _add(self, entry: Entry, sides: Sides | None) -> None:
         self.outcome.entries.append(replace(entry, extras={"agreement": None} | entry.extras))
         if self.page:
-            from .._output.html.fields import of_arrays
+            from .._output.html.errors import of_arrays
 
             field = partial(of_arrays, sides, self.contract) if sides and sides.size else None
             self.page.offer(len(self.outcome.entries) - 1, entry, field)

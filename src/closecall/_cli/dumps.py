@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from .._arrays.convert import Array, as_array, is_array_like
-from .._arrays.io import files, folders
-from .._arrays.io.pairing import Dump, Key, Pairing, listing
+from .._arrays.io import files
+from .._arrays.io.pairing import Dump, Key, Pairing, list_dumps, listing, pair_names
 from .._arrays.io.raw import Raw, is_bits
 from .._core.errors import InputError
 from .._core.formats import format_of
@@ -35,7 +35,7 @@ def file_pairs(outcome: Outcome, actual: Path, expected: Path) -> list[tuple[Pat
     got, due = (_dumps_in(outcome, folder) for folder in (actual, expected))
     if not got or not due:
         return []
-    pairs = folders.pair_names(got, due)
+    pairs = pair_names(got, due)
     for names, paired, here, there in (
         (got, set(pairs), actual, expected),
         (due, set(pairs.values()), expected, actual),
@@ -46,7 +46,7 @@ def file_pairs(outcome: Outcome, actual: Path, expected: Path) -> list[tuple[Pat
 
 
 def _dumps_in(outcome: Outcome, folder: Path) -> list[str]:
-    found = folders.list_dumps(folder)
+    found = list_dumps(folder)
     for error in found.unreadable:
         outcome.add_problem(error.filename, f"{error.filename} cannot be read ({error.strerror})")
     if found.skipped:

@@ -17,7 +17,7 @@ from .pages import open_page, save_page
 
 if TYPE_CHECKING:
     from .._analysis.pipeline import Assessment
-    from .._output.html.fields import Field
+    from .._output.html.errors import ErrorField
 
 
 def run(
@@ -95,10 +95,10 @@ def _judge_files(
     return assessment
 
 
-def _field(assessment: "Assessment", verdict: Verdict) -> "Field":
+def _field(assessment: "Assessment", verdict: Verdict) -> "ErrorField":
     """Of the output that the verdict names, or else of the one nearest to failing."""
     from .._core.tree import label
-    from .._output.html.fields import of_pieces
+    from .._output.html.errors import of_pieces
     from .._program.settings import replaying
 
     assert assessment.measurement is not None

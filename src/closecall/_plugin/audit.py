@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._arrays.compare.measures import rms
-from .._arrays.convert import to_numpy, widen
+from .._arrays.convert import to_numpy
+from .._arrays.numerics import rms, widen
 from .._core.finding import Finding
 from .._core.formats import FLOAT64, coarsest, format_of
 from .._messages.plugin import audit_remark

@@ -5,7 +5,8 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-from .._arrays.convert import to_numpy, widen
+from .._arrays.convert import to_numpy
+from .._arrays.numerics import widen
 from .._core.errors import describe
 from .._core.finding import Finding, combine, worst
 from .._core.thresholds import SAME_SIZE, is_clearly_larger

@@ -7,7 +7,7 @@ from .._core.budget import OverBudget
 from .._core.errors import InputError
 from .._core.finding import Finding
 from .._messages import cases as words
-from .._output.cases.placing import name_for
+from .._output.cases.folders import name_for
 from .rerun.listener import Check
 from .settings import Settings
 from .watchdog import Watchdog
@@ -19,12 +19,10 @@ def saved(
     """A verdict with no contract is about the second run itself, and not about its numbers."""
     if settings.save is None or finding.contract is None:
         return finding
-    from .._output.cases.writing import noting_the_place
+    from .._output.cases.storage import try_saving
 
     folder = settings.save / name_for(test)
-    return noting_the_place(
-        finding, partial(_save, folder, finding, check, test, settings, watchdog)
-    )
+    return try_saving(finding, partial(_save, folder, finding, check, test, settings, watchdog))
 
 
 def _save(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._arrays.sides import Window
+from .._arrays.windows import Window
 from .._core.progress import counted
 from . import ops
 from .ir import Node, Program, Source, Value, call

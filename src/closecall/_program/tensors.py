@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arrays.convert import to_numpy
-from .._arrays.sides import copied
+from .._arrays.windows import copied
 from .._core.errors import InputError
 from .._core.formats import Format
 from .ir import wide

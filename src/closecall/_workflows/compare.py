@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.compare.pair import compare_arrays
-from .._arrays.compare.shapes import wrong_structure
+from .._arrays.compare.pair import compare_arrays, wrong_structure
 from .._arrays.convert import Array, as_array
 from .._core.errors import InputError
 from .._core.finding import Finding, combine

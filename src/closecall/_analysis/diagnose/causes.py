@@ -6,8 +6,9 @@ from enum import IntEnum, auto
 from functools import cache
 
 from ..._arrays.compare import location, values
-from ..._arrays.compare.cutoff import cutoff
 from ..._arrays.compare.difference import Difference
+from ..._arrays.compare.relations import find_relation
+from ..._arrays.compare.values import cutoff
 from ..._core.finding import Finding, Where
 from ..._core.formats import FLOAT32
 from ..._precision import Precision
@@ -45,7 +46,7 @@ def diagnose(measurement: Measurement, index: int, difference: Difference) -> Fi
         return finding
     place = location.locate(difference)
     if difference.format is None:
-        found = values.gross(difference) or values.relation(difference) or place
+        found = values.gross(difference) or find_relation(difference) or place
         return found or _unexplained(difference, "wrong_integers")
     found = _explain(
         _failed_output(measurement, index, measurement.config.contract), difference, place
@@ -115,7 +116,7 @@ def _relation(difference: Difference, failure: FailedOutput) -> Finding | None:
         whole = difference.actual, difference.expected, difference.sigma
         actual, expected, sigma = (each.ravel()[::step] for each in whole)
         difference = replace(difference, actual=actual, expected=expected, sigma=sigma)
-    return values.relation(difference)
+    return find_relation(difference)
 
 
 def _plainer(
@@ -132,5 +133,5 @@ def _plainer(
 
 
 def _unexplained(difference: Difference, message_id: str) -> Finding:
-    where = Where(ranges=location.extent(difference))
+    where = Where(ranges=difference.ranges)
     return Finding("bug", None, message_id, firm=message_id == "wrong_integers", where=where)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._arrays.compare.marks import bounds
+from ..._arrays.compare.masks import bounds
 from ..._core.finding import Finding, Where
 from ..._core.formats import Format, format_of
 from ..._program import ops

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._arrays.compare import location
 from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, Format
 from ..._program.chunks import first_rows
@@ -54,7 +53,7 @@ def subthreshold_fault(passed: Measurement) -> tuple[int, Finding] | None:
             return index, finding
     sharper = _beyond_strict(passed)
     if sharper and (finding := reproduced_fault(sharper, passed.config.contract)):
-        figures = location.figures(sharper.difference(sharper.worst_output))
+        figures = sharper.difference(sharper.worst_output).figures
         shown = {key: figures[key] for key in ("relative_error", "worst")}
         return sharper.worst_output, _small(finding, shown)
     # The slow hypotheses have just been tried, if there was a search for reproductions.

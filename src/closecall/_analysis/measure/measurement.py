@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..._arrays.compare.difference import Difference
-from ..._arrays.compare.excerpt import Gatherer
+from ..._arrays.compare.sampling import DifferenceSampler
 from ..._arrays.convert import as_array
-from ..._arrays.sides import Window
+from ..._arrays.windows import Window
 from ..._core.budget import require
 from ..._core.formats import format_of
 from ..._program.chunks import Chunk, chunks
@@ -29,7 +29,7 @@ from .sampling import AnalysisConfig, ChunkResult
 
 # A fault of three times the RMS noise fails the RMS test in any output of some size.
 _SEEN_SIGMAS = 3.0
-# Diagnosing every element takes about 160 bytes each. A larger output is given an excerpt.
+# Diagnosing every element takes about 160 bytes each. A larger output is sampled.
 _MAX_WHOLE = 2**20
 
 
@@ -96,7 +96,7 @@ class Measurement:
     # Of the chunks that failed, by chunk and output, where the output is small enough.
     _kept: dict[tuple[int, int], ErrorBound] = field(default_factory=dict)
     # For each larger one, what has been gathered, and from which chunk on.
-    _gatherers: dict[int, tuple[Gatherer, int]] = field(default_factory=dict)
+    _samplers: dict[int, tuple[DifferenceSampler, int]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -129,11 +129,11 @@ class Measurement:
             if result.limit_ratio > 1:
                 self._kept[number, index] = bound
         elif index in self.worst:
-            if index not in self._gatherers:
+            if index not in self._samplers:
                 own = self.own[index] if self.own else None
-                self._gatherers[index] = gatherer_for(actual, own), number
+                self._samplers[index] = sampler_for(actual, own), number
             window = chunk.windows[index]
-            self._gatherers[index][0].add(window, piece_of(actual[window], bound))
+            self._samplers[index][0].add(window, piece_of(actual[window], bound))
 
     @cached_property
     def _has_free_signs(self) -> bool:
@@ -190,14 +190,14 @@ class Measurement:
             return Measurement.of(self.program, self.actual, self.own, config)
 
     def difference(self, index: int) -> Difference:
-        """One output beside its bound: all of it, or an `Excerpt` if it is large and fails."""
-        if index not in self._gatherers:
+        """One output beside its bound; only an `ElementSample` if it is large and fails."""
+        if index not in self._samplers:
             return self.whole_difference(index)
-        gatherer, first = self._gatherers[index]
+        sampler, first = self._samplers[index]
         for piece in itertools.islice(self.pieces(index), first):
-            gatherer.add(*piece)
-        self._gatherers[index] = gatherer, 0
-        return gatherer.excerpt(partial(self.pieces, index))
+            sampler.add(*piece)
+        self._samplers[index] = sampler, 0
+        return sampler.sample(partial(self.pieces, index))
 
     def whole_difference(self, index: int) -> Difference:
         return joined(self.pieces(index), self.program.outputs[index].shape)
@@ -244,7 +244,9 @@ def joined(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...]) 
     return whole
 
 
-def gatherer_for(actual: Tensor, own: Tensor | None) -> Gatherer:
+def sampler_for(actual: Tensor, own: Tensor | None) -> DifferenceSampler:
     """Without the reference's own output, no wrong layout can be named."""
     stand_in = torch.zeros(()).expand(actual.shape) if own is None else own
-    return Gatherer(as_array(actual, "actual"), as_array(stand_in, "the reference's result"))
+    return DifferenceSampler(
+        as_array(actual, "actual"), as_array(stand_in, "the reference's result")
+    )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._arrays.compare.shapes import wrong_shape, wrong_structure
+from ..._arrays.compare.pair import wrong_shape, wrong_structure
 from ..._core.finding import Finding
 from ..._core.formats import Format, coarsest, format_of
 from ..._core.tree import StructureMismatch, align

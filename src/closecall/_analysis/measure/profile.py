@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._arrays.convert import Array
-from ..._arrays.sides import Window, within
+from ..._arrays.windows import Window, within
 from ..error_model.estimate import ErrorEstimate
 
 # One row in a thousand is still met several times.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..._core.formats import BFLOAT16, Format, round_up
-from ..convert import Array, ulp, zero_where
-from ..sides import Sides
-from .measures import norm
+from ..convert import Array
+from ..numerics import norm, ulp, zero_where
+from ..windows import Sides
 
 # The defaults of torch.testing.assert_close, which most tests leave as they are.
 _USUAL_RTOL = {"float64": 1e-7, "float32": 1.3e-6, "float16": 1e-3, "bfloat16": 1.6e-2}

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ..._core.finding import Ranges
 from ..._core.formats import Format
 from ..convert import Array
-from .marks import bounds
+from ..numerics import norm, widen
+from .masks import bounds
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,57 @@ class Difference:
         """The first and last wrong index along each axis."""
         return bounds(self.wrong)
 
+    @property
+    def figures(self) -> dict[str, Any]:
+        return figures(self)
+
     def pick(self, whole: Array) -> Array:
         """The same elements of another array."""
         return whole
+
+
+def strays(actual: Array, expected: Array, wrong: Array) -> tuple[Array, dict[str, Any]]:
+    """The wrong elements that are not finite on both sides, and how many hold what."""
+    finite, nan = np.isfinite(actual), np.isnan(actual)
+    odd = np.asarray(wrong & ~(finite & np.isfinite(expected)))
+    holding = {"nans": nan, "infinities": ~finite & ~nan, "finite": finite}
+    return odd, {name: int(np.count_nonzero(odd & mask)) for name, mask in holding.items()}
+
+
+def figures(difference: Difference) -> dict[str, Any]:
+    """The numbers that a report prints.
+
+    As in `assert_close`, the maxima are over the wrong elements if there are any.
+    `relative_error` leaves out NaN and infinity, and is None if all that was expected is zero.
+    """
+    error, size = np.abs(difference.error).ravel(), np.abs(widen(difference.expected)).ravel()
+    wrong = difference.wrong.ravel()
+    counted = wrong if wrong.any() else error > 0
+    with np.errstate(all="ignore"):
+        relative = np.where(np.isinf(error[counted]), np.inf, error[counted] / size[counted])
+    finite = np.isfinite(error) & np.isfinite(size)
+    scale = norm(size[finite])
+    return {
+        "mismatched": int(np.count_nonzero(wrong)),
+        "total": int(error.size),
+        "max_abs": float(error[counted].max(initial=0)),
+        "max_rel": float(relative.max(initial=0)),
+        "relative_error": norm(error[finite]) / scale if scale else None,
+        "worst": _worst(difference, error) if counted.any() else None,
+    }
+
+
+def _worst(difference: Difference, error: Array) -> dict[str, Any]:
+    z = difference.z.ravel()
+    # Where sigma is zero every error is infinitely many sigma, so size breaks the tie.
+    position = int(np.argmax(np.where(z == z.max(), error, -1.0)))
+    index = np.unravel_index(position, difference.actual.shape)
+    return {
+        "index": [int(each) for each in index],
+        "actual": _scalar(difference.actual[index]),
+        "expected": _scalar(difference.expected[index]),
+    }
+
+
+def _scalar(element: Any) -> Any:
+    return element.item() if isinstance(element, np.generic) else element

@@ -5,17 +5,14 @@ stand well clear of the worst of the others. And naming the region must shorten 
 which elements are wrong: a saving of b bits arises by chance at most once in 2^b times.
 """
 
-from typing import Any
-
 import numpy as np
 
-from ..._core.finding import Finding, Ranges, Where
+from ..._core.finding import Finding, Where
 from ..convert import Array
-from . import measures
 from .difference import Difference
-from .excerpt import Excerpt, scene_of
-from .marks import Marks
+from .masks import Marks
 from .regions import Region, log_choose, regions
+from .sampling import scene_of
 from .scene import BARELY, Scene
 
 # The k largest of a diffuse error and the next k differ by a factor of about 1.1 if it is
@@ -32,19 +29,6 @@ _MIN_DENSITY, _MAX_SHARE = 0.1, 0.75
 _MAX_SCATTERED_SHARE = 0.01
 # One wrong element is firm evidence only beside this many others.
 _FIRM_PEERS = 16
-
-
-def extent(difference: Difference) -> Ranges | None:
-    return difference.ranges
-
-
-def figures(difference: Difference) -> dict[str, Any]:
-    """The numbers that a report prints."""
-    return (
-        difference.census.figures
-        if isinstance(difference, Excerpt)
-        else measures.figures(difference)
-    )
 
 
 def locate(difference: Difference) -> Finding | None:

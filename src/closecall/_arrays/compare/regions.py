@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._core.finding import Ranges
 from ..convert import Array
-from .marks import Marks, first_true
+from .masks import Marks, first_true
 from .scene import Scene
 
 Span = tuple[int, int]

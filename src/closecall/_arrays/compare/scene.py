@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ..convert import Array, widen, zero_where
+from ..convert import Array
+from ..numerics import finite, widen
 from .difference import Difference
-from .marks import Marks
+from .masks import Marks
 
 # An element within twice the limit may be a stray.
 BARELY = 2.0
@@ -60,11 +61,6 @@ class Scene:
         """
         end = expected.size // 2 * 2
         return sorted_gap(actual, expected), sorted_gap(expected[:end:2], expected[1:end:2]), True
-
-
-def finite(values: Array) -> Array:
-    is_finite = np.isfinite(values)
-    return values if is_finite.all() else zero_where(values, ~is_finite)
 
 
 def sorted_gap(first: Array, second: Array) -> float:

@@ -7,15 +7,12 @@ import numpy as np
 
 from ..._core.finding import Finding, Where
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, TF32, Format
-from ..convert import Array, ulp
-from ..sides import Window
-from .difference import Difference
-from .excerpt import Excerpt
-from .marks import Marks, bounds, whole
-from .measures import rms, strays
-from .relations import relation
-
-__all__ = ["flushed", "flushed_in", "gross", "is_on", "narrow_grid", "relation"]
+from ..convert import Array
+from ..numerics import rms, ulp
+from ..windows import Window, whole
+from .difference import Difference, strays
+from .masks import Marks, bounds
+from .sampling import Excerpt
 
 # Coarsest first, since a coarse grid lies on the finer ones. TF32 has float16's grid and a
 # wider range, so it is named only for values that float16 cannot hold.
@@ -30,6 +27,10 @@ _MAX_RMS_ULP, _MAX_ULP = 4.0, 20.0
 # Any small whole number lies on a float8 grid, and a few of its ulp are the whole value. So only
 # one rounding to the nearest will do: half an ulp, and a little for the steps before it.
 _MAX_FLOAT8_ULP = 0.6
+# That k zeroed elements are just the k smallest happens by chance less than once in 2^k times.
+_MIN_ZEROED, _FIRM_ZEROED = 8, 20
+# A cast that decides the cut may have rounded by a bfloat16 ulp first.
+_CUT_SLACK = 1 + 2.0**-7
 
 
 def gross(difference: Difference) -> Finding | None:
@@ -140,3 +141,22 @@ def is_on(grid: Format, values: Array) -> bool:
 def _parts(values: Array) -> Array:
     """Real numbers, with a first axis for the parts of a complex one."""
     return np.stack([values.real, values.imag]) if values.dtype.kind == "c" else values[None]
+
+
+def cutoff(difference: Difference) -> Finding | None:
+    """Nothing else is wrong, so this is no cast, which would have rounded the rest too."""
+    wrong, stored = difference.wrong, difference.format
+    amount = difference.wrong_amount
+    if stored is None or amount < _MIN_ZEROED or difference.actual[wrong].any():
+        return None
+    size = np.abs(difference.expected)
+    kept = size[difference.actual != 0]
+    lost = float(size[wrong].max())
+    if not kept.size or lost > kept.min() * _CUT_SLACK:
+        return None
+    for format in (FLOAT32, FLOAT16):
+        if lost <= format.tiny * _CUT_SLACK and kept.min() * _CUT_SLACK >= format.tiny:
+            facts = {"amount": amount, "format": format.name, "tiny": format.tiny}
+            return Finding("precision-loss", "flush-to-zero", "subnormals_flushed", facts)
+    facts = {"amount": amount, "below": lost}
+    return Finding("bug", "zeros", "small_values_zeroed", facts, amount >= _FIRM_ZEROED)

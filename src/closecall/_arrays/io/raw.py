@@ -11,7 +11,7 @@ import numpy as np
 from ..._core.errors import InputError
 from ..._core.formats import FORMATS
 from ..convert import Array, dtype_named, is_foreign
-from ..mapping import Mapping
+from ..windows import Mapping
 
 _NAMES = (
     *("float64", "float32", "float16", "bfloat16"),

@@ -7,15 +7,14 @@ from textwrap import TextWrapper
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..results.writing import printable
-from .case import Case, Input
-from .packing import is_packed
-from .writing import shareable
+from .case import Case, Input, is_packed
+from .storage import shareable
 
 WIDTH = 100
 
 
 @dataclass(frozen=True)
-class Listing:
+class ProgramSource:
     """A program as Python source."""
 
     parameters: list[Input]
@@ -36,10 +35,10 @@ class Rerun:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ScriptOptions:
     """What the script does."""
 
-    listing: Listing | None = None
+    listing: ProgramSource | None = None
     recomputes: bool = False  # the exact result, rather than loading it
     rerun: Rerun | None = None
     # By output, where no single element is wrong: the relative error that shows the failure.
@@ -55,7 +54,7 @@ def tolerance_of(case: Case) -> dict[str, float]:
     return bounds | {"equal_nan": bool(test.get("equal_nan", True))}
 
 
-def script_text(case: Case, plan: Plan) -> str:
+def script_text(case: Case, plan: ScriptOptions) -> str:
     environment = Environment(
         loader=PackageLoader("closecall._output.cases"),
         undefined=StrictUndefined,

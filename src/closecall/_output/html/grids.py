@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._arrays.compare.marks import whole
 from ..._arrays.convert import Array
-from ..._arrays.sides import Window
+from ..._arrays.windows import Window, whole
 from ..._core.finding import Ranges
 
 # Cells along a side, so that each has three pixels or more.

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..._arrays.convert import Array
 from ..._messages import html as words
-from .fields import Yardstick
-from .maps import Tick
+from .errors import Yardstick
+from .heatmaps import Tick
 
 # A bar for each doubling. The first and the last take in all that is beyond them; a float64
 # error as large as its element is 2^52 ulp.

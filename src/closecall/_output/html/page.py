@@ -1,7 +1,8 @@
 """Gather the pictures of a run, and write its page."""
 
+import math
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -10,11 +11,14 @@ from ..._core.finding import severity
 from ..._messages import compare as measures
 from ..._messages import html as words
 from ..._messages.report import headline, rows
+from ..._verdict import Verdict
 from ..results.entry import Entry
 from ..results.outcome import Outcome
 from ..results.writing import printable
-from .fields import Field
-from .pictures import Pictures, draw
+from . import grids, heatmaps
+from .errors import ErrorField
+from .heatmaps import Colours, Map
+from .histogram import Chart, Histogram
 
 # At about 25 KB each, a page stays small enough to attach to an issue.
 MAX_DRAWN = 16
@@ -26,7 +30,7 @@ class Page:
         self._pictures: dict[int, Pictures | None] = {}  # by the entry's place in the outcome
         self._ranks: dict[int, int] = {}
 
-    def offer(self, place: int, entry: Entry, field: Callable[[], Field] | None) -> None:
+    def offer(self, place: int, entry: Entry, field: Callable[[], ErrorField] | None) -> None:
         """Drawn now, while its file is open, if it is among the first of the worst so far."""
         rank = -severity(entry.verdict.kind)
         if rank and not any(self._ranks.values()):
@@ -37,7 +41,7 @@ class Page:
                 return
             del self._ranks[least], self._pictures[least]
         with np.errstate(all="ignore"):
-            self._pictures[place] = draw(field(), entry.verdict) if field else None
+            self._pictures[place] = draw_plots(field(), entry.verdict) if field else None
         self._ranks[place] = rank
 
     def render(self, outcome: Outcome) -> str:
@@ -64,3 +68,52 @@ class Page:
             rows=rows,
             fields=asdict,
         )
+
+
+@dataclass(frozen=True)
+class Pictures:
+    maps: list[Map]
+    strips: list[Map]
+    legend: list[tuple[list[str], str]]
+    chart: Chart | None
+
+
+def draw_plots(field: ErrorField, verdict: Verdict) -> Pictures | None:
+    """None for one element or none, of which the verdict says all that there is."""
+    if 0 in field.shape or not grids.long_axes(field.shape):
+        return None
+    overview, profiles = grids.overview(field.shape), grids.profiles(field.shape)
+    histogram = Histogram(field.yardstick) if field.yardstick else None
+    highest, worst = 0.0, []
+    for window in field.windows():
+        ratio, size = field.read(window)
+        for grid in (overview, *profiles):
+            grid.add(window, ratio)
+        if histogram:
+            histogram.add(ratio, size)
+        if (peak := float(ratio.max())) > highest:
+            local = np.unravel_index(ratio.argmax(), ratio.shape)
+            highest, worst = peak, [int(i) + s.start for i, s in zip(local, window, strict=True)]
+    colours = Colours(overview.worst)
+    near = _close_up(field, verdict, worst) if highest > 1 else None
+    drawn = [heatmaps.draw_map(overview, colours, near.rows.window if near else None)]
+    drawn[0].caption = words.overview(
+        field.shape, field.output, overview.rows.step, overview.columns.step
+    )
+    if near:
+        drawn.append(heatmaps.draw_map(near, colours))
+        spans = [(span.start, span.stop - 1) for span in near.rows.window]
+        drawn[1].caption = words.close_up(spans, near.rows.step, near.columns.step)
+    strips = [heatmaps.draw_strip(grid, colours) for grid in profiles]
+    legend = colours.legend(is_integer=histogram is None)
+    return Pictures(drawn, strips, legend, histogram.chart() if histogram else None)
+
+
+def _close_up(field: ErrorField, verdict: Verdict, worst: list[int]) -> grids.Grid | None:
+    """None if it would show half as much as the overview, or more."""
+    ranges = verdict.where.ranges if verdict.where else None
+    near = grids.close_up(field.shape, worst, ranges if len(ranges or ()) == len(worst) else None)
+    if 2 * near.rows.length * near.columns.length >= math.prod(field.shape):
+        return None
+    near.add(near.rows.window, field.read(near.rows.window)[0])
+    return near

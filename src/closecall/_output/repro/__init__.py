@@ -1,6 +1,6 @@
 """Turn a failing program into a saved case, with a script that shows it."""
 
-from .material import save_case
-from .plans import COMPILER
+from .dry_run import COMPILER
+from .saving import save_case
 
 __all__ = ["COMPILER", "save_case"]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays.compare.shapes import wrong_shape
+from ..._arrays.compare.pair import wrong_shape
 from ..._core.finding import Finding
 from .listener import Listener
 from .patching import Function, patch, rebind

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._arrays.compare.shapes import wrong_shape
+from ..._arrays.compare.pair import wrong_shape
 from ..._core.finding import Finding
 from ..._core.tree import label
 from ..._program import compat

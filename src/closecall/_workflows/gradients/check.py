@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..._arrays.compare.marks import bounds
+from ..._arrays.compare.masks import bounds
 from ..._core.finding import Finding, Where
 from ..._core.formats import FLOAT64
 from ..._core.thresholds import LOW_RESOLUTION

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..._arrays.compare import location, values
+from ..._arrays.compare import location
 from ..._arrays.compare.difference import Difference
+from ..._arrays.compare.relations import find_relation
 from ..._core.finding import Finding, Ranges, Where
 from .probes import Probe, Prober, Projection, only
 from .space import TensorSpec, bisect, index_in, norm, part_of, rms
@@ -58,9 +59,9 @@ class MismatchSearch:
         elements = list(range(len(self.span) // self.spec.parts)) if is_whole else self._sample()
         differences = self._differences(elements, is_whole)
         difference = differences[-1]
-        figures = location.figures(difference)
+        figures = difference.figures
         pattern = self._pattern(differences, is_whole)
-        ranges = location.extent(difference)
+        ranges = difference.ranges
         if not is_whole:
             pattern = pattern or self._place(elements, difference)
             ranges = _ranges(self.spec, elements[0], elements[-1])
@@ -128,7 +129,7 @@ class MismatchSearch:
         if not difference.actual.any() and (is_whole or self._is_analytic_zero()):
             return Finding("bug", "zero-gradient", "zero_gradient")
         is_partial = not is_whole and not self._fails_all_over
-        relations = (values.relation(each) for each in differences if not is_partial)
+        relations = (find_relation(each) for each in differences if not is_partial)
         found = next(filter(None, relations), None) or self._transposed()
         return found or (location.locate(difference) if is_whole else None)
 

@@ -11,7 +11,6 @@ from ..._analysis import validity
 from ..._analysis.diagnose.failure import place
 from ..._analysis.pipeline import Assessment, Policy
 from ..._analysis.problem import Problem
-from ..._arrays.compare import location
 from ..._core.errors import InputError, TooLarge, TraceError
 from ..._core.finding import Finding
 from ..._core.formats import FLOAT64, FORMATS, Format, coarsest, format_of
@@ -105,7 +104,7 @@ class ExactReplay:
         where = place([next(node for node in self.casts if formats[node] == format)])
         with replaying():
             difference = self._measurement.difference(self._measurement.worst_output)
-        facts = {"place": "intermediate", "format": format.name} | location.figures(difference)
+        facts = {"place": "intermediate", "format": format.name} | difference.figures
         return Finding("precision-loss", format.name, "narrowing_cast", facts, True, where)
 
 

@@ -11,14 +11,14 @@ from ..._arrays.convert import to_numpy
 from ..._core.errors import TraceError
 from ..._core.finding import Finding
 from ..._output.cases.case import Case, outputs_at
-from ..._output.cases.script import Plan, script_text, tolerance_of
-from ..._output.cases.writing import write_case
+from ..._output.cases.script import ScriptOptions, script_text, tolerance_of
+from ..._output.cases.storage import write_case
 from ..._precision import PrecisionSpec
 from ..._verdict import render
 from .comparison import NAMES, Comparison
 
 if TYPE_CHECKING:
-    from ..._output.repro.material import ReproData
+    from ..._output.repro.saving import ReproData
 
 
 def save_comparison(
@@ -32,15 +32,15 @@ def save_comparison(
     }
     data: ReproData | None = None
     if "torch" in sys.modules and any(each.value for each in comparison.operands):
-        from ..._output.repro.material import write
+        from ..._output.repro.saving import write_repro
         from .repro import select_repro
 
         with suppress(TraceError):
             data = select_repro(finding, comparison, precision, about)
         if data:
-            return write(folder, data, numbered=True)
+            return write_repro(folder, data, numbered=True)
     case = _of_arrays(finding, comparison, about)
-    script = script_text(case, Plan(tolerance=tolerance_of(case)))
+    script = script_text(case, ScriptOptions(tolerance=tolerance_of(case)))
     return write_case(folder, case, lambda _: script, numbered=True)
 
 

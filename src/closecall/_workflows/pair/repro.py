@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..._core.finding import Finding
-from ..._output.repro.material import ReproData
+from ..._output.repro.saving import ReproData
 from ..._precision import PrecisionSpec
 from ..._program import compat
 from ..._program.ir import Program

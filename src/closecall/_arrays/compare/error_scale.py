@@ -13,12 +13,12 @@ import numpy as np
 
 from ..._core.formats import FLOAT32, Format, finest
 from ..._precision import Precision
-from ..convert import Array, binade, ulp, widen, zero_where
-from ..mapping import Index
-from ..sides import WINDOW, Sides, Window
+from ..convert import Array
+from ..numerics import binade, sizes, ulp, widen, zero_where
+from ..windows import WINDOW, Index, Sides, Window
 from .difference import Difference
 from .limits import limits_for
-from .typical import Typical, sizes
+from .local_rms import Typical
 
 # A Gaussian error passes 6 sigma once in 500 million elements.
 SIGMAS = 6.0

@@ -9,8 +9,8 @@ from ..._core.tree import leaves, substitute
 from ..._program import compat, ops
 from ..._program.ir import Node, Program, Source, Value
 from ..cases.case import Input, Keys
-from ..cases.script import Listing, literal, wrapped
-from ..cases.writing import shareable_path
+from ..cases.script import ProgramSource, literal, wrapped
+from ..cases.storage import shareable_path
 from ..results.writing import printable
 from .inputs import RESERVED
 
@@ -26,7 +26,7 @@ class _Source(str):
     """An argument that is already source."""
 
 
-def listing_of(program: Program, inputs: Mapping[Value, Input], keys: list[str]) -> Listing:
+def listing_of(program: Program, inputs: Mapping[Value, Input], keys: list[str]) -> ProgramSource:
     writer = _Writer(program, inputs)
     for node in program.nodes:
         writer.add(node)
@@ -35,7 +35,9 @@ def listing_of(program: Program, inputs: Mapping[Value, Input], keys: list[str])
     lines = [*writer.lines, wrapped("return {", items, "}", indent=4)]
     used = set(program.leaves)
     parameters = [record for value, record in inputs.items() if value in used]
-    return Listing(parameters, lines, sorted(writer.dtypes), writer.helpers, sorted(writer.foreign))
+    return ProgramSource(
+        parameters, lines, sorted(writer.dtypes), writer.helpers, sorted(writer.foreign)
+    )
 
 
 class _Writer:

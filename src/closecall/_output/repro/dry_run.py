@@ -16,7 +16,7 @@ from ..._core.finding import FAULTS
 from ..._core.thresholds import explains
 from ..._program.tensors import widen
 from ..cases.case import SCRIPT, Case
-from ..cases.script import Listing, Plan, Rerun, script_text, tolerance_of
+from ..cases.script import ProgramSource, Rerun, ScriptOptions, script_text, tolerance_of
 
 COMPILER = "torch.compile"
 _COMPILER_NAMES = (COMPILER, "torch-compile", "compile", "inductor")
@@ -26,15 +26,15 @@ _DISTINCT_ERRORS = 1.2
 
 def script(
     case: Case,
-    listing: Listing | None,
+    listing: ProgramSource | None,
     measurement: Measurement | None,
     may_be_compiled: bool,
     folder: Path,
 ) -> str:
     """`folder` holds the case's arrays."""
     if measurement is None or listing is None:
-        return script_text(case, Plan(listing, tolerance=tolerance_of(case)))
-    plan = Plan(listing)
+        return script_text(case, ScriptOptions(listing, tolerance=tolerance_of(case)))
+    plan = ScriptOptions(listing)
     shows = not case.verdict and _Draft(case, plan, folder).fails("observed")
     if not shows and case.verdict.kind in FAULTS:
         plan = replace(plan, error_limits=_error_limits(case, measurement))
@@ -58,7 +58,7 @@ def script(
 class _Draft:
     """The functions of a script, in this process."""
 
-    def __init__(self, case: Case, plan: Plan, folder: Path) -> None:
+    def __init__(self, case: Case, plan: ScriptOptions, folder: Path) -> None:
         self._names: dict[str, Any] = {"__name__": "repro", "__file__": str(folder / SCRIPT)}
         exec(compile(script_text(case, plan), SCRIPT, "exec"), self._names)
         self._exact = self._names["load"]("exact")

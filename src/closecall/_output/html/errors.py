@@ -7,11 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..._arrays.compare.difference import Difference
-from ..._arrays.compare.marks import whole
-from ..._arrays.compare.ruler import SIGMA_PER_MEAN, FloatRuler, Ruler
+from ..._arrays.compare.error_scale import SIGMA_PER_MEAN, FloatRuler, Ruler
 from ..._arrays.convert import Array
-from ..._arrays.mapping import release, scratch
-from ..._arrays.sides import Sides, Window
+from ..._arrays.windows import Sides, Window, release, scratch, whole
 from ..._precision import Precision
 
 # A finite error where next to none was allowed. Infinity is kept for NaN and infinity themselves.
@@ -28,7 +26,7 @@ class Yardstick:
 
 
 @dataclass(frozen=True)
-class Field:
+class ErrorField:
     shape: tuple[int, ...]  # a scalar's is (1,)
     windows: Callable[[], Iterator[Window]]
     # For a window: each error over its limit, and in the yardstick's unit.
@@ -37,7 +35,7 @@ class Field:
     output: int | str | None = None  # which one of several this is
 
 
-def of_arrays(sides: Sides, contract: Precision) -> Field:
+def of_arrays(sides: Sides, contract: Precision) -> ErrorField:
     if sides.format is None:
         return _of_integers(sides)
     ruler = FloatRuler(sides, sides.format, contract)
@@ -48,15 +46,15 @@ def of_arrays(sides: Sides, contract: Precision) -> Field:
 
     rms = SIGMA_PER_MEAN * ruler.limits.mean
     yardstick = Yardstick("ulp", ruler.limits.each, lambda size: _real_tail(size / rms))
-    return Field(sides.actual.shape, sides.windows, read, yardstick)
+    return ErrorField(sides.actual.shape, sides.windows, read, yardstick)
 
 
-def of_difference(difference: Difference) -> Field:
+def of_difference(difference: Difference) -> ErrorField:
     shape = difference.actual.shape
     return of_pieces([(whole(shape), difference)], shape)
 
 
-def of_pieces(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...]) -> Field:
+def of_pieces(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...]) -> ErrorField:
     """Only each error's size in sigma is kept, in a temporary file if there are many."""
     sizes = scratch(shape or (1,))
     for window, piece in pieces:
@@ -72,15 +70,15 @@ def of_pieces(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...
 
     tail = _complex_tail if piece.actual.dtype.kind == "c" else _real_tail
     yardstick = Yardstick("sigma", limit, tail) if piece.format else None
-    return Field(sizes.shape, Sides(sizes, sizes).windows, read, yardstick)
+    return ErrorField(sizes.shape, Sides(sizes, sizes).windows, read, yardstick)
 
 
-def _of_integers(sides: Sides) -> Field:
+def _of_integers(sides: Sides) -> ErrorField:
     def read(window: Window) -> tuple[Array, Array]:
         ratio = np.minimum(Ruler(sides).within(window).ratio, BOUNDLESS)
         return ratio, ratio
 
-    return Field(sides.actual.shape, sides.windows, read, None)
+    return ErrorField(sides.actual.shape, sides.windows, read, None)
 
 
 def _bounded(values: Array, error: Array) -> Array:

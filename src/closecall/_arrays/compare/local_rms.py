@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._core.formats import Format
-from ..convert import Array, zero_where
-from ..mapping import Index, release, scratch, take
-from ..sides import WINDOW, Sides, Window, windows
+from ..convert import Array
+from ..numerics import sizes
+from ..windows import WINDOW, Index, Sides, Window, release, scratch, take, windows
 
 # A row or a column needs this many elements for its RMS to be good to a fifth.
 _MIN_LINE = 16
@@ -134,9 +134,3 @@ class Typical:
         if not self._has_zeros or (flags := table != 0).all():
             return int(table.shape[axis])
         return np.asarray(flags.view(np.uint8).sum(axis, dtype=np.uint32))
-
-
-def sizes(values: Array) -> Array:
-    """Absolute values, with zero for NaN and infinity."""
-    size: Array = np.abs(values)
-    return size if np.isfinite(size.max(initial=0)) else zero_where(size, ~np.isfinite(size))

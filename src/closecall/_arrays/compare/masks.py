@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._core.finding import Ranges
 from ..convert import Array
-from ..sides import Window, positions_in
+from ..windows import Window, positions_in, whole
 
 _EARLIEST = 3  # as many as a report lists
 
@@ -75,10 +75,6 @@ class Marks:
             (min(old[0], new[0]), max(old[1], new[1]))
             for old, new in zip(self.ranges or found, found, strict=True)
         )
-
-
-def whole(shape: tuple[int, ...]) -> Window:
-    return tuple(slice(0, length) for length in shape)
 
 
 def bounds(mask: Array) -> Ranges | None:

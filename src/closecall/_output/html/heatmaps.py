@@ -1,16 +1,23 @@
-"""A grid laid out in pixels, with the array's own indices along its sides."""
+"""Errors as colours: pale within the limit, hot beyond it. Lightness alone tells them apart."""
 
+import base64
 import math
 from dataclasses import dataclass, field
+from io import BytesIO
 
 import numpy as np
+from PIL import Image, ImageColor
 
 from ..._arrays.convert import Array
-from ..._arrays.sides import Window
+from ..._arrays.windows import Window
 from ..._messages import html as words
-from .colours import Colours
+from .errors import BOUNDLESS
 from .grids import CELLS, Grid, Side, power_of_two
 
+_EQUAL, _OUTSIDE, _NOT_FINITE = "#f7f9fb", "#ffffff", "#4a148c"
+_WITHIN = {1 / 16: "#e6edf4", 1 / 4: "#d6e2ee", 1.0: "#bfd2e6"}
+# From ColorBrewer's YlOrRd.
+_OVER = ("#feb24c", "#fd8d3c", "#fc4e2a", "#e31a1c", "#800026")
 Tick = tuple[float, str]
 
 # Pixels. Two maps fit side by side on a laptop.
@@ -19,6 +26,39 @@ _CHARACTER, _LINE = 7, 44  # the room that a label takes: for each character, an
 # So few small cells could be overlooked, and get a ring each.
 _RINGED, _SMALL_CELL = 12, 8
 _SMALLEST_FRAME = 14
+
+
+class Colours:
+    """The hot end is stretched to the worst error, so that a tile shows on a bad background."""
+
+    def __init__(self, worst: Array) -> None:
+        # In sigma, a boundless error has been divided by a limit of up to ten.
+        top = float(worst[worst < BOUNDLESS / 100].max(initial=1))
+        growth = max(2.0, top ** (1 / len(_OVER)))
+        self._over = [float(f"{growth**power:.0e}") for power in range(1, len(_OVER))]
+        self._highest = float(worst[np.isfinite(worst)].max(initial=0))
+        # The most that each colour stands for.
+        self._edges = [0, *_WITHIN, *self._over, 2 * BOUNDLESS, math.inf]
+        self._has_non_finite = bool(np.isinf(worst).any())
+
+    def image(self, cells: Array) -> str:
+        """A pixel for each cell, as a data URL. NaN is a cell past the end of the array."""
+        image = Image.fromarray(np.searchsorted(self._edges, cells).astype(np.uint8))
+        palette = (_EQUAL, *_WITHIN.values(), *_OVER, _NOT_FINITE, _OUTSIDE)
+        image.putpalette([part for colour in palette for part in ImageColor.getrgb(colour)])
+        image.save(png := BytesIO(), "PNG", optimize=True)
+        return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+    def legend(self, is_integer: bool) -> list[tuple[list[str], str]]:
+        if is_integer:
+            return [([_EQUAL], words.EQUAL), ([_OVER[-1]], words.DIFFERENT)]
+        over = zip(_OVER, (1.0, *self._over), strict=True)
+        return [
+            ([_EQUAL], words.EQUAL),
+            (list(_WITHIN.values()), words.WITHIN),
+            *(([colour], words.over(times)) for colour, times in over if self._highest > times),
+            *[([_NOT_FINITE], words.NOT_FINITE)] * self._has_non_finite,
+        ]
 
 
 @dataclass
@@ -40,7 +80,7 @@ class Map:
         return 30 + _CHARACTER * max((len(label) for _, label in self.y_ticks), default=0)
 
 
-def strip(grid: Grid, colours: Colours) -> Map:
+def draw_strip(grid: Grid, colours: Colours) -> Map:
     side, (width, height) = grid.columns, _STRIP
     width = min(width, side.cells * _LARGEST_CELL)
     size = width * side.cells * side.step / side.length, height
@@ -48,7 +88,7 @@ def strip(grid: Grid, colours: Colours) -> Map:
     return Map(colours.image(grid.worst), width, height, size, ticks, [], "", words.axes(side.axes))
 
 
-def draw(grid: Grid, colours: Colours, framed: Window | None = None) -> Map:
+def draw_map(grid: Grid, colours: Colours, framed: Window | None = None) -> Map:
     """`framed` is a part of the array to draw a frame round."""
     cells = _wrapped(grid.worst[0]) if grid.wraps else grid.worst
     width, height = (min(_SIZE, count * _LARGEST_CELL) for count in reversed(cells.shape))

@@ -22,10 +22,10 @@ from ..._program.capture.trace import Trace
 from ..._program.settings import replaying, settings_kept
 from ..._verdict import render
 from ..cases.case import Case, outputs_at
-from ..cases.writing import noting_the_place, write_case
-from . import plans
+from ..cases.storage import try_saving, write_case
+from . import dry_run
 from .inputs import Inputs
-from .listing import listing_of
+from .source import listing_of
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,10 @@ def save_case(
     program and runs it again. Any other name is only reported.
     """
     data = ReproData(finding, problem, measurement, backend)
-    return noting_the_place(finding, partial(write, folder, data))
+    return try_saving(finding, partial(write_repro, folder, data))
 
 
-def write(folder: Path, data: ReproData, numbered: bool = False) -> Path:
+def write_repro(folder: Path, data: ReproData, numbered: bool = False) -> Path:
     problem, observed = data.problem, data.problem.observed
     trace: Trace | None = None
     try:
@@ -92,7 +92,7 @@ def write(folder: Path, data: ReproData, numbered: bool = False) -> Path:
             case = _with_exact(case, measurement)
         due = [keys[path] for path in expected]
         listing = listing_of(trace.program, inputs.records, due) if trace else None
-        script = partial(plans.script, case, listing, measurement, data.may_be_compiled)
+        script = partial(dry_run.script, case, listing, measurement, data.may_be_compiled)
         return write_case(folder, case, script, numbered)
 
 
