@@ -4,15 +4,7 @@ Each function is the mathematics in the noisiest order that a correct kernel may
 on float64 meta tensors, and takes the op's arguments by their names in its schema.
 """
 
-from . import attention, convolution, elementwise, matmul, norms, reductions
+from . import attention, elementwise, matmul, reductions
 from .registry import DECOMPOSITIONS
 
-__all__ = [
-    "DECOMPOSITIONS",
-    "attention",
-    "convolution",
-    "elementwise",
-    "matmul",
-    "norms",
-    "reductions",
-]
+__all__ = ["DECOMPOSITIONS", "attention", "elementwise", "matmul", "reductions"]

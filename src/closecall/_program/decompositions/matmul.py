@@ -1,8 +1,10 @@
-"""Everything that is a matrix product with trimmings."""
+"""Everything that is a matmul with trimmings. A convolution is one over patches."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..primitives import inject_error
@@ -10,6 +12,7 @@ from .registry import register_decomposition
 
 # The RMS relative error of one rounding, in u, averaged over a binade and rounded up.
 STEP_ERROR = 0.45
+Sizes = Sequence[int]
 
 
 def add_bias(product: Tensor, bias: Tensor, terms: int) -> Tensor:
@@ -93,3 +96,122 @@ def trilinear(
     letters = "abcdefgh"[: first.ndim]
     kept = "".join(letter for dim, letter in enumerate(letters) if dim not in sumdim)
     return torch.einsum(f"{letters},{letters},{letters}->{kept}", first, second, third)
+
+
+def _per_dim(sizes: Sizes, rank: int) -> list[int]:
+    return list(sizes) * rank if len(sizes) == 1 else list(sizes)
+
+
+def _pad(x: Tensor, before: Sizes, after: Sizes) -> Tensor:
+    amounts = [n for pair in reversed(list(zip(before, after, strict=True))) for n in pair]
+    return F.pad(x, amounts) if any(amounts) else x
+
+
+def _patches(x: Tensor, kernel: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
+    """(batch, channels, *space) to (batch, channels, *positions, *kernel)."""
+    for dim, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True)):
+        x = x.unfold(2 + dim, (size - 1) * gap + 1, step)[..., ::gap]
+    return x
+
+
+def _as_rows(patches: Tensor, groups: int) -> Tensor:
+    """Patches as (groups, batch * positions, channels * kernel)."""
+    rank = (patches.ndim - 2) // 2
+    grouped = torch.unflatten(patches, 1, (groups, patches.shape[1] // groups))
+    rows = grouped.movedim(2, 2 + rank).transpose(0, 1)
+    return rows.flatten(2 + rank).flatten(1, 1 + rank)
+
+
+def _correlate(x: Tensor, weight: Tensor, stride: Sizes, dilation: Sizes, groups: int) -> Tensor:
+    patches = _patches(x, weight.shape[2:], stride, dilation)
+    filters = weight.flatten(1).unflatten(0, (groups, len(weight) // groups))
+    product = torch.bmm(_as_rows(patches, groups), filters.mT)
+    product = torch.unflatten(product, 1, (len(x), *patches.shape[2 : x.ndim]))
+    return product.transpose(0, 1).movedim(-1, 2).flatten(1, 2)
+
+
+def _transposed(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    groups: int,
+    space: Sizes,
+) -> Tensor:
+    """Spread the input out with zeros, and correlate it with the mirrored filters."""
+    for dim, step in enumerate(stride, 2):
+        if step > 1:
+            x = F.pad(x.unsqueeze(-1), (0, step - 1)).movedim(-1, dim + 1).flatten(dim, dim + 1)
+    reach = [(size - 1) * gap for size, gap in zip(weight.shape[2:], dilation, strict=True)]
+    before = [r - p for r, p in zip(reach, padding, strict=True)]
+    after = [n + p - have for n, p, have in zip(space, padding, x.shape[2:], strict=True)]
+    x = _pad(x, [max(n, 0) for n in before], [max(n, 0) for n in after])
+    x = _pad(x, [min(n, 0) for n in before], [min(n, 0) for n in after])
+    mirrored = weight.flip(list(range(2, weight.ndim)))
+    mirrored = mirrored.unflatten(0, (groups, len(weight) // groups)).transpose(1, 2).flatten(0, 1)
+    return _correlate(x, mirrored, [1] * len(stride), dilation, groups)
+
+
+def _filter_gradient(
+    grad: Tensor, padded: Tensor, weight: Tensor, stride: Sizes, dilation: Sizes, groups: int
+) -> Tensor:
+    patches = _patches(padded, weight.shape[2:], stride, dilation)
+    for dim, count in enumerate(grad.shape[2:], 2):  # output_padding can add positions
+        patches = patches.narrow(dim, 0, count)
+    columns = grad.transpose(0, 1).flatten(1).unflatten(0, (groups, grad.shape[1] // groups))
+    return torch.bmm(columns, _as_rows(patches, groups)).reshape(weight.shape)
+
+
+@register_decomposition("convolution", "_convolution")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
+    rank = x.ndim - 2
+    stride, padding, dilation = (_per_dim(sizes, rank) for sizes in (stride, padding, dilation))
+    if transposed:
+        extra = _per_dim(output_padding, rank)
+        space = [
+            (n - 1) * stride[i] - 2 * padding[i] + dilation[i] * (k - 1) + extra[i] + 1
+            for i, (n, k) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True))
+        ]
+        out = _transposed(x, weight, stride, padding, dilation, groups, space)
+    else:
+        out = _correlate(_pad(x, padding, padding), weight, stride, dilation, groups)
+    if bias is None:
+        return out
+    terms = x.shape[1] // groups * math.prod(weight.shape[2:])
+    return add_bias(out, bias.reshape(-1, *[1] * rank), terms)
+
+
+@register_decomposition("convolution_backward")
+def convolution_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    groups: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    rank = x.ndim - 2
+    stride, padding, dilation = (_per_dim(sizes, rank) for sizes in (stride, padding, dilation))
+    if transposed:
+        padded = _pad(grad, padding, padding)
+        grad_x = _correlate(padded, weight, stride, dilation, groups)
+        grad_x = grad_x[tuple(map(slice, x.shape))]
+        grad_weight = _filter_gradient(x, padded, weight, stride, dilation, groups)
+    else:
+        padded = _pad(x, padding, padding)
+        grad_x = _transposed(grad, weight, stride, padding, dilation, groups, x.shape[2:])
+        grad_weight = _filter_gradient(grad, padded, weight, stride, dilation, groups)
+    return grad_x, grad_weight, grad.sum([0, *range(2, x.ndim)])

@@ -9,8 +9,8 @@ from ..._core.finding import Finding, Where
 from ..._core.formats import FLOAT64
 from ..._core.thresholds import LOW_RESOLUTION
 from ..._precision import Precision
-from .culprit import MismatchSearch
 from .invariants import Repeats, broken_invariant
+from .mismatch import MismatchSearch
 from .orders import DerivativeOrder
 from .probes import DirectionalProbes, Probe
 from .space import RandomDirections, Space, bisect, index_in, part_of

@@ -12,11 +12,11 @@ from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operand_cut
 from ..._precision import Precision
 from ..._program.tensors import finite
-from . import recorded
+from . import exact_replay
 from .differences import Noise, Slope, measure_noise, narrower_format, span_for, staircase
+from .exact_replay import ExactReplay
 from .orders import DerivativeOrder
 from .probes import DirectionalProbes, Prober
-from .recorded import ExactReplay
 from .space import RandomDirections, ShapeChanged, norm
 
 # A claim's elements are each within a rounding or two, at four sigma. Beyond that its noise is
@@ -70,7 +70,7 @@ class ProbeStrategy:
 
     def _replayed(self, native: Prober) -> Prober:
         """Float64 needs no replay to be sharp, unless it is not float64 inside."""
-        values = self._judged("values", recorded.of_values(self.order, self.x, self.contract))
+        values = self._judged("values", exact_replay.of_values(self.order, self.x, self.contract))
         self._are_values_judged = values is not None
         if values is None or (self.own is FLOAT64 and not self.fault):
             return native
@@ -92,7 +92,7 @@ class ProbeStrategy:
     @cached_property
     def _recorded_analytic(self) -> ExactReplay | None:
         seed = self._ragged_seed()
-        recording = recorded.of_derivative(self.order, self.x, seed, self.contract)
+        recording = exact_replay.of_derivative(self.order, self.x, seed, self.contract)
         return self._judged("claims", recording)
 
     def _judged(self, side: str, recording: ExactReplay | None) -> ExactReplay | None:

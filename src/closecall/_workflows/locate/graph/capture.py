@@ -24,7 +24,7 @@ from ...._program import compat, ops, schemas
 from ...._program.capture.isolation import Call, Copier, held_by, isolated
 from ...._program.capture.sources import Sources
 from ...._program.ir import Op, Source, argument, op_name
-from .spelling import FxCall, as_fx_call, caller
+from .fx_graphs import FxCall, as_fx_call, caller
 from .subgraph import RETURNED, GraphNode, GraphValue, Subgraph
 
 _NO_COMPUTATION = ops.BOOKKEEPING | ops.UNINITIALISED | {"clone", "_unsafe_view", "lift_fresh_copy"}

@@ -19,7 +19,7 @@ from ...._program.backward import backward_of, connected, vjp_or_none
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor
 from ...backends import Backend, CompileError
-from .building import Built, Member, build
+from .fx_graphs import Built, Member, build
 from .subgraph import GraphValue, Subgraph
 
 # The tensors in one compile. With the copies that compilers make, a run then takes about 1 GB.

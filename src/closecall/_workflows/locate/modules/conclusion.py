@@ -11,8 +11,8 @@ from ...._core.tree import label
 from ...._program import compat
 from .calls import ROOT, ModuleCall
 from .checks import EdgeCheck
-from .merging import Merger
-from .ops import ModuleCulprit
+from .compensation import Merger
+from .op_search import ModuleCulprit
 from .passes import Backward, Forward, ModelPair, is_weight
 
 

@@ -16,12 +16,11 @@ from ...._program.ir import Program, Value
 from ...._program.queries import values_of
 from ...._program.tensors import same_bits
 from ..disk_store import Stored
-from .backward import Differentiator
 from .calls import ROOT, Edge, ModuleCall
 from .checks import EdgeCheck, EdgeJudge
-from .following import EdgeValue, TeacherForcing, computes
 from .models import Model, ModelRaised
 from .pairing import ModulePairing
+from .teacher_forcing import Differentiator, EdgeValue, TeacherForcing, computes
 
 Listener = Callable[[EdgeValue], None]
 

@@ -21,10 +21,10 @@ from ...._program.lower import rewrite
 from ...._program.settings import observed_precision
 from ..disk_store import DiskStore
 from .checks import EdgeCheck, EdgeJudge
+from .compensation import merge, outside
 from .conclusion import Findings, conclude
-from .merging import merge, outside
 from .models import ModelRaised, in_dtype_of, paired_models
-from .ops import inspect
+from .op_search import inspect
 from .pairing import ModulePairing
 from .passes import Backward, Forward, ModelPair
 

@@ -18,12 +18,11 @@ from ...._program.ir import Program, Source, Value
 from ...._program.queries import is_arithmetic
 from ...._program.tensors import same_bits
 from .calls import Edge, Lines
-from .checks import EdgeCheck, with_figures_of
-from .following import EdgeValue
-from .formulas import Divergence, compare_formulas, other_settings
+from .checks import Divergence, EdgeCheck, compare_formulas, other_settings, with_figures_of
 from .models import ModelRaised
 from .passes import ModelPair, Pass, is_weight
-from .steps import OpRecorder, RecordedOps
+from .recorded_ops import OpRecorder, RecordedOps
+from .teacher_forcing import EdgeValue
 
 # Thousands of ops are judged where a module is. One that the module's own check did not miss
 # needs a reproduction, or an error that no rough sigma accounts for.

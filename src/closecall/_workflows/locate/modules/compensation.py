@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from .calls import ModuleCall
 from .checks import EdgeCheck
-from .ops import inspect
+from .op_search import inspect
 from .pairing import ModulePairing
 from .passes import Forward, ModelPair
 
