@@ -87,7 +87,7 @@ def _explain(
         (_Rank.PLAIN, lambda: signatures.truncated_store(failure)),
         (_Rank.REPLAYED, lambda: _unless_fitted(fits().match())),
         (_Rank.FITTED, lambda: values.narrow_grid(difference)),
-        (_Rank.FITTED, lambda: looser_contracts.hardware_habit(failure)),
+        (_Rank.FITTED, lambda: looser_contracts.matrix_unit_rounding(failure)),
         (_Rank.FITTED, lambda: _plainer(failure, fits().match(), _relation(difference, failure))),
         (_Rank.FITTED, lambda: fits().partial_match()),
         (_Rank.ALIKE, lambda: fits().lookalike()),

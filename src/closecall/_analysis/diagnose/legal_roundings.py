@@ -28,9 +28,9 @@ _MIN_TERMS = 256
 
 def whole_kernels(failure: FailedOutput) -> Iterator[Mapping[Node, Change]]:
     """Common kernels, whose rounding a replay repeats closely."""
-    products = failure.nodes(*ops.MATMULS)
+    matmuls = failure.nodes(*ops.MATMULS)
     cuts = {
-        node: operand_format(node, failure.config.contract, failure.arithmetic) for node in products
+        node: operand_format(node, failure.config.contract, failure.arithmetic) for node in matmuls
     }
     if any(cuts.values()):
         for truncated in (False, True):

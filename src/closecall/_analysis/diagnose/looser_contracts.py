@@ -27,10 +27,10 @@ _MIN_ELEMENTS = 4
 Candidate = tuple[Finding, dict[str, Any]]
 
 
-def hardware_habit(failure: FailedOutput) -> Finding | None:
+def matrix_unit_rounding(failure: FailedOutput) -> Finding | None:
     """What matrix units do by default. It is biased, so it looks like a wrong factor."""
-    products = failure.nodes(*ops.MATMULS)
-    format = failure.assignment.operand(products[0].inputs[0]) if products else FLOAT32
+    matmuls = failure.nodes(*ops.MATMULS)
+    format = failure.assignment.operand(matmuls[0].inputs[0]) if matmuls else FLOAT32
     if format.fraction_bits >= FLOAT32.fraction_bits:
         return None
     candidates: list[Candidate] = []
@@ -39,7 +39,7 @@ def hardware_habit(failure: FailedOutput) -> Finding | None:
         (format.name, "split-k", {"narrow_partial_sums": True}),
     ):
         facts = {"place": "accumulator", "format": cause, "habit": habit}
-        finding = Finding("precision-loss", cause, "matrix_unit", facts, where=place(products))
+        finding = Finding("precision-loss", cause, "matrix_unit", facts, where=place(matmuls))
         candidates.append((finding, changes))
     return next((finding for finding, changes in candidates if _fits(failure, changes)), None)
 
@@ -59,13 +59,13 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
         {"flush_to_zero": True},
     )
     if failure.arithmetic is FLOAT32:
-        if products := failure.nodes(*ops.MATMULS):
+        if matmuls := failure.nodes(*ops.MATMULS):
             changes = {"matmul_operands": BFLOAT16X3.name, "conv_operands": BFLOAT16X3.name}
-            yield low_precision.operand_finding(products, BFLOAT16X3, None), changes
+            yield low_precision.operand_finding(matmuls, BFLOAT16X3, None), changes
         yield Finding("precision-loss", "approximate-math", "fast_math"), {"math_library": "fast"}
         # TF32 in a plain product would have left its reproduction; in a factorisation it cannot.
         hidden = [node for node in failure.program.nodes if rule_for(node).is_fallback]
-        if hidden and not products:
+        if hidden and not matmuls:
             yield low_precision.operand_finding(hidden, TF32, None), {"matmul_operands": "tf32"}
     # In float64 a bug of any size is likelier than a 16-bit step that no replay has found.
     formats = [

@@ -132,14 +132,16 @@ class MatchedFilter:
         return float((error * self.direction).sum()) * self._per_unit
 
     @cached_property
-    def left(self) -> float:
+    def unexplained_share(self) -> float:
         """The share of the error that the fault does not give."""
         return math.sqrt(self.residual.unexplained(self.output) / self.residual.energy)
 
     def could_be(self, amplitude: float) -> bool:
         if not self._per_unit:  # too faint to change the stored output, and so to tell
             return True
-        noise = max(self._by_samples(self.left), self._by_slices, float(self._rest.norm()))
+        noise = max(
+            self._by_samples(self.unexplained_share), self._by_slices, float(self._rest.norm())
+        )
         return abs(self.amplitude - amplitude) <= _DOUBT_SIGMAS * noise * self._per_unit + _SLACK
 
     def is_beyond_luck(self) -> bool:
@@ -147,12 +149,12 @@ class MatchedFilter:
         residual = self.residual
         if self._stands_out(float((residual.error * self.direction).norm())):
             return True
-        return _is_unlikely(max(self.left, residual.grain), residual.elements)
+        return _is_unlikely(max(self.unexplained_share, residual.grain), residual.elements)
 
     def is_beyond_shared_noise(self) -> bool:
         """Such as that of a rounded statistic, which moves its whole row one way."""
         is_clear = self._stands_out(max(self._by_samples(1.0), self._by_slices))
-        return is_clear or self._is_too_exact(self.left, self._noise)
+        return is_clear or self._is_too_exact(self.unexplained_share, self._noise)
 
     def is_beyond_summation_bias(self) -> bool:
         """A kernel that is quiet otherwise may still have all the bias of its float32 sums."""
@@ -168,18 +170,20 @@ class MatchedFilter:
             return True
         unscaled = residual.unexplained(residual.origin * (1 + residual.factor_in(residual.error)))
         share = math.sqrt(residual.energy / unscaled) if unscaled else math.inf
-        return self._is_too_exact(max(self.left, self._least_left) * share, noise)
+        return self._is_too_exact(max(self.unexplained_share, self._least_share) * share, noise)
 
     def _stands_out(self, noise: float) -> bool:
         return self.amplitude > _SIGMAS * noise * self._per_unit
 
-    def _is_too_exact(self, left: float, noise: _ProjectedNoise) -> bool:
+    def _is_too_exact(self, unexplained_share: float, noise: _ProjectedNoise) -> bool:
         """For this noise to have given the fault's error by chance."""
         parts = min(noise.dof, self.residual.fewest_values)
-        return left < MAX_LEFT and _is_unlikely(max(left, self._least_left), parts)
+        return unexplained_share < MAX_LEFT and _is_unlikely(
+            max(unexplained_share, self._least_share), parts
+        )
 
     @property
-    def _least_left(self) -> float:
+    def _least_share(self) -> float:
         return self.residual.grain / math.sqrt(self.residual.elements)
 
     def _seen(self, error: Tensor) -> Tensor:
@@ -222,8 +226,8 @@ class MatchedFilter:
         return max(float(each.norm()) for each in (*sums, rest.sum(-1)))
 
 
-def _is_unlikely(left: float, parts: float) -> bool:
-    return left < 1 and math.pow(left, parts) < _MAX_CHANCE
+def _is_unlikely(unexplained_share: float, parts: float) -> bool:
+    return unexplained_share < 1 and math.pow(unexplained_share, parts) < _MAX_CHANCE
 
 
 def _unit(x: Tensor) -> Tensor:

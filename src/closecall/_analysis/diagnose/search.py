@@ -52,7 +52,7 @@ UNMISTAKABLE: Families = (
     accumulators.long_narrow_accumulators,
     terms.lost_tails,
     terms.miscounted_terms,
-    low_precision.foreign_steps,
+    low_precision.steps_narrower_than_data,
 )
 # A reproduction leaves less than this share of the error, or only what rounding may leave.
 MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
@@ -62,7 +62,7 @@ _MAX_LEFT_OF_FIT = 0.1
 # hundred hypotheses are tried.
 _MAX_CHANCE = 1e-3
 # Only elements that are off by more than this many sigma count, and none as more than 52 bits.
-_TELLING_Z, _SMALLEST_SHARE = 2.0, 2.0**-52
+_INFORMATIVE_Z, _SMALLEST_SHARE = 2.0, 2.0**-52
 # Two TF32 runs of roberta-base correlate by 0.2 to 0.5, and one run with the mean of five by
 # 0.4 or more. A wrong GELU of that size gave under 0.1.
 _DRAWS, _MIN_DRAWN_CORRELATION = 5, 0.2
@@ -77,7 +77,7 @@ _SAME_CORRELATION, _SAME_LEFT = 0.1, 0.3
 @dataclass(frozen=True)
 class HypothesisFit:
     hypothesis: Hypothesis
-    left: float  # the share of the error that remains
+    residual: float  # the share of the error that remains
     correlation: float
     ratio: float  # of the error to the predicted one
     is_alike: bool
@@ -115,7 +115,7 @@ class HypothesisSearch:
         size, rest = z.norm().item(), (failure.z - z).abs()
         if not size:
             return False
-        left, ratio = rest.norm().item() / failure.size, failure.size / size
+        residual, ratio = rest.norm().item() / failure.size, failure.size / size
         correlation, needed = _correlation(z, failure.z), self._correlation_by_chance
         is_alike = (
             hypothesis.finding.kind == "precision-loss"
@@ -128,15 +128,15 @@ class HypothesisSearch:
         if is_alike and hypothesis.redraw and correlation < 1 - MAX_LEFT**2:
             correlation, expected = self._against_draws(z, hypothesis.redraw)
             needed = min(needed, max(expected / 2, _MIN_DRAWN_CORRELATION))
-        is_real = left < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(hypothesis, rest)
+        is_real = residual < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(hypothesis, rest)
         fit = HypothesisFit(
-            hypothesis, left, correlation, ratio, is_alike, is_real, correlation > needed
+            hypothesis, residual, correlation, ratio, is_alike, is_real, correlation > needed
         )
         self.tried.append(fit)
         only_rounding = rest.max() <= failure.bound.limit and rest.square().mean() <= 2
         if only_rounding and is_real:
             self._complete = fit
-        return self._complete is not None and self._complete.left < MAX_LEFT
+        return self._complete is not None and self._complete.residual < MAX_LEFT
 
     @cached_property
     def _correlation_by_chance(self) -> float:
@@ -159,7 +159,7 @@ class HypothesisSearch:
         if is_lucky and self._families is UNMISTAKABLE:
             return False
         # Two values that round to the same number agree no better than its spacing.
-        shares = (rest.maximum(self.failure.spacing) / size)[size > _TELLING_Z]
+        shares = (rest.maximum(self.failure.spacing) / size)[size > _INFORMATIVE_Z]
         logs = shares.clamp(_SMALLEST_SHARE, 1).log()
         if (
             len(logs) and "factor" in hypothesis.finding.facts
@@ -169,14 +169,14 @@ class HypothesisSearch:
 
     def match(self) -> Finding | None:
         """A fault that reproduces the output."""
-        close = [t for t in self.tried if t.left < MAX_LEFT and t.is_no_accident]
-        best = _likeliest(close, lambda fit: math.log(fit.left + _SMALLEST_SHARE), _SAME_LEFT)
+        close = [t for t in self.tried if t.residual < MAX_LEFT and t.is_no_accident]
+        best = _likeliest(close, lambda fit: math.log(fit.residual + _SMALLEST_SHARE), _SAME_LEFT)
         best = best or self._complete
         if best is None:
             return None
         is_rough_fit = "factor" in best.hypothesis.finding.facts and best is not self._complete
         limit = _MAX_LEFT_OF_FIT if is_rough_fit else MAX_LEFT
-        return _with(best, firm=best.left < limit, explained=1 - best.left)
+        return _with(best, firm=best.residual < limit, explained=1 - best.residual)
 
     def partial_match(self) -> Finding | None:
         """A loss of precision that has the size of the error, and foretells part of it."""

@@ -69,11 +69,11 @@ def truncated_store(failure: FailedOutput) -> Finding | None:
     if format is None or exact.is_complex():
         return None
     cut = round_to(exact, format, toward_zero=True)
-    is_telling = (cut != round_to(exact, format)) & exact.isfinite()
+    is_informative = (cut != round_to(exact, format)) & exact.isfinite()
     is_cut = failure.actual.double() == cut
-    if is_telling.sum() < _MIN_VALUES or is_cut.double().mean() < _TRUNCATED_SHARE:
+    if is_informative.sum() < _MIN_VALUES or is_cut.double().mean() < _TRUNCATED_SHARE:
         return None
-    if is_cut[is_telling].double().mean() < _TRUNCATED_SHARE:
+    if is_cut[is_informative].double().mean() < _TRUNCATED_SHARE:
         return None
     return Finding("precision-loss", format.name, "truncated_store", {"format": format.name}, True)
 

@@ -167,13 +167,13 @@ def _detected_fault(failure: FailedOutput, families: tuple[_Family, ...]) -> Fin
     detections = list(
         _detections(residual, (series for family in families for series in family(failure)))
     )
-    best = min(detections, key=lambda each: each.match.left, default=None)
+    best = min(detections, key=lambda each: each.match.unexplained_share, default=None)
     if best is None or not _is_confirmed(best.match):
         return None
     match, finding = best.match, best.hypothesis.finding
     facts = {"amplitude": match.amplitude, "elements": failure.actual.numel()}
-    if is_firm := match.left < MAX_LEFT:
-        facts = {"explained": 1 - match.left}
+    if is_firm := match.unexplained_share < MAX_LEFT:
+        facts = {"explained": 1 - match.unexplained_share}
     return replace(finding, firm=is_firm, facts=finding.facts | facts)
 
 
@@ -201,7 +201,9 @@ def _detections(residual: WhitenedResidual, all_series: Iterable[Series]) -> Ite
             if float(match.direction.square().sum()) > _TOO_LARGE * residual.energy:
                 break
             # A loss rounds in part as a correct kernel does, so only a full match tells.
-            is_present = _LEAST < match.amplitude < _MOST and (not is_loss or match.left < MAX_LEFT)
+            is_present = _LEAST < match.amplitude < _MOST and (
+                not is_loss or match.unexplained_share < MAX_LEFT
+            )
             if is_present and match.is_beyond_luck():
                 yield _Detection(hypothesis, match)
 
@@ -216,12 +218,12 @@ def _is_confirmed(match: MatchedFilter) -> bool:
         # Whatever the fault does besides scaling the output must be there too.
         and replace(match, ignores_factor=True).could_be(1.0)
         and match.is_beyond_shared_noise()
-        and not any(map(match.could_be, _innocent(match)))
+        and not any(map(match.could_be, _legal_amplitudes(match)))
         and match.is_beyond_summation_bias()
     )
 
 
-def _innocent(match: MatchedFilter) -> Iterator[float]:
+def _legal_amplitudes(match: MatchedFilter) -> Iterator[float]:
     """The amplitudes that correct kernels would show."""
     residual, failure = match.residual, match.residual.failure
     for changes in legal_roundings.roundings(failure):

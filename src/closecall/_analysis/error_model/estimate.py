@@ -38,7 +38,7 @@ _UNSQUARABLE = 1e-140
 # (chi-squared quantiles). An element further under its pool than that is really unlike it.
 _LOWEST_SHARE = {1: 0.0, 8: 0.058, 32: 0.32}
 # Fewer squares than this say little about a line or a binade.
-_TELLING_COUNT = 16
+_INFORMATIVE_COUNT = 16
 _SMALLEST = torch.finfo(torch.float64).tiny
 
 
@@ -47,7 +47,9 @@ class SamplingPlan:
     samples: int
     thorough: bool = True
     amplified: bool = False
-    errs_wide: bool = False  # for a map of the errors, in which a false stray would hide a place
+    is_conservative: bool = (
+        False  # for a map of the errors, in which a false stray would hide a place
+    )
 
 
 @dataclass
@@ -73,13 +75,13 @@ def estimate_errors_on(
     """With other data for some of the program's leaves."""
     is_quick = not (plan.thorough or given) and quick.suits(assignment.program)
     replay = quick.QuickReplay if is_quick else StackedReplay
-    spreads: list[_Moments] = []
+    moments: list[_Moments] = []
     for samples in _groups(assignment.program, plan, seed):
         shadows = replay(assignment, samples, given).outputs()
-        spreads = spreads or [_Moments(shadow) for shadow in shadows]
-        for spread, shadow in zip(spreads, shadows, strict=True):
-            spread.add(shadow, plan.amplified)
-    return [spread.estimate(plan) for spread in spreads]
+        moments = moments or [_Moments(shadow) for shadow in shadows]
+        for each, shadow in zip(moments, shadows, strict=True):
+            each.add(shadow, plan.amplified)
+    return [each.estimate(plan) for each in moments]
 
 
 def _groups(program: Program, plan: SamplingPlan, seed: int) -> Iterator[list[Sample]]:
@@ -198,7 +200,7 @@ class _Moments:
         variance = None
         if self.squares is not None:
             variance = self.squares.div_(plan.samples) if plan.samples > 1 else self.squares
-            variance = _pooled(variance, exact, plan.samples, plan.errs_wide)
+            variance = _pooled(variance, exact, plan.samples, plan.is_conservative)
         if self.known_variance is not None and self.scale == 1:
             self._draw_into_kept_errors(self.known_variance)
             variance = self.known_variance if variance is None else variance + self.known_variance
@@ -217,7 +219,7 @@ class _Moments:
         return ErrorEstimate(exact, sigma, kept_errors, self.stride, self.maybe_nonfinite, *flags)
 
 
-def _pooled(variance: Tensor, exact: Tensor, samples: int, errs_wide: bool = False) -> Tensor:
+def _pooled(variance: Tensor, exact: Tensor, samples: int, is_conservative: bool = False) -> Tensor:
     """A few samples give only a rough variance for each element, so like elements share theirs.
 
     The fit is f(binade of the exact value) * row factor * column factor.
@@ -233,11 +235,11 @@ def _pooled(variance: Tensor, exact: Tensor, samples: int, errs_wide: bool = Fal
     fit, rest = torch.ones((), dtype=own.dtype), own
     for _ in range(1 if samples == 1 else 2):
         level = torch.bincount(binades, rest.flatten()).div_(counts).clamp_min_(_SMALLEST)
-        level = _with_neighbours(level, counts) if errs_wide else level
+        level = _with_neighbours(level, counts) if is_conservative else level
         factor = level.index_select(0, binades).view_as(own)
         fit, rest = fit * factor, rest / factor
         for dim in (1, 0):
-            if own.shape[dim] * samples >= _TELLING_COUNT:
+            if own.shape[dim] * samples >= _INFORMATIVE_COUNT:
                 factor = rest.mean(dim, keepdim=True).clamp_min_(_SMALLEST)
                 fit, rest = fit.mul_(factor), rest.div_(factor)
     if samples > 1:
@@ -246,8 +248,10 @@ def _pooled(variance: Tensor, exact: Tensor, samples: int, errs_wide: bool = Fal
 
 
 def _with_neighbours(level: Tensor, counts: Tensor) -> Tensor:
-    telling = (counts >= _TELLING_COUNT).nonzero().flatten()
-    if not len(telling):
+    informative = (counts >= _INFORMATIVE_COUNT).nonzero().flatten()
+    if not len(informative):
         return level
-    nearest = torch.searchsorted(telling, torch.arange(len(level))).clamp_max_(len(telling) - 1)
-    return level.maximum(level[telling[nearest]])
+    nearest = torch.searchsorted(informative, torch.arange(len(level))).clamp_max_(
+        len(informative) - 1
+    )
+    return level.maximum(level[informative[nearest]])

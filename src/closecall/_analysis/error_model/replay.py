@@ -85,7 +85,7 @@ class Replay:
         pairs = zip(node.outputs, exact, strict=False)
         results = {index: (v, y) for index, (v, y) in enumerate(pairs) if v is not None}
         errors = {
-            index: rule.model(self._step(node, args, kwargs, value, y))
+            index: rule.model(self._context(node, args, kwargs, value, y))
             for index, (value, y) in results.items()
             if rule.model
             and y.numel()
@@ -129,7 +129,9 @@ class Replay:
                 error.independent = error.independent * ~counts
             self._add(shadow, error)
 
-    def _step(self, node: Node, args: Any, kwargs: Any, value: Value, result: Tensor) -> OpContext:
+    def _context(
+        self, node: Node, args: Any, kwargs: Any, value: Value, result: Tensor
+    ) -> OpContext:
         floats = [each for each in node.inputs if each.is_float]
         like = value if value.is_float or not floats else floats[0]
         return OpContext(

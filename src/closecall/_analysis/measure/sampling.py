@@ -79,7 +79,7 @@ def measure_chunk(
         return _is_beyond_doubt(result, config, has_kink(program))
 
     if config.is_large:
-        result = attempt(SamplingPlan(1, thorough=False, errs_wide=has_failed))
+        result = attempt(SamplingPlan(1, thorough=False, is_conservative=has_failed))
         is_clear = result.limit_ratio <= 1 or (has_failed and is_beyond_doubt(result))
         if is_clear and all(map(_fits_its_sample, result.bounds)):
             return result

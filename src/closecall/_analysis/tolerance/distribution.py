@@ -16,7 +16,7 @@ _CHANCE = 1e-5
 # in memory; and this many is enough for a thousand elements.
 _MAX_SIGMAS, _USUAL_SIGMAS = 9.0, 6.0
 # Fewer values than this may all have missed the cancellation, or the size, that others meet.
-_TELLING_POINTS = 48
+_INFORMATIVE_POINTS = 48
 # Without other draws, allow for inputs that are this much larger than the few in hand.
 _ONE_DRAW_MARGIN = 2.0
 # A purely relative tolerance also checks the small elements, which is worth this much slack.
@@ -56,7 +56,9 @@ class DifferenceDistribution:
         least = self.format.tiny * self.format.eps if is_subnormal.any() else 0.0
         if not self.sigma.any():
             return self.format.eps, least
-        rtol, atol = self._tightest() if self.size.numel() >= _TELLING_POINTS else self._either()
+        rtol, atol = (
+            self._tightest() if self.size.numel() >= _INFORMATIVE_POINTS else self._either()
+        )
         margin = self._between_seeds(rtol, atol)
         return self.format.eps + margin * rtol, least + margin * atol
 

@@ -17,7 +17,7 @@ from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig
 
 # Fewer independent errors do not show the sizes and the cancellation that other seeds bring. An
 # output may be large and have few: a running sum, or an inverse with its one condition number.
-_TELLING_DOF = 256
+_INFORMATIVE_DOF = 256
 # Enough for a rough spread, at under twice the cost of the longest look at a small program.
 _DRAWS = 6
 # A node takes about a millisecond in eight samples, however small it is.
@@ -35,7 +35,7 @@ def other_draws(
 
     `freedom` is the least number of independent errors that any output holds.
     """
-    if dof >= _TELLING_DOF or any(t.is_large or len(p.nodes) > _MAX_NODES for p, t in programs):
+    if dof >= _INFORMATIVE_DOF or any(t.is_large or len(p.nodes) > _MAX_NODES for p, t in programs):
         return []
     inputs = {v: None for program, _ in programs for v in program.leaves if _can_be_drawn(v)}
     generator = torch.Generator().manual_seed(programs[0][1].seed)

@@ -9,11 +9,11 @@ from ..._core.finding import Finding, Where
 from ..._core.formats import FLOAT64
 from ..._core.thresholds import LOW_RESOLUTION
 from ..._precision import Precision
-from .invariants import Repeats, broken_invariant
+from .invariants import RepeatedRuns, broken_invariant
 from .mismatch import MismatchSearch
 from .orders import DerivativeOrder
 from .probes import DirectionalProbes, Probe
-from .space import RandomDirections, Space, bisect, index_in, part_of
+from .space import RandomDirections, VectorSpace, bisect, index_in, part_of
 from .strategy import ProbeStrategy
 
 # A derivative whose rounding is this share of it is a zero, left over from cancellation.
@@ -21,7 +21,7 @@ _PURE_NOISE = 0.05
 # Far enough from a kink for sharp differences, and for the coarsest formats to tell.
 _NUDGE, _NUDGE_EPS = 2.0**-10, 8
 # Kinks in one output can cancel in part, so a claim must lie this far outside their gap.
-_WILD_EXCESS = 8.0
+_KINK_LIMIT_RATIO = 8.0
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class DerivativeCheck:
     order: DerivativeOrder
     x: Tensor
     contract: Precision
-    draws: RandomDirections
+    directions: RandomDirections
     is_nudged: bool = False
 
     def outcome(self) -> CheckResult:
         order = self.order
-        repeats = Repeats(order, self.x, self.draws)
+        repeats = RepeatedRuns(order, self.x, self.directions)
         if not (order.inputs.size and order.outputs.size):
             if repeats.derivative.any():
                 where = _place(order.derivatives, repeats.derivative != 0)
@@ -51,34 +51,39 @@ class DerivativeCheck:
             return CheckResult(Finding("rounding", None, "nothing_to_differentiate", firm=True))
         if found := repeats.random_values() or repeats.race():
             return CheckResult(found)
-        is_stray = ~repeats.derivative.isfinite()
-        if repeats.values.isnan().any() or (repeats.values.isinf().any() and is_stray.any()):
+        is_nonfinite = ~repeats.derivative.isfinite()
+        if repeats.values.isnan().any() or (repeats.values.isinf().any() and is_nonfinite.any()):
             where = _place(order.outputs, ~repeats.values.isfinite())
             return CheckResult(
                 Finding("ill-posed", "non-finite", "not_finite_here", {}, True, where)
             )
         if not self.is_nudged and (found := broken_invariant(repeats)):
             return CheckResult(found)
-        outcome = self._conclude(ProbeStrategy(order, self.x, self.contract, self.draws), is_stray)
+        outcome = self._conclude(
+            ProbeStrategy(order, self.x, self.contract, self.directions), is_nonfinite
+        )
         return replace(outcome, nondet_tol=repeats.nondet_tol)
 
-    def _conclude(self, strategy: ProbeStrategy, is_stray: Tensor) -> CheckResult:
+    def _conclude(self, strategy: ProbeStrategy, is_nonfinite: Tensor) -> CheckResult:
         probing, fault = strategy.probing, strategy.fault
         if fault and fault.kind == "bug":
             return CheckResult(fault)
-        if is_stray.any() and (stray := self._stray(probing, is_stray)).kind == "bug":
-            return CheckResult(stray)
+        if (
+            is_nonfinite.any()
+            and (nonfinite := self._nonfinite_derivative(probing, is_nonfinite)).kind == "bug"
+        ):
+            return CheckResult(nonfinite)
         is_singular = probing.kinked or probing.is_at_edge
         if is_singular and not self.is_nudged and (found := self._at_singularity(strategy)):
             return CheckResult(found)
-        if is_stray.any():
-            return CheckResult(stray)
+        if is_nonfinite.any():
+            return CheckResult(nonfinite)
         if probing.mismatch:
             return CheckResult(MismatchSearch(probing.prober, probing.mismatch).finding())
         resolution = self._resolution(strategy)
         format = probing.prober.value_format
-        is_blunt = format.is_half if resolution is None else resolution > LOW_RESOLUTION
-        if fault is None and is_blunt:
+        is_low_resolution = format.is_half if resolution is None else resolution > LOW_RESOLUTION
+        if fault is None and is_low_resolution:
             return CheckResult(Finding("undecided", None, "blunt_differences"), resolution)
         is_firm = format is FLOAT64 or not (resolution is None or format.is_half)
         facts = {
@@ -98,12 +103,12 @@ class DerivativeCheck:
                 del shares[span]
         return max(shares.values(), default=None)
 
-    def _stray(self, probing: DirectionalProbes, is_stray: Tensor) -> Finding:
+    def _nonfinite_derivative(self, probing: DirectionalProbes, is_nonfinite: Tensor) -> Finding:
         space = self.order.derivatives
-        where = _place(space, is_stray)
+        where = _place(space, is_nonfinite)
         facts: dict[str, object] = {"format": space.format.name}
         if self.order.is_reverse:  # only this input's own slope can excuse it
-            at = int(is_stray.nonzero()[0])
+            at = int(is_nonfinite.nonzero()[0])
             span, facts["input"] = range(at, at + 1), where.output
             probes = [probing.prober.probe(span, probing.prober.direction(span, True))]
         else:
@@ -121,7 +126,7 @@ class DerivativeCheck:
         """A kink excuses only itself. None if there are kinks everywhere, which are then noise."""
         probing, prober, whole = strategy.probing, strategy.probing.prober, range(len(self.x))
         step = max(_NUDGE, _NUDGE_EPS * self.order.inputs.format.eps)
-        signs = self.draws.signs(len(whole))
+        signs = self.directions.signs(len(whole))
         signs = signs.abs() if probing.is_at_edge else signs
         nearby = self.order.inputs.rounded(self.x + step * prober.direction(whole, True, signs))
         there = replace(self, x=nearby, is_nudged=True).outcome()
@@ -132,8 +137,8 @@ class DerivativeCheck:
         if there.has_kink:
             return None
         probe = probing.kinked
-        weights = self.draws.signed(self.order.outputs.size) * probe.slope.is_kinked
-        if prober.read(probe.direction, probe.slope, weights).limit_ratio > _WILD_EXCESS:
+        weights = self.directions.signed(self.order.outputs.size) * probe.slope.is_kinked
+        if prober.read(probe.direction, probe.slope, weights).limit_ratio > _KINK_LIMIT_RATIO:
             return Finding("bug", "tie", "beyond_both_sides")
         # Tied values stay tied when all move together, so that direction has no kink.
         together = prober.probe(whole, self.order.inputs.rounded(_alike(prober.scale(False))))
@@ -171,7 +176,7 @@ def _alike(scale: Tensor) -> Tensor:
     return (scale > 0) * scale[scale > 0].min()
 
 
-def _place(space: Space, mask: Tensor) -> Where:
+def _place(space: VectorSpace, mask: Tensor) -> Where:
     spec, span = space.owner(int(mask.nonzero()[0]))
     elements = part_of(mask, span).reshape(-1, spec.parts).any(1).reshape(spec.shape)
     return Where(output=spec.name, ranges=bounds(elements.numpy()))

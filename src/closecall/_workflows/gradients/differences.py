@@ -25,7 +25,7 @@ _SPAN_POWER = 0.55
 # or cancelling computation some tens of times as much.
 _ONE_ROUNDING, _LEAST, _MOST = 0.2, 1 / 64, 64.0
 # Noise of this many eps is no longer that of the format itself, unless something cancels.
-_FOREIGN_EPS = 100.0
+_MAX_NATIVE_EPS = 100.0
 # Over an eighth of the span, noise stays as it is. Kinks fall 8 times, and smooth terms 4096.
 _SHORTER, _PLATEAU = 8.0, 3.0
 # So many distinct values lie on a narrower grid by a chance of under 2^-24.
@@ -57,7 +57,7 @@ _RESIDUALS = _residual_maker()
 
 
 @dataclass(frozen=True)
-class Noise:
+class NoiseTable:
     """What a smooth curve through nearby values leaves over.
 
     The idea is that of Moré and Wild, "Estimating computational noise" (2011).
@@ -65,8 +65,8 @@ class Noise:
 
     values: Tensor  # a row for each node
 
-    def within(self, span: range) -> "Noise":
-        return Noise(self.values[:, span.start : span.stop])
+    def within(self, span: range) -> "NoiseTable":
+        return NoiseTable(self.values[:, span.start : span.stop])
 
     @cached_property
     def sigma(self) -> Tensor:
@@ -92,35 +92,35 @@ class Noise:
                     return format
         return None
 
-    def is_foreign_to(self, format: Format) -> bool:
-        return self.share > _FOREIGN_EPS * format.eps
+    def exceeds(self, format: Format) -> bool:
+        return self.share > _MAX_NATIVE_EPS * format.eps
 
 
 def span_for(format: Format) -> float:
     return float(format.eps**_SPAN_POWER)
 
 
-def measure_noise(path: Curve, span: float) -> Noise:
+def measure_noise(path: Curve, span: float) -> NoiseTable:
     values = torch.stack([path(span * node) for node in _NODES])
     if not values.sum().isfinite():  # one side may lie outside the domain
         other = torch.stack([path(-span * node) for node in _NODES])
         values = torch.where(values.isfinite().all(0), values, other)
-    return Noise(values)
+    return NoiseTable(values)
 
 
-def narrower_format(noise: Noise, own: Format) -> Format | None:
+def narrower_format(noise: NoiseTable, own: Format) -> Format | None:
     """The format whose rounding this noise is, if that is not the function's own."""
     narrower = [each for each in (FLOAT32, FLOAT16, BFLOAT16) if each.eps > own.eps]
     if noise.grid in narrower:
         return noise.grid
-    if not noise.is_foreign_to(own):
+    if not noise.exceeds(own):
         return None
     ratios = {each: noise.share / (_ONE_ROUNDING * each.eps) for each in narrower}
     fitting = [each for each, ratio in ratios.items() if _LEAST < ratio < _MOST]
     return min(fitting, key=lambda each: abs(math.log(ratios[each])), default=None)
 
 
-def staircase(path: Curve, own: Format) -> tuple[Format, Noise] | None:
+def staircase(path: Curve, own: Format) -> tuple[Format, NoiseTable] | None:
     """The steps of a narrower format inside a function, which too short a span would miss."""
     for coarse in (FLOAT32, BFLOAT16):
         if coarse.eps <= own.eps:
@@ -205,20 +205,20 @@ class _BestEstimate:
         gap = ((ratio * short.bend - long.bend) / (ratio - 1)).abs()
         # Three values make a bend and two bends a gap, so that it has this much more noise.
         noise = short.noise * (2 * ratio / (ratio - 1))
-        limit_ratio = (gap - noise).clamp_min(0)
+        excess = (gap - noise).clamp_min(0)
         is_steady = (gap * _STEADY > self._gap) & (gap > _KINK_NOISES * noise)
         is_jump = gap > _JUMP_NOISES * noise
         is_kink = (is_steady | is_jump) & (gap < _STEADY * self._gap) & self._is_open
         self._gap = gap * (gap > _KINK_NOISES * noise)
         change = long.slope - short.slope
         before = self.error
-        self._consider(short.slope, short.noise + change.abs() / ratio + limit_ratio / 2)
+        self._consider(short.slope, short.noise + change.abs() / ratio + excess / 2)
         if len(stencils) == 3:
             first = stencils[0]
             earlier = first.slope - (short.slope - first.slope) / (ratio**2 - 1)
             later = short.slope - change / (ratio**2 - 1)
             noise = first.noise * ratio**2 / (ratio**2 - 1)
-            self._consider(earlier, noise + (later - earlier).abs() / ratio + limit_ratio / 2)
+            self._consider(earlier, noise + (later - earlier).abs() / ratio + excess / 2)
         # A kink that the shorter steps stayed clear of is none of this point's concern.
         is_here = is_kink & (self.error > gap * _CLEAR_OF_KINK)
         self.is_kinked |= is_here

@@ -24,7 +24,7 @@ from ..._program.lower import rewrite
 from ..._program.settings import replaying
 from ..._program.tensors import torch_dtype, widen
 from .orders import DerivativeOrder
-from .space import Space
+from .space import VectorSpace
 
 # The judge's error bound is a model. In float64 an error under 2e-12 bears on no gradient check,
 # and in narrower formats an error of a few eps with no cause is not worth an alarm.
@@ -38,8 +38,8 @@ _POLICY = Policy(raises=(Exception,), search_subthreshold=False, has_reference_o
 @dataclass
 class ExactReplay:
     trace: Trace
-    arguments: Space
-    results: Space
+    arguments: VectorSpace
+    results: VectorSpace
     contract: Precision
 
     def __post_init__(self) -> None:
@@ -131,7 +131,7 @@ def of_derivative(
         return order.differentiate(tensors[:count], [s.clone() for s in tensors[count:]])[1]
 
     tensors = [*order.variables(x), *order.seeds.native(seed)]
-    arguments = Space([*order.inputs.specs, *order.seeds.specs])
+    arguments = VectorSpace([*order.inputs.specs, *order.seeds.specs])
     return _record(order, derivative, tensors, arguments, order.derivatives, contract)
 
 
@@ -139,8 +139,8 @@ def _record(
     order: DerivativeOrder,
     function: Callable[..., list[Tensor]],
     tensors: list[Tensor],
-    arguments: Space,
-    results: Space,
+    arguments: VectorSpace,
+    results: VectorSpace,
     contract: Precision,
 ) -> ExactReplay | None:
     if order.uses_transforms:

@@ -12,7 +12,7 @@ from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, round_up
 from ..._program.tensors import finite
 from .orders import DerivativeOrder
-from .space import RandomDirections, ShapeChanged, Space
+from .space import RandomDirections, ShapeChanged, VectorSpace
 
 # A fault that strikes every other run goes unseen once in 16 times.
 _RUNS = 5
@@ -28,12 +28,12 @@ _REORDERED = 64 * FLOAT32.eps
 
 
 @dataclass(frozen=True)
-class Spread:
+class RunSpread:
     largest: float
     culprit: int | str | None  # the tensor that varies by more than rounding, if one does
 
 
-def spread_of(results: list[Tensor], space: Space) -> Spread:
+def spread_of(results: list[Tensor], space: VectorSpace) -> RunSpread:
     stack = torch.stack(results)
     gaps = finite(stack).amax(0) - finite(stack).amin(0)
     gaps[stack.isfinite().any(0) != stack.isfinite().all(0)] = math.inf
@@ -42,15 +42,15 @@ def spread_of(results: list[Tensor], space: Space) -> Spread:
     for spec, gap, part in zip(space.specs, space.split(gaps), space.split(stack[0]), strict=True):
         size = max(float(finite(part).abs().max()), least) if spec.size else 0.0
         if spec.size and gap.max() > space.format.eps**_KEPT_DIGITS * size:
-            return Spread(float(gap.max()), spec.name)
-    return Spread(float(gaps.max()), None)
+            return RunSpread(float(gap.max()), spec.name)
+    return RunSpread(float(gaps.max()), None)
 
 
-class Repeats:
-    def __init__(self, order: DerivativeOrder, x: Tensor, draws: RandomDirections) -> None:
+class RepeatedRuns:
+    def __init__(self, order: DerivativeOrder, x: Tensor, directions: RandomDirections) -> None:
         self.order, self.x = order, x
         self.values = order.value(x)
-        self.seed = draws.ragged(order.seeds.size)
+        self.seed = directions.ragged(order.seeds.size)
         if order.is_reverse:
             self.seed *= self.values.isfinite()
         self.derivative = order.derivative(x, self.seed)
@@ -87,7 +87,7 @@ class _Invariant:
     layout: str | None = None
 
 
-def broken_invariant(repeats: Repeats) -> Finding | None:
+def broken_invariant(repeats: RepeatedRuns) -> Finding | None:
     order, x = repeats.order, repeats.x
     seeds = order.seeds.native(repeats.seed)
     order.derivative_for(x, seeds)
@@ -104,7 +104,7 @@ def broken_invariant(repeats: Repeats) -> Finding | None:
     return None
 
 
-def _failure(repeats: Repeats, invariant: _Invariant) -> dict[str, object] | None:
+def _failure(repeats: RepeatedRuns, invariant: _Invariant) -> dict[str, object] | None:
     usual = invariant.usual()
     try:
         gap = invariant.unusual() - usual
@@ -118,7 +118,7 @@ def _failure(repeats: Repeats, invariant: _Invariant) -> dict[str, object] | Non
     return {"input": found.culprit} if repeats.order.is_reverse else {}
 
 
-def _invariants(repeats: Repeats) -> Iterator[_Invariant]:
+def _invariants(repeats: RepeatedRuns) -> Iterator[_Invariant]:
     order, x, seed = repeats.order, repeats.x, repeats.seed
 
     def laid_out(seed: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:

@@ -34,12 +34,14 @@ def judge_gradients(call: Call, modes: tuple[str, ...], precision: PrecisionSpec
     try:
         # The autograd engine must not be left without a graph by the caller's inference mode.
         with torch.inference_mode(False), isolated(call, keep_weights=True):
-            draws, outcomes = RandomDirections(call.seed), []
-            for order in derivative_orders(bound, modes, draws):
+            directions, outcomes = RandomDirections(call.seed), []
+            for order in derivative_orders(bound, modes, directions):
                 need = _INPUT_BYTES * order.inputs.size + _OUTPUT_BYTES * order.outputs.size
                 require(need, "checking these gradients")
                 with Progress("checking the gradients"):
-                    outcomes.append(DerivativeCheck(order, order.point, contract, draws).outcome())
+                    outcomes.append(
+                        DerivativeCheck(order, order.point, contract, directions).outcome()
+                    )
                 if not outcomes[-1].finding.passes:
                     break
     except InputError:

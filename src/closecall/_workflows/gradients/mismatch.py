@@ -17,7 +17,7 @@ from .space import TensorSpec, bisect, index_in, norm, part_of, rms
 # Each number costs some thirty runs of the function. Beyond this many, a sample stands in.
 _MAX_WHOLE, _SAMPLED = 72, 16
 # A projection's error bound is about this many times its RMS error.
-_SIGMAS_PER_BAR = 4.0
+_SIGMAS_PER_BOUND = 4.0
 # A fit means something only if the error bounds are under this share of the slopes.
 _SHARP = 0.1
 
@@ -114,8 +114,8 @@ class MismatchSearch:
             Difference(
                 gradient(column, "analytic"),
                 gradient(column, "numerical"),
-                np.abs(gradient(column, "error_bound")) / _SIGMAS_PER_BAR,
-                _SIGMAS_PER_BAR,
+                np.abs(gradient(column, "error_bound")) / _SIGMAS_PER_BOUND,
+                _SIGMAS_PER_BOUND,
                 spec.format,
             )
             for column in range(len(self._weightings))
@@ -156,7 +156,7 @@ class MismatchSearch:
         analytic = part_of(
             prober.analytic_derivative(prober.x, part_of(direction, self.span)), self.span
         )
-        allowed = _SIGMAS_PER_BAR * (found.error + prober.analytic_error * rms(analytic))
+        allowed = _SIGMAS_PER_BOUND * (found.error + prober.analytic_error * rms(analytic))
         is_sharp = norm(allowed) < _SHARP * norm(found.value)
         if not is_sharp or ((analytic - found.value).abs() > allowed).any():
             return None

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from ..._core.errors import InputError, describe
 from ..._program.backward import connected, vjp_or_none
 from .binding import BoundFunction, dense
-from .space import RandomDirections, ShapeChanged, Space, TensorSpec
+from .space import RandomDirections, ShapeChanged, TensorSpec, VectorSpace
 
 Function = Callable[..., list[Tensor]]
 Tensors = Sequence[Tensor]
@@ -25,8 +25,8 @@ class DerivativeOrder:
     """The function itself, run in its own dtypes on its own devices."""
 
     function: Function
-    inputs: Space
-    outputs: Space
+    inputs: VectorSpace
+    outputs: VectorSpace
     point: Tensor
     modes: tuple[str, ...]  # up to and including the one that is checked here
     uses_transforms: bool  # autograd's own forward mode cannot be nested, and torch.func's can
@@ -36,18 +36,18 @@ class DerivativeOrder:
         return self.modes[-1] == "reverse"
 
     @property
-    def seeds(self) -> Space:
+    def seeds(self) -> VectorSpace:
         return self.outputs if self.is_reverse else self.inputs
 
     @property
-    def derivatives(self) -> Space:
+    def derivatives(self) -> VectorSpace:
         return self.inputs if self.is_reverse else self.outputs
 
     def variables(self, x: Tensor) -> list[Tensor]:
         return [tensor.requires_grad_() for tensor in self.inputs.native(x)]
 
     def value(self, x: Tensor) -> Tensor:
-        with _blamed(self.modes[:-1]):
+        with _as_input_error(self.modes[:-1]):
             outputs = self.function(*self.variables(x))
         return self.outputs.pack(outputs)
 
@@ -56,18 +56,18 @@ class DerivativeOrder:
         return self.derivative_for(x, self.seeds.native(seed))
 
     def derivative_for(self, x: Tensor, seeds: Tensors) -> Tensor:
-        with _blamed(self.modes):
+        with _as_input_error(self.modes):
             _, derivative = self.differentiate(self.variables(x), seeds)
         return self.derivatives.pack(derivative)
 
     def pull_back(self, x: Tensor) -> Callable[[Tensors], Tensor]:
         """Backward passes through one graph, for seeds of its first few outputs."""
         inputs = self.variables(x)
-        with _blamed(self.modes[:-1]):
+        with _as_input_error(self.modes[:-1]):
             outputs = self.function(*inputs)
 
         def run(seeds: Tensors) -> Tensor:
-            with _blamed(self.modes):
+            with _as_input_error(self.modes):
                 grads = _gradients(outputs, inputs, seeds, retain_graph=True)
             return self.inputs.pack(grads)
 
@@ -80,7 +80,7 @@ class DerivativeOrder:
             return _backward(self.function, inputs, seeds, keep_graph)
         return _forward(self.function, inputs, seeds)
 
-    def above(self, mode: str, draws: RandomDirections) -> "DerivativeOrder":
+    def above(self, mode: str, directions: RandomDirections) -> "DerivativeOrder":
         """Its derivative, as a function of the inputs and of the seeds."""
         count, kind = len(self.inputs.specs), "grad_output" if self.is_reverse else "tangent"
 
@@ -91,34 +91,34 @@ class DerivativeOrder:
         seeds = [replace(spec, name=f"{kind}[{spec.name}]") for spec in self.seeds.specs]
         return DerivativeOrder(
             function,
-            Space([*self.inputs.specs, *seeds]),
+            VectorSpace([*self.inputs.specs, *seeds]),
             self.derivatives,
-            torch.cat([self.point, draws.signed(self.seeds.size)]),
+            torch.cat([self.point, directions.signed(self.seeds.size)]),
             (*self.modes, mode),
             self.uses_transforms,
         )
 
 
 def derivative_orders(
-    bound: BoundFunction, modes: tuple[str, ...], draws: RandomDirections
+    bound: BoundFunction, modes: tuple[str, ...], directions: RandomDirections
 ) -> Iterator[DerivativeOrder]:
-    with _blamed(()):
+    with _as_input_error(()):
         outputs: list[TensorSpec] = bound.find_outputs()
-    inputs = Space(bound.inputs)
+    inputs = VectorSpace(bound.inputs)
     first = partial(
-        DerivativeOrder, bound, inputs, Space(outputs), inputs.pack(bound.start), modes[:1]
+        DerivativeOrder, bound, inputs, VectorSpace(outputs), inputs.pack(bound.start), modes[:1]
     )
     for depth in range(1, len(modes) + 1):
         order = first(uses_transforms=modes[:depth].count("forward") > 1)
         for mode in modes[1:depth]:
-            order = order.above(mode, draws)
+            order = order.above(mode, directions)
         if depth > 1 and not order.uses_transforms:
             _refuse_error_nodes(order)
         yield order
 
 
 @contextmanager
-def _blamed(modes: tuple[str, ...]) -> Iterator[None]:
+def _as_input_error(modes: tuple[str, ...]) -> Iterator[None]:
     try:
         with torch.enable_grad():
             yield
@@ -157,7 +157,7 @@ def _gradients(outputs: Tensors, inputs: Tensors, seeds: Tensors, **keep: bool) 
 
 def _refuse_error_nodes(order: DerivativeOrder) -> None:
     """`once_differentiable` leaves a node that would raise, but `autograd.grad` skips it."""
-    with _blamed(order.modes[:-1]):
+    with _as_input_error(order.modes[:-1]):
         pending = [y.grad_fn for y in order.function(*order.variables(order.point))]
     seen = set()
     while pending:

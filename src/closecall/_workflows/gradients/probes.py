@@ -14,9 +14,9 @@ from ..._core.errors import InputError, TraceError
 from ..._core.formats import FLOAT32, FLOAT64, Format
 from ..._core.thresholds import LOW_RESOLUTION
 from ..._program.tensors import finite
-from .differences import Curve, Noise, Slope, measure_noise, slope, span_for
+from .differences import Curve, NoiseTable, Slope, measure_noise, slope, span_for
 from .orders import DerivativeOrder
-from .space import RandomDirections, ShapeChanged, Space, bisect, norm, part_of, rms
+from .space import RandomDirections, ShapeChanged, VectorSpace, bisect, norm, part_of, rms
 
 # Each output's error bound is about four sigma, or an estimate of its truncation. Added in
 # squares under random signs, twice that holds either.
@@ -37,7 +37,7 @@ _MAX_GROUPS = 4
 _RETRIES = 3
 # Two exact replays agree to about 1e-10, which is under this share of a float32 bound. More than
 # that is either a rounded constant, or one wrong entry that thousands of right ones dilute.
-_REPLAYED_EXCESS = 1e-2
+_REPLAYED_LIMIT_RATIO = 1e-2
 # Unless that gradient is a zero: doubling the inputs would move the result by less than this.
 _NEGLIGIBLE = 1e-10
 
@@ -61,7 +61,7 @@ class Projection:
 class Probe:
     span: range  # of the inputs that it moves
     direction: Tensor
-    noise: Noise
+    noise: NoiseTable
     slope: Slope
     projections: list[Projection]
 
@@ -74,7 +74,7 @@ class Probe:
 class Prober:
     order: DerivativeOrder
     x: Tensor
-    draws: RandomDirections
+    directions: RandomDirections
     values: Callable[[Tensor], Tensor]  # the function itself, or its exact replay
     value_format: Format
     analytic_derivative: Callable[[Tensor, Tensor], Tensor]  # its derivative at a point, for a seed
@@ -99,8 +99,8 @@ class Prober:
 
     def direction(self, span: range, is_relative: bool, signs: Tensor | None = None) -> Tensor:
         count = len(self.x)
-        signs = self.draws.signs(count) if signs is None else signs
-        whole = self.draws.sizes(count) * signs * self.scale(is_relative)
+        signs = self.directions.signs(count) if signs is None else signs
+        whole = self.directions.sizes(count) * signs * self.scale(is_relative)
         return only(self.order.inputs.rounded(whole), span)
 
     def path(self, direction: Tensor) -> Curve:
@@ -117,7 +117,7 @@ class Prober:
 
         return at
 
-    def slope(self, direction: Tensor, noise: Noise) -> Slope:
+    def slope(self, direction: Tensor, noise: NoiseTable) -> Slope:
         return slope(self.path(direction), self.centre, noise.sigma, self.value_format)
 
     def slope_within(self, probe: Probe, span: range) -> tuple[Tensor, Slope]:
@@ -161,7 +161,7 @@ class Prober:
         """Random, and smaller for outputs with more than this error, which would blunt the rest."""
         trust = (error / found.error).nan_to_num(0.0, 1.0).clamp_max(1)
         is_usable = self._values_here.isfinite() & ~found.is_steep
-        return self.order.outputs.rounded(self.draws.signed(len(trust)) * trust * is_usable)
+        return self.order.outputs.rounded(self.directions.signed(len(trust)) * trust * is_usable)
 
     def read(
         self,
@@ -245,7 +245,7 @@ class DirectionalProbes:
         return abs(projection.analytic) <= min(negligible, projection.error_bound / LOW_RESOLUTION)
 
 
-def _groups(inputs: Space) -> list[range]:
+def _groups(inputs: VectorSpace) -> list[range]:
     spans = [span for span in inputs.spans if span]
     count = min(len(spans), _MAX_GROUPS)
     starts = [spans[len(spans) * index // count].start for index in range(count)]
@@ -257,7 +257,7 @@ def _probes(prober: Prober, span: range, done: list[Probe]) -> Iterator[Callable
     yield partial(_probe, prober, span, False)
     first = done[-1]
     yield partial(_probe, prober, span, True)
-    if prober.is_analytic_replayed and first.worst.limit_ratio > _REPLAYED_EXCESS:
+    if prober.is_analytic_replayed and first.worst.limit_ratio > _REPLAYED_LIMIT_RATIO:
         yield partial(_probe, prober, _worst_element(prober, first), False)
     if prober.is_analytic_replayed or prober.analytic_error < FLOAT32.eps:  # sharp enough as it is
         return
@@ -299,6 +299,6 @@ def _probe(prober: Prober, span: range, is_relative: bool, signs: Tensor | None 
 
 def _uphill(prober: Prober) -> Tensor:
     """Along a claimed gradient, the slope of a lone output cannot be small by chance."""
-    draws, order = prober.draws, prober.order
-    analytic = finite(prober.analytic_derivative(prober.x, draws.signed(order.outputs.size)))
-    return analytic.sign() + draws.signs(len(analytic)) * (analytic == 0)
+    directions, order = prober.directions, prober.order
+    analytic = finite(prober.analytic_derivative(prober.x, directions.signed(order.outputs.size)))
+    return analytic.sign() + directions.signs(len(analytic)) * (analytic == 0)

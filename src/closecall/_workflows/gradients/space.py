@@ -51,7 +51,7 @@ class ShapeChanged(Exception):
     """A function gave outputs of other shapes at a nearby input."""
 
 
-class Space:
+class VectorSpace:
     def __init__(self, specs: Iterable[TensorSpec]) -> None:
         self.specs = list(specs)
         ends = [0, *accumulate(spec.size for spec in self.specs)]

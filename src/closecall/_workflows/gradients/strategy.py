@@ -13,7 +13,7 @@ from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operan
 from ..._precision import Precision
 from ..._program.tensors import finite
 from . import exact_replay
-from .differences import Noise, Slope, measure_noise, narrower_format, span_for, staircase
+from .differences import NoiseTable, Slope, measure_noise, narrower_format, span_for, staircase
 from .exact_replay import ExactReplay
 from .orders import DerivativeOrder
 from .probes import DirectionalProbes, Prober
@@ -35,15 +35,21 @@ class ProbeStrategy:
     """`survey` is the one to go by, and `fault` what was found on the way to it."""
 
     def __init__(
-        self, order: DerivativeOrder, x: Tensor, contract: Precision, draws: RandomDirections
+        self, order: DerivativeOrder, x: Tensor, contract: Precision, directions: RandomDirections
     ) -> None:
-        self.order, self.x, self.contract, self.draws = order, x, contract, draws
+        self.order, self.x, self.contract, self.directions = order, x, contract, directions
         self.own = _allowed_format(order, contract)
         self._declared = FORMATS.get(contract.intermediates, FLOAT64)
         self.fault: Finding | None = None
         self._are_values_judged = False
         native = Prober(
-            order, x, draws, order.value, self.own, order.derivative, _NATIVE_EPS * self.own.eps
+            order,
+            x,
+            directions,
+            order.value,
+            self.own,
+            order.derivative,
+            _NATIVE_EPS * self.own.eps,
         )
         self.probing = DirectionalProbes.of(self._replayed(native))
         if not self._are_values_judged:
@@ -55,13 +61,13 @@ class ProbeStrategy:
             self._look_for_flat_stairs(self.probing.mismatch.slope)
 
     @cached_property
-    def seed_noise(self) -> Noise:
+    def seed_noise(self) -> NoiseTable:
         """A derivative is linear in its seed, so whatever is not linear there is rounding."""
         start, change = (self._ragged_seed() for _ in range(2))
         return measure_noise(lambda step: self.order.derivative(self.x, start + step * change), 0.5)
 
     def _ragged_seed(self) -> Tensor:
-        seed = self.draws.ragged(self.order.seeds.size)
+        seed = self.directions.ragged(self.order.seeds.size)
         return seed * self._is_finite if self.order.is_reverse else seed
 
     @cached_property
@@ -119,7 +125,7 @@ class ProbeStrategy:
 
     def _look_for_steps_in_values(self) -> None:
         first = self.probing
-        is_noisy = any(probe.noise.is_foreign_to(self.own) for probe in first.probes)
+        is_noisy = any(probe.noise.exceeds(self.own) for probe in first.probes)
         if not (first.mismatch or first.kinked or is_noisy or self.own.is_half):
             return
         whole = first.prober.direction(range(len(self.x)), is_relative=False)
@@ -198,6 +204,6 @@ def _follows(replay: ExactReplay, native: Prober) -> bool:
     return norm(finite(change - replayed)) <= _FOLLOWED * norm(finite(change)) + noise
 
 
-def _noise_of(format: Format, noise: Noise) -> Finding:
+def _noise_of(format: Format, noise: NoiseTable) -> Finding:
     facts = {"format": format.name, "noise": noise.share, "on_grid": noise.grid == format}
     return Finding("precision-loss", format.name, "narrow_noise", facts, noise.grid == format)

@@ -27,7 +27,7 @@ from .stability import beside_conditioning, beside_formula, unless_stagnant
 # Typed values with fewer significant digits than this are round numbers, and meant exactly.
 _MIN_DIGITS = 3
 # Fewer values than this can all end at the same decimal by chance.
-_TELLING_VALUES = 8
+_INFORMATIVE_VALUES = 8
 # In eps: how far the run whose values were printed may have been from this one.
 _OWN_ROUNDINGS = 4
 
@@ -241,7 +241,7 @@ def _too_few_digits(golden: Side, reference: Side) -> Finding | None:
             reach = 0.5 * 10.0**-decimals + noise
             if not (reference.tensor - values).abs().max() <= reach:
                 return None
-            kind = "rounding" if len(values.unique()) >= _TELLING_VALUES else "undecided"
+            kind = "rounding" if len(values.unique()) >= _INFORMATIVE_VALUES else "undecided"
             return Finding(
                 kind, None, "printed_digits", {"decimals": decimals, "side": golden.name}
             )

@@ -94,13 +94,17 @@ def unless_stagnant(own: SideFinding, side: Side) -> SideFinding:
 
     with replaying():
         exact, rounded = (evaluate(measurement.program, each)[0] for each in (None, stored))
-        error, left = distance(side.tensor, exact), distance(side.tensor, rounded)
-    if not explains(left, error) or error == math.inf:
+        error, residual = distance(side.tensor, exact), distance(side.tensor, rounded)
+    if not explains(residual, error) or error == math.inf:
         return own
     name = side.working.name
     facts = {"place": "intermediate", "format": name, "what": "all", "step": None}
     finding = Finding(
-        "precision-loss", name, "narrow_intermediate", facts | {"explained": 1 - left / error}, True
+        "precision-loss",
+        name,
+        "narrow_intermediate",
+        facts | {"explained": 1 - residual / error},
+        True,
     )
     return replace(own, finding=own.finding.overruled_by(finding))
 
@@ -124,19 +128,19 @@ def _with_rounded_inputs(program: Program, format: Format) -> Tensor:
     sample = Sample(0)
     from_data: set[Value] = {leaf for leaf in program.leaves if leaf.role == "input"}
 
-    def shaken(x: Tensor, own: torch.dtype) -> Tensor:
+    def perturbed(x: Tensor, own: torch.dtype) -> Tensor:
         return x + sample.scatter(rounding(x, format_of(own) or FLOAT64), x, 0)
 
     def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
         if not from_data.isdisjoint(node.inputs):
             from_data.update(node.results)
         elif len(node.outputs) == 1 and node.results[0].is_float:
-            return [shaken(run_exact(node, args, kwargs)[0].contiguous(), node.results[0].dtype)]
+            return [perturbed(run_exact(node, args, kwargs)[0].contiguous(), node.results[0].dtype)]
         return None
 
     dtype = getattr(torch, format.name)
     floats = (leaf for leaf in from_data if leaf.is_float and leaf.data is not None)
-    given = {leaf: shaken(widen(leaf.data).contiguous(), dtype) for leaf in floats}  # type: ignore[arg-type]
+    given = {leaf: perturbed(widen(leaf.data).contiguous(), dtype) for leaf in floats}  # type: ignore[arg-type]
     return evaluate(program, step, given)[0]
 
 

@@ -31,9 +31,9 @@ _MAX_SUM_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
 # have the size of any error at all.
 _FEW_KINDS = 6
 # A running sum of fewer steps rounds much as stored terms and a stored total do.
-_MIN_TELLING_STEPS = 4
+_MIN_INFORMATIVE_STEPS = 4
 # One of twenty hypotheses can match the errors of fewer sums than this by chance.
-_MIN_TELLING_SUMS = 8
+_MIN_INFORMATIVE_SUMS = 8
 # Beyond these a simulation would take seconds.
 _MAX_LOOP_STEPS, _MAX_TERMS = 2**16, 2**24
 _PASSES = 100  # over the terms, mostly to sort them
@@ -42,8 +42,8 @@ _EXACT = 1e-6  # of float64 arithmetic on positions below _MAX_TERMS, with room 
 
 def long_narrow_accumulators(failure: FailedOutput) -> Iterator[Hypothesis]:
     """Those that a total which is merely stored in 16 bits does not rival."""
-    for hypothesis in narrow_accumulators(failure, _MIN_TELLING_STEPS):
-        if max(node.results[0].size for node in hypothesis.changes) < _MIN_TELLING_SUMS:
+    for hypothesis in narrow_accumulators(failure, _MIN_INFORMATIVE_STEPS):
+        if max(node.results[0].size for node in hypothesis.changes) < _MIN_INFORMATIVE_SUMS:
             continue
         store = partial(narrow_result, FORMATS[hypothesis.finding.facts["format"]])
         rival = failure.predict(dict.fromkeys(hypothesis.changes, store))
@@ -57,13 +57,13 @@ def long_narrow_accumulators(failure: FailedOutput) -> Iterator[Hypothesis]:
 def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[Hypothesis]:
     sums = failure.nodes(*ops.RUNNING_SUMS)
     sums = [node for node in sums if not node.results[0].dtype.is_complex and _terms(node) > 2]
-    products = [node for node in sums if node.name in ops.MATMULS]
-    broad, kinds = [sums, products, [node for node in sums if node not in products]], kinds_of(sums)
+    matmuls = [node for node in sums if node.name in ops.MATMULS]
+    broad, kinds = [sums, matmuls, [node for node in sums if node not in matmuls]], kinds_of(sums)
     groups = [*broad, *kinds]
     formats = narrower_than_allowed(failure)
     for nodes in filter(None, dict.fromkeys(map(tuple, groups))):
         for width, block in zip(_WIDTHS, _BLOCKS, strict=True):
-            steps = [_terms(node) // (block if node in products else width) for node in nodes]
+            steps = [_terms(node) // (block if node in matmuls else width) for node in nodes]
             roundings = sum(n * node.results[0].size for n, node in zip(steps, nodes, strict=True))
             if max(steps) < min_steps or sum(steps) > _MAX_SUM_STEPS or roundings > _MAX_ROUNDINGS:
                 continue
@@ -71,11 +71,11 @@ def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[H
                 failure.work_left -= roundings + ELEMENTS_PER_CALL * sum(steps)
                 change = partial(_simulate, torch_dtype(format), width, block)
                 is_one_of_few = list(nodes) in broad or len(kinds) <= _FEW_KINDS
-                size_tells = is_one_of_few and format in failure.formats_at_hand
+                is_size_informative = is_one_of_few and format in failure.formats_at_hand
                 yield Hypothesis(
                     accumulator_finding(list(nodes), format),
                     dict.fromkeys(nodes, change),
-                    size_tells,
+                    is_size_informative,
                 )
 
 

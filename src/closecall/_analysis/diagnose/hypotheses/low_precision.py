@@ -24,14 +24,14 @@ _DRAW_ULPS = 16.0
 
 
 def narrow_operands(failure: FailedOutput) -> Iterator[Hypothesis]:
-    products = failure.nodes(*ops.MATMULS)
-    convolutions = [node for node in products if is_convolution(node)]
+    matmuls = failure.nodes(*ops.MATMULS)
+    convolutions = [node for node in matmuls if is_convolution(node)]
     # Fused attention has switches of its own, so it often keeps its precision.
     plain = [
-        node for node in products if node.source.op not in ops.ATTENTION | ops.ATTENTION_BACKWARD
+        node for node in matmuls if node.source.op not in ops.ATTENTION | ops.ATTENTION_BACKWARD
     ]
-    others = [node for node in products if node not in convolutions]
-    groups = list(filter(None, dict.fromkeys(map(tuple, (products, convolutions, others, plain)))))
+    others = [node for node in matmuls if node not in convolutions]
+    groups = list(filter(None, dict.fromkeys(map(tuple, (matmuls, convolutions, others, plain)))))
     for format, truncated in _cuts(failure):
         for nodes in groups:
             allowed = (
@@ -94,7 +94,7 @@ def narrow_programs(failure: FailedOutput) -> Iterator[Hypothesis]:
                 )
 
 
-def foreign_steps(failure: FailedOutput) -> Iterator[Hypothesis]:
+def steps_narrower_than_data(failure: FailedOutput) -> Iterator[Hypothesis]:
     """In a format that is coarser than any in the program's own data."""
     own = coarsest(FLOAT64, *(format_of(leaf.dtype) for leaf in failure.program.leaves))
     return narrow_steps(failure, own)

@@ -32,30 +32,30 @@ _SIGMA_OF_BOUND = 1 / 3
 add_rule(RoundingRule(), "rsub _to_copy arange")
 
 
-def _inexact_inputs(step: OpContext) -> dict[int, Tensor]:
-    floats = {i: x for i, x in enumerate(step.inputs) if x.is_floating_point() or x.is_complex()}
-    return {index: rounding(x, step.arithmetic) for index, x in floats.items()}
+def _inexact_inputs(op: OpContext) -> dict[int, Tensor]:
+    floats = {i: x for i, x in enumerate(op.inputs) if x.is_floating_point() or x.is_complex()}
+    return {index: rounding(x, op.arithmetic) for index, x in floats.items()}
 
 
 @error_model("mul")
-def product(step: OpContext) -> RoundingError:
+def product(op: OpContext) -> RoundingError:
     """Each part of a complex product takes two more roundings."""
-    if not step.result.is_complex():
+    if not op.result.is_complex():
         return RoundingError()
-    return RoundingError(rounding(step.result, step.arithmetic, _QUOTIENT_ULPS))
+    return RoundingError(rounding(op.result, op.arithmetic, _QUOTIENT_ULPS))
 
 
 @error_model("div reciprocal sqrt")
-def quotient(step: OpContext) -> RoundingError:
-    return _library(step, LIBRARY_ULPS if step.result.is_complex() else _QUOTIENT_ULPS)
+def quotient(op: OpContext) -> RoundingError:
+    return _library(op, LIBRARY_ULPS if op.result.is_complex() else _QUOTIENT_ULPS)
 
 
-def _library(step: OpContext, ulps: float) -> RoundingError:
-    y, name, format = step.result, step.node.name, step.arithmetic
-    if step.contract.math_library == "fast" and format is FLOAT32:
+def _library(op: OpContext, ulps: float) -> RoundingError:
+    y, name, format = op.result, op.node.name, op.arithmetic
+    if op.contract.math_library == "fast" and format is FLOAT32:
         sigma = rounding(y, FLOAT32, max(ulps, _FAST_ULPS.get(name, 0) * _SIGMA_OF_BOUND))
         return RoundingError(sigma + _FAST_FLOORS.get(name, 0) * _SIGMA_OF_BOUND)
-    if step.thorough:
+    if op.thorough:
         return RoundingError(rounding(y, format, ulps))
     return RoundingError(relative=ulps * MEAN_ULP * format.eps)
 
@@ -64,26 +64,26 @@ def _library(step: OpContext, ulps: float) -> RoundingError:
     rsqrt exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh
     atanh hypot erfinv polar
 """)
-def elementary(step: OpContext) -> RoundingError:
-    y, error = step.result, _library(step, LIBRARY_ULPS)
+def elementary(op: OpContext) -> RoundingError:
+    y, error = op.result, _library(op, LIBRARY_ULPS)
     if error.independent is None:
         return error
     # Libraries may give zero for a subnormal result.
-    sigma = torch.where(y.abs() < step.arithmetic.tiny, y.abs(), error.independent)
+    sigma = torch.where(y.abs() < op.arithmetic.tiny, y.abs(), error.independent)
     if y.is_complex():  # put together from several real functions
-        return RoundingError(2 * sigma, inputs=_inexact_inputs(step))
+        return RoundingError(2 * sigma, inputs=_inexact_inputs(op))
     return RoundingError(sigma)
 
 
 @error_model("atan2 angle", discontinuous=True)
-def angle(step: OpContext) -> RoundingError:
-    return elementary(step)
+def angle(op: OpContext) -> RoundingError:
+    return elementary(op)
 
 
-def _through_exp(step: OpContext, exponent: Tensor) -> RoundingError:
-    error = elementary(step)
-    amplified = (magnitude(exponent) * magnitude(step.result)).nan_to_num_(0.0, 0.0, 0.0)
-    amplified.mul_(_ARGUMENT_ERROR * unit(step.arithmetic))
+def _through_exp(op: OpContext, exponent: Tensor) -> RoundingError:
+    error = elementary(op)
+    amplified = (magnitude(exponent) * magnitude(op.result)).nan_to_num_(0.0, 0.0, 0.0)
+    amplified.mul_(_ARGUMENT_ERROR * unit(op.arithmetic))
     error.independent = (
         amplified if error.independent is None else error.independent.hypot(amplified)
     )
@@ -91,40 +91,40 @@ def _through_exp(step: OpContext, exponent: Tensor) -> RoundingError:
 
 
 @error_model("exp")
-def exponential(step: OpContext) -> RoundingError:
-    return _through_exp(step, step.inputs[0])
+def exponential(op: OpContext) -> RoundingError:
+    return _through_exp(op, op.inputs[0])
 
 
 @error_model("pow")
-def power(step: OpContext) -> RoundingError:
-    exponent = step.get("exponent")
+def power(op: OpContext) -> RoundingError:
+    exponent = op.get("exponent")
     if isinstance(exponent, int | float) and exponent in (0, 1, 2):
-        return product(step)
+        return product(op)
     if isinstance(exponent, int | float) and exponent in (-2, -1, -0.5, 0.5, 3):
-        return elementary(step)
-    return _through_exp(step, step.result.abs().log())
+        return elementary(op)
+    return _through_exp(op, op.result.abs().log())
 
 
 @error_model("erf")
-def erf(step: OpContext) -> RoundingError:
-    floor = torch.tensor(_ERF_FLOOR * unit(step.arithmetic)).expand(step.result.shape)
-    sigma = _library(step, LIBRARY_ULPS).independent
+def erf(op: OpContext) -> RoundingError:
+    floor = torch.tensor(_ERF_FLOOR * unit(op.arithmetic)).expand(op.result.shape)
+    sigma = _library(op, LIBRARY_ULPS).independent
     return RoundingError(floor if sigma is None else sigma.maximum(floor))
 
 
 @error_model("erfc")
-def erfc(step: OpContext) -> RoundingError:
-    return _through_exp(step, step.inputs[0].clamp_min(0) ** 2 + 2)
+def erfc(op: OpContext) -> RoundingError:
+    return _through_exp(op, op.inputs[0].clamp_min(0) ** 2 + 2)
 
 
 @error_model("fmod remainder", discontinuous=True)
-def remainder(step: OpContext) -> RoundingError:
+def remainder(op: OpContext) -> RoundingError:
     """As x - y * floor(x / y), whose product is rounded at the size of x."""
-    x = torch.as_tensor(step.args[0], dtype=torch.float64).expand_as(step.result)
-    return RoundingError(rounding(x, step.arithmetic))
+    x = torch.as_tensor(op.args[0], dtype=torch.float64).expand_as(op.result)
+    return RoundingError(rounding(x, op.arithmetic))
 
 
 @error_model("closecall::inject_error")
-def allowance(step: OpContext) -> RoundingError:
-    size = finite(step.inputs[1].abs()) * (step.get("roundings") * unit(step.accumulator))
-    return RoundingError(size.expand_as(step.result))
+def injected_error(op: OpContext) -> RoundingError:
+    size = finite(op.inputs[1].abs()) * (op.get("roundings") * unit(op.accumulator))
+    return RoundingError(size.expand_as(op.result))

@@ -27,40 +27,40 @@ def _rms(x: Tensor, dims: int) -> Tensor:
     return (squares.mean(tuple(range(-min(dims, x.ndim), 0)), True) if x.ndim else squares).sqrt()
 
 
-def _backward_error(x: Tensor, step: OpContext) -> Tensor:
-    if is_pointwise(step.node.op):  # worked out in registers, after reducing its argument
-        sigma = rounding(x, step.arithmetic, _SPECIAL_ULPS)
+def _backward_error(x: Tensor, op: OpContext) -> Tensor:
+    if is_pointwise(op.node.op):  # worked out in registers, after reducing its argument
+        sigma = rounding(x, op.arithmetic, _SPECIAL_ULPS)
     else:  # each input meets others of a typical size, as a coordinate meets its offset
-        sigma = rounding(x.abs().hypot(_rms(x, x.ndim)), step.inside, _MIXING_ULPS)
+        sigma = rounding(x.abs().hypot(_rms(x, x.ndim)), op.inside, _MIXING_ULPS)
     # Whole numbers are often counts, labels or orders, which no kernel rounds.
     return sigma * (x != x.real.round())
 
 
-def backward_stable(step: OpContext) -> RoundingError:
-    y = step.result
-    floats = {i: x for i, x in enumerate(step.inputs) if x.is_floating_point() or x.is_complex()}
+def backward_stable(op: OpContext) -> RoundingError:
+    y = op.result
+    floats = {i: x for i, x in enumerate(op.inputs) if x.is_floating_point() or x.is_complex()}
     floats = {index: x for index, x in floats.items() if x.numel()}
-    inputs = {index: _backward_error(x, step) for index, x in floats.items()}
+    inputs = {index: _backward_error(x, op) for index, x in floats.items()}
     if not (y.is_floating_point() or y.is_complex()):
         return RoundingError(inputs=inputs)
-    if is_pointwise(step.node.op):
-        return RoundingError(rounding(y, step.arithmetic, _SPECIAL_ULPS), inputs=inputs)
-    is_linear_algebra = step.node.name in ops.LINEAR_ALGEBRA
+    if is_pointwise(op.node.op):
+        return RoundingError(rounding(y, op.arithmetic, _SPECIAL_ULPS), inputs=inputs)
+    is_linear_algebra = op.node.name in ops.LINEAR_ALGEBRA
     steps = max((_steps(x, y) for x in floats.values()), default=1)
-    steps *= _SWEEPS if step.node.name in ops.ITERATIVE else 1
-    if is_resampling := step.node.name in ops.RESAMPLING:
+    steps *= _SWEEPS if op.node.name in ops.ITERATIVE else 1
+    if is_resampling := op.node.name in ops.RESAMPLING:
         # A coordinate is off in proportion to its size, not its root; and it is rounded thrice.
         steps = 3 * steps**2
-    growth = (1 + _PER_ROOT_STEP * math.sqrt(steps)) * unit(step.accumulator)
+    growth = (1 + _PER_ROOT_STEP * math.sqrt(steps)) * unit(op.accumulator)
     if is_linear_algebra:
-        cut = operand_format(step.node, step.contract, step.arithmetic)
+        cut = operand_format(op.node, op.contract, op.arithmetic)
         inputs = {
-            index: (_rms(x, 2) * growth).expand_as(x).hypot(rounding(x, cut or step.inside))
+            index: (_rms(x, 2) * growth).expand_as(x).hypot(rounding(x, cut or op.inside))
             for index, x in floats.items()
         }
     spread = _rms(y, 2 if is_linear_algebra else y.ndim)
     if is_resampling:  # that error moves the result by the difference of two neighbours
-        spread = spread.maximum(math.sqrt(2) * _rms(step.inputs[0], step.inputs[0].ndim))
+        spread = spread.maximum(math.sqrt(2) * _rms(op.inputs[0], op.inputs[0].ndim))
     return RoundingError(finite(y.abs()).hypot(spread) * growth, inputs=inputs)
 
 

@@ -54,49 +54,49 @@ def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Forma
 
 
 @error_model("mm bmm")
-def matrix_product(step: OpContext) -> RoundingError:
-    error = _as_written(step)
-    for index, sigma in _folded_operand(step).items():
+def matmul(op: OpContext) -> RoundingError:
+    error = _as_written(op)
+    for index, sigma in _folded_operand(op).items():
         error.inputs[index] = sigma.hypot(error.inputs[index]) if index in error.inputs else sigma
     return error
 
 
-def _as_written(step: OpContext) -> RoundingError:
-    (a, b), y = step.inputs, step.result
+def _as_written(op: OpContext) -> RoundingError:
+    (a, b), y = op.inputs, op.result
     depth = a.shape[-1] * (2 if y.is_complex() else 1)
-    cut = operand_format(step.node, step.contract, step.arithmetic)
-    is_plain = not cut and step.contract.accumulator_rounding == "nearest"
-    if not step.thorough and is_plain and not _is_vector_product(y):
-        return _as_noisy_operand(a, depth, step.accumulator)
+    cut = operand_format(op.node, op.contract, op.arithmetic)
+    is_plain = not cut and op.contract.accumulator_rounding == "nearest"
+    if not op.thorough and is_plain and not _is_vector_product(y):
+        return _as_noisy_operand(a, depth, op.accumulator)
     squares = magnitude(a).square() @ magnitude(b).square()
     partials = any_order(depth, squares, magnitude(y))
     error = RoundingError()
-    if step.thorough and depth >= MIN_BIASED_TERMS:
-        for operands in _likely_orders(step.node, a, b):
+    if op.thorough and depth >= MIN_BIASED_TERMS:
+        for operands in _likely_orders(op.node, a, b):
             partials = partials.maximum(_real_partials(*operands))
         partials = partials.maximum(
             interleaved(a.shape[-1], lambda some: a[..., some] @ b[..., some, :])
         )
-        if bias := _relative_bias(a, b, step.accumulator) * BIAS_SHARE:
+        if bias := _relative_bias(a, b, op.accumulator) * BIAS_SHARE:
             error.common_mode = finite(y) * bias
-    error.independent = from_partials(partials, step.accumulator)
-    if _is_vector_product(y) and step.inside.is_half and depth > 1:
-        error.independent = error.independent.hypot(from_partials(squares.clone(), step.inside))
-    if cut and cut.fraction_bits < step.operands.fraction_bits:
-        error.inputs = {index: rounding(x, cut) for index, x in enumerate(step.inputs)}
-        if step.thorough:  # what is already on the grid loses nothing
-            inexact = (i for i, x in enumerate(step.inputs) if not round_to(x, cut).equal(x))
+    error.independent = from_partials(partials, op.accumulator)
+    if _is_vector_product(y) and op.inside.is_half and depth > 1:
+        error.independent = error.independent.hypot(from_partials(squares.clone(), op.inside))
+    if cut and cut.fraction_bits < op.operands.fraction_bits:
+        error.inputs = {index: rounding(x, cut) for index, x in enumerate(op.inputs)}
+        if op.thorough:  # what is already on the grid loses nothing
+            inexact = (i for i, x in enumerate(op.inputs) if not round_to(x, cut).equal(x))
             error.inputs = {index: error.inputs[index] for index in inexact}
         error.relative_bias += _TRUNCATION_SHRINK * cut.eps * BIAS_SHARE
-    on_matrix_unit = cut is not None or step.operands.fraction_bits < FLOAT32.fraction_bits
-    if step.contract.accumulator_rounding == "toward-zero" and on_matrix_unit:
-        unit = _FLOAT8_ACCUMULATOR_UNIT if step.operands.is_float8 else FLOAT32.unit
+    on_matrix_unit = cut is not None or op.operands.fraction_bits < FLOAT32.fraction_bits
+    if op.contract.accumulator_rounding == "toward-zero" and on_matrix_unit:
+        unit = _FLOAT8_ACCUMULATOR_UNIT if op.operands.is_float8 else FLOAT32.unit
         loss = unit * (_TOWARD_ZERO_PER_TERM * depth + 1)
         error.relative_bias += loss
         error.independent = error.independent.hypot(finite(squares.sqrt()) * loss)
     splits = min(_MAX_SPLITS, depth // _MIN_SPLIT_TERMS)
-    if step.contract.narrow_partial_sums and step.operands.is_half and splits > 1:
-        stored = from_partials(any_order(splits, squares, magnitude(y)), step.operands)
+    if op.contract.narrow_partial_sums and op.operands.is_half and splits > 1:
+        stored = from_partials(any_order(splits, squares, magnitude(y)), op.operands)
         error.independent = error.independent.hypot(stored)
     return error
 
@@ -108,9 +108,9 @@ def _is_vector_product(y: Tensor) -> bool:
 
 def _as_noisy_operand(a: Tensor, depth: int, format: Format) -> RoundingError:
     """The variance of `any_order` without a second product: noise on `a` gives the squares."""
-    step = STEP_ERROR * unit(format)
-    operand = a * (step * math.sqrt(depth / 2))  # its sign is drawn later
-    return RoundingError(inputs={0: operand}, relative=step * math.sqrt(depth / 3))
+    each = STEP_ERROR * unit(format)
+    operand = a * (each * math.sqrt(depth / 2))  # its sign is drawn later
+    return RoundingError(inputs={0: operand}, relative=each * math.sqrt(depth / 3))
 
 
 def _likely_orders(node: Node, a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -152,22 +152,22 @@ def _relative_bias(a: Tensor, b: Tensor, format: Format) -> float:
     return finite(summation_bias(terms, format) / terms.abs().sum(-1)).max().item()
 
 
-def _folded_operand(step: OpContext) -> dict[int, Tensor]:
+def _folded_operand(op: OpContext) -> dict[int, Tensor]:
     """The RMS error, by position, of an operand that is stored with a factor on the result in it.
 
     Exporters fold batch norm into a convolution's weights in this way. Attention kernels scale
     their queries, and quantised layers their weights.
     """
-    if not (step.inside.is_half and step.operands.is_half) or step.result.is_complex():
+    if not (op.inside.is_half and op.operands.is_half) or op.result.is_complex():
         return {}
-    factor = _factor(_epilogue(step.node.results[0], step.program))
+    factor = _factor(_epilogue(op.node.results[0], op.program))
     if factor is None:
         return {}
     # As for any step: where the reference upcasts float16, a kernel must not lose range.
-    has_range = step.inside is FLOAT16 and format_of(step.node.results[0].dtype) is not FLOAT16
+    has_range = op.inside is FLOAT16 and format_of(op.node.results[0].dtype) is not FLOAT16
     for index, line in ((1, factor[..., :1, :]), (0, factor[..., :1])):
         if (factor == line).all():
-            folded = rounding(step.inputs[index] * line, TF32 if has_range else step.inside)
+            folded = rounding(op.inputs[index] * line, TF32 if has_range else op.inside)
             return {index: finite(folded.div_(line.abs()))}
     return {}
 

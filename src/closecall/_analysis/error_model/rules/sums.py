@@ -23,7 +23,7 @@ MIN_BIASED_TERMS = 16
 # A running sum spends 15/16 of its steps in its top four binades.
 BINADES = 4
 # A bias counts only beyond this many standard deviations of what chance would give.
-CHANCE = 4
+CHANCE_SIGMAS = 4
 # A loop keeps this many running sums side by side: from one SSE register to four of AVX-512.
 _MIN_WAYS, _MAX_WAYS = 4, 64
 _CONSTANT_MULTIPLES = ops.SCALINGS | ops.RESHAPES | ops.COPIES | {"neg", "masked_fill"}
@@ -77,7 +77,7 @@ def summation_bias(terms: Tensor, format: Format) -> Tensor:
     for _ in range(BINADES):
         lost = lost_at(spacing, terms)
         total = lost.sum(-1, keepdim=True).abs()
-        by_chance = CHANCE * lost.square_().sum(-1, keepdim=True).sqrt()
+        by_chance = CHANCE_SIGMAS * lost.square_().sum(-1, keepdim=True).sqrt()
         worst = worst.maximum(torch.where(total > by_chance, total, 0))
         spacing = spacing / 2
     return worst.squeeze(-1)
@@ -92,15 +92,15 @@ def as_rows(x: Tensor, dims: Any) -> Tensor:
 
 
 @error_model("sum")
-def total(step: OpContext) -> RoundingError:
-    x, y, format = step.inputs[0], step.result, step.accumulator
-    terms = as_rows(x.to(y.dtype), step.get("dim"))
+def total(op: OpContext) -> RoundingError:
+    x, y, format = op.inputs[0], op.result, op.accumulator
+    terms = as_rows(x.to(y.dtype), op.get("dim"))
     count = terms.shape[-1]
     if count < 2:
         return RoundingError()
     squares = torch.linalg.vector_norm(terms, dim=-1).square_()
     partials = any_order(count - 1, squares, y.abs().reshape(-1))
-    if not step.thorough or count < MIN_BIASED_TERMS:
+    if not op.thorough or count < MIN_BIASED_TERMS:
         return RoundingError(from_partials(partials, format).reshape(y.shape))
     partials = partials.maximum(torch.linalg.vector_norm(terms.cumsum(-1), dim=-1).square_())
     partials = partials.maximum(interleaved(count, lambda some: terms[:, some].sum(-1)))
@@ -109,16 +109,16 @@ def total(step: OpContext) -> RoundingError:
 
 
 @error_model("add sub")
-def addition(step: OpContext) -> RoundingError:
+def addition(op: OpContext) -> RoundingError:
     """A sum and what is added to it may share one accumulator, and so all its roundings."""
-    inputs, y = step.node.inputs, step.result
+    inputs, y = op.node.inputs, op.result
     if len(inputs) != 2 or any(value.shape != y.shape for value in inputs):
         return RoundingError()
     counts = [_terms_behind(value) for value in inputs]
     if max(counts) < MIN_BIASED_TERMS:
         return RoundingError()
-    other = step.inputs[counts[0] > counts[1]].abs().double()
-    return RoundingError(from_partials(other.square() * max(counts), step.accumulator))
+    other = op.inputs[counts[0] > counts[1]].abs().double()
+    return RoundingError(from_partials(other.square() * max(counts), op.accumulator))
 
 
 def _terms_behind(value: Value) -> int:
@@ -133,36 +133,36 @@ def _terms_behind(value: Value) -> int:
 
 
 @error_model("cumsum")
-def running_total(step: OpContext) -> RoundingError:
+def running_total(op: OpContext) -> RoundingError:
     """A serial scan carries each error onward; a tree scan rounds log2(n) sums of parts."""
-    y, dim, format = step.result, step.get("dim"), step.accumulator
-    x = step.inputs[0].to(y.dtype)
+    y, dim, format = op.result, op.get("dim"), op.accumulator
+    x = op.inputs[0].to(y.dtype)
     if not y.ndim:
         return RoundingError()
     tree = x.abs().square().cumsum(dim) * math.log2(y.shape[dim] + 1)
     error = RoundingError(
         from_partials(tree, format), random_walk=(finite(rounding(y, format)), dim)
     )
-    if step.thorough and not y.is_complex():
+    if op.thorough and not y.is_complex():
         error.common_mode = finite(lost_at(ulp(y, format), x)).cumsum(dim) * BIAS_SHARE
     return error
 
 
 @error_model("prod cumprod")
-def chain_of_products(step: OpContext) -> RoundingError:
-    x, y = step.inputs[0], step.result
-    is_scan = step.node.name == "cumprod" and y.ndim
-    each = finite(y.abs()) * (STEP_ERROR * unit(step.inside) * (2 if y.is_complex() else 1))
+def chain_of_products(op: OpContext) -> RoundingError:
+    x, y = op.inputs[0], op.result
+    is_scan = op.node.name == "cumprod" and y.ndim
+    each = finite(y.abs()) * (STEP_ERROR * unit(op.inside) * (2 if y.is_complex() else 1))
     if not is_scan:
         return RoundingError(each * math.sqrt(x.numel() / y.numel()))
-    return RoundingError(each * torch.ones_like(each).cumsum(step.get("dim")).sqrt())
+    return RoundingError(each * torch.ones_like(each).cumsum(op.get("dim")).sqrt())
 
 
 @error_model("_fft_c2c _fft_r2c _fft_c2r")
-def fourier_transform(step: OpContext) -> RoundingError:
+def fourier_transform(op: OpContext) -> RoundingError:
     """A fast Fourier transform rounds a few times in each of its log2(n) passes."""
-    y, dims = step.result, step.get("dim")
-    length = math.prod(max(y.shape[d], step.inputs[0].shape[d]) for d in dims)
-    growth = (1 + math.sqrt(math.log2(length + 1))) * unit(step.inside)
+    y, dims = op.result, op.get("dim")
+    length = math.prod(max(y.shape[d], op.inputs[0].shape[d]) for d in dims)
+    growth = (1 + math.sqrt(math.log2(length + 1))) * unit(op.inside)
     spread = finite(y.abs()).square().mean(dims, True).sqrt()
     return RoundingError(finite(y.abs()).hypot(spread) * growth)

@@ -86,7 +86,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class GraphWindow:
-    part: Subgraph
+    subgraph: Subgraph
     total: int  # steps in the whole run
     frozen: list[str]  # random calls, whose results are taken as given
     needs_autograd: bool  # whether the reference runs a backward pass itself
@@ -113,7 +113,7 @@ def _capture(reference: Call, scope: Scope, needs_autograd: bool) -> GraphWindow
         stack.enter_context(compat.global_forward_hook(tracer.leave))
         for tensor in instances(run_reference(tracer, reference.function, args, kwargs), Tensor):
             tracer.value(tensor).readers.add(RETURNED)
-    return GraphWindow(Subgraph.of(tracer.steps), tracer.count, tracer.frozen, needs_autograd)
+    return GraphWindow(Subgraph.of(tracer.nodes), tracer.count, tracer.frozen, needs_autograd)
 
 
 def run_reference(tracer: "_Tracer", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -140,7 +140,7 @@ class _Tracer(TorchFunctionMode):
     def __init__(self, reference: Call, scope: Scope) -> None:
         super().__init__()
         self.scope, self.observer = scope, EffectObserver()
-        self.steps: list[GraphNode] = []
+        self.nodes: list[GraphNode] = []
         self.frozen: list[str] = []
         self.count = 0
         self._is_full = False
@@ -163,22 +163,22 @@ class _Tracer(TorchFunctionMode):
         if function in _OPENED:
             with self:
                 return redispatch_function(function, types, args, kwargs)
-        step = self._begin(as_fx_call(function, args), getattr(function, "__name__", ""), kwargs)
+        node = self._begin(as_fx_call(function, args), getattr(function, "__name__", ""), kwargs)
         result = function(*args, **kwargs)
-        self._end(step, result, args[0] if step.name == "__setitem__" else None)
+        self._end(node, result, args[0] if node.name == "__setitem__" else None)
         return result
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if not self._inside and threading.get_ident() == self._thread and self._is_step(module):
+        if not self._inside and threading.get_ident() == self._thread and self._is_node(module):
             name = self._names.get(id(module)) or type(module).__name__.lower()
             self._inside = self._begin(FxCall("call_module", module, args), name, {})
 
     def leave(self, module: nn.Module, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        if (step := self._inside) and step.target is module:
+        if (node := self._inside) and node.target is module:
             self._inside = None
-            self._end(replace(step, kwargs=self._read(kwargs)), result, None)
+            self._end(replace(node, kwargs=self._read(kwargs)), result, None)
 
-    def _is_step(self, module: nn.Module) -> bool:
+    def _is_node(self, module: nn.Module) -> bool:
         """As in torch.fx, the layers of torch.nn stay modules, which a back end may look for."""
         is_layer = type(module).__module__.startswith("torch.nn.modules.")
         is_plain = not [*module.children()] and not any(compat.hook_counts(module))
@@ -194,29 +194,29 @@ class _Tracer(TorchFunctionMode):
         self.observer.effects = Effects()
         return GraphNode(self.count, fx_call.kind, fx_call.target, name, args, kwargs, _autocast())
 
-    def _end(self, step: GraphNode, result: Any, written: Tensor | None) -> None:
+    def _end(self, node: GraphNode, result: Any, written: Tensor | None) -> None:
         effects = self.observer.effects
         results: dict[Any, Any] = flatten(result) if written is None else {None: written}
         results = {path: each for path, each in results.items() if isinstance(each, Tensor)}
         if not results:
             return
-        if not effects.is_repeatable or step.name in ops.UNINITIALISED:
-            self.frozen += [] if effects.is_repeatable else [_op_name(step, effects)]
-            for value in step.inputs:
+        if not effects.is_repeatable or node.name in ops.UNINITIALISED:
+            self.frozen += [] if effects.is_repeatable else [_op_name(node, effects)]
+            for value in node.inputs:
                 value.readers.add(RETURNED)
             for tensor in results.values():
                 self.bind(tensor)
             return
-        for value in step.inputs:
-            value.readers.add(step.index)
-        step.outputs = [(path, self.bind(each, step.index)) for path, each in results.items()]
+        for value in node.inputs:
+            value.readers.add(node.index)
+        node.outputs = [(path, self.bind(each, node.index)) for path, each in results.items()]
         if self._is_kept:
             here = self.observer.sources.of(torch.ops.aten.alias.default)
             place = effects.computing[-1] if effects.computing else here
-            step.source = replace(_with_line(place, step), op=_op_name(step, effects))
-            step.writes, step.computes = effects.writes, bool(effects.computing)
-            self.steps.append(step)
-            self._is_full = bool(self.scope.is_full and self.scope.is_full(self.steps))
+            node.source = replace(_with_line(place, node), op=_op_name(node, effects))
+            node.writes, node.computes = effects.writes, bool(effects.computing)
+            self.nodes.append(node)
+            self._is_full = bool(self.scope.is_full and self.scope.is_full(self.nodes))
         self.count += 1
 
     def bind(self, tensor: Tensor, writer: int | None = None) -> GraphValue:
@@ -262,20 +262,20 @@ def _autocast() -> tuple[str, torch.dtype] | None:
     return None
 
 
-def _with_line(place: Source, step: GraphNode) -> Source:
+def _with_line(place: Source, node: GraphNode) -> Source:
     """A model made of torch.nn alone has no line of the user's, so PyTorch's own serves."""
     if place.file:
         return place
-    if step.kind == "call_module":
-        code = step.target.forward.__code__
+    if node.kind == "call_module":
+        code = node.target.forward.__code__
         return replace(place, file=code.co_filename, line=code.co_firstlineno)
     return replace(place, file=caller().f_code.co_filename, line=caller().f_lineno)
 
 
-def _op_name(step: GraphNode, effects: Effects) -> str:
+def _op_name(node: GraphNode, effects: Effects) -> str:
     """The ATen op, as elsewhere in a verdict, unless the call is none or several."""
     names = {source.op for source in effects.computing}
     names = names - {"_to_copy"} or names
     if len(names) == 1:
         return names.pop()
-    return type(step.target).__name__ if step.kind == "call_module" else step.name.strip("_")
+    return type(node.target).__name__ if node.kind == "call_module" else node.name.strip("_")

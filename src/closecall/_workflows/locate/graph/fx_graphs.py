@@ -92,7 +92,7 @@ def _instructions(code: CodeType) -> dict[int, dis.Instruction]:
 
 
 @dataclass
-class Member:
+class SubgraphVariables:
     """What one part has in the Module."""
 
     inputs: list[Tensor] = field(default_factory=list)
@@ -105,9 +105,9 @@ class Member:
 
 
 @dataclass
-class Built:
+class BatchedModule:
     module: fx.GraphModule
-    members: list[Member]
+    members: list[SubgraphVariables]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -115,24 +115,24 @@ class Built:
 
 
 def build(
-    parts: Sequence[Subgraph],
+    subgraphs: Sequence[Subgraph],
     *,
     shares_weights: bool = False,
     given: Mapping[GraphValue, Tensor] = {},
-) -> Built:
+) -> BatchedModule:
     """Parts share no tensor, or a compiler would merge their equal ops and fuse them otherwise.
 
     `given` holds values to use in place of the recorded ones.
     """
     builder = _Builder(shares_weights, given)
-    members = [builder.add(part) for part in parts]
+    members = [builder.add(subgraph) for subgraph in subgraphs]
     outputs = builder.outputs
     builder.graph.output(outputs[0] if len(outputs) == 1 else tuple(outputs))
     module = fx.GraphModule(builder.attributes, builder.graph)
     layers = {id(each) for each in builder.attributes.values()}
     for each in module.modules():
         each.training &= id(each) in layers
-    return Built(module, members)
+    return BatchedModule(module, members)
 
 
 class _Builder:
@@ -143,30 +143,32 @@ class _Builder:
         self._shares_weights, self._given = shares_weights, given
         self._placeholders: list[fx.Node] = []
 
-    def add(self, part: Subgraph) -> Member:
-        member, nodes, kept = Member(), {}, {}
+    def add(self, subgraph: Subgraph) -> SubgraphVariables:
+        member, fx_nodes, kept = SubgraphVariables(), {}, {}
         layers: dict[int, str] = {}
-        for value in part.given:
-            nodes[value] = self._source(value, member)
-            if any(value.memory in step.writes for step in part.steps):
-                nodes[value] = self.graph.call_method("clone", (nodes[value],))
-        wanted = set(part.outputs)
-        last_writes = {memory: step.index for step in part.steps for memory in step.writes}
-        for step in part.steps:
-            target = step.target
-            if step.kind == "call_module":
+        for value in subgraph.given:
+            fx_nodes[value] = self._source(value, member)
+            if any(value.memory in node.writes for node in subgraph.nodes):
+                fx_nodes[value] = self.graph.call_method("clone", (fx_nodes[value],))
+        wanted = set(subgraph.outputs)
+        last_writes = {memory: node.index for node in subgraph.nodes for memory in node.writes}
+        for node in subgraph.nodes:
+            target = node.target
+            if node.kind == "call_module":
                 if id(target) not in layers:
-                    layers[id(target)] = self._layer(step, member)
+                    layers[id(target)] = self._layer(node, member)
                 target = layers[id(target)]
-            self._call(step, target, nodes)
-            for value in wanted.intersection(step.results):
-                is_overwritten = last_writes.get(value.memory, -1) > step.index
-                node = nodes[value]
-                kept[value] = self.graph.call_method("clone", (node,)) if is_overwritten else node
-        self.outputs += [kept[value] for value in part.outputs]
+            self._call(node, target, fx_nodes)
+            for value in wanted.intersection(node.results):
+                is_overwritten = last_writes.get(value.memory, -1) > node.index
+                fx_node = fx_nodes[value]
+                kept[value] = (
+                    self.graph.call_method("clone", (fx_node,)) if is_overwritten else fx_node
+                )
+        self.outputs += [kept[value] for value in subgraph.outputs]
         return member
 
-    def _source(self, value: GraphValue, member: Member) -> fx.Node:
+    def _source(self, value: GraphValue, member: SubgraphVariables) -> fx.Node:
         data = self._given.get(value, value.data)
         assert data is not None
         is_shared = value.is_weight and self._shares_weights
@@ -184,13 +186,13 @@ class _Builder:
             member.weights[name] = tensor
         return self.graph.get_attr(self._hold(name, tensor))
 
-    def _layer(self, step: GraphNode, member: Member) -> str:
-        shared = {id(each): each for each in step.target.parameters() if self._shares_weights}
-        layer = copy.deepcopy(step.target, shared)
-        for name, weight in layer.named_parameters(step.name):
+    def _layer(self, node: GraphNode, member: SubgraphVariables) -> str:
+        shared = {id(each): each for each in node.target.parameters() if self._shares_weights}
+        layer = copy.deepcopy(node.target, shared)
+        for name, weight in layer.named_parameters(node.name):
             if weight.requires_grad:
                 member.weights[name] = weight
-        return self._hold(step.name, layer)
+        return self._hold(node.name, layer)
 
     def _hold(self, name: str, item: Any) -> str:
         """Under its name in the model, which an exporter passes on, if that is free."""
@@ -202,17 +204,17 @@ class _Builder:
         self.attributes[name] = item
         return name
 
-    def _call(self, step: GraphNode, target: Any, nodes: dict[GraphValue, fx.Node]) -> None:
+    def _call(self, node: GraphNode, target: Any, fx_nodes: dict[GraphValue, fx.Node]) -> None:
         args, kwargs = map_aggregate(
-            (step.args, step.kwargs),
-            lambda item: nodes[item] if isinstance(item, GraphValue) else item,
+            (node.args, node.kwargs),
+            lambda item: fx_nodes[item] if isinstance(item, GraphValue) else item,
         )
-        if step.autocast:
-            entered = self.graph.call_function(compat.enter_autocast, step.autocast)
-        result = self.graph.create_node(step.kind, target, args, kwargs)
-        if step.autocast:
+        if node.autocast:
+            entered = self.graph.call_function(compat.enter_autocast, node.autocast)
+        result = self.graph.create_node(node.kind, target, args, kwargs)
+        if node.autocast:
             self.graph.call_function(compat.exit_autocast, (entered,))
-        for path, value in step.outputs:
-            nodes[value] = args[0] if path is None else result
+        for path, value in node.outputs:
+            fx_nodes[value] = args[0] if path is None else result
             for key in path or ():
-                nodes[value] = self.graph.call_function(operator.getitem, (nodes[value], key))
+                fx_nodes[value] = self.graph.call_function(operator.getitem, (fx_nodes[value], key))

@@ -19,7 +19,7 @@ from ...._program.backward import backward_of, connected, vjp_or_none
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor
 from ...backends import Backend, CompileError
-from .fx_graphs import Built, Member, build
+from .fx_graphs import BatchedModule, SubgraphVariables, build
 from .subgraph import GraphValue, Subgraph
 
 # The tensors in one compile. With the copies that compilers make, a run then takes about 1 GB.
@@ -34,11 +34,11 @@ class SubgraphCheck(Assessment):
     An empty part stands for the user's whole callable.
     """
 
-    def __init__(self, part: Subgraph, problem: Problem, is_backward: bool = False) -> None:
+    def __init__(self, subgraph: Subgraph, problem: Problem, is_backward: bool = False) -> None:
         super().__init__(problem, Policy())  # one part must not end the search
         if isinstance(self.error, InputError):
             raise self.error
-        self.part, self.is_backward = part, is_backward
+        self.subgraph, self.is_backward = subgraph, is_backward
         self.was_alone = False  # whether nothing else was in the compiled graph
 
     @property
@@ -47,7 +47,7 @@ class SubgraphCheck(Assessment):
 
     @property
     def fails(self) -> bool:
-        if len(self.part) == 1:
+        if len(self.subgraph) == 1:
             return self.finding.is_fault
         if self.worst and self.worst.limit_ratio > CLEARLY_BEYOND:
             return True
@@ -81,74 +81,84 @@ class SubgraphRunner:
     compiles: int = 0
     refused: set[str] = field(default_factory=set)  # ops that the back end cannot run alone
 
-    def check(self, parts: Sequence[Subgraph], backward: bool = True) -> Iterator[SubgraphCheck]:
+    def check(
+        self, subgraphs: Sequence[Subgraph], backward: bool = True
+    ) -> Iterator[SubgraphCheck]:
         """In order. A part that cannot be compiled is left out."""
         batch: list[Subgraph] = []
-        for part in filter(len, parts):
-            if batch and sum(each.nbytes for each in (*batch, part)) > BATCH_BYTES:
+        for subgraph in filter(len, subgraphs):
+            if batch and sum(each.nbytes for each in (*batch, subgraph)) > BATCH_BYTES:
                 yield from self._check_batch(batch, backward)
                 batch = []
-            batch.append(part)
+            batch.append(subgraph)
         if batch:
             yield from self._check_batch(batch, backward)
 
-    def _check_batch(self, parts: list[Subgraph], backward: bool) -> Iterator[SubgraphCheck]:
+    def _check_batch(self, subgraphs: list[Subgraph], backward: bool) -> Iterator[SubgraphCheck]:
         try:
-            results = self._run_as_able(parts, backward)
+            results = self._run_as_able(subgraphs, backward)
         except CompileError:
-            for smaller in _split(parts):
+            for smaller in _split(subgraphs):
                 yield from self._check_batch(smaller, backward)
-            if len(parts) == len(parts[0]) == 1:
-                self.refused.add(parts[0].steps[0].source.op)
+            if len(subgraphs) == len(subgraphs[0]) == 1:
+                self.refused.add(subgraphs[0].nodes[0].source.op)
             return
-        for part in parts:
+        for subgraph in subgraphs:
             ran = results.pop(0)
             with suppress(InputError):  # the part does not run outside the model
-                check = self.assess(part, ran.outputs)
+                check = self.assess(subgraph, ran.outputs)
                 if ran.gradients and not check.fails:
-                    behind = self._assess_backward(part, ran.gradients)
+                    behind = self._assess_backward(subgraph, ran.gradients)
                     check = (
                         behind
-                        if behind.fails or (len(part) == 1 and not behind.finding.passes)
+                        if behind.fails or (len(subgraph) == 1 and not behind.finding.passes)
                         else check
                     )
-                check.was_alone = len(parts) == 1
+                check.was_alone = len(subgraphs) == 1
                 yield check
 
-    def _run_as_able(self, parts: list[Subgraph], backward: bool) -> list[_Results]:
+    def _run_as_able(self, subgraphs: list[Subgraph], backward: bool) -> list[_Results]:
         if not (backward and self.may_run_backward):
-            return self._run(parts, backward=False)
+            return self._run(subgraphs, backward=False)
         try:
-            return self._run(parts, backward=True)
+            return self._run(subgraphs, backward=True)
         except CompileError:
-            results = self._run(parts, backward=False)
+            results = self._run(subgraphs, backward=False)
             self.may_run_backward = self.has_run_backward
             return results
 
-    def outputs_of(self, part: Subgraph) -> list[Tensor]:
-        return self._run([part], backward=False)[0].outputs
+    def outputs_of(self, subgraph: Subgraph) -> list[Tensor]:
+        return self._run([subgraph], backward=False)[0].outputs
 
-    def _run(self, parts: list[Subgraph], backward: bool) -> list[_Results]:
+    def _run(self, subgraphs: list[Subgraph], backward: bool) -> list[_Results]:
         self.compiles += 1
         with self.backend.running(), isolated(Call(build, (), {}, self.seed)):
-            built = build(parts)
+            built = build(subgraphs)
             with torch.set_grad_enabled(backward):
                 returned = self.backend.compile(built.module)(*built.inputs)
             leaves = list(flatten(returned).values())
-            if len(leaves) != (due := sum(len(part.outputs) for part in parts)):
+            if len(leaves) != (due := sum(len(subgraph.outputs) for subgraph in subgraphs)):
                 raise ValueError(f"it gave {len(leaves)} outputs where {due} were due")
             rest = iter(leaves)
-            grouped = [[next(rest) for _ in part.outputs] for part in parts]
+            grouped = [[next(rest) for _ in subgraph.outputs] for subgraph in subgraphs]
             results = [_Results([to_tensor(x, "its output") for x in each]) for each in grouped]
             if backward and any(member.differentiable for member in built.members):
-                self._run_backward(built, parts, grouped, results)
+                self._run_backward(built, subgraphs, grouped, results)
             return results
 
     def _run_backward(
-        self, built: Built, parts: list[Subgraph], outputs: list[list[Any]], results: list[_Results]
+        self,
+        built: BatchedModule,
+        subgraphs: list[Subgraph],
+        outputs: list[list[Any]],
+        results: list[_Results],
     ) -> None:
-        pairs = zip(parts, outputs, strict=True)
-        ends = [end for part, own in pairs for end in connected(own, _cotangents(part, self.seed))]
+        pairs = zip(subgraphs, outputs, strict=True)
+        ends = [
+            end
+            for subgraph, own in pairs
+            for end in connected(own, _cotangents(subgraph, self.seed))
+        ]
         if not ends:
             self.may_run_backward = self.has_run_backward
             return
@@ -163,29 +173,29 @@ class SubgraphRunner:
         self.has_run_backward = True
 
     def assess(
-        self, part: Subgraph, outputs: list[Tensor], given: Mapping[GraphValue, Tensor] = {}
+        self, subgraph: Subgraph, outputs: list[Tensor], given: Mapping[GraphValue, Tensor] = {}
     ) -> SubgraphCheck:
-        built = build([part], shares_weights=True, given=given)
+        built = build([subgraph], shares_weights=True, given=given)
         inputs = tuple(tensor.detach() for tensor in built.inputs)
         reference = Call(built.module, inputs, {}, self.seed)
         with torch.no_grad():
-            return SubgraphCheck(part, Problem.of(reference, outputs, self.precision))
+            return SubgraphCheck(subgraph, Problem.of(reference, outputs, self.precision))
 
-    def _assess_backward(self, part: Subgraph, gradients: dict[str, Tensor]) -> SubgraphCheck:
-        built = build([part], shares_weights=True)
+    def _assess_backward(self, subgraph: Subgraph, gradients: dict[str, Tensor]) -> SubgraphCheck:
+        built = build([subgraph], shares_weights=True)
 
         def variables(inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-            named = Member(list(inputs), built.members[0].weights).differentiable
+            named = SubgraphVariables(list(inputs), built.members[0].weights).differentiable
             return {name: named[name] for name in gradients}
 
-        cotangents = _cotangents(part, self.seed)
+        cotangents = _cotangents(subgraph, self.seed)
         reference = backward_of(
             Call(built.module, built.inputs, {}, self.seed), cotangents, variables
         )
-        return SubgraphCheck(part, Problem.of(reference, gradients, self.precision), True)
+        return SubgraphCheck(subgraph, Problem.of(reference, gradients, self.precision), True)
 
 
-def _cotangents(part: Subgraph, seed: int) -> dict[int, Tensor]:
+def _cotangents(subgraph: Subgraph, seed: int) -> dict[int, Tensor]:
     """The random gradient that is sent back into each float output, by its position."""
 
     def drawn(like: GraphValue, generator: torch.Generator) -> Tensor:
@@ -194,17 +204,20 @@ def _cotangents(part: Subgraph, seed: int) -> dict[int, Tensor]:
 
     return {
         index: drawn(value, torch.Generator().manual_seed(seed + index))
-        for index, value in enumerate(part.outputs)
+        for index, value in enumerate(subgraph.outputs)
         if value.dtype.is_floating_point or value.dtype.is_complex
     }
 
 
-def _split(parts: list[Subgraph]) -> list[list[Subgraph]]:
+def _split(subgraphs: list[Subgraph]) -> list[list[Subgraph]]:
     """One op may have spoilt the batch, or the back end may take only graphs with one output."""
-    if len(parts) > 1:
-        return [parts[: len(parts) // 2], parts[len(parts) // 2 :]]
-    (part,) = parts
-    if len(part.outputs) == 1:
+    if len(subgraphs) > 1:
+        return [subgraphs[: len(subgraphs) // 2], subgraphs[len(subgraphs) // 2 :]]
+    (subgraph,) = subgraphs
+    if len(subgraph.outputs) == 1:
         return []
-    cones = (part.cone(part.by_index[value.writer], len(part) + 1) for value in part.outputs)
-    return [[replace(c, only=(value,))] for c, value in zip(cones, part.outputs, strict=True)]
+    cones = (
+        subgraph.cone(subgraph.by_index[value.writer], len(subgraph) + 1)
+        for value in subgraph.outputs
+    )
+    return [[replace(c, only=(value,))] for c, value in zip(cones, subgraph.outputs, strict=True)]

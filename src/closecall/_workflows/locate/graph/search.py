@@ -24,7 +24,7 @@ from .capture import Scope, capture
 from .runner import BATCH_BYTES, SubgraphCheck, SubgraphRunner
 from .state import SearchState, conclude
 from .subgraph import GraphNode, Subgraph
-from .windows import DependsOnPlace, WindowSearch
+from .windows import ContextDependent, WindowSearch
 
 
 def locate_in_graph(
@@ -77,7 +77,7 @@ def _search(
     walk = partial(WindowSearch, runner, reference, show)
     try:
         state = walk().run()
-    except DependsOnPlace:
+    except ContextDependent:
         state = in_context(runner, reference, show)
         return state if state.culprits else walk(trusts_batches=True).run()
     if state.culprits or not whole.fails:
@@ -85,7 +85,7 @@ def _search(
 
     def further_looks() -> Iterator[SearchState]:
         if runner.has_run_backward:  # a graph for inference gets other fusions
-            with suppress(DependsOnPlace):
+            with suppress(ContextDependent):
                 yield walk(backward=False).run()
         yield in_context(runner, reference, show)
         # A back end may swap modules by their class, which rebuilding them as ops has lost.
@@ -99,17 +99,17 @@ def in_context(runner: SubgraphRunner, reference: Call, show: Callable[[str], No
 
     Each op is then judged on the inputs that the compiled graph itself gave it.
     """
-    whole, state = capture(reference, Scope()).part, SearchState(needs_context=True)
-    for steps in _groups(whole):
-        show(f"ops {steps[0].index + 1} to {steps[-1].index + 1}, inside the whole graph")
-        graph_values = (value for step in steps for value in (*step.inputs, *step.results))
+    whole, state = capture(reference, Scope()).subgraph, SearchState(needs_context=True)
+    for nodes in _groups(whole):
+        show(f"ops {nodes[0].index + 1} to {nodes[-1].index + 1}, inside the whole graph")
+        graph_values = (value for node in nodes for value in (*node.inputs, *node.results))
         taps = [value for value in graph_values if value.writer is not None]
         tapped = replace(whole, only=tuple(dict.fromkeys([*whole.outputs, *taps])))
         with suppress(InputError):  # the whole graph's own verdict then stands
             values = dict(zip(tapped.outputs, runner.outputs_of(tapped), strict=True))
             given = {value: tensor.to(value.dtype) for value, tensor in values.items()}
-            for step in steps:
-                check = runner.assess(Subgraph((step,)), [values[s] for s in step.results], given)
+            for node in nodes:
+                check = runner.assess(Subgraph((node,)), [values[s] for s in node.results], given)
                 state.count(check)
                 if check.fails:
                     state.blame(check)
@@ -119,9 +119,9 @@ def in_context(runner: SubgraphRunner, reference: Call, show: Callable[[str], No
 def _groups(whole: Subgraph) -> Iterator[list[GraphNode]]:
     group: list[GraphNode] = []
     nbytes = 0
-    for step in whole.steps:
-        group.append(step)
-        nbytes += sum(value.nbytes for value in step.results)
-        if nbytes >= BATCH_BYTES or step is whole.steps[-1]:
+    for node in whole.nodes:
+        group.append(node)
+        nbytes += sum(value.nbytes for value in node.results)
+        if nbytes >= BATCH_BYTES or node is whole.nodes[-1]:
             yield group
             group, nbytes = [], 0

@@ -11,14 +11,14 @@ from .runner import SubgraphCheck, SubgraphRunner
 
 def _placed(check: SubgraphCheck) -> Finding:
     """At the op that it names, or else at the last one that computes."""
-    steps, finding = check.part.steps, check.finding
-    computing = [step for step in steps if step.computes] or steps
-    named = [step for step in computing if step.source.op == finding.where.op]
+    nodes, finding = check.subgraph.nodes, check.finding
+    computing = [node for node in nodes if node.computes] or nodes
+    named = [node for node in computing if node.source.op == finding.where.op]
     finding = finding.at(**_place((named or computing)[-1].source))
-    facts: dict[str, Any] = {"pass": "forward", "ops": [_place(step.source) for step in steps]}
+    facts: dict[str, Any] = {"pass": "forward", "ops": [_place(node.source) for node in nodes]}
     if check.is_backward:
         facts |= {"pass": "backward", "gradient_of": finding.where.output}
-    is_one_output = check.is_backward or len(check.part.outputs) == 1
+    is_one_output = check.is_backward or len(check.subgraph.outputs) == 1
     return (finding.at(output=None) if is_one_output else finding).with_facts(**facts)
 
 
@@ -44,7 +44,7 @@ class SearchState:
         if not (finding := _placed(check)).is_fault:  # far off, but the diagnosis has an excuse
             self.doubts.append(finding)
             return
-        order = check.is_backward, check.part.steps[-1].index * (-1 if check.is_backward else 1)
+        order = check.is_backward, check.subgraph.nodes[-1].index * (-1 if check.is_backward else 1)
         bisect.insort(self.culprits, (order, finding), key=lambda each: each[0])
         self._add_to_layers(finding)
         if self.culprits[0][1] is finding:
@@ -72,12 +72,12 @@ class SearchState:
             row["kind"] = finding.kind
 
 
-def conclude(state: SearchState, entire: SubgraphCheck, runner: SubgraphRunner) -> Finding:
+def conclude(state: SearchState, whole_check: SubgraphCheck, runner: SubgraphRunner) -> Finding:
     graph = {
         "backend": runner.backend.name,
         "whole": {
-            "fails": entire.fails,
-            "relative_error": entire.worst and entire.worst.relative_error,
+            "fails": whole_check.fails,
+            "relative_error": whole_check.worst and whole_check.worst.relative_error,
         },
         "judged": state.judged,
         "compiles": runner.compiles,
@@ -88,17 +88,19 @@ def conclude(state: SearchState, entire: SubgraphCheck, runner: SubgraphRunner) 
         "cut_short": state.is_cut_short,
     }
     culprits = [finding for _, finding in state.culprits]
-    finding = combine_culprits(culprits, lambda: _without_culprit(state, entire, runner, graph))
+    finding = combine_culprits(
+        culprits, lambda: _without_culprit(state, whole_check, runner, graph)
+    )
     return finding.with_facts(graph=graph, layers=list(state.layers.values()))
 
 
 def _without_culprit(
-    state: SearchState, entire: SubgraphCheck, runner: SubgraphRunner, graph: dict[str, Any]
+    state: SearchState, whole_check: SubgraphCheck, runner: SubgraphRunner, graph: dict[str, Any]
 ) -> Finding:
-    whole = entire.finding
+    whole = whole_check.finding
     # A deep 16-bit model is often too ill-conditioned as a whole, while each op can be judged.
     is_only_coarse = whole.cause == "ill-conditioned" and state.judged and not runner.refused
-    is_only_slight = whole.is_fault and not entire.fails
+    is_only_slight = whole.is_fault and not whole_check.fails
     if not (whole.passes or is_only_coarse or is_only_slight):
         graph["is_uncut"] = whole.is_fault
         return whole
@@ -114,5 +116,5 @@ def _without_culprit(
         firm=whole.passes and is_complete,
         contract=whole.contract,
         resolution=max(filter(None, resolutions), default=None),
-        tolerance=entire.with_tolerance().tolerance if whole.passes else None,
+        tolerance=whole_check.with_tolerance().tolerance if whole.passes else None,
     )

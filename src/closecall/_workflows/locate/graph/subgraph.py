@@ -66,7 +66,7 @@ class GraphNode:
         return sum(each.nbytes for each in (*self.inputs, *self.results, *weights))
 
     @cached_property
-    def likeness(self) -> tuple[Any, ...]:
+    def signature(self) -> tuple[Any, ...]:
         """The same for this call in each layer of a model."""
         shapes = tuple((value.shape, value.dtype) for value in self.inputs)
         return self.source.op, self.source.file, self.source.line, shapes
@@ -76,23 +76,23 @@ class GraphNode:
 class Subgraph:
     """Some steps, in order. Whatever else they read is given to them as it was recorded."""
 
-    steps: tuple[GraphNode, ...]
+    nodes: tuple[GraphNode, ...]
     only: tuple[GraphValue, ...] | None = None  # the outputs, if not those that the model needs
 
     @classmethod
-    def of(cls, steps: Iterable[GraphNode]) -> "Subgraph":
-        return cls(tuple(sorted(set(steps), key=lambda step: step.index)))
+    def of(cls, nodes: Iterable[GraphNode]) -> "Subgraph":
+        return cls(tuple(sorted(set(nodes), key=lambda node: node.index)))
 
     def __len__(self) -> int:
-        return len(self.steps)
+        return len(self.nodes)
 
     @cached_property
     def by_index(self) -> dict[int | None, GraphNode]:
-        return {step.index: step for step in self.steps}
+        return {node.index: node for node in self.nodes}
 
     @cached_property
     def given(self) -> list[GraphValue]:
-        read = (value for step in self.steps for value in step.inputs)
+        read = (value for node in self.nodes for value in node.inputs)
         return list(dict.fromkeys(value for value in read if value.writer not in self.by_index))
 
     @cached_property
@@ -100,45 +100,45 @@ class Subgraph:
         """A value that only this part reads stays inside, since an output cannot be fused away."""
         if self.only is not None:
             return list(self.only)
-        results = (value for step in self.steps for value in step.results)
+        results = (value for node in self.nodes for value in node.results)
         return [s for s in results if not s.readers or not s.readers <= self.by_index.keys()]
 
     @property
     def nbytes(self) -> int:
-        return sum(step.nbytes for step in self.steps)
+        return sum(node.nbytes for node in self.nodes)
 
     @property
     def pattern(self) -> tuple[Any, ...]:
-        return tuple((step.index - self.steps[0].index, step.likeness) for step in self.steps)
+        return tuple((node.index - self.nodes[0].index, node.signature) for node in self.nodes)
 
     def twins(self, pattern: tuple[Any, ...]) -> Iterator["Subgraph"]:
-        for first in self.steps:
+        for first in self.nodes:
             found = [self.by_index.get(first.index + offset) for offset, _ in pattern]
-            if [step and step.likeness for step in found] == [like for _, like in pattern]:
+            if [node and node.signature for node in found] == [like for _, like in pattern]:
                 yield Subgraph.of(filter(None, found))
 
-    def without(self, steps: Iterable[GraphNode]) -> "Subgraph":
-        return Subgraph.of(set(self.steps) - set(steps))
+    def without(self, nodes: Iterable[GraphNode]) -> "Subgraph":
+        return Subgraph.of(set(self.nodes) - set(nodes))
 
-    def feeding(self, step: GraphNode) -> list[GraphNode]:
+    def feeding(self, node: GraphNode) -> list[GraphNode]:
         return [
-            self.by_index[value.writer] for value in step.inputs if value.writer in self.by_index
+            self.by_index[value.writer] for value in node.inputs if value.writer in self.by_index
         ]
 
     def cone(self, root: GraphNode, depth: int) -> "Subgraph":
         """The step and what leads to it, through at most `depth` steps that compute."""
         left = {root: depth}
-        for step in reversed(self.steps):
-            if step in left and (rest := left[step] - step.computes) > 0:
-                for earlier in self.feeding(step):
+        for node in reversed(self.nodes):
+            if node in left and (rest := left[node] - node.computes) > 0:
+                for earlier in self.feeding(node):
                     left[earlier] = max(left.get(earlier, 0), rest)
         return Subgraph.of(left)
 
     def pieces(self) -> list["Subgraph"]:
         """Its connected parts."""
         groups: list[set[GraphNode]] = []
-        for step in self.steps:
-            joined = [group for group in groups if not group.isdisjoint(self.feeding(step))]
+        for node in self.nodes:
+            joined = [group for group in groups if not group.isdisjoint(self.feeding(node))]
             groups = [group for group in groups if group not in joined]
-            groups.append({step}.union(*joined))
+            groups.append({node}.union(*joined))
         return list(map(Subgraph.of, groups))

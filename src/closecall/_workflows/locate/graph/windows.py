@@ -15,7 +15,7 @@ from .state import SearchState
 from .subgraph import GraphNode, Subgraph
 
 # A transformer layer lies between these. Fewer need more compiles, and more blunt the joint check.
-_MIN_STEPS, _MAX_STEPS = 24, 64
+_MIN_NODES, _MAX_NODES = 24, 64
 # Windows overlap, so that a fused pattern of up to this many steps lies whole in one of them.
 _OVERLAP = 12
 _FUSED_DEPTH = 3
@@ -27,7 +27,7 @@ _WORTH_COLLECTING = 2**24
 _FUSED, _FEW = 3, 8
 
 
-class DependsOnPlace(Exception):
+class ContextDependent(Exception):
     """The back end treats an op differently according to what else is in the graph."""
 
 
@@ -50,28 +50,28 @@ class WindowSearch:
         return self.state
 
     def _next_window(self, done: int) -> tuple[int, int]:
-        def is_full(steps: list[GraphNode]) -> bool:
-            fresh = [step.nbytes for step in steps if step.index >= done]
-            return len(fresh) >= _MAX_STEPS or sum(fresh) >= BATCH_BYTES
+        def is_full(nodes: list[GraphNode]) -> bool:
+            fresh = [node.nbytes for node in nodes if node.index >= done]
+            return len(fresh) >= _MAX_NODES or sum(fresh) >= BATCH_BYTES
 
         scope = Scope(max(0, done - _OVERLAP), is_full, self.keeps_own_modules)
         window = capture(self.reference, scope)
         self.state.frozen.update(window.frozen)
-        if window.part.nbytes > _WORTH_COLLECTING:
+        if window.subgraph.nbytes > _WORTH_COLLECTING:
             gc.collect()  # graphs are cyclic, so the last window's still hold their tensors
             trim_heap()
-        fresh = [step for step in window.part.steps if step.index >= done]
+        fresh = [node for node in window.subgraph.nodes if node.index >= done]
         if not fresh:
             return done, done
         if fresh[-1].index + 1 < window.total:
             fresh = _to_end_of_layer(fresh)
         self.show(f"ops {done + 1} to {fresh[-1].index + 1} of {window.total}")
-        for check in self.runner.check([Subgraph((step,)) for step in fresh], self.backward):
+        for check in self.runner.check([Subgraph((node,)) for node in fresh], self.backward):
             self.state.count(check)
             if check.fails:
                 self._blame(check, self.backward)
         self._together(
-            Subgraph.of(s for s in window.part.steps if s.index <= fresh[-1].index), fresh
+            Subgraph.of(s for s in window.subgraph.nodes if s.index <= fresh[-1].index), fresh
         )
         return fresh[-1].index + 1, window.total
 
@@ -79,7 +79,7 @@ class WindowSearch:
         for pattern in list(self._patterns):
             self._try_twins(window, pattern)
         # In 16 bits the rounding of a whole window would hide a small fault in a fused kernel.
-        dtypes = {value.dtype for step in fresh for value in step.results}
+        dtypes = {value.dtype for node in fresh for value in node.results}
         is_narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
         is_clear = False
         for _ in range(_SEARCHES_PER_WINDOW):
@@ -98,79 +98,83 @@ class WindowSearch:
 
     def _short_chains(self, window: Subgraph, fresh: list[GraphNode]) -> None:
         rest = self._unblamed(window)
-        cones = (rest.cone(s, _FUSED_DEPTH) for s in fresh if s.computes and s in rest.steps)
+        cones = (rest.cone(s, _FUSED_DEPTH) for s in fresh if s.computes and s in rest.nodes)
         chains = [cone for cone in cones if len(cone) > 1]
         for failed in [each for each in self.runner.check(chains, backward=False) if each.fails]:
-            if self._is_new(failed.part):
+            if self._is_new(failed.subgraph):
                 self._cut(failed, window, backward=False)
 
     def _cut(self, failed: SubgraphCheck, window: Subgraph, backward: bool) -> None:
-        self.show(f"cutting down {len(failed.part)} ops that fail together")
+        self.show(f"cutting down {len(failed.subgraph)} ops that fail together")
         least = shrink(self.runner, failed, backward)
-        if len(least.part) == 1 and backward == self.backward and not self.trusts_batches:
-            raise DependsOnPlace  # it passed beside the other single ops
+        if len(least.subgraph) == 1 and backward == self.backward and not self.trusts_batches:
+            raise ContextDependent  # it passed beside the other single ops
         self._blame(least, backward)
-        self._try_twins(window, least.part.pattern)
+        self._try_twins(window, least.subgraph.pattern)
 
     def _try_twins(self, window: Subgraph, pattern: tuple[Any, ...]) -> None:
         backward = self._patterns[pattern]
         twins = list(self._unblamed(window).twins(pattern)) if len(pattern) > 1 else []
         for check in self.runner.check(twins, backward):
-            if check.fails and self._is_new(check.part):
+            if check.fails and self._is_new(check.subgraph):
                 self._blame(check, backward)
 
     def _blame(self, check: SubgraphCheck, backward: bool) -> None:
-        part = check.part
-        if not (check.was_alone or self.trusts_batches or part.pattern in self._patterns):
-            alone = next((each for each in self.runner.check([part], backward) if each.fails), None)
+        subgraph = check.subgraph
+        if not (check.was_alone or self.trusts_batches or subgraph.pattern in self._patterns):
+            alone = next(
+                (each for each in self.runner.check([subgraph], backward) if each.fails), None
+            )
             if alone is None:
-                raise DependsOnPlace
+                raise ContextDependent
             check = alone
-        self._patterns.setdefault(part.pattern, backward)
-        self._blamed.update(_indices(part.steps))
+        self._patterns.setdefault(subgraph.pattern, backward)
+        self._blamed.update(_indices(subgraph.nodes))
         self.state.blame(check)
 
-    def _is_new(self, part: Subgraph) -> bool:
-        return self._blamed.isdisjoint(_indices(part.steps))
+    def _is_new(self, subgraph: Subgraph) -> bool:
+        return self._blamed.isdisjoint(_indices(subgraph.nodes))
 
     def _unblamed(self, window: Subgraph) -> Subgraph:
-        return Subgraph(tuple(step for step in window.steps if step.index not in self._blamed))
+        return Subgraph(tuple(node for node in window.nodes if node.index not in self._blamed))
 
 
-def _to_end_of_layer(steps: list[GraphNode]) -> list[GraphNode]:
+def _to_end_of_layer(nodes: list[GraphNode]) -> list[GraphNode]:
     """Equal layers then give equal graphs, which a compiler finds in its cache."""
-    layers = [re.findall(r"\b\d+\b", step.source.module or "")[:1] for step in steps]
-    ends = (at for at in range(_MIN_STEPS, len(steps)) if layers[at] != layers[at - 1])
-    return steps[: next(ends, None)]
+    layers = [re.findall(r"\b\d+\b", node.source.module or "")[:1] for node in nodes]
+    ends = (at for at in range(_MIN_NODES, len(nodes)) if layers[at] != layers[at - 1])
+    return nodes[: next(ends, None)]
 
 
-def _indices(steps: Iterable[GraphNode]) -> list[int]:
-    return [step.index for step in steps]
+def _indices(nodes: Iterable[GraphNode]) -> list[int]:
+    return [node.index for node in nodes]
 
 
 def shrink(runner: SubgraphRunner, failed: SubgraphCheck, backward: bool) -> SubgraphCheck:
-    for candidates in _rounds(failed.part):
+    for candidates in _rounds(failed.subgraph):
         distinct = sorted(dict.fromkeys(candidates), key=len)
         if smaller := next((each for each in runner.check(distinct, backward) if each.fails), None):
-            is_least = len(failed.part) <= _FEW and len(smaller.part) <= _FUSED
+            is_least = len(failed.subgraph) <= _FEW and len(smaller.subgraph) <= _FUSED
             return smaller if is_least else shrink(runner, smaller, backward)
     return failed
 
 
-def _rounds(part: Subgraph) -> Iterator[list[Subgraph]]:
-    steps, size = part.steps, len(part)
+def _rounds(subgraph: Subgraph) -> Iterator[list[Subgraph]]:
+    nodes, size = subgraph.nodes, len(subgraph)
     if size > _FEW:
         half = (size + 1) // 2
-        yield _pieces([Subgraph(steps[at : at + half]) for at in (0, size // 4, size - half)])
+        yield _pieces([Subgraph(nodes[at : at + half]) for at in (0, size // 4, size - half)])
     else:
         sizes = range(1, min(_FUSED + 1, size))
-        groups = (Subgraph(group) for count in sizes for group in combinations(steps, count))
+        groups = (Subgraph(group) for count in sizes for group in combinations(nodes, count))
         yield [group for group in groups if len(group.pieces()) == 1]
     if size > _FUSED + 1:
         # As in delta debugging: leave out one slice at a time, and then finer slices.
         for width in dict.fromkeys(-(-size // slices) for slices in (4, 16)):
-            yield _pieces([part.without(steps[at : at + width]) for at in range(0, size, width)])
+            yield _pieces(
+                [subgraph.without(nodes[at : at + width]) for at in range(0, size, width)]
+            )
 
 
-def _pieces(parts: list[Subgraph]) -> list[Subgraph]:
-    return [piece for part in parts for piece in part.pieces()]
+def _pieces(subgraphs: list[Subgraph]) -> list[Subgraph]:
+    return [piece for subgraph in subgraphs for piece in subgraph.pieces()]

@@ -101,7 +101,7 @@ def intercepting(names: ModuleNames, interceptor: Interceptor) -> Iterator[None]
         yield
 
 
-class Lines(Sources):
+class ModelSources(Sources):
     def __init__(self, names: ModuleNames) -> None:
         super().__init__()
         self._known = names

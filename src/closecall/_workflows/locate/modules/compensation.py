@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from .calls import ModuleCall
 from .checks import EdgeCheck
-from .op_search import inspect
+from .op_search import find_guilty_ops
 from .pairing import ModulePairing
 from .passes import Forward, ModelPair
 
@@ -16,7 +16,7 @@ _OTHER_CONVENTION = 0.5
 
 
 @dataclass
-class Merger:
+class Compensation:
     checks: list[EdgeCheck]  # those that stand
     wholes: set[ModuleCall] = field(
         default_factory=set
@@ -26,15 +26,15 @@ class Merger:
     )  # wrong as a whole, by this little
 
 
-def merge(models: ModelPair, parts: list[EdgeCheck]) -> Merger:
+def compensate(models: ModelPair, parts: list[EdgeCheck]) -> Compensation:
     pairing = models.pairing
     sizes = _candidates(pairing, [check for check in parts if check.is_fault])
     if not sizes:
-        return Merger(parts)
+        return Compensation(parts)
     whole = Forward(models, outside(pairing, set(sizes)), set(sizes))
     whole.run()
-    if whole.obstacle:
-        return Merger(parts)
+    if whole.error:
+        return Compensation(parts)
     # Faults that merely fade must not be excused, so the check must be sharp and the formula equal.
     wrong = {
         check.owner
@@ -43,7 +43,7 @@ def merge(models: ModelPair, parts: list[EdgeCheck]) -> Merger:
         or (check.finding.resolution or 0) > _CANCELLED * sizes[check.owner]
     }
     passed = [check for check in whole.checks if check.owner not in wrong]
-    wrong |= {culprit.check.owner for culprit in inspect(whole, passed).culprits}
+    wrong |= {culprit.check.owner for culprit in find_guilty_ops(whole, passed).culprits}
     right = {check.owner for check in passed} - wrong
     kept = [check for check in parts if right.isdisjoint(pairing.lineage(check.owner))]
     nearly = {
@@ -51,7 +51,7 @@ def merge(models: ModelPair, parts: list[EdgeCheck]) -> Merger:
         for check in whole.checks
         if check.is_fault and sizes[check.owner] > _OTHER_CONVENTION > check.error
     }
-    return Merger(kept + [check for check in passed if check.owner in right], right, nearly)
+    return Compensation(kept + [check for check in passed if check.owner in right], right, nearly)
 
 
 def outside(pairing: ModulePairing, wholes: set[ModuleCall]) -> set[ModuleCall]:

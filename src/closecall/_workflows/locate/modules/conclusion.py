@@ -11,24 +11,24 @@ from ...._core.tree import label
 from ...._program import compat
 from .calls import ROOT, ModuleCall
 from .checks import EdgeCheck
-from .compensation import Merger
+from .compensation import Compensation
 from .op_search import ModuleCulprit
 from .passes import Backward, Forward, ModelPair, is_weight
 
 
 @dataclass
-class Findings:
+class SearchResult:
     forward: Forward
     backward: Backward
-    merger: Merger
+    compensation: Compensation
     culprits: list[ModuleCulprit]
 
     @property
     def checks(self) -> list[EdgeCheck]:
-        return self.merger.checks + self.backward.checks
+        return self.compensation.checks + self.backward.checks
 
 
-def conclude(models: ModelPair, found: Findings) -> Finding:
+def conclude(models: ModelPair, found: SearchResult) -> Finding:
     culprits: dict[Any, Finding] = {}
     for culprit in found.culprits:
         where = (finding := _placed(models, culprit)).where
@@ -98,8 +98,8 @@ def _forward(models: ModelPair, name: str) -> tuple[str | None, int | None]:
     return (code.co_filename, code.co_firstlineno) if code else (None, None)
 
 
-def _without_culprit(models: ModelPair, found: Findings) -> Finding:
-    if (error := found.forward.obstacle) is not None:
+def _without_culprit(models: ModelPair, found: SearchResult) -> Finding:
+    if (error := found.forward.error) is not None:
         cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
         return failure_finding(cause)
     for check in found.checks:
@@ -114,7 +114,7 @@ def _without_culprit(models: ModelPair, found: Findings) -> Finding:
     return Finding("rounding", None, "no_culprit", facts, True, resolution=resolution)
 
 
-def _notes(models: ModelPair, found: Findings, passes: bool) -> Iterator[Note]:
+def _notes(models: ModelPair, found: SearchResult, passes: bool) -> Iterator[Note]:
     pairing = models.pairing
     blamed = {culprit.check.owner for culprit in found.culprits}
     sides = [pairing.unpaired(side) for side in (pairing.actual, pairing.reference)]
@@ -124,16 +124,16 @@ def _notes(models: ModelPair, found: Findings, passes: bool) -> Iterator[Note]:
         is_compiled = any(map(compat.is_compiled, parts))
         facts = {"actual": only[0], "reference": only[1], "is_compiled": is_compiled}
         yield Note("unpaired_modules", facts)
-    if found.merger.wholes:
-        names = [call.module for call in pairing.parents if call in found.merger.wholes]
+    if found.compensation.wholes:
+        names = [call.module for call in pairing.parents if call in found.compensation.wholes]
         yield Note("judged_as_one", {"modules": names})
-    for call, size in found.merger.nearly.items():
+    for call, size in found.compensation.nearly.items():
         yield Note("nearly_cancels", {"module": call.module, "error": size})
-    if found.forward.obstacle and found.culprits:
-        yield Note("ended_early", {"reason": str(found.forward.obstacle)})
+    if found.forward.error and found.culprits:
+        yield Note("ended_early", {"reason": str(found.forward.error)})
     if not passes:
         return
-    if error := found.backward.obstacle:
+    if error := found.backward.error:
         yield Note("backward_left_out", {"modules": [], "reason": str(error)})
     elif skipped := found.backward.skipped:
         names, reason = (
@@ -146,7 +146,7 @@ def _notes(models: ModelPair, found: Findings, passes: bool) -> Iterator[Note]:
         yield Note("not_settled", {"modules": names, "why": unsure[0].finding})
 
 
-def _layers(models: ModelPair, found: Findings) -> Iterator[dict[str, Any]]:
+def _layers(models: ModelPair, found: SearchResult) -> Iterator[dict[str, Any]]:
     pairing = models.pairing
     own: dict[ModuleCall, list[EdgeCheck]] = {}
     for check in found.checks:

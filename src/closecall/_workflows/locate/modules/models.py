@@ -63,7 +63,7 @@ class Model:
             except (InputError, TraceError):
                 raise
             except Exception as error:
-                raise ModelRaised(f"{self.title} raised {describe(error)}") from error
+                raise ModelError(f"{self.title} raised {describe(error)}") from error
 
     @contextmanager
     def _isolated(self, grad: bool) -> Iterator[tuple[Any, Any]]:
@@ -78,7 +78,7 @@ class Model:
                         tensor.data.copy_(self._store.get(stored))
 
 
-class ModelRaised(Exception):
+class ModelError(Exception):
     """A model raised. In a plain run that is bad input; in any other it may be our doing."""
 
 

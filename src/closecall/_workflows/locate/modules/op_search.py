@@ -17,9 +17,9 @@ from ...._program.execute import evaluate_as_recorded
 from ...._program.ir import Program, Source, Value
 from ...._program.queries import is_arithmetic
 from ...._program.tensors import same_bits
-from .calls import Edge, Lines
+from .calls import Edge, ModelSources
 from .checks import Divergence, EdgeCheck, compare_formulas, other_settings, with_figures_of
-from .models import ModelRaised
+from .models import ModelError
 from .passes import ModelPair, Pass, is_weight
 from .recorded_ops import OpRecorder, RecordedOps
 from .teacher_forcing import EdgeValue
@@ -37,13 +37,13 @@ class ModuleCulprit:
 
 
 @dataclass
-class Inspection:
+class OpCulprits:
     culprits: list[ModuleCulprit]
     # The first culprit's ops on its own inputs, and what it gave.
     case: tuple[Value, Tensor] | None = None
 
 
-def inspect(run: Pass, checks: list[EdgeCheck]) -> Inspection:
+def find_guilty_ops(run: Pass, checks: list[EdgeCheck]) -> OpCulprits:
     """Checks that failed, and those that passed with other bits or by other code.
 
     In 16 bits a wrong epsilon may not change one bit at this input, and still be wrong.
@@ -57,12 +57,12 @@ def inspect(run: Pass, checks: list[EdgeCheck]) -> Inspection:
         for check in checks
         if check.is_fault or not (is_weight(check.edge) or is_same(check))
     }
-    found = Inspection([])
+    found = OpCulprits([])
     if not suspects:
         return found
     models, steps = run.models, _record_actual(run, suspects)
 
-    def hear(at_edge: EdgeValue) -> None:
+    def visit(at_edge: EdgeValue) -> None:
         check = suspects.get(at_edge.edge)
         if check is None or at_edge.value is None or at_edge.traced is None:
             return
@@ -79,9 +79,9 @@ def inspect(run: Pass, checks: list[EdgeCheck]) -> Inspection:
             found.culprits.append(culprit)
             found.case = found.case or (value, observed)
 
-    recorder = Recorder(sources=Lines(models.reference.names))
-    with suppress(ModelRaised, TraceError):
-        run.follow(models.reference, hear, recorder, {each.call for each in suspects})
+    recorder = Recorder(sources=ModelSources(models.reference.names))
+    with suppress(ModelError, TraceError):
+        run.follow(models.reference, visit, recorder, {each.call for each in suspects})
     found.culprits += [ModuleCulprit(check) for check in suspects.values() if check.is_fault]
     return found
 
@@ -91,16 +91,16 @@ def _record_actual(run: Pass, suspects: dict[Edge, EdgeCheck]) -> dict[Edge, Rec
     actual = run.models.actual
     found: dict[Edge, RecordedOps] = {}
 
-    def hear(at_edge: EdgeValue) -> None:
+    def visit(at_edge: EdgeValue) -> None:
         if at_edge.edge not in suspects or at_edge.value is None or at_edge.traced is None:
             return
         is_same_run = same_bits(at_edge.tensor, at_edge.traced)
         if is_same_run or suspects[at_edge.edge].is_fault:
             found[at_edge.edge] = recorder.steps(at_edge.value)
 
-    with suppress(ModelRaised, TraceError, RuntimeError):
+    with suppress(ModelError, TraceError, RuntimeError):
         recorder = OpRecorder(run.models.pairing.store, actual)
-        run.follow(actual, hear, recorder, {each.call for each in suspects})
+        run.follow(actual, visit, recorder, {each.call for each in suspects})
     return found
 
 

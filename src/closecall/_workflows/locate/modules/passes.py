@@ -18,11 +18,11 @@ from ...._program.tensors import same_bits
 from ..disk_store import Stored
 from .calls import ROOT, Edge, ModuleCall
 from .checks import EdgeCheck, EdgeJudge
-from .models import Model, ModelRaised
+from .models import Model, ModelError
 from .pairing import ModulePairing
 from .teacher_forcing import Differentiator, EdgeValue, TeacherForcing, computes
 
-Listener = Callable[[EdgeValue], None]
+Visitor = Callable[[EdgeValue], None]
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class Pass:
     boundaries: Collection[ModuleCall]
     wanted: Collection[ModuleCall]
     checks: list[EdgeCheck] = field(default_factory=list)
-    obstacle: Exception | None = None  # what ended it early
+    error: Exception | None = None  # what ended it early
     title = "forward"
 
     def follow(
-        self, model: Model, listen: Listener, recorder: Recorder, wanted: Collection[ModuleCall]
+        self, model: Model, visit: Visitor, recorder: Recorder, wanted: Collection[ModuleCall]
     ) -> None:
-        TeacherForcing(model, self.models.pairing, self.boundaries, listen, recorder).run()
+        TeacherForcing(model, self.models.pairing, self.boundaries, visit, recorder).run()
 
     def _check(self, at_edge: EdgeValue, recorder: Recorder) -> EdgeCheck:
         assert at_edge.value is not None and at_edge.traced is not None
@@ -81,12 +81,12 @@ class Forward(Pass):
         self._suspects: WeakKeyDictionary[Value, tuple[ModuleCall, Finding]] = WeakKeyDictionary()
         self._overwritten: dict[Edge, Tensor] = {}
         try:
-            self.follow(self.models.reference, self._hear, self._recorder, self.wanted)
-        except (ModelRaised, TraceError) as error:
-            self.obstacle = error
+            self.follow(self.models.reference, self._visit, self._recorder, self.wanted)
+        except (ModelError, TraceError) as error:
+            self.error = error
         del self._recorder
 
-    def _hear(self, at_edge: EdgeValue) -> None:
+    def _visit(self, at_edge: EdgeValue) -> None:
         assert at_edge.value is not None
         self._note_suspects(at_edge)
         if at_edge.traced is None or self.models.pairing.owner(at_edge.edge) not in self.wanted:
@@ -137,27 +137,27 @@ class Backward(Pass):
         try:
             self._differentiate(models.actual, self._keep, None, self.wanted)
             wanted = set(self.wanted) - set(self.skipped)
-            self._differentiate(models.reference, self._hear, self._recorder, wanted)
-        except (ModelRaised, TraceError) as error:
-            self.obstacle = error
+            self._differentiate(models.reference, self._visit, self._recorder, wanted)
+        except (ModelError, TraceError) as error:
+            self.error = error
         else:
             self._check_surplus()
         self.checks = [check for check in self.checks if check.owner not in self.skipped]
         del self._recorder
 
     def follow(
-        self, model: Model, listen: Listener, recorder: Recorder, wanted: Collection[ModuleCall]
+        self, model: Model, visit: Visitor, recorder: Recorder, wanted: Collection[ModuleCall]
     ) -> None:
-        self._differentiate(model, lambda each: listen(self._traced(each)), recorder, wanted)
+        self._differentiate(model, lambda each: visit(self._traced(each)), recorder, wanted)
 
     def _differentiate(
         self,
         model: Model,
-        listen: Listener,
+        visit: Visitor,
         recorder: Recorder | None,
         wanted: Collection[ModuleCall],
     ) -> None:
-        run = Differentiator(model, self.models.pairing, self.boundaries, listen, recorder)
+        run = Differentiator(model, self.models.pairing, self.boundaries, visit, recorder)
         run.run(wanted)
         self.skipped = run.skipped | self.skipped
 
@@ -172,7 +172,7 @@ class Backward(Pass):
             return replace(at_edge, traced=self.models.pairing.store.get(stored))
         return replace(at_edge, traced=torch.zeros_like(at_edge.tensor, device="cpu"))
 
-    def _hear(self, at_edge: EdgeValue) -> None:
+    def _visit(self, at_edge: EdgeValue) -> None:
         edge, at_edge = at_edge.edge, self._traced(at_edge)
         assert at_edge.traced is not None
         self._due.discard(edge)

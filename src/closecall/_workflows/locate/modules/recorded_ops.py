@@ -13,7 +13,7 @@ from ...._program.ir import Node, Program, Source, Value
 from ...._program.lower import rewrite
 from ...._program.queries import only_moves
 from ..disk_store import DiskStore, Stored
-from .calls import Lines
+from .calls import ModelSources
 from .models import Model
 
 
@@ -49,7 +49,7 @@ class RecordedOps:
 
 class OpRecorder(Recorder):
     def __init__(self, store: DiskStore, model: Model) -> None:
-        super().__init__(sources=Lines(model.names))
+        super().__init__(sources=ModelSources(model.names))
         self._store = store
         self._weights = {compat.identity(each.untyped_storage()) for each in model.weights.values()}
         self._results: WeakKeyDictionary[Value, Stored] = WeakKeyDictionary()

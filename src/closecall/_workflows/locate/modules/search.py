@@ -21,10 +21,10 @@ from ...._program.lower import rewrite
 from ...._program.settings import observed_precision
 from ..disk_store import DiskStore
 from .checks import EdgeCheck, EdgeJudge
-from .compensation import merge, outside
-from .conclusion import Findings, conclude
-from .models import ModelRaised, in_dtype_of, paired_models
-from .op_search import inspect
+from .compensation import compensate, outside
+from .conclusion import SearchResult, conclude
+from .models import ModelError, in_dtype_of, paired_models
+from .op_search import find_guilty_ops
 from .pairing import ModulePairing
 from .passes import Backward, Forward, ModelPair
 
@@ -54,10 +54,10 @@ def _models(
     progress.show("running both models")
     try:
         pairing = ModulePairing(actual, reference, store, grad=False)
-    except ModelRaised as first:
+    except ModelError as first:
         try:  # it may take gradients of its own
             pairing = ModulePairing(actual, reference, store, grad=True)
-        except ModelRaised:
+        except ModelError:
             raise InputError(str(first)) from first.__cause__
     _check_structure(pairing, function, call.function)
     observed = observed_precision(pairing.actual.devices | pairing.reference.devices)
@@ -84,9 +84,11 @@ def _search(models: ModelPair) -> tuple[Finding, tuple[Value, Tensor] | None]:
     forward.run()
     if pairing.is_identical:  # a fused fast path may give other values than the recorded ops
         forward.checks = [_as_shared(check) for check in forward.checks]
-    merger = merge(models, forward.checks)
-    first = inspect(forward, [each for each in merger.checks if each.owner not in merger.wholes])
-    boundaries = outside(pairing, merger.wholes)
+    compensation = compensate(models, forward.checks)
+    first = find_guilty_ops(
+        forward, [each for each in compensation.checks if each.owner not in compensation.wholes]
+    )
+    boundaries = outside(pairing, compensation.wholes)
     backward = Backward(
         models, boundaries, boundaries - {each.check.owner for each in first.culprits}
     )
@@ -94,8 +96,8 @@ def _search(models: ModelPair) -> tuple[Finding, tuple[Value, Tensor] | None]:
     # the graph cannot be cut, and so every later backward would inherit it.
     if not any(each.check.finding.cause == "shape" for each in first.culprits):
         backward.run()
-    second = inspect(backward, backward.checks)
-    found = Findings(forward, backward, merger, first.culprits + second.culprits)
+    second = find_guilty_ops(backward, backward.checks)
+    found = SearchResult(forward, backward, compensation, first.culprits + second.culprits)
     return conclude(models, found), first.case or second.case
 
 

@@ -39,7 +39,7 @@ class EdgeValue:
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def unrecorded() -> Iterator[None]:
     """Our own work, in the midst of a model's run."""
     with compat.no_dispatch_modes(), compat.no_function_modes(), torch.no_grad():
         yield
@@ -51,11 +51,11 @@ class TeacherForcing:
         model: Model,
         pairing: ModulePairing,
         calls: Collection[ModuleCall],
-        listen: Callable[[EdgeValue], None],
+        visit: Callable[[EdgeValue], None],
         recorder: Recorder | None,
     ) -> None:
         self.model, self.pairing, self.calls = model, pairing, calls
-        self.listen, self.recorder = listen, recorder
+        self.visit, self.recorder = visit, recorder
         self._aliases = pairing.aliases if model.title == "actual" else {}
 
     def run(self) -> None:
@@ -67,11 +67,11 @@ class TeacherForcing:
         if call not in self.calls:
             return run(args, kwargs)
         inputs = {Edge(call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
-        args, kwargs = replaced((args, kwargs), self._cross(inputs))
+        args, kwargs = replaced((args, kwargs), self._substitute(inputs))
         before = self._exits()
         returned = self._inside(call, run, args, kwargs)
         outputs = {Edge(call, "output", p): t for p, t in outputs_of(call, returned).items()}
-        changes = self._cross({self._aliases.get(p, p): t for p, t in outputs.items()})
+        changes = self._substitute({self._aliases.get(p, p): t for p, t in outputs.items()})
         self._leave(call)
         self._forget_exits(before)
         if call == ROOT:
@@ -100,26 +100,26 @@ class TeacherForcing:
             del self.recorder.decisions[before[0] :], self.recorder.read_as_numbers[before[1] :]
             self.recorder.has_exposed_floats = before[2]
 
-    def _cross(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
+    def _substitute(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
         """The tensors that must take the place of these."""
         changes = {}
-        with unseen():
+        with unrecorded():
             for edge, tensor in tensors.items():
                 stored = self.pairing.stored(edge)
                 traced = stored and self.pairing.store.get(stored)
                 value = self.recorder.memory.read(tensor) if self.recorder else None
-                self._hear(EdgeValue(edge, tensor, value, traced))
+                self._visit(EdgeValue(edge, tensor, value, traced))
                 is_result = edge.call == ROOT and edge.role == "output"
                 if traced is None or is_result or traced.shape != tensor.shape:
                     continue
-                if (twin := self._settle(tensor, value, traced)) is not tensor:
+                if (twin := self._with_traced_values(tensor, value, traced)) is not tensor:
                     changes[edge.path] = twin
         return changes
 
-    def _hear(self, at_edge: EdgeValue) -> None:
-        self.listen(at_edge)
+    def _visit(self, at_edge: EdgeValue) -> None:
+        self.visit(at_edge)
 
-    def _settle(self, tensor: Tensor, value: Value | None, traced: Tensor) -> Tensor:
+    def _with_traced_values(self, tensor: Tensor, value: Value | None, traced: Tensor) -> Tensor:
         """A tensor that holds the traced values, and has no history.
 
         One that was just worked out is overwritten, since its maker may use it again, as for a
@@ -227,11 +227,11 @@ class Differentiator(TeacherForcing):
         if not compat.is_in_backward():
             self.skipped.setdefault(self._stack[-1], reason)
 
-    def _hear(self, at_edge: EdgeValue) -> None:
+    def _visit(self, at_edge: EdgeValue) -> None:
         """The forward pass has been heard already."""
 
-    def _cross(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
-        changes = super()._cross(tensors)
+    def _substitute(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
+        changes = super()._substitute(tensors)
         self._skip_if_detached([t for p, t in tensors.items() if p[:2] == (ROOT, "output")])
         for edge, tensor in tensors.items():
             stored = self.pairing.stored(edge)
@@ -262,7 +262,7 @@ class Differentiator(TeacherForcing):
             self.skipped.setdefault(ROOT, "its result is detached")
 
     def _draw(self, edge: Edge, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        with unseen():
+        with unrecorded():
             seed = self.model.call.seed ^ zlib.crc32(repr(edge).encode())
             generator = torch.Generator().manual_seed(seed)
             wide = torch.complex64 if dtype.is_complex else torch.float32
@@ -273,10 +273,10 @@ class Differentiator(TeacherForcing):
             return weights
 
     def _take(self, path: Path, gradient: Tensor) -> None:
-        with unseen():
+        with unrecorded():
             gradient = gradient.to_dense()
             value = self.recorder.memory.read(gradient) if self.recorder else None
-            self.listen(EdgeValue(Edge(self._stack[-1], "gradient", path), gradient, value, None))
+            self.visit(EdgeValue(Edge(self._stack[-1], "gradient", path), gradient, value, None))
             if self.recorder:
                 self.recorder.memory.prune()
 
