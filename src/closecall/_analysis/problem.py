@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._core.errors import InputError
 from .._core.finding import Finding
+from .._core.progress import Progress
 from .._core.tree import Path, flatten, label
 from .._precision import Precision, PrecisionSpec
 from .._program.capture.isolation import Call
@@ -38,7 +39,8 @@ class Problem:
     def trace(self) -> Trace:
         if isinstance(self.reference, Trace):
             return self.reference
-        return record_anywhere(self.reference, self.devices)
+        with Progress("running the reference"):
+            return record_anywhere(self.reference, self.devices)
 
     @property
     def contract(self) -> Precision:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..._core.finding import severity
+from ..._core.finding import WORST_FIRST, severity
 from ..._messages import compare as measures
 from ..._messages import html as words
 from ..._messages.report import headline, rows
@@ -32,9 +32,9 @@ class Page:
 
     def offer(self, place: int, entry: Entry, field: Callable[[], ErrorField] | None) -> None:
         """Drawn now, while its file is open, if it is among the first of the worst so far."""
-        rank = -severity(entry.verdict.kind)
+        rank = severity("rounding") - severity(entry.verdict.kind)
         if rank and not any(self._ranks.values()):
-            rank = 1  # the first failure may be the cause of all the others
+            rank = len(WORST_FIRST)  # the first failure may be the cause of all the others
         if len(self._ranks) == MAX_DRAWN:
             least = min(self._ranks, key=lambda each: (self._ranks[each], -each))
             if rank <= self._ranks[least]:
