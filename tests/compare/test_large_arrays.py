@@ -1,4 +1,4 @@
-"""A large array is read in windows and searched in a digest. The whole search is the oracle."""
+"""A large array is read in windows and searched in a sample. The whole search is the oracle."""
 
 import ml_dtypes
 import numpy as np
@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from closecall import compare
-from closecall._arrays.compare import error_scale, sampling
-from closecall._arrays.compare.masks import Marks, bounds
+from closecall._arrays.compare import error_scale
+from closecall._arrays.compare.masks import MaskSummary, bounds
 from closecall._arrays.windows import WINDOW, Sides, windows
 
 at = np.s_
@@ -63,13 +63,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_digest_finds_what_the_whole_search_finds(name, monkeypatch):
+def test_the_sample_finds_what_the_whole_search_finds(name, monkeypatch):
     actual, expected, answer = CASES[name]
     assert actual.size > WINDOW
     found = compare(actual, expected)
     across = compare(np.asfortranarray(actual), expected)
-    for module in (sampling, error_scale):
-        monkeypatch.setattr(module, "SMALL", actual.size)
+    monkeypatch.setattr(error_scale, "MAX_UNSAMPLED", actual.size)
     due = compare(actual, expected)
     assert f"{due.kind} {due.cause}" == answer
     for verdict in (found, across):
@@ -114,7 +113,7 @@ def test_row_sizes_kept_in_a_file_give_the_same_verdict(monkeypatch):
     gains = np.exp(3 * normal(3, (3, 210, 1)))
     pair = edited(NOISY, at[1, 8], np.exp) * gains, X * gains
     due = compare(*pair)
-    monkeypatch.setattr("closecall._arrays.windows._STRETCH", 256)
+    monkeypatch.setattr("closecall._arrays.windows._RESIDENT", 256)
     assert due.cause == "row"
     assert compare(*pair) == due
 
@@ -138,13 +137,13 @@ def test_windows_cover_each_element_once(shape):
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(arrays(bool, array_shapes(max_dims=3, max_side=6)), st.integers(1, 4))
-def test_marks_gathered_in_windows_describe_the_mask(mask, side):
-    marks = Marks(mask.shape)
+def test_a_summary_gathered_in_windows_describes_the_mask(mask, side):
+    summary = MaskSummary(mask.shape)
     for window in windows(mask.shape, [side] * mask.ndim):
-        marks.add(window, mask[window])
+        summary.add(window, mask[window])
     positions = np.flatnonzero(mask).tolist()
     steps = set(np.diff(positions).tolist())
-    assert (marks.amount, marks.earliest) == (len(positions), positions[:3])
-    assert (marks.last, marks.ranges) == (max(positions, default=0), bounds(mask) or ())
-    assert marks.stride == (min(steps) if len(steps) == 1 and min(steps) > 1 else None)
-    assert marks.rows is None or np.array_equal(marks.rows, mask.any(-1))
+    assert (summary.count, summary.earliest) == (len(positions), positions[:3])
+    assert (summary.last, summary.ranges) == (max(positions, default=0), bounds(mask) or ())
+    assert summary.stride == (min(steps) if len(steps) == 1 and min(steps) > 1 else None)
+    assert summary.rows is None or np.array_equal(summary.rows, mask.any(-1))

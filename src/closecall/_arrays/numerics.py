@@ -59,12 +59,22 @@ def rms(values: Array) -> float:
     return norm(values) / math.sqrt(values.size) if values.size else 0.0
 
 
+def count(mask: Array) -> int:
+    return int(np.count_nonzero(mask))
+
+
+def is_same(first: Array, second: Array) -> Array:
+    """Where they are equal, or both NaN."""
+    return np.asarray((first == second) | (np.isnan(first) & np.isnan(second)))
+
+
 def finite(values: Array) -> Array:
+    """With zero for NaN and infinity."""
     is_finite = np.isfinite(values)
     return values if is_finite.all() else zero_where(values, ~is_finite)
 
 
-def sizes(values: Array) -> Array:
+def finite_abs(values: Array) -> Array:
     """Absolute values, with zero for NaN and infinity."""
     size: Array = np.abs(values)
     return size if np.isfinite(size.max(initial=0)) else zero_where(size, ~np.isfinite(size))

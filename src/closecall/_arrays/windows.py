@@ -1,4 +1,7 @@
-"""Arrays that lie in a file, and whose pages are given back once they have been read."""
+"""Arrays of any size in fixed memory: read a window at a time, and mapped if they lie in a file.
+
+A window is a box of indices. The pages of a mapped file are given back once they have been read.
+"""
 
 import math
 import mmap
@@ -16,14 +19,13 @@ from .._core.formats import FLOAT32, Format, coarsest, format_of
 from .._core.progress import counted
 from .convert import Array
 
+Window = tuple[slice, ...]
 Index = tuple[Array, ...]  # coordinates, an array for each axis
 
 # One fault may map a huge page around the byte that was read, so whole ones are given back.
 _HUGE_PAGE = 1 << 21
 # Scattered elements are read this many bytes of the file at a time.
-_STRETCH = 2 * _HUGE_PAGE
-Window = tuple[slice, ...]
-
+_RESIDENT = 2 * _HUGE_PAGE
 # Elements. At half this size Python's overhead costs a sixth more; at twice, nothing is gained.
 WINDOW = 1 << 17
 # Bytes: twice this holds all the temporaries of a window, and glibc's threshold stops at 32 MB.
@@ -63,14 +65,14 @@ def release(view: Array) -> None:
 
 
 def take(array: Array, index: Index) -> Array:
-    """`array[index]`, with only a stretch of a mapped file in memory at a time."""
+    """`array[index]`, with only a small part of a mapped file in memory at a time."""
     mapping = _mapping_of(array)
     if mapping is None or not index[0].size:
         return array[index]
     offsets = np.sum([each * step for each, step in zip(index, array.strides, strict=True)], axis=0)
     order = np.argsort(offsets, kind="stable")
     values, low = np.empty(order.size, array.dtype), byte_bounds(array)[0]
-    for batch in np.split(order, np.flatnonzero(np.diff(offsets[order] // _STRETCH)) + 1):
+    for batch in np.split(order, np.flatnonzero(np.diff(offsets[order] // _RESIDENT)) + 1):
         values[batch] = array[tuple(each[batch] for each in index)]
         mapping.release(low + int(offsets[batch[0]]), low + int(offsets[batch[-1]]))
     return values
@@ -79,7 +81,7 @@ def take(array: Array, index: Index) -> Array:
 def scratch(shape: tuple[int, ...]) -> Array:
     """Zeros in float64: in a temporary file if there are too many to keep in memory."""
     size = 8 * math.prod(shape)
-    if size <= _STRETCH:
+    if size <= _RESIDENT:
         return np.zeros(shape)
     with tempfile.TemporaryFile() as file:
         file.truncate(size)
@@ -107,7 +109,7 @@ class Sides:
         # Once glibc has freed a block this large it keeps smaller ones for reuse. Otherwise each
         # temporary is mapped and zeroed afresh, which makes a pass up to six times slower.
         np.empty(_HEAP, np.uint8)
-        shape, box = self.actual.shape, _box(self.actual, self.expected)
+        shape, box = self.actual.shape, _window_shape(self.actual, self.expected)
         total = math.prod(-(-length // step) for length, step in zip(shape, box, strict=True))
         for window in counted(windows(shape, box), total, "block"):
             yield window
@@ -142,11 +144,11 @@ def copied(array: Array) -> Array:
     if array.size <= WINDOW:
         return array.copy()
     require(array.nbytes, "loading an array")
-    twin = np.empty(array.shape, array.dtype)
-    for window in windows(array.shape, _box(array, twin)):
-        twin[window] = array[window]
+    copy = np.empty(array.shape, array.dtype)
+    for window in windows(array.shape, _window_shape(array, copy)):
+        copy[window] = array[window]
         release(array[window])
-    return twin
+    return copy
 
 
 def _fits_float32(format: Format | None) -> bool:
@@ -169,7 +171,7 @@ def windows(shape: tuple[int, ...], box: list[int]) -> Iterator[Window]:
     return product(*spans)
 
 
-def _box(*arrays: Array) -> list[int]:
+def _window_shape(*arrays: Array) -> list[int]:
     """The shape of a window: doubled in turn along the axis where each array lies closest."""
     shape = arrays[0].shape
     if math.prod(shape) <= WINDOW:

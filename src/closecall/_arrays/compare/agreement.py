@@ -7,12 +7,12 @@ import numpy as np
 
 from ..._core.formats import BFLOAT16, Format, round_up
 from ..convert import Array
-from ..numerics import norm, ulp, zero_where
+from ..numerics import is_same, norm, ulp, zero_where
 from ..windows import Sides
 
-# The defaults of torch.testing.assert_close, which most tests leave as they are.
+# Cited: the defaults of torch.testing.assert_close, which most tests leave as they are.
 _USUAL_RTOL = {"float64": 1e-7, "float32": 1.3e-6, "float16": 1e-3, "bfloat16": 1.6e-2}
-# Rows of the table by magnitude. Its lowest also takes in the smallest elements, up to this share.
+# Budget: rows of the table by magnitude. The lowest takes in this share of the smallest elements.
 _BANDS, _TAIL = 5, 0.01
 
 
@@ -21,20 +21,22 @@ def agreement(sides: Sides) -> dict[str, Any] | None:
     """None for integers and empty arrays, which have no digits to agree in."""
     if sides.format is None or not sides.size:
         return None
-    tally = _Tally(sides.format, np.finfo(sides.dtype).dtype)
+    stats = _BinadeStats(sides.format, np.finfo(sides.dtype).dtype)
     for window in sides.windows():
-        tally.add(*sides.read(window))
-    return {"bits": tally.bits(), "passing": tally.passing(), "by_magnitude": tally.bands()}
+        stats.add(*sides.read(window))
+    return {"bits": stats.bits(), "passing": stats.passing(), "by_magnitude": stats.bands()}
 
 
-class _Tally:
+class _BinadeStats:
+    """The count and the largest error for each binade of the expected values, and the totals."""
+
     def __init__(self, format: Format, real: np.dtype[Any]) -> None:
         self._format, self._real = format, np.finfo(real)
         # assert_close works in the arrays' own dtype, and rounds up to four times by half an ulp.
         self._margin = 1 + 2 * min(format.eps, BFLOAT16.eps)
         self._usual_rtol = _USUAL_RTOL.get(format.name)
         self._max_rel = self._beyond_usual = self._error_norm = self._size_norm = 0.0
-        self._has_strays = False
+        self._has_non_finite_mismatch = False
         # Zero comes first, then the subnormals, then each binade.
         slots = 1 + (1 << self._real.nexp)
         self._counts, self._largest = np.zeros(slots, np.int64), np.zeros(slots, real)
@@ -42,11 +44,11 @@ class _Tally:
     def add(self, actual: Array, expected: Array) -> None:
         error, size = np.abs(actual - expected).ravel(), np.abs(expected).ravel()
         if not np.isfinite(error.max()):
-            odd = ~np.isfinite(error)
-            same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-            self._has_strays |= bool((odd & ~same.ravel()).any())
-            error, size = zero_where(error, odd), zero_where(size, odd)
-            self._counts[0] -= np.count_nonzero(odd)
+            non_finite = ~np.isfinite(error)
+            same = is_same(actual, expected)
+            self._has_non_finite_mismatch |= bool((non_finite & ~same.ravel()).any())
+            error, size = zero_where(error, non_finite), zero_where(size, non_finite)
+            self._counts[0] -= np.count_nonzero(non_finite)
         slots = (size.view(f"i{size.itemsize}") >> self._real.nmant).astype(np.intp, copy=False)
         if size.min() > 0:
             self._add_slots(slots, error, first=1)
@@ -62,12 +64,12 @@ class _Tally:
     def _add_slots(self, slots: Array, error: Array, first: int) -> None:
         counts, largest = self._counts[first:], self._largest[first:]
         counts += np.bincount(slots, minlength=counts.size)
-        if (records := error > largest.take(slots, mode="wrap")).any():
-            np.maximum.at(largest, slots[records], error[records])
+        if (is_larger := error > largest.take(slots, mode="wrap")).any():
+            np.maximum.at(largest, slots[is_larger], error[is_larger])
 
     def bits(self) -> float | None:
         """Of the whole array by its norm, up to the bits that the format has."""
-        if self._has_strays or not self._counts.any():
+        if self._has_non_finite_mismatch or not self._counts.any():
             return None
         if self._error_norm >= self._size_norm and self._error_norm:
             return 0.0
@@ -77,7 +79,7 @@ class _Tally:
 
     def passing(self) -> list[dict[str, float]]:
         """The least atol with no rtol, the least with the usual rtol, and the least rtol alone."""
-        if self._has_strays:
+        if self._has_non_finite_mismatch:
             return []
         atol, beyond, rtol = (
             round_up(each * self._margin)

@@ -1,4 +1,6 @@
-"""How far rounding may move an element when the program is unknown."""
+"""How far rounding may move an element when the program is unknown, and one quick pass that
+settles most comparisons.
+"""
 
 from dataclasses import dataclass
 
@@ -7,10 +9,10 @@ import numpy as np
 from ..._core.formats import FLOAT32, FORMATS, TF32, Format, coarsest, operand_cut
 from ..._precision import Precision
 from ..convert import Array
-from ..numerics import ulp, widen
+from ..numerics import is_same, ulp, widen
 from ..windows import Sides
 
-# Two results that are each within one ulp of the truth.
+# Derived: two results that are each within one ulp of the truth.
 CLOSE_ULP = 2
 
 
@@ -44,14 +46,6 @@ def limits_for(stored: Format, contract: Precision) -> Limits:
     return Limits(format, 4, 0.5, 8)
 
 
-def all_equal(sides: Sides) -> bool:
-    return all(np.array_equal(*sides.read(window)) for window in sides.windows())
-
-
-def any_finite(sides: Sides) -> bool:
-    return any(np.isfinite(side).any() for window in sides.windows() for side in sides.read(window))
-
-
 def all_close(sides: Sides, format: Format) -> bool:
     """Whether every element is within CLOSE_ULP, or is the same NaN or infinity."""
     if sides.actual.flags.f_contiguous and sides.expected.flags.f_contiguous:
@@ -78,7 +72,7 @@ def _is_close(actual: Array, expected: Array, format: Format) -> bool:
 def within_ulp(actual: Array, expected: Array, format: Format) -> Array:
     """The plain form of `all_close`, element by element, for float64 or complex128."""
     with np.errstate(all="ignore"):
-        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        same = is_same(actual, expected)
         size = np.maximum(np.abs(actual), np.abs(expected))
         gap = np.abs(actual - expected)
         return np.asarray(same | (np.isfinite(gap) & (gap <= CLOSE_ULP * ulp(size, format))))

@@ -1,4 +1,7 @@
-"""The size of the expected elements around each one: a row factor times a column factor."""
+"""The RMS of the expected elements around each one, as a row factor times a column factor.
+
+This stands in for the size of the terms behind an element, which two arrays do not show.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,38 +10,39 @@ import numpy as np
 
 from ..._core.formats import Format
 from ..convert import Array
-from ..numerics import sizes
+from ..numerics import finite_abs
 from ..windows import WINDOW, Index, Sides, Window, release, scratch, take, windows
 
-# A row or a column needs this many elements for its RMS to be good to a fifth.
+# Derived: the RMS of n Gaussian values is good to 1 / sqrt(2n), which is under a fifth for 16.
 _MIN_LINE = 16
-# A window's sum of squares of such sizes, and their ratios to each other, stay normal in float32.
+# Derived: the squares of these sizes, a window's sum of them (2^57) and their ratios (2^120 at
+# most) stay normal in float32.
 _MODERATE = (2.0**-40, 2.0**20)
 
 
-class _Lines:
+class _LineRms:
     """The RMS of the non-zero elements in each row, or in each column: add, finish, then read."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self._values, self._amounts = scratch(shape), scratch(shape)
+        self._values, self._counts = scratch(shape), scratch(shape)
 
-    def add(self, window: Window, squares: Array, amounts: Array | int) -> None:
-        for totals, addend in ((self._values, squares), (self._amounts, amounts)):
+    def add(self, window: Window, squares: Array, counts: Array | int) -> None:
+        for totals, addend in ((self._values, squares), (self._counts, counts)):
             view = totals[window]
             view += np.reshape(addend, view.shape) if np.ndim(addend) else addend
             release(view)
 
     def finish(self, otherwise: float) -> None:
         """`otherwise` is for lines with too little in them."""
-        values, amounts = self._values.reshape(-1), self._amounts.reshape(-1)
+        values, counts = self._values.reshape(-1), self._counts.reshape(-1)
         for window in windows(values.shape, [WINDOW]):
-            squares, amount = values[window], amounts[window]
-            is_known = (amount >= _MIN_LINE) & (squares > 0)
-            squares[:] = np.where(is_known, np.sqrt(squares / amount), otherwise)
+            squares, count = values[window], counts[window]
+            is_known = (count >= _MIN_LINE) & (squares > 0)
+            squares[:] = np.where(is_known, np.sqrt(squares / count), otherwise)
             release(squares)
-            release(amount)
+            release(count)
 
-    def rms(self, at: Window | Index) -> Array:
+    def at(self, at: Window | Index) -> Array:
         if not isinstance(at[0], slice):
             return take(self._values, tuple(map(np.asarray, at)))
         values = self._values[at].copy()
@@ -46,7 +50,7 @@ class _Lines:
         return values
 
 
-class Typical:
+class LocalRms:
     """Made in up to three passes over `expected`. NaN and infinity count as zero."""
 
     def __init__(self, sides: Sides, stored: Format) -> None:
@@ -57,12 +61,12 @@ class Typical:
         self._has_zeros = False
         self._working: type[np.floating] = np.float32 if sides.dtype == np.float32 else np.float64
         *leading, length = sides.expected.shape
-        self._rows = _Lines(tuple(leading)) if leading and length >= _MIN_LINE else None
-        self._columns: _Lines | None = None
+        self._rows = _LineRms(tuple(leading)) if leading and length >= _MIN_LINE else None
+        self._columns: _LineRms | None = None
         # The squares of float32 fit in float64. Those of float64 must be scaled down first.
         self._scale = 1.0
         if sides.dtype != np.float32:
-            self._scale = max(float(sizes(each).max()) for _, each in self._pieces()) or 1.0
+            self._scale = max(float(finite_abs(each).max()) for _, each in self._windows()) or 1.0
         self._rms = self._measure_rows()
         self.overall = self._scale * self._rms  # the RMS of all that is not zero
         if self.overall and math.prod(leading) >= _MIN_LINE:
@@ -71,15 +75,15 @@ class Typical:
     def at(self, at: Window | Index, dtype: np.dtype[np.floating]) -> Array:
         """For the elements of a window, or at some coordinates. It may need broadcasting."""
         rows = (self._scale * self._row_rms(at)).astype(dtype)
-        return rows * self._columns.rms(at[-1:]).astype(dtype) if self._columns else rows
+        return rows * self._columns.at(at[-1:]).astype(dtype) if self._columns else rows
 
     def _row_rms(self, at: Window | Index) -> Array:
         if self._rows is None:
             return np.array([self._rms])
-        rms = self._rows.rms(at[:-1])
+        rms = self._rows.at(at[:-1])
         return rms[..., None] if isinstance(at[0], slice) else rms
 
-    def _pieces(self) -> Iterator[tuple[Window, Array]]:
+    def _windows(self) -> Iterator[tuple[Window, Array]]:
         for window in self._sides.windows():
             yield window, self._sides.cast(self._sides.expected[window])
 
@@ -90,15 +94,16 @@ class Typical:
     def _measure_rows(self) -> float:
         total, count = 0.0, 0
         signs = {(part, sign) for part in ("real", "imag") for sign in (np.greater, np.less)}
-        for window, expected in self._pieces():
+        for window, expected in self._windows():
             signs = {(part, sign) for part, sign in signs if sign(getattr(expected, part), 0).all()}
-            size = sizes(expected)
+            size = finite_abs(expected)
             self._note_extremes(expected, size)
-            squares, amounts = np.einsum("ij->i", self._squares(size)), self._nonzero(size, axis=1)
+            squares = np.einsum("ij->i", self._squares(size))
+            counts = self._count_nonzero(size, axis=1)
             total += float(squares.sum(dtype=np.float64))
-            count += int(np.sum(amounts)) if np.ndim(amounts) else size.size
+            count += int(np.sum(counts)) if np.ndim(counts) else size.size
             if self._rows:
-                self._rows.add(window[:-1], squares, amounts)
+                self._rows.add(window[:-1], squares, counts)
         self.reaches_zero = len(signs) < (2 if self._sides.dtype == np.complex128 else 1)
         rms = math.sqrt(total / max(count, 1))
         if self._rows:
@@ -116,19 +121,21 @@ class Typical:
         if is_extreme:
             self._working = np.float64  # twice as slow
 
-    def _measure_columns(self) -> _Lines:
-        columns = _Lines(self._sides.expected.shape[-1:])
-        for window, expected in self._pieces():
+    def _measure_columns(self) -> _LineRms:
+        columns = _LineRms(self._sides.expected.shape[-1:])
+        for window, expected in self._windows():
             # With no zeros there is no NaN or infinity either, and squares need no sizes.
-            size = sizes(expected) if self._has_zeros or expected.dtype.kind == "c" else expected
+            size = (
+                finite_abs(expected) if self._has_zeros or expected.dtype.kind == "c" else expected
+            )
             squares = self._squares(size)
             weights = np.broadcast_to(self._row_rms(window).ravel() ** -2, len(squares))
             scaled = np.einsum("ij,i->j", squares, weights.astype(squares.dtype))
-            columns.add(window[-1:], scaled, self._nonzero(size, axis=0))
+            columns.add(window[-1:], scaled, self._count_nonzero(size, axis=0))
         columns.finish(1.0)
         return columns
 
-    def _nonzero(self, size: Array, axis: int) -> Array | int:
+    def _count_nonzero(self, size: Array, axis: int) -> Array | int:
         """How many elements are not zero in each column (axis 0) or row; a number if all are."""
         table = size.reshape(-1, size.shape[-1])
         if not self._has_zeros or (flags := table != 0).all():

@@ -1,4 +1,4 @@
-"""Where a set of elements lies, gathered a window at a time without keeping the set."""
+"""Where the true elements of a mask lie, gathered a window at a time without keeping the mask."""
 
 import math
 
@@ -8,42 +8,45 @@ from ..._core.finding import Ranges
 from ..convert import Array
 from ..windows import Window, positions_in, whole
 
-_EARLIEST = 3  # as many as a report lists
+# Budget: as many positions as a report lists.
+_EARLIEST = 3
 
 
-class Marks:
-    """Positions are in row-major order. `longest` is the most flags to keep for one axis."""
+class MaskSummary:
+    """Positions are in row-major order. `max_flags` is the most flags to keep for one axis."""
 
-    def __init__(self, shape: tuple[int, ...], longest: float = math.inf) -> None:
+    def __init__(self, shape: tuple[int, ...], max_flags: float = math.inf) -> None:
         self.shape = shape
-        self.amount = 0
-        self.ranges: Ranges = ()  # the first and last marked index along each axis
+        self.count = 0
+        self.ranges: Ranges = ()  # the first and last true index along each axis
         self.earliest: list[int] = []
         self.last = 0
-        # For each axis, which of its indices hold a mark; and which rows do.
-        lined = [axis for axis, length in enumerate(shape) if len(shape) > 1 and length <= longest]
-        self.slices = {axis: np.zeros(shape[axis], bool) for axis in lined}
-        has_rows = len(shape) > 2 and math.prod(shape[:-1]) <= longest
+        # For each axis, which of its indices hold a true element; and which rows do.
+        flagged = [
+            axis for axis, length in enumerate(shape) if len(shape) > 1 and length <= max_flags
+        ]
+        self.slices = {axis: np.zeros(shape[axis], bool) for axis in flagged}
+        has_rows = len(shape) > 2 and math.prod(shape[:-1]) <= max_flags
         self.rows = np.zeros(shape[:-1], bool) if has_rows else None
-        self._divisor = 0  # of all the distances between marks
+        self._divisor = 0  # of all the distances between true elements
 
     @classmethod
-    def of(cls, mask: Array) -> "Marks":
-        marks = cls(mask.shape)
-        marks.add(whole(mask.shape), mask)
-        return marks
+    def of(cls, mask: Array) -> "MaskSummary":
+        summary = cls(mask.shape)
+        summary.add(whole(mask.shape), mask)
+        return summary
 
     @property
     def stride(self) -> int | None:
-        """The step between marks that are evenly spaced and not adjacent."""
+        """The step between true elements that are evenly spaced and not adjacent."""
         step = self._divisor
-        is_even = step > 1 and self.last - self.earliest[0] == step * (self.amount - 1)
+        is_even = step > 1 and self.last - self.earliest[0] == step * (self.count - 1)
         return step if is_even else None
 
     def add(self, window: Window, mask: Array) -> None:
-        amount = int(np.count_nonzero(mask))
-        self.amount += amount
-        if amount and self.shape:
+        count = int(np.count_nonzero(mask))
+        self.count += count
+        if count and self.shape:
             self._add_positions(window, mask)
             self._add_lines(window, mask)
 
@@ -62,7 +65,10 @@ class Marks:
         hits = [mask]
         if mask.ndim > 1:
             rows = np.asarray(mask.any(axis=-1))
-            hits = [*(along(rows, axis) for axis in range(rows.ndim)), along(mask, rows.ndim)]
+            hits = [
+                *(_any_along(rows, axis) for axis in range(rows.ndim)),
+                _any_along(mask, rows.ndim),
+            ]
             if self.rows is not None:
                 self.rows[window[:-1]] |= rows
         for axis, flags in self.slices.items():
@@ -81,11 +87,11 @@ def bounds(mask: Array) -> Ranges | None:
     """The first and last true index along each axis. None for a scalar, or if none is true."""
     if mask.ndim == 0 or not mask.any():
         return None
-    hits = (np.flatnonzero(along(mask, axis)) for axis in range(mask.ndim))
+    hits = (np.flatnonzero(_any_along(mask, axis)) for axis in range(mask.ndim))
     return tuple((int(each[0]), int(each[-1])) for each in hits)
 
 
-def along(mask: Array, axis: int) -> Array:
+def _any_along(mask: Array, axis: int) -> Array:
     """For each index along `axis`, whether its slice holds a true element."""
     return np.asarray(mask.any(axis=tuple(other for other in range(mask.ndim) if other != axis)))
 

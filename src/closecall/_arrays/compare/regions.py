@@ -10,27 +10,28 @@ import numpy as np
 
 from ..._core.finding import Ranges
 from ..convert import Array
-from .masks import Marks, first_true
-from .scene import Scene
+from .difference import Difference
+from .masks import MaskSummary, first_true
 
 Span = tuple[int, int]
 
-# A span is stretched to a boundary if its ends could look right by a chance as high as this.
+# Calibrated: a span is extended to a boundary if its ends could look right by this high a chance.
 _PLAUSIBLE = 1e-3
-# Whatever the chance, this share of a run may look right at its ends: 8 of a block of 128.
+# Calibrated: whatever the chance, this share of a run may look right at its ends: 8 of 128.
 _SLACK = 1 / 16
-# The narrowest vector that hardware loads; below it, every other span is aligned by accident.
+# Calibrated: the narrowest vector that hardware loads. Narrower spans are often aligned by luck.
 _MIN_BLOCK = 4
-# Both ends of a span fall on multiples of 16 by accident once in 256 times.
+# Derived: both ends of a span fall on multiples of 16 by accident once in 16^2 = 256 times.
 _MIN_BLOCKS_WIDTH = 16
-# Three indices are evenly spaced by accident too often.
+# Calibrated: three indices are evenly spaced by accident too often.
 _MIN_PROGRESSION = 4
+# Budget: as many indices as a report lists.
 _MAX_LISTED = 6
 
 
 @dataclass(frozen=True)
 class Region:
-    covers: Callable[[Scene], Array]  # which of a scene's elements; it may need broadcasting
+    covers: Callable[[Difference], Array]  # a mask of its elements; it may need broadcasting
     volume: int
     ranges: Ranges
     bits: float  # that it takes to name this region among those of its family
@@ -45,72 +46,72 @@ def log_choose(total: int, chosen: int) -> float:
     return nats / math.log(2)
 
 
-def regions(marks: Marks) -> Iterator[Region]:
-    """Regions that hold every marked element. The plainest description comes first."""
-    if sum(length > 1 for length in marks.shape) > 1:
-        yield _box(marks)
-        yield from (_slices(marks, axis, hit) for axis, hit in marks.slices.items())
-        if marks.rows is not None:
-            yield _rows(marks, marks.rows)
-    yield _run(marks)
-    stride = marks.stride if marks.amount >= _MIN_PROGRESSION else None
+def regions(wrong: MaskSummary) -> Iterator[Region]:
+    """Regions that hold every wrong element. The plainest description comes first."""
+    if sum(length > 1 for length in wrong.shape) > 1:
+        yield _box(wrong)
+        yield from (_slices(wrong, axis, hit) for axis, hit in wrong.slices.items())
+        if wrong.rows is not None:
+            yield _rows(wrong, wrong.rows)
+    yield _run(wrong)
+    stride = wrong.stride if wrong.count >= _MIN_PROGRESSION else None
     # A stride that divides the row picks whole columns, which are the plainer account.
-    if stride and (len(marks.shape) == 1 or marks.shape[-1] % stride):
-        yield _progression(marks, stride)
+    if stride and (len(wrong.shape) == 1 or wrong.shape[-1] % stride):
+        yield _progression(wrong, stride)
 
 
-def _progression(marks: Marks, stride: int) -> Region:
+def _progression(wrong: MaskSummary, stride: int) -> Region:
     """Evenly spaced elements in row-major order."""
-    first, last, length = marks.earliest[0], marks.last, math.prod(marks.shape)
+    first, last, length = wrong.earliest[0], wrong.last, math.prod(wrong.shape)
 
-    def covers(scene: Scene) -> Array:
-        on_step: Array = (scene.positions - first) % stride == 0
-        return _between(scene.positions, (first, last)) & on_step
+    def covers(difference: Difference) -> Array:
+        on_step: Array = (difference.positions - first) % stride == 0
+        return _between(difference.positions, (first, last)) & on_step
 
-    facts = {"first": first, "last": last, "stride": stride, "flat": len(marks.shape) > 1}
+    facts = {"first": first, "last": last, "stride": stride, "flat": len(wrong.shape) > 1}
     bits = _span_bits(length) + math.log2(length)
-    return Region(covers, marks.amount, marks.ranges, bits, "element", "wrong_stride", facts)
+    return Region(covers, wrong.count, wrong.ranges, bits, "element", "wrong_stride", facts)
 
 
-def _run(marks: Marks) -> Region:
+def _run(wrong: MaskSummary) -> Region:
     """Elements that are next to each other in row-major order."""
-    first, last, length = marks.earliest[0], marks.last, math.prod(marks.shape)
+    first, last, length = wrong.earliest[0], wrong.last, math.prod(wrong.shape)
     width = last - first + 1
-    spare = max(_spare(1 - marks.amount / width), int(width * _SLACK))
-    span = _stretch((first, last), length, spare)
+    margin = max(_lucky_run(1 - wrong.count / width), int(width * _SLACK))
+    span = _extend((first, last), length, margin)
     ranges: list[Span] = []
-    for axis, ends in enumerate(np.unravel_index(span, marks.shape)):
+    for axis, ends in enumerate(np.unravel_index(span, wrong.shape)):
         wraps = any(low != high for low, high in ranges)
-        ranges.append((0, marks.shape[axis] - 1) if wraps else (int(ends[0]), int(ends[1])))
+        ranges.append((0, wrong.shape[axis] - 1) if wraps else (int(ends[0]), int(ends[1])))
     return Region(
-        lambda scene: _between(scene.positions, span),
+        lambda difference: _between(difference.positions, span),
         _volume([span]),
         tuple(ranges),
         _span_bits(length),
         "tail" if span[1] == length - 1 else "block",
         "wrong_run",
-        _span_facts(span, length) | {"flat": len(marks.shape) > 1},
+        _span_facts(span, length) | {"flat": len(wrong.shape) > 1},
     )
 
 
-def _box(marks: Marks) -> Region:
+def _box(wrong: MaskSummary) -> Region:
     """A span along each axis."""
-    shape, volume = marks.shape, _volume(marks.ranges)
-    miss = 1 - marks.amount / volume
+    shape, volume = wrong.shape, _volume(wrong.ranges)
+    miss = 1 - wrong.count / volume
     spans = tuple(
-        _stretch(span, length, _spare(miss ** (volume // _volume([span]))))
-        for span, length in zip(marks.ranges, shape, strict=True)
+        _extend(span, length, _lucky_run(miss ** (volume // _volume([span]))))
+        for span, length in zip(wrong.ranges, shape, strict=True)
     )
     cut = [axis for axis, span in enumerate(spans) if span != (0, shape[axis] - 1)]
     bits = sum(_span_bits(shape[axis]) for axis in cut)
 
-    def covers(scene: Scene) -> Array:
-        return reduce(np.logical_and, map(_between, scene.index, spans))
+    def covers(difference: Difference) -> Array:
+        return reduce(np.logical_and, map(_between, difference.index, spans))
 
     if len(cut) == 1:
         (axis,) = cut
         (first, last), length = spans[axis], shape[axis]
-        cause = "tail" if first < last == length - 1 else _line(axis, len(shape))
+        cause = "tail" if first < last == length - 1 else _row_or_column(axis, len(shape))
         facts = _span_facts(spans[axis], length) | {"axis": axis, "ndim": len(shape)}
         return Region(covers, _volume(spans), spans, bits, cause, "wrong_band", facts)
     facts = {
@@ -121,38 +122,38 @@ def _box(marks: Marks) -> Region:
     return Region(covers, _volume(spans), spans, bits, cause, "wrong_box", facts)
 
 
-def _slices(marks: Marks, axis: int, hit: Array) -> Region:
+def _slices(wrong: MaskSummary, axis: int, hit: Array) -> Region:
     """Any choice of indices along one axis."""
-    shape, amount = marks.shape, int(np.count_nonzero(hit))
+    shape, count = wrong.shape, int(np.count_nonzero(hit))
     indices = first_true(hit, _MAX_LISTED)
-    step = indices[1] - indices[0] if amount >= _MIN_PROGRESSION else 1
-    is_even = step > 1 and np.count_nonzero(hit[indices[0] :: step][:amount]) == amount
-    facts = {"axis": axis, "ndim": len(shape), "amount": amount, "indices": indices}
+    step = indices[1] - indices[0] if count >= _MIN_PROGRESSION else 1
+    is_even = step > 1 and np.count_nonzero(hit[indices[0] :: step][:count]) == count
+    facts = {"axis": axis, "ndim": len(shape), "amount": count, "indices": indices}
     ranges = [(0, length - 1) for length in shape]
-    ranges[axis] = marks.ranges[axis]
+    ranges[axis] = wrong.ranges[axis]
     return Region(
-        lambda scene: hit[scene.index[axis]],
-        amount * math.prod(shape) // shape[axis],
+        lambda difference: hit[difference.index[axis]],
+        count * math.prod(shape) // shape[axis],
         tuple(ranges),
-        _choice_bits(shape[axis], amount),
-        _line(axis, len(shape)),
+        _choice_bits(shape[axis], count),
+        _row_or_column(axis, len(shape)),
         "wrong_slices",
         facts | {"stride": step if is_even else None},
     )
 
 
-def _rows(marks: Marks, hit: Array) -> Region:
+def _rows(wrong: MaskSummary, hit: Array) -> Region:
     """Any choice of whole rows, where a row takes several indices to name."""
-    amount = int(np.count_nonzero(hit))
+    count = int(np.count_nonzero(hit))
     indices = np.transpose(np.unravel_index(first_true(hit, _MAX_LISTED // 2), hit.shape))
     return Region(
-        lambda scene: hit[scene.index[:-1]],
-        amount * marks.shape[-1],
-        (*marks.ranges[:-1], (0, marks.shape[-1] - 1)),
-        _choice_bits(hit.size, amount),
+        lambda difference: hit[difference.index[:-1]],
+        count * wrong.shape[-1],
+        (*wrong.ranges[:-1], (0, wrong.shape[-1] - 1)),
+        _choice_bits(hit.size, count),
         "row",
         "wrong_rows",
-        {"amount": amount, "indices": indices.tolist()},
+        {"amount": count, "indices": indices.tolist()},
     )
 
 
@@ -164,7 +165,7 @@ def _volume(spans: Iterable[Span]) -> int:
     return math.prod(last - first + 1 for first, last in spans)
 
 
-def _line(axis: int, ndim: int) -> str:
+def _row_or_column(axis: int, ndim: int) -> str:
     return "column" if axis == ndim - 1 else "row"
 
 
@@ -177,19 +178,19 @@ def _choice_bits(length: int, chosen: int) -> float:
     return math.log2(length) + log_choose(length, chosen) + 1
 
 
-def _spare(miss: float) -> int:
+def _lucky_run(miss: float) -> int:
     """How many positions in a row may look right by chance, if each does with chance `miss`."""
     return int(math.log(_PLAUSIBLE) / math.log(miss)) if 0 < miss < 1 else 0
 
 
-def _stretch(span: Span, length: int, spare: int) -> Span:
+def _extend(span: Span, length: int, margin: int) -> Span:
     """The whole axis, an aligned block or the tail, if it is at most `spare` longer."""
     first, last = span
     width = 1 << (first ^ last).bit_length()  # of the smallest aligned block that holds both
     start = first // width * width
     blocks = [(start, min(start + width, length) - 1)] if width >= _MIN_BLOCK else []
     for wider in ((0, length - 1), *blocks, (first, length - 1)):
-        if (first - wider[0]) + (wider[1] - last) <= spare:
+        if (first - wider[0]) + (wider[1] - last) <= margin:
             return wider
     return span
 

@@ -1,4 +1,4 @@
-"""What the values themselves give away, wherever they are."""
+"""Patterns in the values, wherever they lie: NaN, zeros, flushed subnormals, a narrow grid."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,46 +10,42 @@ from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, TF32, Format
 from ..convert import Array
 from ..numerics import rms, ulp
 from ..windows import Window, whole
-from .difference import Difference, strays
-from .masks import Marks, bounds
-from .sampling import Excerpt
+from .difference import Difference
+from .masks import MaskSummary
 
 # Coarsest first, since a coarse grid lies on the finer ones. TF32 has float16's grid and a
 # wider range, so it is named only for values that float16 cannot hold.
 _GRIDS = (FORMATS["float8_e5m2"], FORMATS["float8_e4m3fn"], BFLOAT16, FLOAT16, TF32, FLOAT32)
-# Each distinct value ends in b zero bits by a chance of 2^-b. One float32 value on float16's
-# grid has 13 such bits; 30 is one chance in a billion.
+# Derived: each distinct value ends in b zero bits by a chance of 2^-b. One float32 value on
+# float16's grid has 13 such bits; 30 is one chance in a billion.
 _GRID_BITS, _FIRM_GRID_BITS = 13, 30
-# One rounding errs by 0.29 ulp RMS, and one value does 30 times better once in 50 times.
+# Derived: one rounding errs evenly by up to half an ulp, so by under 0.01 once in 50 times.
 _MIN_RMS_ULP = 0.01
-# A whole computation in the narrow format: 200 roundings give 4 ulp RMS, with peaks 5 times that.
+# Calibrated: a whole computation in the narrow format. 200 roundings of 0.29 ulp give 4 ulp RMS,
+# with peaks 5 times that.
 _MAX_RMS_ULP, _MAX_ULP = 4.0, 20.0
-# Any small whole number lies on a float8 grid, and a few of its ulp are the whole value. So only
-# one rounding to the nearest will do: half an ulp, and a little for the steps before it.
+# Calibrated: any small whole number lies on a float8 grid, and a few of its ulp are the whole
+# value. So only one rounding to the nearest will do: half an ulp, and a little for earlier steps.
 _MAX_FLOAT8_ULP = 0.6
-# That k zeroed elements are just the k smallest happens by chance less than once in 2^k times.
+# Derived: if as many are kept, k zeroed elements are just the k smallest by a chance under 2^-k:
+# one in 256, and one in a million.
 _MIN_ZEROED, _FIRM_ZEROED = 8, 20
-# A cast that decides the cut may have rounded by a bfloat16 ulp first.
-_CUT_SLACK = 1 + 2.0**-7
+# Derived: a cast that decides the cut may have rounded by a bfloat16 ulp, 2^-7, first.
+_CUT_SLACK = 1 + BFLOAT16.eps
 
 
 def gross(difference: Difference) -> Finding | None:
     """NaN or infinity on one side only, or an output that is all zeros."""
-    actual, wrong = difference.actual, difference.wrong
-    if not wrong.any():
+    if not difference.wrong.any():
         return None
     if difference.format is not None:
-        odd, counts = strays(actual, difference.expected, wrong)
-        if odd.any():
-            where = Where(ranges=bounds(odd))
-            if isinstance(difference, Excerpt):
-                census = difference.census
-                counts, where = dict(census.stray_counts), Where(ranges=census.strays.ranges)
-            facts = counts | {"format": difference.format.name}
+        counts, ranges = difference.non_finite()
+        if any(counts.values()):
+            facts, where = counts | {"format": difference.format.name}, Where(ranges=ranges)
             return Finding("bug", "non-finite", "stray_non_finite", facts, True, where)
-    if actual.any() or flushed(difference):
+    if difference.actual.any() or flushed(difference):
         return None
-    return Finding("bug", "zeros", "all_zeros", firm=int(wrong.sum()) > 1)
+    return Finding("bug", "zeros", "all_zeros", firm=difference.wrong_count > 1)
 
 
 def flushed(difference: Difference) -> Finding | None:
@@ -60,7 +56,7 @@ def flushed(difference: Difference) -> Finding | None:
     found = flushed_in([(whole(shape), difference)], shape, difference.format)
     if found is None:
         return None
-    facts = found.facts | {"amount": difference.wrong_amount}
+    facts = found.facts | {"amount": difference.wrong_count}
     return replace(found, facts=facts, where=Where(ranges=difference.ranges))
 
 
@@ -68,7 +64,7 @@ def flushed_in(
     pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...], format: Format
 ) -> Finding | None:
     """As `flushed`, of an array that comes in pieces."""
-    marks, any_lost = Marks(shape), False
+    summary, any_lost = MaskSummary(shape), False
     for window, difference in pieces:
         sizes = np.abs(_parts(difference.actual))
         if ((sizes > 0) & (sizes < format.tiny)).any():
@@ -83,11 +79,11 @@ def flushed_in(
         if not (lost | right).all():
             return None
         any_lost |= bool(lost.any())
-        marks.add(window, wrong)
+        summary.add(window, wrong)
     if not any_lost:
         return None
-    facts = {"amount": marks.amount, "format": format.name, "tiny": format.tiny}
-    where = Where(ranges=marks.ranges or None)
+    facts = {"amount": summary.count, "format": format.name, "tiny": format.tiny}
+    where = Where(ranges=summary.ranges or None)
     return Finding("precision-loss", "flush-to-zero", "subnormals_flushed", facts, True, where)
 
 
@@ -112,21 +108,25 @@ def _rounded_to(grid: Format, stored: Format, actual: Array, expected: Array) ->
     # An expected value that is on the grid but for its own rounding shows nothing.
     spacing = ulp(np.abs(expected), grid)
     off_grid = np.abs(np.rint(expected / spacing) * spacing - expected)
-    telling = off_grid > ulp(np.abs(expected), stored) / 2
+    informative = off_grid > ulp(np.abs(expected), stored) / 2
     moved = np.abs(actual - expected) > ulp(np.abs(expected), stored)
-    distinct = len(np.unique(actual[telling & (actual != 0)]))
+    distinct = len(np.unique(actual[informative & (actual != 0)]))
     bits = distinct * (stored.fraction_bits - grid.fraction_bits)
-    if bits < _GRID_BITS or (telling & moved).sum() < moved.sum() / 2:
+    if bits < _GRID_BITS or (informative & moved).sum() < moved.sum() / 2:
         return None
     error = np.abs(actual - expected)
     own = error / spacing
-    # Earlier steps in the narrow format leave errors as large in small elements as in typical ones.
-    pooled = error / ulp(np.maximum(np.abs(expected), rms(expected)), grid)
-    if rms(own[telling]) < _MIN_RMS_ULP or rms(pooled) > _MAX_RMS_ULP or pooled.max() > _MAX_ULP:
+    # Earlier steps in the narrow format leave errors as large in small elements as in the others.
+    floored = error / ulp(np.maximum(np.abs(expected), rms(expected)), grid)
+    if (
+        rms(own[informative]) < _MIN_RMS_ULP
+        or rms(floored) > _MAX_RMS_ULP
+        or floored.max() > _MAX_ULP
+    ):
         return None
     if grid.is_float8 and (bits < _FIRM_GRID_BITS or own.max() > _MAX_FLOAT8_ULP):
         return None
-    once = bool(pooled.max() <= 1)
+    once = bool(floored.max() <= 1)
     facts = {"grid": grid.name, "format": stored.name, "once": once}
     firm = once and bits >= _FIRM_GRID_BITS
     return Finding("precision-loss", grid.name, "on_narrow_grid", facts, firm)
@@ -144,10 +144,10 @@ def _parts(values: Array) -> Array:
 
 
 def cutoff(difference: Difference) -> Finding | None:
-    """Nothing else is wrong, so this is no cast, which would have rounded the rest too."""
+    """Every value below some size has become zero. A cast would have rounded the others too."""
     wrong, stored = difference.wrong, difference.format
-    amount = difference.wrong_amount
-    if stored is None or amount < _MIN_ZEROED or difference.actual[wrong].any():
+    count = difference.wrong_count
+    if stored is None or count < _MIN_ZEROED or difference.actual[wrong].any():
         return None
     size = np.abs(difference.expected)
     kept = size[difference.actual != 0]
@@ -156,7 +156,7 @@ def cutoff(difference: Difference) -> Finding | None:
         return None
     for format in (FLOAT32, FLOAT16):
         if lost <= format.tiny * _CUT_SLACK and kept.min() * _CUT_SLACK >= format.tiny:
-            facts = {"amount": amount, "format": format.name, "tiny": format.tiny}
+            facts = {"amount": count, "format": format.name, "tiny": format.tiny}
             return Finding("precision-loss", "flush-to-zero", "subnormals_flushed", facts)
-    facts = {"amount": amount, "below": lost}
-    return Finding("bug", "zeros", "small_values_zeroed", facts, amount >= _FIRM_ZEROED)
+    facts = {"amount": count, "below": lost}
+    return Finding("bug", "zeros", "small_values_zeroed", facts, count >= _FIRM_ZEROED)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..._arrays.compare.difference import Difference
-from ..._arrays.compare.error_scale import SIGMA_PER_MEAN, FloatRuler, Ruler
+from ..._arrays.compare.error_scale import SIGMA_PER_MEAN, ErrorScale, UlpScale
 from ..._arrays.convert import Array
 from ..._arrays.windows import Sides, Window, release, scratch, whole
 from ..._precision import Precision
@@ -38,14 +38,14 @@ class ErrorField:
 def of_arrays(sides: Sides, contract: Precision) -> ErrorField:
     if sides.format is None:
         return _of_integers(sides)
-    ruler = FloatRuler(sides, sides.format, contract)
+    scale = UlpScale(sides, sides.format, contract)
 
     def read(window: Window) -> tuple[Array, Array]:
-        errors = ruler.within(window)
+        errors = scale.within(window)
         return _bounded(errors.ratio, errors.error), _bounded(errors.in_ulp, errors.error)
 
-    rms = SIGMA_PER_MEAN * ruler.limits.mean
-    yardstick = Yardstick("ulp", ruler.limits.each, lambda size: _real_tail(size / rms))
+    rms = SIGMA_PER_MEAN * scale.limits.mean
+    yardstick = Yardstick("ulp", scale.limits.each, lambda size: _real_tail(size / rms))
     return ErrorField(sides.actual.shape, sides.windows, read, yardstick)
 
 
@@ -75,7 +75,7 @@ def of_pieces(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...
 
 def _of_integers(sides: Sides) -> ErrorField:
     def read(window: Window) -> tuple[Array, Array]:
-        ratio = np.minimum(Ruler(sides).within(window).ratio, BOUNDLESS)
+        ratio = np.minimum(ErrorScale(sides).within(window).ratio, BOUNDLESS)
         return ratio, ratio
 
     return ErrorField(sides.actual.shape, sides.windows, read, None)
