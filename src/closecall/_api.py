@@ -231,7 +231,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any, seed: int) -> "C
 def _free_folder(save: str | PathLike[str] | None) -> Path | None:
     if save is None:
         return None
-    from ._output.cases import check_free
+    from ._output.cases.folders import check_free
 
     return check_free(save)
 

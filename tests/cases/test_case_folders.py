@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 import closecall
-from closecall._output.cases import check_free
-from closecall._output.cases.folders import name_for
+from closecall._output.cases.folders import check_free, name_for
 from closecall._output.cases.storage import read_case
 from closecall._program.tensors import to_tensor
 

@@ -13,7 +13,7 @@ from torch._higher_order_ops.while_loop import while_loop_op
 import closecall
 from closecall._analysis.pipeline import Assessment, Policy
 from closecall._analysis.problem import Problem
-from closecall._output.repro import save_case
+from closecall._output.repro.saving import save_case
 from closecall._precision import parse_precision
 from closecall._program.capture.isolation import Call
 

@@ -78,7 +78,7 @@ def test_a_tile_is_found_in_every_format(compared, name):
 def test_the_arrays_stay_in_their_file(compared, name):
     MAPPED[name](name, SMALL)
     (array,) = dumps.load(Path(name), None).leaves.values()
-    assert isinstance(array.base, windows.Mapping)
+    assert isinstance(array.base, windows.FileMapping)
     assert np.array_equal(array, SMALL)
 
 

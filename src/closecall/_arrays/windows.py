@@ -32,11 +32,11 @@ WINDOW = 1 << 17
 _HEAP = 1 << 24
 
 
-class Mapping(mmap.mmap):
+class FileMapping(mmap.mmap):
     """A shared mapping of our own. Dropping the pages of a caller's could lose its changes."""
 
     @classmethod
-    def of(cls, file: IO[bytes], writable: bool = False) -> "Mapping":
+    def of(cls, file: IO[bytes], writable: bool = False) -> "FileMapping":
         file.flush()
         return cls(file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
 
@@ -51,11 +51,11 @@ class Mapping(mmap.mmap):
             self.madvise(mmap.MADV_DONTNEED, start, high - address - start + _HUGE_PAGE)
 
 
-def _mapping_of(array: Array) -> Mapping | None:
+def _mapping_of(array: Array) -> FileMapping | None:
     owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    return owner if isinstance(owner, Mapping) else None
+    return owner if isinstance(owner, FileMapping) else None
 
 
 def release(view: Array) -> None:
@@ -85,7 +85,7 @@ def scratch(shape: tuple[int, ...]) -> Array:
         return np.zeros(shape)
     with tempfile.TemporaryFile() as file:
         file.truncate(size)
-        return Mapping.of(file, writable=True).array(0, np.float64, shape)
+        return FileMapping.of(file, writable=True).array(0, np.float64, shape)
 
 
 class Sides:

@@ -2,7 +2,7 @@
 
 import sys
 import zipfile
-from collections.abc import Mapping as Dict
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 
 from .._arrays.convert import Array, dtype_named
 from .._arrays.io.files import data_offset
-from .._arrays.windows import Mapping
+from .._arrays.windows import FileMapping
 from .tensors import read_pt
 
 
@@ -34,21 +34,21 @@ def read_mapped(path: Path) -> Any:
                 archive.read(name) for name in archive.namelist() if name.endswith("/byteorder")
             }
             sizes = {data_offset(file, member): member.file_size for member in stored}
-            mapping = Mapping.of(file)
+            mapping = FileMapping.of(file)
         if orders <= {sys.byteorder.encode()}:
             return _mapped(read_pt(path, device="meta"), mapping, sizes)
     return read_pt(path)
 
 
-def _mapped(content: Any, mapping: Mapping, sizes: dict[int, int]) -> Any:
-    if isinstance(content, Dict):
+def _mapped(content: Any, mapping: FileMapping, sizes: dict[int, int]) -> Any:
+    if isinstance(content, Mapping):
         return {key: _mapped(item, mapping, sizes) for key, item in content.items()}
     if isinstance(content, list | tuple):
         return [_mapped(item, mapping, sizes) for item in content]
     return _array(content, mapping, sizes) if isinstance(content, torch.Tensor) else content
 
 
-def _array(tensor: torch.Tensor, mapping: Mapping, sizes: dict[int, int]) -> Array:
+def _array(tensor: torch.Tensor, mapping: FileMapping, sizes: dict[int, int]) -> Array:
     is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     name = str(tensor.dtype).removeprefix("torch.")
     dtype = dtype_named(name)

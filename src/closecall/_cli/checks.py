@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .._output.cases import check_free
+from .._output.cases.folders import check_free
 from .._output.results.outcome import Outcome
 from .._precision import parse_precision
 from . import references

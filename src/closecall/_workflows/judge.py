@@ -37,7 +37,8 @@ def judge(
         finding = _of_all_runs([each.with_tolerance() for each in assessments])
     worst = max(assessments, key=_limit_ratio)
     if save is not None and not finding.passes:
-        from .._output.repro import COMPILER, save_case
+        from .._output.repro.dry_run import COMPILER
+        from .._output.repro.saving import save_case
 
         backend = COMPILER if compat.is_compiled(actual) else None
         finding = save_case(save, finding, worst.problem, worst.measurement, backend)

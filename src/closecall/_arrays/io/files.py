@@ -22,7 +22,7 @@ from numpy.lib import format as npy
 
 from ..._core.errors import InputError, describe
 from ..convert import Array, dtype_named
-from ..windows import Mapping
+from ..windows import FileMapping
 from .raw import Raw
 
 # Bytes: the weights of a 30-billion-parameter model in 16 bits.
@@ -49,7 +49,7 @@ _SAFETENSORS_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_NO_FAULT_OF_THE_FILE = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENODEV)
+_SYSTEM_ERRORS = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENODEV)
 _NO_FLOAT8 = (
     "has an 8-bit dtype, such as float8, whose name NumPy's files do not keep;"
     " save it as .safetensors or .pt, or give closecall compare its --dtype"
@@ -60,7 +60,7 @@ def read_npy(path: Path) -> Array | tuple[Array, ...]:
     """Several calls of np.save on one open file leave the arrays one after another."""
     arrays, offset = [], 0
     with path.open("rb") as file:
-        mapping = Mapping.of(file)
+        mapping = FileMapping.of(file)
         while offset < len(mapping):
             array, offset = _array_at(file, mapping, offset, len(mapping), str(path))
             arrays.append(array)
@@ -106,7 +106,7 @@ def _check_room(path: Path, size: int) -> None:
 
 
 def _members(file: IO[bytes], offsets: dict[zipfile.ZipInfo, int], path: Path) -> dict[str, Array]:
-    mapping, arrays = Mapping.of(file), {}
+    mapping, arrays = FileMapping.of(file), {}
     for member, offset in offsets.items():
         key, end = member.filename.removesuffix(".npy"), offset + member.file_size
         arrays[key], _ = _array_at(file, mapping, offset, end, f"{key!r} in {path}")
@@ -114,7 +114,7 @@ def _members(file: IO[bytes], offsets: dict[zipfile.ZipInfo, int], path: Path) -
 
 
 def _array_at(
-    file: IO[bytes], mapping: Mapping, offset: int, end: int, name: str
+    file: IO[bytes], mapping: FileMapping, offset: int, end: int, name: str
 ) -> tuple[Array, int]:
     """The array whose header is at `offset`, and the offset after it."""
     file.seek(offset)
@@ -160,7 +160,7 @@ def load(path: Path, read_pt: Callable[[Path], Any], raw: Raw | None = None) -> 
     except InputError:
         raise
     except OSError as error:
-        if error.errno in _NO_FAULT_OF_THE_FILE:
+        if error.errno in _SYSTEM_ERRORS:
             raise InputError(f"{path} cannot be read ({error.strerror})") from error
         raise _damaged(path, error) from error
     except Exception as error:  # each reader has a dozen kinds of exception for a damaged file
@@ -257,7 +257,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
         names = sorted(checked.keys())
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        mapping, start = Mapping.of(file), file.tell()
+        mapping, start = FileMapping.of(file), file.tell()
     arrays = {}
     for name in names:
         tensor = header[name]

@@ -18,7 +18,7 @@ _NOTES = frozenset(
     ".txt .md .rst .log .json .jsonl .yaml .yml .toml .ini .cfg .xml .html .png .jpg .svg .pdf"  # noqa: SIM905
     " .py .pyc .ipynb .sh .mlir .ll .ptx .onnx .vmfb".split()
 )
-_LITTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+_SYSTEM_FILES = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def listing(keys: list[Any]) -> str:
 
 
 @dataclass
-class Listing:
+class FolderContents:
     """Of one folder and those within it. Names are relative to it, with forward slashes."""
 
     dumps: list[str] = field(default_factory=list)
@@ -115,8 +115,8 @@ class Listing:
     unreadable: list[OSError] = field(default_factory=list)
 
 
-def list_dumps(folder: Path) -> Listing:
-    listing = Listing()
+def list_dumps(folder: Path) -> FolderContents:
+    listing = FolderContents()
     for root, folders, files in os.walk(
         folder, onerror=listing.unreadable.append, followlinks=True
     ):
@@ -135,7 +135,7 @@ def list_dumps(folder: Path) -> Listing:
 
 
 def _is_wanted(name: str) -> bool:
-    return not name.startswith(".") and name not in _LITTER
+    return not name.startswith(".") and name not in _SYSTEM_FILES
 
 
 def natural(name: object) -> list[tuple[int, str]]:

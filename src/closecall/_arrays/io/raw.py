@@ -11,7 +11,7 @@ import numpy as np
 from ..._core.errors import InputError
 from ..._core.formats import FORMATS
 from ..convert import Array, dtype_named, is_foreign
-from ..windows import Mapping
+from ..windows import FileMapping
 
 _NAMES = (
     *("float64", "float32", "float16", "bfloat16"),
@@ -41,7 +41,7 @@ class Raw:
         if rest:
             raise InputError(f"{path} has {size:,} bytes, not a whole number of {dtype} values")
         with path.open("rb") as file:
-            flat = Mapping.of(file).array(0, dtype, (count,))
+            flat = FileMapping.of(file).array(0, dtype, (count,))
         try:
             return flat if self.shape is None else flat.reshape(self.shape)
         except ValueError:

@@ -26,7 +26,7 @@ _NATIVE = frozenset(
 
 
 @dataclass(frozen=True)
-class Input:
+class SavedInput:
     """A tensor that the program starts from."""
 
     key: str  # its name in the script
@@ -44,7 +44,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Output:
+class SavedOutput:
     key: str  # of its arrays
     path: Path  # its place among nested outputs
 
@@ -52,9 +52,9 @@ class Output:
 @dataclass(frozen=True)
 class Case:
     verdict: Verdict
-    outputs: list[Output]
+    outputs: list[SavedOutput]
     arrays: dict[str, dict[str, Array]]  # by part, then by key; any may be missing
-    inputs: list[Input] = field(default_factory=list)
+    inputs: list[SavedInput] = field(default_factory=list)
     limit: float | None = None  # an element is wrong beyond this many sigma
     call: dict[str, Any] | None = None  # the arguments and the seed
     contract: dict[str, Any] | None = None
@@ -66,7 +66,7 @@ class Case:
         return self.arrays.get(name, {})
 
 
-class Keys:
+class Identifiers:
     """Distinct Python names in ASCII, so that no user's text is ever code."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
@@ -83,9 +83,9 @@ class Keys:
         return key
 
 
-def outputs_at(paths: Iterable[Path]) -> list[Output]:
-    keys = Keys()
-    return [Output(keys.new("_".join(map(str, ("output", *path)))), path) for path in paths]
+def outputs_at(paths: Iterable[Path]) -> list[SavedOutput]:
+    keys = Identifiers()
+    return [SavedOutput(keys.new("_".join(map(str, ("output", *path)))), path) for path in paths]
 
 
 def is_packed(dtype: np.dtype) -> bool:

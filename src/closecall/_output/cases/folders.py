@@ -43,30 +43,30 @@ def check_writable(folder: Path, given: Path) -> None:
         nearest = next(each for each in (folder, *folder.parents) if each.exists())
         if not nearest.is_dir():
             raise InputError(f"no case can be saved in {given}: {nearest} is a file")
-        _new_draft(nearest).rmdir()
+        _new_staging(nearest).rmdir()
     except OSError as error:
         raise _unwritable(given, error) from None
 
 
-def place(folder: Path, fill: Callable[[Path], None], numbered: bool = False) -> Path:
+def write_atomically(folder: Path, fill: Callable[[Path], None], numbered: bool = False) -> Path:
     """Have `fill` write a hidden folder, and rename it. If `numbered`, a taken name gets -2, -3."""
     try:
         target = folder.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = _new_draft(target.parent)
+        staging = _new_staging(target.parent)
         try:
-            fill(draft)
-            for file in draft.iterdir():
+            fill(staging)
+            for file in staging.iterdir():
                 with file.open("r+b") as written:
                     os.fsync(written.fileno())
-            if _renamed(draft, target):
+            if _renamed(staging, target):
                 return folder
             if not numbered:
                 raise _taken(folder)
             names = (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(2))
-            return next(name for name in names if _renamed(draft, name))
+            return next(name for name in names if _renamed(staging, name))
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise _unwritable(folder, error) from error
 
@@ -79,12 +79,12 @@ def name_for(test: str) -> str:
     return f"{words or 'test'}-{digest[:8]}"
 
 
-def _renamed(draft: Path, target: Path) -> bool:
+def _renamed(staging: Path, target: Path) -> bool:
     """No system renames a folder onto a file, or onto a folder with anything in it."""
     with suppress(OSError):
         target.rmdir()  # Windows does not even replace an empty one
     try:
-        draft.rename(target)
+        staging.rename(target)
     except OSError:
         if os.path.lexists(target):
             return False
@@ -92,11 +92,11 @@ def _renamed(draft: Path, target: Path) -> bool:
     return True
 
 
-def _new_draft(parent: Path) -> Path:
+def _new_staging(parent: Path) -> Path:
     """Not mkdtemp, whose folder only its owner may read."""
-    draft = parent / f".closecall-{secrets.token_hex(6)}.tmp"
-    draft.mkdir()
-    return draft
+    staging = parent / f".closecall-{secrets.token_hex(6)}.tmp"
+    staging.mkdir()
+    return staging
 
 
 def _as_path(folder: object) -> Path:

@@ -7,17 +7,17 @@ from textwrap import TextWrapper
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..results.writing import printable
-from .case import Case, Input, is_packed
+from .case import Case, SavedInput, is_packed
 from .storage import shareable
 
 WIDTH = 100
 
 
 @dataclass(frozen=True)
-class ProgramSource:
+class ProgramListing:
     """A program as Python source."""
 
-    parameters: list[Input]
+    parameters: list[SavedInput]
     lines: list[str]
     dtypes: list[str]  # that it names. Each is a parameter, so that it can be run in float64
     helpers: set[str]  # that it calls, of those in the template
@@ -38,7 +38,7 @@ class Rerun:
 class ScriptOptions:
     """What the script does."""
 
-    listing: ProgramSource | None = None
+    listing: ProgramListing | None = None
     recomputes: bool = False  # the exact result, rather than loading it
     rerun: Rerun | None = None
     # By output, where no single element is wrong: the relative error that shows the failure.
@@ -54,7 +54,7 @@ def tolerance_of(case: Case) -> dict[str, float]:
     return bounds | {"equal_nan": bool(test.get("equal_nan", True))}
 
 
-def script_text(case: Case, plan: ScriptOptions) -> str:
+def script_text(case: Case, options: ScriptOptions) -> str:
     environment = Environment(
         loader=PackageLoader("closecall._output.cases"),
         undefined=StrictUndefined,
@@ -72,7 +72,7 @@ def script_text(case: Case, plan: ScriptOptions) -> str:
         case=case,
         report=_report(case),
         packed={part: dtypes for part, dtypes in packed.items() if dtypes},
-        **vars(plan),
+        **vars(options),
     )
 
 
@@ -107,7 +107,7 @@ def _report(case: Case) -> list[str]:
     return [row for line in lines for row in wrapper.wrap(printable(line))]
 
 
-def _loaded(tensor: Input) -> str:
+def _loaded(tensor: SavedInput) -> str:
     text = f"saved[{literal(tensor.memory)}]"
     if tensor.dtype == "complex32":
         text += ".to(torch.complex32)"

@@ -22,8 +22,19 @@ from ..._messages.registry import short_path
 from ..._messages.report import rows
 from ..._verdict import Verdict, plain
 from ..results.outcome import parse_verdict
-from .case import FORMAT, FORMAT_VERSION, MANIFEST, PARTS, SCRIPT, Case, Input, Output, pack, unpack
-from .folders import place
+from .case import (
+    FORMAT,
+    FORMAT_VERSION,
+    MANIFEST,
+    PARTS,
+    SCRIPT,
+    Case,
+    SavedInput,
+    SavedOutput,
+    pack,
+    unpack,
+)
+from .folders import write_atomically
 
 _PACKAGES = ("closecall", "numpy", "ml_dtypes", "safetensors")
 # Their versions are kept if they were in use: by module, with the name of its distribution.
@@ -40,15 +51,15 @@ def write_case(
 ) -> Path:
     """`script` is given a folder that already holds the arrays, so that it can try itself out."""
 
-    def fill(draft: Path) -> None:
-        (draft / MANIFEST).touch()
-        files = {part: _write_part(draft, case, part) for part in PARTS if case.part(part)}
-        (draft / SCRIPT).write_bytes(script(draft).encode())
+    def fill(staging: Path) -> None:
+        (staging / MANIFEST).touch()
+        files = {part: _write_part(staging, case, part) for part in PARTS if case.part(part)}
+        (staging / SCRIPT).write_bytes(script(staging).encode())
         manifest = _manifest_of(case, files)
         manifest["sha256"] = manifest_checksum(manifest)
-        (draft / MANIFEST).write_bytes(f"{json.dumps(manifest, indent=2)}\n".encode())
+        (staging / MANIFEST).write_bytes(f"{json.dumps(manifest, indent=2)}\n".encode())
 
-    return place(folder, fill, numbered)
+    return write_atomically(folder, fill, numbered)
 
 
 def try_saving(finding: Finding, save: Callable[[], Path]) -> Finding:
@@ -83,13 +94,13 @@ def _without_folders(item: Any) -> Any:
     }
 
 
-def _write_part(draft: Path, case: Case, part: str) -> dict[str, Any]:
-    arrays, path = case.part(part), draft / f"{part}.safetensors"
+def _write_part(staging: Path, case: Case, part: str) -> dict[str, Any]:
+    arrays, path = case.part(part), staging / f"{part}.safetensors"
     try:
         safetensors.numpy.save_file({key: pack(array) for key, array in arrays.items()}, path)
     except safetensors.SafetensorError as error:  # as which it reports a full disk
         raise OSError(str(error)) from error
-    shutil.copymode(draft / MANIFEST, path)  # safetensors may leave it to its owner alone
+    shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it to its owner alone
     return {
         "bytes": path.stat().st_size,
         "sha256": file_checksum(path),
@@ -208,7 +219,7 @@ def _case(manifest: dict[str, Any], arrays: dict[str, dict[str, Array]]) -> Case
     ]
     return Case(
         replace(verdict, evidence=verdict.evidence | {"saved_report": report}),
-        [Output(each["key"], tuple(each["path"])) for each in manifest["outputs"]],
+        [SavedOutput(each["key"], tuple(each["path"])) for each in manifest["outputs"]],
         arrays,
         list(map(_input, manifest["inputs"])),
         **{
@@ -217,11 +228,11 @@ def _case(manifest: dict[str, Any], arrays: dict[str, dict[str, Array]]) -> Case
     )
 
 
-def _input(data: dict[str, Any]) -> Input:
+def _input(data: dict[str, Any]) -> SavedInput:
     """Fields that a later release has added are left aside."""
-    known: dict[str, Any] = {each.name: data[each.name] for each in fields(Input)}
+    known: dict[str, Any] = {each.name: data[each.name] for each in fields(SavedInput)}
     known |= {key: tuple(item) for key, item in known.items() if isinstance(item, list)}
-    return Input(**known)
+    return SavedInput(**known)
 
 
 def _damaged(folder: Path, reason: str) -> NoReturn:

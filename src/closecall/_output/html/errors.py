@@ -13,14 +13,14 @@ from ..._arrays.windows import Sides, Window, release, scratch, whole
 from ..._precision import Precision
 
 # A finite error where next to none was allowed. Infinity is kept for NaN and infinity themselves.
-BOUNDLESS = 1e30
+HUGE = 1e30
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class ErrorUnit:
     """What the sizes of errors are counted in, and what is expected of them."""
 
-    unit: str  # "ulp" or "sigma"
+    name: str  # "ulp" or "sigma"
     limit: float
     share_above: Callable[[float], float]  # of the widest noise that passes
 
@@ -29,9 +29,9 @@ class Yardstick:
 class ErrorField:
     shape: tuple[int, ...]  # a scalar's is (1,)
     windows: Callable[[], Iterator[Window]]
-    # For a window: each error over its limit, and in the yardstick's unit.
+    # For a window: each error over its limit, and in `unit`.
     read: Callable[[Window], tuple[Array, Array]]
-    yardstick: Yardstick | None  # None for integers
+    unit: ErrorUnit | None  # None for integers
     output: int | str | None = None  # which one of several this is
 
 
@@ -45,8 +45,8 @@ def of_arrays(sides: Sides, contract: Precision) -> ErrorField:
         return _bounded(errors.ratio, errors.error), _bounded(errors.in_ulp, errors.error)
 
     rms = SIGMA_PER_MEAN * scale.limits.mean
-    yardstick = Yardstick("ulp", scale.limits.each, lambda size: _real_tail(size / rms))
-    return ErrorField(sides.actual.shape, sides.windows, read, yardstick)
+    unit = ErrorUnit("ulp", scale.limits.each, lambda size: _real_tail(size / rms))
+    return ErrorField(sides.actual.shape, sides.windows, read, unit)
 
 
 def of_difference(difference: Difference) -> ErrorField:
@@ -59,7 +59,7 @@ def of_pieces(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...
     sizes = scratch(shape or (1,))
     for window, piece in pieces:
         if piece.format is None:
-            sizes[window] = np.where(piece.actual != piece.expected, BOUNDLESS, 0)
+            sizes[window] = np.where(piece.actual != piece.expected, HUGE, 0)
         else:
             sizes[window] = _bounded(piece.z, piece.error)
         release(sizes[window])
@@ -69,22 +69,22 @@ def of_pieces(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...
         return sizes[window] / limit, sizes[window]
 
     tail = _complex_tail if piece.actual.dtype.kind == "c" else _real_tail
-    yardstick = Yardstick("sigma", limit, tail) if piece.format else None
-    return ErrorField(sizes.shape, Sides(sizes, sizes).windows, read, yardstick)
+    unit = ErrorUnit("sigma", limit, tail) if piece.format else None
+    return ErrorField(sizes.shape, Sides(sizes, sizes).windows, read, unit)
 
 
 def _of_integers(sides: Sides) -> ErrorField:
     def read(window: Window) -> tuple[Array, Array]:
-        ratio = np.minimum(ErrorScale(sides).within(window).ratio, BOUNDLESS)
+        ratio = np.minimum(ErrorScale(sides).within(window).ratio, HUGE)
         return ratio, ratio
 
     return ErrorField(sides.actual.shape, sides.windows, read, None)
 
 
 def _bounded(values: Array, error: Array) -> Array:
-    if values.max(initial=0) < BOUNDLESS:
+    if values.max(initial=0) < HUGE:
         return values
-    return np.where(np.isfinite(error), np.minimum(values, BOUNDLESS), np.inf)
+    return np.where(np.isfinite(error), np.minimum(values, HUGE), np.inf)
 
 
 def _real_tail(sigmas: float) -> float:

@@ -18,7 +18,7 @@ _NEARBY, _WIDEST = 32, 512
 
 
 @dataclass(frozen=True)
-class Side:
+class GridAxis:
     """Some dimensions of a window, counted through in row-major order along one side."""
 
     axes: tuple[int, ...]
@@ -57,7 +57,7 @@ class Side:
 class Grid:
     """Dimensions that are on neither side are pooled away."""
 
-    def __init__(self, rows: Side, columns: Side) -> None:
+    def __init__(self, rows: GridAxis, columns: GridAxis) -> None:
         self.rows, self.columns = rows, columns
         self.worst = np.zeros((rows.cells, columns.cells))
 
@@ -98,7 +98,7 @@ def overview(shape: tuple[int, ...]) -> Grid:
 def profiles(shape: tuple[int, ...]) -> list[Grid]:
     """A strip for each dimension, where the overview has had to merge some."""
     axes, window = long_axes(shape), whole(shape)
-    return [Grid(Side((), window), Side((axis,), window)) for axis in axes if len(axes) > 2]
+    return [Grid(GridAxis((), window), GridAxis((axis,), window)) for axis in axes if len(axes) > 2]
 
 
 def close_up(shape: tuple[int, ...], worst: list[int], ranges: Ranges | None) -> Grid:
@@ -120,4 +120,4 @@ def close_up(shape: tuple[int, ...], worst: list[int], ranges: Ranges | None) ->
 
 
 def _grid(window: Window, rows: tuple[int, ...], columns: tuple[int, ...]) -> Grid:
-    return Grid(Side(rows, window), Side(columns, window, CELLS if rows else CELLS**2))
+    return Grid(GridAxis(rows, window), GridAxis(columns, window, CELLS if rows else CELLS**2))

@@ -1,4 +1,7 @@
-"""Errors as colours: pale within the limit, hot beyond it. Lightness alone tells them apart."""
+"""A grid as a heat map, with the array's own indices along its sides.
+
+Errors are pale within the limit and hot beyond it, so that lightness alone tells them apart.
+"""
 
 import base64
 import math
@@ -11,15 +14,15 @@ from PIL import Image, ImageColor
 from ..._arrays.convert import Array
 from ..._arrays.windows import Window
 from ..._messages import html as words
-from .errors import BOUNDLESS
-from .grids import CELLS, Grid, Side, power_of_two
+from .errors import HUGE
+from .grids import CELLS, Grid, GridAxis, power_of_two
+
+Tick = tuple[float, str]
 
 _EQUAL, _OUTSIDE, _NOT_FINITE = "#f7f9fb", "#ffffff", "#4a148c"
 _WITHIN = {1 / 16: "#e6edf4", 1 / 4: "#d6e2ee", 1.0: "#bfd2e6"}
 # From ColorBrewer's YlOrRd.
 _OVER = ("#feb24c", "#fd8d3c", "#fc4e2a", "#e31a1c", "#800026")
-Tick = tuple[float, str]
-
 # Pixels. Two maps fit side by side on a laptop.
 _SIZE, _LARGEST_CELL, _STRIP = 384, 32, (768, 16)
 _CHARACTER, _LINE = 7, 44  # the room that a label takes: for each character, and downwards
@@ -28,17 +31,17 @@ _RINGED, _SMALL_CELL = 12, 8
 _SMALLEST_FRAME = 14
 
 
-class Colours:
+class ColourScale:
     """The hot end is stretched to the worst error, so that a tile shows on a bad background."""
 
     def __init__(self, worst: Array) -> None:
-        # In sigma, a boundless error has been divided by a limit of up to ten.
-        top = float(worst[worst < BOUNDLESS / 100].max(initial=1))
+        # In sigma, a `HUGE` error has been divided by a limit of up to ten.
+        top = float(worst[worst < HUGE / 100].max(initial=1))
         growth = max(2.0, top ** (1 / len(_OVER)))
         self._over = [float(f"{growth**power:.0e}") for power in range(1, len(_OVER))]
         self._highest = float(worst[np.isfinite(worst)].max(initial=0))
         # The most that each colour stands for.
-        self._edges = [0, *_WITHIN, *self._over, 2 * BOUNDLESS, math.inf]
+        self._edges = [0, *_WITHIN, *self._over, 2 * HUGE, math.inf]
         self._has_non_finite = bool(np.isinf(worst).any())
 
     def image(self, cells: Array) -> str:
@@ -62,7 +65,7 @@ class Colours:
 
 
 @dataclass
-class Map:
+class Heatmap:
     image: str
     width: float
     height: float
@@ -80,22 +83,26 @@ class Map:
         return 30 + _CHARACTER * max((len(label) for _, label in self.y_ticks), default=0)
 
 
-def draw_strip(grid: Grid, colours: Colours) -> Map:
+def draw_strip(grid: Grid, colours: ColourScale) -> Heatmap:
     side, (width, height) = grid.columns, _STRIP
     width = min(width, side.cells * _LARGEST_CELL)
     size = width * side.cells * side.step / side.length, height
     ticks = _ticks(side, width, across=True)
-    return Map(colours.image(grid.worst), width, height, size, ticks, [], "", words.axes(side.axes))
+    return Heatmap(
+        colours.image(grid.worst), width, height, size, ticks, [], "", words.axes(side.axes)
+    )
 
 
-def draw_map(grid: Grid, colours: Colours, framed: Window | None = None) -> Map:
+def draw_map(grid: Grid, colours: ColourScale, framed: Window | None = None) -> Heatmap:
     """`framed` is a part of the array to draw a frame round."""
     cells = _wrapped(grid.worst[0]) if grid.wraps else grid.worst
     width, height = (min(_SIZE, count * _LARGEST_CELL) for count in reversed(cells.shape))
     if grid.wraps:
         height = min(height, len(cells) * max(width / cells.shape[1], _SMALL_CELL))
     lay_out = _lay_out_lines if grid.wraps else _lay_out_table
-    drawn = lay_out(grid, cells, Map(colours.image(cells), width, height, (0, 0), [], [], "", ""))
+    drawn = lay_out(
+        grid, cells, Heatmap(colours.image(cells), width, height, (0, 0), [], [], "", "")
+    )
     cell = np.divide(drawn.image_size, cells.shape[::-1])
     over = np.argwhere(cells > 1)[:, ::-1]
     if len(over) <= _RINGED and cell.min() < _SMALL_CELL:
@@ -121,7 +128,7 @@ def _wrapped(line: Array) -> Array:
     return np.pad(line, (0, -line.size % width), constant_values=np.nan).reshape(-1, width)
 
 
-def _lay_out_table(grid: Grid, cells: Array, drawn: Map) -> Map:
+def _lay_out_table(grid: Grid, cells: Array, drawn: Heatmap) -> Heatmap:
     rows, columns = grid.rows, grid.columns
     drawn.image_size = (
         drawn.width * columns.cells * columns.step / columns.length,
@@ -133,22 +140,22 @@ def _lay_out_table(grid: Grid, cells: Array, drawn: Map) -> Map:
     return drawn
 
 
-def _lay_out_lines(grid: Grid, cells: Array, drawn: Map) -> Map:
+def _lay_out_lines(grid: Grid, cells: Array, drawn: Heatmap) -> Heatmap:
     """The index of an element is its row's label plus its column's."""
     side, (rows, columns) = grid.columns, cells.shape
     start, line = side.index(0)[0], columns * side.step
     drawn.image_size = drawn.width, drawn.height
-    drawn.x_ticks = _ticks(Side((0,), (slice(0, line),)), drawn.width, across=True)
+    drawn.x_ticks = _ticks(GridAxis((0,), (slice(0, line),)), drawn.width, across=True)
     drawn.x_title = words.axes(side.axes)
     if rows > 1 or start:
         drawn.x_ticks = [(x, f"+{label}") for x, label in drawn.x_ticks]
-        ticks = _ticks(Side((0,), (slice(0, rows),)), drawn.height, across=False)
+        ticks = _ticks(GridAxis((0,), (slice(0, rows),)), drawn.height, across=False)
         drawn.y_ticks = [(y, str(start + int(row) * line)) for y, row in ticks]
         drawn.x_title, drawn.y_title = words.ALONG_THE_ROW, words.row_starts(side.axes[0])
     return drawn
 
 
-def _ticks(side: Side, pixels: float, across: bool) -> list[Tick]:
+def _ticks(side: GridAxis, pixels: float, across: bool) -> list[Tick]:
     """As many as fit, at round indices, each in the middle of its element."""
     longest = len(words.index(side.index(side.length - 1)))
     room = _CHARACTER * (longest + 2) if across else min(_LINE, pixels / min(side.length, 16))
@@ -173,7 +180,9 @@ def _round_steps(lengths: list[int]) -> list[int]:
     ]
 
 
-def _frame(grid: Grid, framed: Window, drawn: Map, width: int) -> tuple[float, float, float, float]:
+def _frame(
+    grid: Grid, framed: Window, drawn: Heatmap, width: int
+) -> tuple[float, float, float, float]:
     """Left, top, width and height, widened to be seen."""
     sides = grid.columns, grid.rows
     ends = [side.offsets(framed)[[0, -1]] + np.array([0, 1]) for side in sides]

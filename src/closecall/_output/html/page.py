@@ -17,8 +17,8 @@ from ..results.outcome import Outcome
 from ..results.writing import printable
 from . import grids, heatmaps
 from .errors import ErrorField
-from .heatmaps import Colours, Map
-from .histogram import Chart, Histogram
+from .heatmaps import ColourScale, Heatmap
+from .histogram import Histogram, HistogramChart
 
 # At about 25 KB each, a page stays small enough to attach to an issue.
 MAX_DRAWN = 16
@@ -27,7 +27,7 @@ MAX_DRAWN = 16
 class Page:
     def __init__(self, title: str, has_program: bool) -> None:
         self._title, self._has_program = title, has_program
-        self._pictures: dict[int, Pictures | None] = {}  # by the entry's place in the outcome
+        self._plots: dict[int, _Plots | None] = {}  # by the entry's place in the outcome
         self._ranks: dict[int, int] = {}
 
     def offer(self, place: int, entry: Entry, field: Callable[[], ErrorField] | None) -> None:
@@ -39,9 +39,9 @@ class Page:
             least = min(self._ranks, key=lambda each: (self._ranks[each], -each))
             if rank <= self._ranks[least]:
                 return
-            del self._ranks[least], self._pictures[least]
+            del self._ranks[least], self._plots[least]
         with np.errstate(all="ignore"):
-            self._pictures[place] = draw_plots(field(), entry.verdict) if field else None
+            self._plots[place] = _draw_plots(field(), entry.verdict) if field else None
         self._ranks[place] = rank
 
     def render(self, outcome: Outcome) -> str:
@@ -61,7 +61,7 @@ class Page:
             has_program=self._has_program,
             outcome=outcome,
             names=measures.short_names([entry.test for entry in outcome.entries]),
-            pictures={place: self._pictures[place] for place in sorted(shown)},
+            plots={place: self._plots[place] for place in sorted(shown)},
             words=words,
             measures=measures,
             headline=headline,
@@ -71,19 +71,19 @@ class Page:
 
 
 @dataclass(frozen=True)
-class Pictures:
-    maps: list[Map]
-    strips: list[Map]
+class _Plots:
+    maps: list[Heatmap]
+    strips: list[Heatmap]
     legend: list[tuple[list[str], str]]
-    chart: Chart | None
+    chart: HistogramChart | None
 
 
-def draw_plots(field: ErrorField, verdict: Verdict) -> Pictures | None:
+def _draw_plots(field: ErrorField, verdict: Verdict) -> _Plots | None:
     """None for one element or none, of which the verdict says all that there is."""
     if 0 in field.shape or not grids.long_axes(field.shape):
         return None
     overview, profiles = grids.overview(field.shape), grids.profiles(field.shape)
-    histogram = Histogram(field.yardstick) if field.yardstick else None
+    histogram = Histogram(field.unit) if field.unit else None
     highest, worst = 0.0, []
     for window in field.windows():
         ratio, size = field.read(window)
@@ -94,7 +94,7 @@ def draw_plots(field: ErrorField, verdict: Verdict) -> Pictures | None:
         if (peak := float(ratio.max())) > highest:
             local = np.unravel_index(ratio.argmax(), ratio.shape)
             highest, worst = peak, [int(i) + s.start for i, s in zip(local, window, strict=True)]
-    colours = Colours(overview.worst)
+    colours = ColourScale(overview.worst)
     near = _close_up(field, verdict, worst) if highest > 1 else None
     drawn = [heatmaps.draw_map(overview, colours, near.rows.window if near else None)]
     drawn[0].caption = words.overview(
@@ -106,7 +106,7 @@ def draw_plots(field: ErrorField, verdict: Verdict) -> Pictures | None:
         drawn[1].caption = words.close_up(spans, near.rows.step, near.columns.step)
     strips = [heatmaps.draw_strip(grid, colours) for grid in profiles]
     legend = colours.legend(is_integer=histogram is None)
-    return Pictures(drawn, strips, legend, histogram.chart() if histogram else None)
+    return _Plots(drawn, strips, legend, histogram.chart() if histogram else None)
 
 
 def _close_up(field: ErrorField, verdict: Verdict, worst: list[int]) -> grids.Grid | None:

@@ -16,7 +16,7 @@ from ..._core.finding import FAULTS
 from ..._core.thresholds import explains
 from ..._program.tensors import widen
 from ..cases.case import SCRIPT, Case
-from ..cases.script import ProgramSource, Rerun, ScriptOptions, script_text, tolerance_of
+from ..cases.script import ProgramListing, Rerun, ScriptOptions, script_text, tolerance_of
 
 COMPILER = "torch.compile"
 _COMPILER_NAMES = (COMPILER, "torch-compile", "compile", "inductor")
@@ -24,9 +24,9 @@ _COMPILER_NAMES = (COMPILER, "torch-compile", "compile", "inductor")
 _DISTINCT_ERRORS = 1.2
 
 
-def script(
+def checked_script(
     case: Case,
-    listing: ProgramSource | None,
+    listing: ProgramListing | None,
     measurement: Measurement | None,
     may_be_compiled: bool,
     folder: Path,
@@ -34,33 +34,33 @@ def script(
     """`folder` holds the case's arrays."""
     if measurement is None or listing is None:
         return script_text(case, ScriptOptions(listing, tolerance=tolerance_of(case)))
-    plan = ScriptOptions(listing)
-    shows = not case.verdict and _Draft(case, plan, folder).fails("observed")
+    options = ScriptOptions(listing)
+    shows = not case.verdict and _LoadedScript(case, options, folder).fails("observed")
     if not shows and case.verdict.kind in FAULTS:
-        plan = replace(plan, error_limits=_error_limits(case, measurement))
-    if case.test and not (shows or plan.error_limits):
-        plan = replace(plan, tolerance=tolerance_of(case))
+        options = replace(options, error_limits=_error_limits(case, measurement))
+    if case.test and not (shows or options.error_limits):
+        options = replace(options, tolerance=tolerance_of(case))
     if listing.foreign_ops:
-        return script_text(case, plan)
+        return script_text(case, options)
     rerun = _rerun(case)
-    draft = _Draft(case, replace(plan, recomputes=True, rerun=rerun), folder)
+    loaded = _LoadedScript(case, replace(options, recomputes=True, rerun=rerun), folder)
     is_named = rerun.compiles or rerun.device != "cpu"
     # On the CPU it is the reference itself that runs, which may be the very kernel at fault.
-    reproduces = (is_named or case.backend is None) and draft.reproduces()
+    reproduces = (is_named or case.backend is None) and loaded.reproduces()
     if may_be_compiled and not reproduces:
         compiled = replace(rerun, compiles=True)
-        if _Draft(case, replace(plan, rerun=compiled), folder).reproduces():
+        if _LoadedScript(case, replace(options, rerun=compiled), folder).reproduces():
             rerun, reproduces = compiled, True
     chosen = replace(rerun, reproduces=reproduces) if reproduces or is_named else None
-    return script_text(case, replace(plan, recomputes=draft.recomputes(), rerun=chosen))
+    return script_text(case, replace(options, recomputes=loaded.recomputes(), rerun=chosen))
 
 
-class _Draft:
+class _LoadedScript:
     """The functions of a script, in this process."""
 
-    def __init__(self, case: Case, plan: ScriptOptions, folder: Path) -> None:
+    def __init__(self, case: Case, options: ScriptOptions, folder: Path) -> None:
         self._names: dict[str, Any] = {"__name__": "repro", "__file__": str(folder / SCRIPT)}
-        exec(compile(script_text(case, plan), SCRIPT, "exec"), self._names)
+        exec(compile(script_text(case, options), SCRIPT, "exec"), self._names)
         self._exact = self._names["load"]("exact")
 
     def fails(self, outputs: str | dict[str, Tensor], exact: Any = None) -> bool:
@@ -104,10 +104,12 @@ def _is_alike(again: Tensor, observed: Tensor, exact: Tensor) -> bool:
     if not again.shape == observed.shape == exact.shape:
         return again.shape == observed.shape
     again, observed, exact = (widen(each) * 1.0 for each in (again, observed, exact))
-    left, error = (
+    residual, error = (
         float((observed - each).abs().nan_to_num(0, 0).norm()) for each in (again, exact)
     )
-    return again.isfinite().equal(observed.isfinite()) and (not left or explains(left, error))
+    return again.isfinite().equal(observed.isfinite()) and (
+        not residual or explains(residual, error)
+    )
 
 
 def _rerun(case: Case) -> Rerun:
@@ -126,12 +128,12 @@ def _rerun(case: Case) -> Rerun:
 def _error_limits(case: Case, measurement: Measurement) -> dict[str, float]:
     """For the worst output: halfway, in orders of magnitude, from a right error to its own."""
 
-    def right(stat: ResidualStats, own: ResidualStats) -> float:
-        is_distinct = 0 < _DISTINCT_ERRORS * own.relative_error < stat.relative_error
-        return own.relative_error if is_distinct else stat.relative_error / max(stat.rms_z, 2)
+    def right(stat: ResidualStats, reference: ResidualStats) -> float:
+        is_distinct = 0 < _DISTINCT_ERRORS * reference.relative_error < stat.relative_error
+        return reference.relative_error if is_distinct else stat.relative_error / max(stat.rms_z, 2)
 
     index = measurement.worst_output
-    stat, own = measurement.stats[index], measurement.reference_stats[index]
+    stat, reference = measurement.stats[index], measurement.reference_stats[index]
     if not 0 < stat.relative_error < math.inf:
         return {}
-    return {case.outputs[index].key: math.sqrt(stat.relative_error * right(stat, own))}
+    return {case.outputs[index].key: math.sqrt(stat.relative_error * right(stat, reference))}

@@ -17,7 +17,7 @@ from ..._program.capture.isolation import Call, held_by
 from ..._program.capture.memory import Layout
 from ..._program.capture.trace import Trace
 from ..._program.ir import Value
-from ..cases.case import Input, Keys
+from ..cases.case import Identifiers, SavedInput
 
 # What the body of the script's program refers to.
 RESERVED = frozenset(
@@ -28,19 +28,19 @@ RESERVED = frozenset(
 _ALIGNMENT = 64
 
 
-class Inputs:
+class ProgramInputs:
     """Every tensor among the arguments, and every other leaf that the program reads."""
 
     def __init__(self, trace: Trace | None, call: Call | None) -> None:
-        self.records: dict[Value, Input] = {}
+        self.records: dict[Value, SavedInput] = {}
         self.memories: dict[str, Array] = {}
-        self._keys = Keys(RESERVED)
+        self._identifiers = Identifiers(RESERVED)
         self._by_tensor: dict[int, str] = {}
         if call:
             self._add_arguments(call, trace)
         weights = _weights(call) if call else {}
         for value in _in_order_of_use(trace) if trace else ():
-            name, tensor = weights.get(_place(_data(value)), (None, None))
+            name, tensor = weights.get(_view_identity(_data(value)), (None, None))
             self._add(value, name, "weight" if name else str(value.role), tensor)
         for group in _overlapping(list(self.records)):
             self._store(group)
@@ -65,8 +65,8 @@ class Inputs:
     def _add(self, value: Value, name: str | None, role: str, given: Tensor | None) -> None:
         if value in self.records:
             return
-        key, data = self._keys.new(name or ("x" if role == "input" else role)), _data(value)
-        self.records[value] = Input(
+        key, data = self._identifiers.new(name or ("x" if role == "input" else role)), _data(value)
+        self.records[value] = SavedInput(
             key,
             name,
             role,
@@ -79,13 +79,13 @@ class Inputs:
 
     def _store(self, group: list[Value]) -> None:
         first, key = _data(group[0]), self.records[group[0]].key
-        if len(group) == 1 and _is_plain(first):
+        if len(group) == 1 and _needs_only_values(first):
             self.memories[key] = to_numpy(first, key)
             return
         spans = [_span(_data(value)) for value in group]
         start, stop = min(span.start for span in spans), max(span.stop for span in spans)
         start -= start % max(1, _ALIGNMENT // first.itemsize)
-        key = key if len(group) == 1 else self._keys.new(f"{key}_memory")
+        key = key if len(group) == 1 else self._identifiers.new(f"{key}_memory")
         flat = Layout((stop - start,), (1,), start, first.dtype, conj=False, neg=False)
         self.memories[key] = to_numpy(flat.on(first.untyped_storage()), key)
         for value, span in zip(group, spans, strict=True):
@@ -156,11 +156,11 @@ def _weights(call: Call) -> dict[object, tuple[str, Tensor]]:
         if isinstance(module, torch.nn.Module):
             for name, tensor in (*module.named_parameters(), *module.named_buffers()):
                 with suppress(RuntimeError):  # it has no storage of its own
-                    found.setdefault(_place(tensor), (name, tensor))
+                    found.setdefault(_view_identity(tensor), (name, tensor))
     return found
 
 
-def _place(tensor: Tensor) -> object:
+def _view_identity(tensor: Tensor) -> object:
     return compat.identity(tensor.untyped_storage()), Layout.of(tensor)
 
 
@@ -174,7 +174,7 @@ def _has_layout(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.is_neg() and type(tensor) is Tensor
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _needs_only_values(tensor: Tensor) -> bool:
     """Whether its values alone give it back."""
     if not _has_layout(tensor):
         return True
@@ -185,12 +185,14 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _overlapping(values: list[Value]) -> Iterator[list[Value]]:
     """Groups that share memory. Weights that only lie in the same buffer stay apart."""
-    assignments: dict[object, list[Value]] = {}
+    by_storage: dict[object, list[Value]] = {}
     for value in values:
         data = _data(value)
-        home = (compat.identity(data.untyped_storage()), data.dtype) if _has_layout(data) else value
-        assignments.setdefault(home, []).append(value)
-    for sharing in assignments.values():
+        storage = (
+            (compat.identity(data.untyped_storage()), data.dtype) if _has_layout(data) else value
+        )
+        by_storage.setdefault(storage, []).append(value)
+    for sharing in by_storage.values():
         group: list[Value] = []
         stop = 0
         for value in sorted(sharing, key=lambda each: _span(_data(each)).start):

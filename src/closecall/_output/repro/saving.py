@@ -24,8 +24,8 @@ from ..._verdict import render
 from ..cases.case import Case, outputs_at
 from ..cases.storage import try_saving, write_case
 from . import dry_run
-from .inputs import Inputs
-from .source import listing_of
+from .inputs import ProgramInputs
+from .listing import listing_of
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def write_repro(folder: Path, data: ReproData, numbered: bool = False) -> Path:
         torch.set_default_dtype(torch.float32)
         outputs = outputs_at(expected | observed)
         keys = {output.path: output.key for output in outputs}
-        inputs = Inputs(trace, call)
+        inputs = ProgramInputs(trace, call)
         case = Case(
             render(data.finding),
             outputs,
@@ -92,7 +92,7 @@ def write_repro(folder: Path, data: ReproData, numbered: bool = False) -> Path:
             case = _with_exact(case, measurement)
         due = [keys[path] for path in expected]
         listing = listing_of(trace.program, inputs.records, due) if trace else None
-        script = partial(dry_run.script, case, listing, measurement, data.may_be_compiled)
+        script = partial(dry_run.checked_script, case, listing, measurement, data.may_be_compiled)
         return write_case(folder, case, script, numbered)
 
 
@@ -115,10 +115,10 @@ def _measurement(problem: Problem, observed: Outputs) -> Measurement | None:
     """The reference's own output stands in for one that has another shape, or is missing."""
     trace = problem.trace
     paired: list[Tensor] = []
-    for path, due, own in zip(trace.paths, trace.program.outputs, trace.outputs, strict=True):
+    for path, due, reference in zip(trace.paths, trace.program.outputs, trace.outputs, strict=True):
         fits = path in observed and tuple(observed[path].shape) == due.shape
         tensor = comparable(observed[path], due) if fits else None
-        paired.append(own if tensor is None else tensor)
+        paired.append(reference if tensor is None else tensor)
     try:
         return measure(trace, paired, trace.outputs, problem.contract)
     except Exception:  # noqa: BLE001 - the verdict says so, and the case does without

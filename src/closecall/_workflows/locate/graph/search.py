@@ -15,7 +15,7 @@ from ...._core.errors import InputError, TraceError
 from ...._core.finding import Finding
 from ...._core.progress import Progress
 from ...._core.tree import flatten, label
-from ...._output.repro import save_case
+from ...._output.repro.saving import save_case
 from ...._precision import PrecisionSpec
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor

@@ -12,7 +12,7 @@ from ...._analysis.problem import Problem
 from ...._core.errors import InputError
 from ...._core.finding import Finding
 from ...._core.progress import Progress
-from ...._output.repro import save_case
+from ...._output.repro.saving import save_case
 from ...._precision import PrecisionSpec
 from ...._program.capture.isolation import Call
 from ...._program.execute import evaluate_as_recorded

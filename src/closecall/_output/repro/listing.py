@@ -8,8 +8,8 @@ import torch
 from ..._core.tree import leaves, substitute
 from ..._program import compat, ops
 from ..._program.ir import Node, Program, Source, Value
-from ..cases.case import Input, Keys
-from ..cases.script import ProgramSource, literal, wrapped
+from ..cases.case import Identifiers, SavedInput
+from ..cases.script import ProgramListing, literal, wrapped
 from ..cases.storage import shareable_path
 from ..results.writing import printable
 from .inputs import RESERVED
@@ -22,12 +22,14 @@ _NO_EFFECT = {"pin_memory": False, "layout": torch.strided, "non_blocking": Fals
 _MAX_UNPACKED = 6
 
 
-class _Source(str):
+class _Code(str):
     """An argument that is already source."""
 
 
-def listing_of(program: Program, inputs: Mapping[Value, Input], keys: list[str]) -> ProgramSource:
-    writer = _Writer(program, inputs)
+def listing_of(
+    program: Program, inputs: Mapping[Value, SavedInput], keys: list[str]
+) -> ProgramListing:
+    writer = _ListingWriter(program, inputs)
     for node in program.nodes:
         writer.add(node)
     pairs = zip(keys, program.outputs, strict=True)
@@ -35,27 +37,27 @@ def listing_of(program: Program, inputs: Mapping[Value, Input], keys: list[str])
     lines = [*writer.lines, wrapped("return {", items, "}", indent=4)]
     used = set(program.leaves)
     parameters = [record for value, record in inputs.items() if value in used]
-    return ProgramSource(
+    return ProgramListing(
         parameters, lines, sorted(writer.dtypes), writer.helpers, sorted(writer.foreign)
     )
 
 
-class _Writer:
-    def __init__(self, program: Program, inputs: Mapping[Value, Input]) -> None:
+class _ListingWriter:
+    def __init__(self, program: Program, inputs: Mapping[Value, SavedInput]) -> None:
         self.names = {value: record.key for value, record in inputs.items()}
         self.lines: list[str] = []
         self.dtypes: set[str] = set()
         self.helpers: set[str] = set()
         self.foreign: set[str] = set()
-        self._keys = Keys({*RESERVED, *self.names.values()})
+        self._identifiers = Identifiers({*RESERVED, *self.names.values()})
         self._needed = {*program.consumers, *program.outputs}
-        self._place = ""
+        self._location = ""
 
     def add(self, node: Node) -> None:
         if node.name in ops.ALIASES:
             self.names[node.results[0]] = self.names[node.inputs[0]]
             return
-        self._note_place(node.source)
+        self._comment_location(node.source)
         if node.sparse:
             self.lines.append(
                 "    # It was given sparse tensors, which are stored here as dense ones."
@@ -63,7 +65,7 @@ class _Writer:
         written = self._copy_written(node)
         function, args, kwargs = self._call(node)
         args, kwargs = substitute((args, kwargs), Value, lambda value: written.get(value, value))
-        items = [*map(self._source, args), *(f"{k}={self._source(v)}" for k, v in kwargs.items())]
+        items = [*map(self._code, args), *(f"{k}={self._code(v)}" for k, v in kwargs.items())]
         changed = [item for name in node.mutates for item in leaves([node.get(name)])]
         count = len(node.outputs) - len(changed)
         for before, after in zip(changed, node.outputs[count:], strict=True):
@@ -73,21 +75,21 @@ class _Writer:
         start, end = self._assignment(node, returned[:count])
         self.lines.append(wrapped(f"{start}{function}(", items, f"){end}", indent=4))
 
-    def _note_place(self, source: Source) -> None:
+    def _comment_location(self, source: Source) -> None:
         file = source.file or ""
         is_real = file and not file.startswith("<")  # as the code of an fx graph is not
         line = f"{shareable_path(file)}:{source.line}" if is_real else None
-        place = ", ".join(filter(None, (source.module and f"module {source.module}", line)))
-        if place and place != self._place:
-            self._place = place
-            self.lines.append(f"    # {printable(place)}")
+        location = ", ".join(filter(None, (source.module and f"module {source.module}", line)))
+        if location and location != self._location:
+            self._location = location
+            self.lines.append(f"    # {printable(location)}")
 
-    def _copy_written(self, node: Node) -> dict[Value, _Source]:
+    def _copy_written(self, node: Node) -> dict[Value, _Code]:
         """An op with no pure variant writes to copies, so that every name keeps its value."""
         copies = {}
         for value in (item for name in node.mutates for item in leaves([node.get(name)])):
             if isinstance(value, Value) and value not in copies:
-                copies[value] = _Source(self._keys.new(f"new_{self.names[value]}"))
+                copies[value] = _Code(self._identifiers.new(f"new_{self.names[value]}"))
                 self.lines.append(f"    {copies[value]} = {self.names[value]}.clone()")
         return copies
 
@@ -99,9 +101,9 @@ class _Writer:
             self.helpers.add(_HELPERS[node.name])
             return _HELPERS[node.name], node.args, {}
         if node.name == ops.REINTERPRET:
-            source, target = (_Source(name) for name in node.args[1:])  # never widened
+            source, target = (_Code(name) for name in node.args[1:])  # never widened
             bits = f"{self.names[node.args[0]]}.to({source}).contiguous()"
-            return "aten.view.dtype", (_Source(bits), target), {}
+            return "aten.view.dtype", (_Code(bits), target), {}
         if _is_plain_attention(node, self._needed):
             return "aten.scaled_dot_product_attention.default", *_attention_arguments(node)
         kwargs = {k: v for k, v in node.kwargs.items() if _NO_EFFECT.get(k, ...) is not v}
@@ -125,7 +127,7 @@ class _Writer:
         is_nested = len(returns) > 1 and any(returns)
         start, end = ("list(torch.utils._pytree.tree_leaves(", "))") if is_nested else ("", "")
         if len(results) > _MAX_UNPACKED:
-            name = self._keys.new(stem)
+            name = self._identifiers.new(stem)
             self.names |= {v: f"{name}[{index}]" for index, v in enumerate(results) if v}
             return f"{name} = {start}", end
         names = [self._name(value, stem) for value in results]
@@ -134,23 +136,23 @@ class _Writer:
     def _name(self, value: Value | None, stem: str) -> str:
         if value is None or value not in self._needed:
             return "_"
-        self.names[value] = self._keys.new(stem)
+        self.names[value] = self._identifiers.new(stem)
         return self.names[value]
 
-    def _source(self, item: Any) -> str:
+    def _code(self, item: Any) -> str:
         if isinstance(item, Value):
             return self.names[item]
         if isinstance(item, str):
-            return item if isinstance(item, _Source) else literal(item)
+            return item if isinstance(item, _Code) else literal(item)
         if isinstance(item, list | tuple):
-            return f"[{', '.join(map(self._source, item))}]"
+            return f"[{', '.join(map(self._code, item))}]"
         if isinstance(item, torch.dtype):
             return self._dtype(item)
         if isinstance(item, torch.device):
             self.helpers.add("device")
             return "device"
         if isinstance(item, complex):
-            return f"complex({self._source(item.real)}, {self._source(item.imag)})"
+            return f"complex({self._code(item.real)}, {self._code(item.imag)})"
         if isinstance(item, float):
             return literal(float(item))
         if item is None or type(item) in (bool, int, torch.layout, torch.memory_format):
