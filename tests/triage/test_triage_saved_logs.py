@@ -37,6 +37,7 @@ def tarred(text):
     return buffer.getvalue()
 
 
+BUILD = "[ 12%] Building CXX object a.o\n" * 20_000
 SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
@@ -67,7 +68,7 @@ SAVED = {
     "indented": prefixed("    "),
     "fenced": lambda text: f"It fails here:\n\n```console\n{text}```\n\nAny idea?\n",
     "pasted twice": lambda text: text + text,
-    "after a long build": lambda text: "[ 12%] Building CXX object a.o\n" * 20_000 + text,
+    "after a long build": lambda text: BUILD + text,
 }
 
 
@@ -82,6 +83,48 @@ def test_it_gives_the_same(logs, save, style):
 def test_junit_gives_the_same(logs, name):
     report = logs / "junit.xml"
     assert answers(read_text(SAVED[name](report.read_text("utf-8")))) == answers(read(report))
+
+
+APPROX = "FAILED t.py::test_mean[größe] - assert 0.75 == 0.5 ± 5.0e-07\n"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "before"),
+    [
+        *((each, "") for each in ("utf-8-sig", "utf-16", "utf-32", "cp1252")),
+        *((each, BUILD) for each in ("utf-8", "utf-8-sig", "utf-16")),
+        ("cp1252", "." * 3000 + "\n"),
+        ("utf-8", "ok🎉🎉\n" * 30),
+        *(("utf-8", " " * shift + ("━" * 40 + "\n") * 2500) for shift in range(3)),
+        *(("utf-16", " " * shift + "🎉" * 70_000 + "\n") for shift in range(2)),
+    ],
+    ids=lambda each: ascii(each[:9]),
+)
+def test_the_encoding_changes_nothing(encoding, before):
+    data = (before + APPROX).replace("\n", "\r\n").encode(encoding)
+    for content in (data, gzip.compress(data, 1)):
+        entry = only(content)
+        assert (entry.test, entry.figures) == ("t.py::test_mean[größe]", {"atol": 5e-7})
+        assert entry.verdict.summary == only(APPROX).verdict.summary
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        (BUILD + APPROX).encode("cp1252"),
+        f"{'━' * 40} 5 MB\n{BUILD[:3100]}".encode() + b"\xe2\x94\n\xff\n" + APPROX.encode(),
+        (BUILD + APPROX).encode() + b"\xff\n",
+        APPROX.encode() + "━".encode()[:2],
+        APPROX.encode("utf-16") + b"\n",
+        APPROX.encode("cp437"),
+        APPROX.encode().decode("cp437").encode("utf-16"),
+    ],
+    ids=["late code page", "early damage", "late damage", "cut", "cut utf-16", "DOS", "PowerShell"],
+)
+def test_bytes_that_cannot_be_read_as_meant_cost_no_failure_and_no_figure(content):
+    (entry,) = answers(read_text(content))
+    assert entry[0].startswith("t.py::test_mean[gr")
+    assert entry[1:] == answers(read_text(APPROX))[0][1:]
 
 
 @pytest.mark.parametrize("escape", ["", "^[", "\ufffd"])

@@ -12,7 +12,7 @@ _COLOUR = re.compile(r"\[[\d;]{0,30}[mK]")
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _DATE_TIME = rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{{2}} \d\d )?{_TIME}(?:Z|[-+]\d\d:?\d\d)?"
 _PREFIXES = (
-    rf"(?:[^\t]{{1,200}}+\t[^\t]{{1,200}}+\t\ufeff?)?{_DATE_TIME}(?: \d\d[OE]\+?)?:?",  # gh, GitLab
+    rf"(?:[^\t]{{1,200}}+\t[^\t]{{1,200}}+\t)?{_DATE_TIME}(?: \d\d[OE]\+?)?:?",  # gh, GitLab
     rf"\[{_DATE_TIME}\]",
     rf"[IWEF]\d{{4}} {_TIME} +\d+ [^\]]{{1,200}}\]",  # glog
     r"\[(?:rank|default)\d+\]:",
@@ -22,7 +22,6 @@ _PREFIXES = (
     r"##\[\w+\]",
     r" {0,8}\|(?= |$)",  # an exception group
     ">",  # a quotation, or pytest's mark on the failing line
-    "\ufeff",
 )
 _PREFIX = re.compile(rf"(?:(?:{'|'.join(_PREFIXES)}) ?){{1,8}}")
 # What starts a line of its own in a runner's output, and so shows where lines were joined.

@@ -32,7 +32,7 @@ class Landmark:
 
 
 _PARAMETERS = r"(?:\[.{0,2000}?\](?=[\s,]|$))?"
-NODE = rf"(?:[A-Za-z]:)?[\w./\\@+-]{{0,300}}(?:::[\w.()-]{{1,300}}){{1,6}}{_PARAMETERS}"
+NODE = rf"(?:[A-Za-z]:)?[\w./\\@+-]{{0,300}}(?:::[\w\ufffd.()-]{{1,300}}){{1,6}}{_PARAMETERS}"
 _FILE = r"[\w./\\-]{1,300}\.py"
 _FAILED = re.compile(
     rf"(?:^|\s)(?:FAILED|ERROR|SUBFAIL(?:ED)?(?:[\[(].{{0,200}}?[\])])?)(?: CONSISTENTLY:)?"

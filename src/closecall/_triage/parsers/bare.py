@@ -12,7 +12,8 @@ _WRAPPED = rf"(?:(?:np\.float\d+|tensor|[aA]rray)\()?({NUMBER})(?:,[^()]{{0,80}}
 _BOUND = rf"(?:assert |Error: ){_WRAPPED} (?:<=?|not less than(?: or equal to)?) (.{{1,80}})"
 _LIMIT = rf"{_WRAPPED}(?: |$)"
 _NEAR = (
-    rf"assert {_WRAPPED} == ({NUMBER}) ± ({NUMBER})",  # pytest.approx
+    # pytest.approx. Its ± seldom passes through a Windows console unchanged.
+    rf"assert {_WRAPPED} == ({NUMBER}) [^ -~]{{1,2}} ({NUMBER})",
     rf"{_WRAPPED} != {_WRAPPED} (?:within ({NUMBER}) delta|\+/- ({NUMBER}))",
     rf"{_WRAPPED} != {_WRAPPED} within \d+ places",
 )
@@ -43,7 +44,7 @@ def read(text: str) -> Message | None:
 
 
 def _near(text: str) -> Message | None:
-    if "!=" not in text and "±" not in text:
+    if "!=" not in text and text.isascii():
         return None
     found = next(filter(None, (re.search(pattern, text) for pattern in _NEAR)), None)
     if not found:
