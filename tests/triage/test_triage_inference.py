@@ -5,10 +5,9 @@ import pytest
 import torch
 from triage_tools import failed, only, torch_message
 
-from closecall._output.results.entry import TestId
-from closecall._triage.infer.bits import steps_of
-from closecall._triage.numbers import Printed
-from closecall._triage.traits import dtype_of, op_of
+from closecall._output.results.entry import TestId, dtype_of, op_of
+from closecall._triage.infer.stats import ulps_in
+from closecall._triage.message import PrintedFloat
 
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 
@@ -117,7 +116,7 @@ def test_a_few_integers_off_may_be_ties():
     ],
 )
 def test_steps_survive_short_printing_or_are_unknown(text, steps):
-    assert steps_of(Printed(text)) == steps
+    assert ulps_in(PrintedFloat(text)) == steps
 
 
 @pytest.mark.parametrize(

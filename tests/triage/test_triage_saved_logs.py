@@ -13,7 +13,7 @@ import zipfile
 import pytest
 from triage_tools import answers, command, only, read, read_text, torch_message
 
-from closecall._triage import prefilter, transcript
+from closecall._triage import prefilter, scanner
 
 
 def prefixed(prefix):
@@ -177,9 +177,9 @@ def test_a_folder_and_standard_input_are_read(logs, tmp_path):
 @pytest.mark.parametrize("style", ["auto", "long", "line", "uncaptured", "colour", "unittest"])
 def test_skipping_to_cues_loses_nothing(logs, style, monkeypatch):
     log = logs / f"{style}.log"
-    monkeypatch.setattr(transcript, "_PASTE", 0)
+    monkeypatch.setattr(scanner, "_PASTE", 0)
     sifted = answers(read(log))
-    monkeypatch.setattr(transcript.Transcript, "is_attentive", lambda _: True)
+    monkeypatch.setattr(scanner.LogScanner, "wants_next_line", lambda _: True)
     assert sifted == answers(read(log))
 
 
@@ -189,5 +189,5 @@ def test_lines_keep_their_numbers_however_the_text_arrives(size):
     lines[299] = "ValueError: here"
     text = "\n".join(lines)
     pieces = (text[start : start + size] for start in range(0, len(text), size))
-    sifted = list(prefilter.sift(pieces, lambda: False))
+    sifted = list(prefilter.candidate_lines(pieces, lambda: False))
     assert sifted == list(enumerate(lines, 1))[199:302]

@@ -8,7 +8,7 @@ from .._core.errors import InputError
 from .._output.results.baseline import CHANGE, against_baseline
 from .._output.results.outcome import Outcome
 from .._output.results.writing import STDOUT
-from .._triage.reading import read_result
+from .._triage.triage import read_result
 from .streams import reserve_stdout, warn
 
 # Fills the outcome, and returns warnings; or None if a problem kept it from starting.

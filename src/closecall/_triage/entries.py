@@ -1,4 +1,4 @@
-"""Sightings as entries, each with its verdict."""
+"""Failure records as entries, each with its verdict."""
 
 import shlex
 import zlib
@@ -7,101 +7,99 @@ from typing import Any
 
 from .._core.finding import severity
 from .._messages.triage import JUDGE_SAVED
-from .._output.results.entry import Entry, TestId
+from .._output.results.entry import Entry, TestId, dtype_of, op_of
 from .._verdict import Verdict, render
 from .infer import infer
-from .message import Form
-from .sightings import Sighting
-from .traits import dtype_of, op_of
+from .message import MessageKind
+from .records import FailureRecord
 
 _CONTRACT = "default"  # a log does not say what its hardware may do
 
 
-def entries_of(sightings: list[Sighting]) -> list[Entry]:
+def entries_of(records: list[FailureRecord]) -> list[Entry]:
     """A test that a runner reports several times, as it does subtests, keeps its worst verdict."""
     kept: dict[object, Entry] = {}
-    for sighting in sightings:
-        entry = _entry(sighting)
-        key = (sighting.log, entry.test) if sighting.in_whole_run else sighting
+    for record in records:
+        entry = _entry(record)
+        key = (record.log, entry.test) if record.in_whole_run else record
         if key not in kept or severity(entry.verdict.kind) < severity(kept[key].verdict.kind):
             kept[key] = entry
     return list(kept.values())
 
 
-def _identity(sighting: Sighting) -> TestId | None:
-    return sighting.test or sighting.context.likeliest_test
+def _test_id(record: FailureRecord) -> TestId | None:
+    return record.test or record.context.likeliest_test
 
 
-def _name(sighting: Sighting) -> str:
+def _name(record: FailureRecord) -> str:
     """A nameless failure is named after its message, so that a baseline knows it again."""
-    if test := _identity(sighting):
+    if test := _test_id(record):
         return str(test)
-    message = sighting.message
+    message = record.message
     text = message and (message.headline, message.figures, message.expected, message.detail)
     return f"unnamed failure {zlib.crc32(ascii(text).encode()):08x}"
 
 
-def _entry(sighting: Sighting) -> Entry:
-    test, message, context = _identity(sighting), sighting.message, sighting.context
+def _entry(record: FailureRecord) -> Entry:
+    test, message, context = _test_id(record), record.message, record.context
     dtype = dtype_of(test) or context.dtype
     finding = infer(message, dtype)
-    figures = message.figures if message else {}
-    facts, resolution = _evidence(sighting) | finding.facts, finding.facts.get("resolution")
+    facts, resolution = _evidence(record) | finding.facts, finding.facts.get("resolution")
     verdict = render(replace(finding, facts=facts, contract=_CONTRACT, resolution=resolution))
     return Entry(
-        _name(sighting),
-        _judged(sighting, verdict),
-        dtype=_printed_dtype(sighting, dtype),
+        _name(record),
+        _judged(record, verdict),
+        dtype=_printed_dtype(record, dtype),
         op=op_of(test),
         device=(test and test.device) or context.device,
-        figures={
-            name: each if type(each) is int else float(each) for name, each in figures.items()
-        },
+        figures=message.plain_figures if message else {},
         failed=True,
     )
 
 
-def _printed_dtype(sighting: Sighting, named: str | None) -> str | None:
-    message = sighting.message
+def _printed_dtype(record: FailureRecord, named: str | None) -> str | None:
+    message = record.message
     if message is None:
         return named
-    if message.form is Form.JACOBIAN:  # a complex input has a real Jacobian if the result is real
+    if (
+        message.kind is MessageKind.JACOBIAN
+    ):  # a complex input has a real Jacobian if the result is real
         is_complex = named and named.startswith("complex")
         return named if is_complex else message.dtype or message.default_dtype or named
     return message.dtype or named
 
 
-def _evidence(sighting: Sighting) -> dict[str, Any]:
+def _evidence(record: FailureRecord) -> dict[str, Any]:
     evidence: dict[str, Any] = {
-        "log": f"{sighting.log}:{sighting.line}" if sighting.line else sighting.log,
-        "command": _command(sighting),
+        "log": f"{record.log}:{record.line}" if record.line else record.log,
+        "command": _command(record),
     }
-    figures = sighting.message.figures if sighting.message else {}
+    figures = record.message.figures if record.message else {}
     if "mismatched" in figures and "total" in figures:
         evidence |= {"mismatched": figures["mismatched"], "total": figures["total"]}
-    if sighting.case:
-        evidence["case"] = sighting.case
-    if sighting.leader and sighting.message is None:
-        evidence["follows"] = _name(sighting.leader.final)
+    if record.case:
+        evidence["case"] = record.case
+    if record.listed_with and record.message is None:
+        evidence["follows"] = _name(record.listed_with.final)
     return evidence
 
 
-def _command(sighting: Sighting) -> str:
+def _command(record: FailureRecord) -> str:
     """What would decide it: the plugin for a PyTorch test, and saved arrays for any other."""
-    test, message = _identity(sighting), sighting.message
-    if message and message.form is Form.VALUES and not message.from_torch:
+    test, message = _test_id(record), record.message
+    if message and message.kind is MessageKind.VALUES and not message.from_torch:
         return JUDGE_SAVED
     chosen = []
     if test and test.file:
         chosen = [str(test)]
     elif test and test.name.lower().startswith("test"):
         chosen = ["-k", test.name.partition("[")[0]]
-    return f"{sighting.context.environment} pytest --closecall {shlex.join(chosen)}".strip()
+    return f"{record.context.environment} pytest --closecall {shlex.join(chosen)}".strip()
 
 
-def _judged(sighting: Sighting, inferred: Verdict) -> Verdict:
+def _judged(record: FailureRecord, inferred: Verdict) -> Verdict:
     """closecall's own verdict in the log had the program to go by, so it is the better one."""
-    context = sighting.context
+    context = record.context
     if context.judged is None or context.judged[0] == "undecided":
         return inferred
     kind, cause, confidence = context.judged

@@ -6,9 +6,9 @@ from xml.parsers import expat
 
 from .._core.errors import InputError
 from .._output.results.entry import TestId
-from .runs import Runs
-from .sightings import Sighting
-from .transcript import Transcript
+from .records import FailureRecord
+from .runs import RunTracker
+from .scanner import LogScanner
 
 _START = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?(?:<!DOCTYPE|<testsuites?\b)", re.S)
 _MAX_TEXT = 1 << 20  # characters of one failure, from its end, where the message is
@@ -20,8 +20,8 @@ def is_junit(head: str) -> bool:
     return bool(_START.match(head)) and not re.search(r"<!DOCTYPE html", head, re.IGNORECASE)
 
 
-def read_junit(log: str, pieces: Iterable[str], runs: Runs) -> None:
-    cases = _Cases(log, runs)
+def read_junit(log: str, pieces: Iterable[str], runs: RunTracker) -> None:
+    cases = _TestCaseHandler(log, runs)
     parser = expat.ParserCreate()
     parser.buffer_text = True
     parser.StartElementHandler, parser.EndElementHandler = cases.start, cases.end
@@ -51,8 +51,8 @@ def _refuse_entity(name: str, *_: object) -> None:
     raise InputError(f"declares the XML entity {name!r:.40}; a test report needs none")
 
 
-class _Cases:
-    def __init__(self, log: str, runs: Runs) -> None:
+class _TestCaseHandler:
+    def __init__(self, log: str, runs: RunTracker) -> None:
         self.counted = self.found = 0
         self._log, self._runs = log, runs
         self._test: TestId | None = None
@@ -65,7 +65,7 @@ class _Cases:
             counts = (attributes.get(each, "") for each in ("failures", "errors"))
             self.counted += sum(int(each) for each in counts if re.fullmatch(r"\d{1,9}", each))
         elif tag == "testcase":
-            self._test, self._failures, self._properties = _identity(attributes), [], {}
+            self._test, self._failures, self._properties = _test_id(attributes), [], {}
         elif tag in ("failure", "error") and self._test:
             message, kind = attributes.get("message", ""), attributes.get("type", "")
             is_named = not kind.endswith(("Error", "Exception")) or message.startswith(kind)
@@ -86,29 +86,29 @@ class _Cases:
             self._test, self._failures = None, []
 
     def _add(self, test: TestId, message: str, text: str) -> None:
-        sighting = self._read(test, text)
-        if not sighting.has_numbers and message:
-            sighting.absorb(self._read(test, f"E   {message}"))
+        record = self._read(test, text)
+        if not record.has_numbers and message:
+            record.merge(self._read(test, f"E   {message}"))
         if kind := self._properties.get("closecall_kind"):
             cause = self._properties.get("closecall_cause")
-            sighting.context.judged = kind, None if cause in ("", "None") else cause, None
-            sighting.context.judged_summary = self._properties.get("closecall_summary", "")
-        sighting.line, sighting.in_whole_run = None, True
-        self._runs.sightings.append(sighting)
+            record.context.judged = kind, None if cause in ("", "None") else cause, None
+            record.context.judged_summary = self._properties.get("closecall_summary", "")
+        record.line, record.in_whole_run = None, True
+        self._runs.records.append(record)
         self.found += 1
 
-    def _read(self, test: TestId, text: str) -> Sighting:
-        alone = Runs(self._log)
-        transcript = Transcript(self._log, alone)
-        transcript.start_test(test)
+    def _read(self, test: TestId, text: str) -> FailureRecord:
+        alone = RunTracker(self._log)
+        scanner = LogScanner(self._log, alone)
+        scanner.start_test(test)
         for number, line in enumerate(text.split("\n"), 1):
-            transcript.read(number, line)
-        transcript.end()
+            scanner.read(number, line)
+        scanner.end()
         alone.close()
-        return next(each.final for each in alone.sightings if each.test)
+        return next(each.final for each in alone.records if each.test)
 
 
-def _identity(attributes: dict[str, str]) -> TestId:
+def _test_id(attributes: dict[str, str]) -> TestId:
     name, place = attributes.get("name") or "unnamed", attributes.get("classname", "")
     if not place:
         is_module = attributes.get("classname") == "" and re.fullmatch(r"(?:[\w-]+\.)*\w+", name)

@@ -43,13 +43,15 @@ _CUES = {
 }
 
 
-def sift(pieces: Iterable[str], is_attentive: Callable[[], bool]) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers: those near a cue, and all for as long as `is_attentive()`."""
+def candidate_lines(
+    pieces: Iterable[str], wants_next_line: Callable[[], bool]
+) -> Iterator[tuple[int, str]]:
+    """Lines with their numbers: those near a cue, and all for as long as `wants_next_line()`."""
     unread, number, linger = "", 1, 0
     for block in _whole_lines(pieces):
         text, position = unread + block, 0
         for cue, looks_back in (*_cues(text, len(unread)), (len(text), True)):
-            while position < len(text) and (linger or is_attentive()) and position <= cue:
+            while position < len(text) and (linger or wants_next_line()) and position <= cue:
                 end = text.index("\n", position)
                 yield number, text[position:end]
                 linger = _LINGER if end >= cue else max(linger - 1, 0)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from .._output.results.entry import TestId
 
 
-class Role(Enum):
+class MarkerKind(Enum):
     START = auto()  # of a run
     SECTION = auto()
     HEADER = auto()  # of one test's failure
@@ -24,8 +24,8 @@ class Role(Enum):
 
 
 @dataclass(frozen=True)
-class Landmark:
-    role: Role
+class Marker:
+    kind: MarkerKind
     test: TestId | None = None
     text: str = ""  # a section's title, the start of a message, or a case's line
     count: int = 0  # of failures, in a tally
@@ -61,7 +61,7 @@ _NOSE_HEADER = re.compile(r"(?:FAIL|ERROR): ([\w.]{1,500}\.test\w*)(?:\(|$)")
 _CHAINS = ("The above exception was the direct cause", "During handling of the above exception")
 
 
-def landmark(line: str) -> Landmark | None:
+def marker_in(line: str) -> Marker | None:
     line = line.lstrip()
     if line.startswith("`") and not _FENCE.fullmatch(line):  # code that starts on the same line
         line = line.strip("` ")
@@ -71,48 +71,48 @@ def landmark(line: str) -> Landmark | None:
     if first in "_=-`~+" and (found := _ruled(line)):
         return found
     if line.startswith(_CHAINS):
-        return Landmark(Role.CHAIN)
+        return Marker(MarkerKind.CHAIN)
     if line.startswith("Traceback (most"):
-        return Landmark(Role.TRACEBACK)
+        return Marker(MarkerKind.TRACEBACK)
     if ("FAIL" in line or "ERROR" in line or first == "[") and (found := _failed(line)):
         return found
     if ("::" in line or "..." in line or first in "[PXS") and _NOT_FAILED.search(line[:3000]):
-        return Landmark(Role.NOT_FAILED)
+        return Marker(MarkerKind.NOT_FAILED)
     return _tally(line) or (_case(line) if "test" in line else None)
 
 
-def _ruled(line: str) -> Landmark | None:
+def _ruled(line: str) -> Marker | None:
     if _FENCE.fullmatch(line):
-        return Landmark(Role.FENCE)
+        return Marker(MarkerKind.FENCE)
     if len(line) > 3 and not line.strip("_=- "):
-        return Landmark(Role.RULE)
+        return Marker(MarkerKind.RULE)
     if found := _HEADER.match(line):
         name = _SUBTEST.sub("", found[1]) if not found[1].endswith("]") else found[1]
         name = re.sub(r"^(\w[\w.]*) \[.*", r"\1", name)
         is_test = "test" in name.lower() or (" " not in name and line.startswith("___"))
-        return Landmark(Role.HEADER, TestId.parse(name)) if is_test else Landmark(Role.RULE)
+        return Marker(MarkerKind.HEADER, TestId.parse(name)) if is_test else Marker(MarkerKind.RULE)
     if found := _SECTION.match(line):
         title = found[1].strip("= ")
-        role = Role.START if title == "test session starts" else Role.SECTION
-        return _tally(title) or Landmark(role, text=title)
+        kind = MarkerKind.START if title == "test session starts" else MarkerKind.SECTION
+        return _tally(title) or Marker(kind, text=title)
     if re.match(r"-{3,} (?:Captured|closecall|>> begin captured)", line):
-        return Landmark(Role.CAPTURED)
+        return Marker(MarkerKind.CAPTURED)
     return None
 
 
-def _failed(line: str) -> Landmark | None:
+def _failed(line: str) -> Marker | None:
     if found := _UNITTEST_HEADER.match(line):
         test = _unittest(found[1], found[2]) if found[1] else TestId(found[3])
-        return Landmark(Role.HEADER, test)
+        return Marker(MarkerKind.HEADER, test)
     if found := _NOSE_HEADER.match(line):
-        return Landmark(Role.HEADER, TestId.parse(found[1]))
+        return Marker(MarkerKind.HEADER, TestId.parse(found[1]))
     if found := _GOOGLETEST.match(line):
-        role = Role.RUNNING if found[1] == "RUN" else Role.FAILED
-        return Landmark(role, TestId(found[3], (found[2],)))
+        kind = MarkerKind.RUNNING if found[1] == "RUN" else MarkerKind.FAILED
+        return Marker(kind, TestId(found[3], (found[2],)))
     if found := _UNITTEST_STATUS.match(line):
-        return Landmark(Role.FAILED, _unittest(found[1], found[2]))
+        return Marker(MarkerKind.FAILED, _unittest(found[1], found[2]))
     if ".py" in line and (found := _FAILED.search(line) or _VERBOSE.match(line)):
-        return Landmark(Role.FAILED, TestId.parse(found[1]), found[2] or "")
+        return Marker(MarkerKind.FAILED, TestId.parse(found[1]), found[2] or "")
     return None
 
 
@@ -120,19 +120,19 @@ def _unittest(name: str, place: str) -> TestId:
     return TestId.within(place.removesuffix(f".{name}"), name)  # Python 3.11 repeats the name
 
 
-def _tally(line: str) -> Landmark | None:
+def _tally(line: str) -> Marker | None:
     if (line[0].isdigit() or line.startswith("no tests")) and _PYTEST_TALLY.match(line):
         counts = re.findall(r"(\d{1,9}) (?:failed|errors?\b)", line)
     elif _UNITTEST_TALLY.match(line):
         counts = re.findall(r"(?:\(|, )(?:failures|errors)=(\d{1,9})", line)
     else:
         return None
-    return Landmark(Role.TALLY, count=sum(map(int, counts)))
+    return Marker(MarkerKind.TALLY, count=sum(map(int, counts)))
 
 
-def _case(line: str) -> Landmark | None:
+def _case(line: str) -> Marker | None:
     if found := _CASE.match(line):
-        return Landmark(Role.CASE, TestId.within(found[1], found[2]), line)
+        return Marker(MarkerKind.CASE, TestId.within(found[1], found[2]), line)
     if found := _QUOTED_CASE.match(line):
-        return Landmark(Role.CASE, TestId(found[1]))
+        return Marker(MarkerKind.CASE, TestId(found[1]))
     return None

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from .._output.results.entry import TestId
 from .matching import match_up
-from .message import Form, Message
-from .sightings import Sighting
+from .message import Message, MessageKind
+from .records import FailureRecord
 
 # Failure, in words that name no test that we can read. A passing tally does not outweigh these.
 _SURE_SIGN = re.compile(
@@ -25,22 +25,22 @@ _MAX_COPIES = 10_000
 
 
 @dataclass
-class Runs:
+class RunTracker:
     log: str
-    sightings: list[Sighting] = field(default_factory=list)  # of finished runs
+    records: list[FailureRecord] = field(default_factory=list)  # of finished runs
     warnings: list[str] = field(default_factory=list)
     running: TestId | None = None  # googletest names a test before its output
-    _current: list[Sighting] = field(default_factory=list)
+    _current: list[FailureRecord] = field(default_factory=list)
     _copies: Counter[int] = field(default_factory=Counter)
     _has_start: bool = False
     _signs: dict[bool, tuple[str, int]] = field(default_factory=dict)  # by whether they are sure
 
-    def add(self, sighting: Sighting) -> None:
-        if sighting.test is None and sighting.message:
-            self._copies[id(sighting.message)] += 1  # equal texts share one Message
-            if self._copies[id(sighting.message)] > _MAX_COPIES:
+    def add(self, record: FailureRecord) -> None:
+        if record.test is None and record.message:
+            self._copies[id(record.message)] += 1  # equal texts share one Message
+            if self._copies[id(record.message)] > _MAX_COPIES:
                 return
-        self._current.append(sighting)
+        self._current.append(record)
 
     def look_for_signs(self, line: str, number: int) -> None:
         if _HINT.search(line):
@@ -65,9 +65,9 @@ class Runs:
             self._signs.pop(False, None)
             printed = _without_noise(printed, tally, is_whole)
         found = match_up(printed)
-        for sighting in found:
-            sighting.in_whole_run |= is_whole or (tally is not None and tally <= _reported(printed))
-        self.sightings += found
+        for record in found:
+            record.in_whole_run |= is_whole or (tally is not None and tally <= _reported(printed))
+        self.records += found
         if was_cut:
             self.warnings.append(f"{self.log} holds a run with no end; it may have more failures")
         if tally and tally > max(len(found), _reported(printed)):
@@ -76,39 +76,41 @@ class Runs:
     def close(self) -> None:
         self.finish(None)
         # A name in quotes is a failure only beside a report of one; alone it may be any list.
-        if all(each.case == "" and not each.message for each in self.sightings):
-            self.sightings.clear()
-        if not self.sightings and self._signs:
+        if all(each.case == "" and not each.message for each in self.records):
+            self.records.clear()
+        if not self.records and self._signs:
             text, number = self._signs[max(self._signs)]
             self._add_unread(text, number)
 
     def _note_unread(self, tally: int, found: int, is_whole: bool) -> None:
         text = f"its runner counts {tally:,} failed, of which {found:,} can be read"
-        if is_whole or not self.sightings:
+        if is_whole or not self.records:
             self._add_unread(text, None)
         else:  # an excerpt, as people paste them
             self.warnings.append(f"{self.log}: {text}")
 
     def _add_unread(self, text: str, number: int | None) -> None:
-        self.sightings.append(Sighting(self.log, number, message=Message(Form.UNREAD, text)))
+        self.records.append(
+            FailureRecord(self.log, number, message=Message(MessageKind.UNREAD, text))
+        )
 
 
-def _reported(printed: list[Sighting]) -> int:
+def _reported(printed: list[FailureRecord]) -> int:
     """A runner counts a test again for each subtest, and for an error in its teardown."""
     listed = sum(each.is_listed for each in printed)
     return max(listed, len(printed) - listed)
 
 
-def _without_noise(printed: list[Sighting], tally: int, is_whole: bool) -> list[Sighting]:
+def _without_noise(printed: list[FailureRecord], tally: int, is_whole: bool) -> list[FailureRecord]:
     """Drop what passing tests printed, and attempts that were run again."""
-    named = [each for each in printed if each.test and not each.is_stray]
+    named = [each for each in printed if each.test and not each.is_fragment]
     told = sum(each.message is not None and not each.is_listed for each in named)
     if is_whole and told >= tally:
         return named
 
-    def is_noise(each: Sighting) -> bool:
+    def is_noise(each: FailureRecord) -> bool:
         if each.test:
-            return each.is_stray
-        return told >= tally and (each.is_stray or (tally > 0 and not each.has_numbers))
+            return each.is_fragment
+        return told >= tally and (each.is_fragment or (tally > 0 and not each.has_numbers))
 
     return [each for each in printed if not is_noise(each)]

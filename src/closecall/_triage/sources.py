@@ -49,11 +49,11 @@ def read_inputs(given: list[str], read: Reader, complain: Complain, skip: Collec
     """Call `read` on each log, and `complain` of each that cannot be used."""
     for name in given:
         if name == STDIN:
-            _Input(read, complain).open_stdin()
+            _Unpacker(read, complain).open_stdin()
         elif Path(name).is_dir():
             _read_folder(Path(name), read, complain, skip)
         else:
-            _Input(read, complain).open_file(name)
+            _Unpacker(read, complain).open_file(name)
 
 
 def _read_folder(folder: Path, read: Reader, complain: Complain, skip: Collection[Path]) -> None:
@@ -67,7 +67,7 @@ def _read_folder(folder: Path, read: Reader, complain: Complain, skip: Collectio
             is_special = path.exists() and not path.is_file()  # a pipe would never end
             if not is_special and path.resolve() not in skip:
                 is_empty = False
-                _Input(read, complain).open_file(str(path))
+                _Unpacker(read, complain).open_file(str(path))
     if is_empty:
         complain(str(folder), "holds no files")
 
@@ -78,7 +78,7 @@ def _is_clutter(name: str) -> bool:
     return any(hidden) or "__MACOSX" in parts or "__pycache__" in parts
 
 
-class _Input:
+class _Unpacker:
     """One file and all that is packed in it, under one limit on the unpacked size."""
 
     def __init__(self, read: Reader, complain: Complain) -> None:
@@ -119,7 +119,9 @@ class _Input:
         if depth > MAX_DEPTH:
             raise InputError(f"is packed more than {MAX_DEPTH} layers deep")
         head = stream.read(_HEAD)
-        whole = io.BufferedReader(_Metered(head, stream, lambda size: self._count(size, depth)))
+        whole = io.BufferedReader(
+            _CountingStream(head, stream, lambda size: self._count(size, depth))
+        )
         unpack = next((how for magic, how in _COMPRESSED.items() if head.startswith(magic)), None)
         if unpack:
             self._open(name, unpack(whole), depth + 1)
@@ -186,7 +188,7 @@ def _opened(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         raise InputError(f"cannot be unpacked ({reason})") from error
 
 
-class _Metered(io.RawIOBase):
+class _CountingStream(io.RawIOBase):
     """A stream with its first bytes put back, which reports how much is read."""
 
     def __init__(self, head: bytes, rest: IO[bytes], count: Callable[[int], None]) -> None:

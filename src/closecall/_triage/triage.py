@@ -1,43 +1,57 @@
 """From inputs to grouped failures."""
 
+import re
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
+from typing import IO
 
+from .._core.errors import InputError
 from .._core.finding import severity
 from .._core.progress import Progress
 from .._output.results.baseline import CHANGE
 from .._output.results.entry import Entry, TestId
 from .._output.results.exports import overrides
 from .._output.results.grouping import SHARED_WITH_CPU, group, mark_shared_with_cpu
-from .._output.results.outcome import Outcome
+from .._output.results.outcome import InputProblem, NotAResult, Outcome, parse_result
 from .._output.results.root_causes import with_root_causes
+from .decoding import pieces
 from .entries import entries_of
-from .merging import distinct
-from .reading import Reading
+from .junit import is_junit, read_junit
+from .matching import distinct
+from .prefilter import candidate_lines
+from .records import FailureRecord
+from .runs import RunTracker
+from .scanner import LogScanner
+from .sources import read_inputs
+
+_RESULT = re.compile(
+    r'\s*\{\s*"(?:format_version|failures|passed|groups|audit|problems|fixed)"\s*:'
+)
 
 
 def triage(given: list[str], outcome: Outcome, skip: Collection[Path] = ()) -> list[str]:
     """Fill the outcome, and return warnings. `skip` holds files to leave out of folders."""
-    reading = Reading(problems=outcome.problems)
-    reading.read(given, skip)
-    earlier = _merged(reading.results)
+    reader = InputReader(problems=outcome.problems)
+    reader.read(given, skip)
+    earlier = _merged(reader.results)
     with Progress("grouping the failures"):
-        inferred = _not_among(entries_of(distinct(reading.sightings)), earlier)
+        inferred = _not_among(entries_of(distinct(reader.records)), earlier)
         entries = earlier + inferred
         marked = mark_shared_with_cpu(entries)
         outcome.entries, outcome.groups = group(
             with_root_causes(list(map(_regrouped, entries, marked)))
         )
-    if sweeps := [result.left_out for result in reading.results if result.left_out is not None]:
+    if sweeps := [result.left_out for result in reader.results if result.left_out is not None]:
         by_test = {each["test"]: each for left_out in sweeps for each in left_out}
         outcome.left_out = [by_test[test] for test in sorted(by_test)]
         outcome.overrides = overrides(outcome.entries)
-    for result in reading.results:
+    for result in reader.results:
         outcome.audit += [each for each in result.audit if each not in outcome.audit]
         outcome.problems += result.problems  # so a merged result is no cleaner than its parts
-    return list(dict.fromkeys(reading.warnings))
+    return list(dict.fromkeys(reader.warnings))
 
 
 def _merged(results: list[Outcome]) -> list[Entry]:
@@ -59,14 +73,14 @@ def _not_among(inferred: list[Entry], judged: list[Entry]) -> list[Entry]:
     known: defaultdict[str, list[tuple[TestId, Entry]]] = defaultdict(list)
     for entry in judged:
         if entry.is_failure:
-            identity = TestId.parse(entry.test)
-            known[identity.name].append((identity, entry))
+            test_id = TestId.parse(entry.test)
+            known[test_id.name].append((test_id, entry))
 
     def is_known(entry: Entry) -> bool:
-        identity = TestId.parse(entry.test)
+        test_id = TestId.parse(entry.test)
         return any(
-            identity.matches(other) and _same_figures(entry, each)
-            for other, each in known.get(identity.name, ())
+            test_id.matches(other) and _same_figures(entry, each)
+            for other, each in known.get(test_id.name, ())
         )
 
     return [entry for entry in inferred if not is_known(entry)] if known else inferred
@@ -82,3 +96,68 @@ def _regrouped(before: Entry, marked: Entry) -> Entry:
     """A failure that only now proves to be the CPU's too leaves the group that it came with."""
     is_newly_shared = marked.extras.get(SHARED_WITH_CPU) and not before.extras.get(SHARED_WITH_CPU)
     return replace(marked, group=None) if is_newly_shared else marked
+
+
+@dataclass
+class InputReader:
+    records: list[FailureRecord] = field(default_factory=list)
+    results: list[Outcome] = field(default_factory=list)  # closecall's own
+    problems: list[InputProblem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def read(self, given: list[str], skip: Collection[Path] = ()) -> None:
+        read_inputs(given, self._read_log, self._complain, skip)
+
+    def _complain(self, name: str, reason: str) -> None:
+        self.problems.append(InputProblem(name, f"{name} {reason}"))
+
+    def _read_log(self, name: str, stream: IO[bytes]) -> None:
+        text = pieces(stream)
+        head = next(text)
+        runs = RunTracker(name)
+        try:
+            if not head:
+                self.warnings.append(f"{name} is empty")
+            elif is_junit(head):
+                read_junit(name, chain([head], text), runs)
+            elif _RESULT.match(head):
+                self._read_result(name, "".join(chain([head], text)), runs)
+            else:
+                _read_text(name, chain([head], text), runs)
+        finally:  # what came before any damage still counts
+            runs.close()
+            self.records += runs.records
+            self.warnings += runs.warnings
+
+    def _read_result(self, name: str, text: str, runs: RunTracker) -> None:
+        try:
+            self.results.append(parse_result(text))
+        except NotAResult:
+            _read_text(name, iter([text]), runs)
+
+
+def read_result(file: str) -> Outcome:
+    """An earlier result, which may be compressed or in UTF-16 as a log may."""
+    results: list[Outcome] = []
+    reasons: list[str] = []
+
+    def refuse(name: str, reason: str) -> None:
+        reasons.append(f"the baseline {name} {reason}")
+
+    read_inputs([file], lambda _, stream: results.append(_parsed(stream)), refuse, ())
+    if reasons:
+        raise InputError(reasons[0])
+    return Outcome([entry for result in results for entry in result.entries])
+
+
+def _parsed(stream: IO[bytes]) -> Outcome:
+    return parse_result("".join(pieces(stream)))
+
+
+def _read_text(name: str, text: Iterator[str], runs: RunTracker) -> None:
+    scanner = LogScanner(name, runs)
+    try:
+        for number, line in candidate_lines(text, scanner.wants_next_line):
+            scanner.read(number, line)
+    finally:
+        scanner.end()

@@ -16,16 +16,16 @@ def against_baseline(entries: list[Entry], earlier: list[Entry]) -> tuple[list[E
     known: defaultdict[str, list[tuple[TestId, Entry]]] = defaultdict(list)
     for entry in earlier:
         if entry.is_failure:
-            identity = TestId.parse(entry.test)
-            known[identity.name].append((identity, entry))
+            test_id = TestId.parse(entry.test)
+            known[test_id.name].append((test_id, entry))
     seen: set[int] = set()
     compared = []
     for entry in entries:
         if not entry.is_failure:
             compared.append(entry)
             continue
-        identity = TestId.parse(entry.test)
-        before = [each for other, each in known.get(identity.name, ()) if other.matches(identity)]
+        test_id = TestId.parse(entry.test)
+        before = [each for other, each in known.get(test_id.name, ()) if other.matches(test_id)]
         before = [each for each in before if each.test == entry.test] or before
         seen.update(map(id, before))
         compared.append(replace(entry, extras=entry.extras | {CHANGE: _change(entry, before)}))

@@ -18,12 +18,12 @@ _DOUBTS = ("bug", "precision-loss", "undecided")
 def case_list(entries: list[Entry]) -> tuple[str, list[str]]:
     """`category,class,test` lines, and the tests whose module and class are unknown."""
     lines, left_out = ["Cases:"], []
-    for entry, identity in _failing(entries):
+    for entry, test_id in _failing(entries):
         given = entry.verdict.evidence.get("case")
         if isinstance(given, str) and given.isprintable():
             lines.append(given)
-        elif identity.scope and entry.test.isprintable():
-            lines.append(f"{_CATEGORY},{'.'.join(identity.scope)},{identity.name}")
+        elif test_id.scope and entry.test.isprintable():
+            lines.append(f"{_CATEGORY},{'.'.join(test_id.scope)},{test_id.name}")
         else:
             left_out.append(entry.test)
     return _text(lines), left_out
@@ -32,9 +32,9 @@ def case_list(entries: list[Entry]) -> tuple[str, list[str]]:
 def deselect_list(entries: list[Entry]) -> tuple[str, list[str]]:
     """Arguments for `pytest @FILE`, and the tests whose file is unknown."""
     lines, left_out = [], []
-    for entry, identity in _failing(entries):
-        if identity.file and entry.test.isprintable():
-            lines.append(f"--deselect={identity}")
+    for entry, test_id in _failing(entries):
+        if test_id.file and entry.test.isprintable():
+            lines.append(f"--deselect={test_id}")
         else:
             left_out.append(entry.test)
     return _text(lines), left_out

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, FLOAT64, Format, format_of
 from ..message import Message
-from .measures import Measures
-from .pairs import Pair, paired, size
-from .relations import relation_in
+from .patterns import relation_in
+from .stats import ElementPair, MessageStats, magnitude, paired
 
 _ATOL, _RTOL = 1e-5, 1e-3  # gradcheck's defaults
 # A function that jumps by d gives d / (2 step). From 1e-2 / step on, and a thousand times any
@@ -34,7 +33,7 @@ def judge(message: Message, dtype: str | None) -> Finding:
         return found
     stored = format_of(message.dtype or message.default_dtype or dtype) or FLOAT64
     step = message.step or 1.0
-    wrong = [p for p in pairs if p.error > p.slack + _ATOL + _RTOL * size(p.expected)]
+    wrong = [p for p in pairs if p.error > p.uncertainty + _ATOL + _RTOL * magnitude(p.expected)]
     if not wrong:
         return Finding("undecided", None, "log_jacobian_unseen", facts)
     is_projection = message.detail.get("mode") == "fast"
@@ -46,24 +45,24 @@ def judge(message: Message, dtype: str | None) -> Finding:
     return found or Finding("undecided", None, "log_jacobians_differ", sides)
 
 
-def against_differences(measures: Measures) -> Finding | None:
+def against_differences(stats: MessageStats) -> Finding | None:
     """JAX's check_grads, which by default takes its differences in float32."""
-    step = measures.message.step
-    if step is None or not measures.finite:
+    step = stats.message.step
+    if step is None or not stats.finite:
         return None
-    if jump := _jump(measures.finite, step):
+    if jump := _jump(stats.finite, step):
         return jump
-    format = measures.format or FLOAT32
+    format = stats.format or FLOAT32
     noise = _NOISE_MARGIN * format.eps / step
-    if (measures.max_abs or math.inf) <= noise * max(measures.scale or 0, 1):
+    if (stats.max_abs or math.inf) <= noise * max(stats.scale or 0, 1):
         facts = {"unit": format.name, "step": step, "symptom": "noise of finite differences"}
         return Finding("undecided", None, "log_difference_noise", facts)
     return None
 
 
-def _non_finite(pairs: list[Pair], message: Message) -> Finding | None:
-    analytical = not all(math.isfinite(size(each.actual)) for each in pairs)
-    numerical = not all(math.isfinite(size(each.expected)) for each in pairs)
+def _non_finite(pairs: list[ElementPair], message: Message) -> Finding | None:
+    analytical = not all(math.isfinite(magnitude(each.actual)) for each in pairs)
+    numerical = not all(math.isfinite(magnitude(each.expected)) for each in pairs)
     if numerical:
         facts = {
             "both": analytical,
@@ -77,9 +76,9 @@ def _non_finite(pairs: list[Pair], message: Message) -> Finding | None:
     return None
 
 
-def _jump(pairs: Sequence[Pair], step: float) -> Finding | None:
-    slope = max(size(each.actual) for each in pairs)
-    sizes = [size(each.expected) for each in pairs]
+def _jump(pairs: Sequence[ElementPair], step: float) -> Finding | None:
+    slope = max(magnitude(each.actual) for each in pairs)
+    sizes = [magnitude(each.expected) for each in pairs]
     largest = max(sizes)
     if largest < _JUMP_OVER_SLOPE * slope or largest * step < _JUMP:
         return None
@@ -94,7 +93,9 @@ def _jump(pairs: Sequence[Pair], step: float) -> Finding | None:
     return Finding("ill-posed", cause, "log_jump", facts)
 
 
-def _entries(pairs: list[Pair], wrong: list[Pair], stored: Format, step: float) -> Finding | None:
+def _entries(
+    pairs: list[ElementPair], wrong: list[ElementPair], stored: Format, step: float
+) -> Finding | None:
     if _is_kink(pairs, wrong):
         return Finding("ill-posed", "kink", "log_kink", {"numerical": wrong[0].expected})
     grid = _grid(pairs, step)
@@ -102,7 +103,7 @@ def _entries(pairs: list[Pair], wrong: list[Pair], stored: Format, step: float) 
         exponent = round(math.log2(grid * 2 * step))
         facts: dict[str, object] = {"grid": grid, "step": step, "exponent": exponent}
         if stored == FLOAT64:
-            firm = len({size(each.expected) for each in pairs}) > _FEW_SLOPES
+            firm = len({magnitude(each.expected) for each in pairs}) > _FEW_SLOPES
             return Finding("precision-loss", "float32", "log_jacobian_grid", facts, firm=firm)
         facts |= {"unit": stored.name, "symptom": f"gradcheck in {stored.name}"}
         return Finding("ill-posed", "ill-conditioned", "log_coarse_differences", facts, firm=True)
@@ -114,9 +115,13 @@ def _entries(pairs: list[Pair], wrong: list[Pair], stored: Format, step: float) 
 
 
 def _wrong_gradient(
-    pairs: list[Pair], wrong: list[Pair], stored: Format, grid: float | None, step: float
+    pairs: list[ElementPair],
+    wrong: list[ElementPair],
+    stored: Format,
+    grid: float | None,
+    step: float,
 ) -> Finding | None:
-    largest = max(size(each.expected) for each in pairs)
+    largest = max(magnitude(each.expected) for each in pairs)
     if stored.is_half or largest * step > _JUMP:  # too steep for the step to resolve
         return None
     is_exact = stored == FLOAT64 and not grid
@@ -136,19 +141,19 @@ def _wrong_gradient(
     return Finding("bug", None, "log_wrong_gradient", facts)
 
 
-def _is_kink(pairs: list[Pair], wrong: list[Pair]) -> bool:
+def _is_kink(pairs: list[ElementPair], wrong: list[ElementPair]) -> bool:
     """At a kink the central difference is halfway between two slopes, and autograd picks one."""
-    right = {each.actual for each in pairs if each.error <= each.slack + _ATOL}
+    right = {each.actual for each in pairs if each.error <= each.uncertainty + _ATOL}
     slopes = right | {0.0} | {each.actual for each in wrong}
     if len(wrong) > 50 or len(slopes) > 50:  # a piecewise linear op has few slopes
         return False
 
-    def is_halfway(pair: Pair) -> bool:
+    def is_halfway(pair: ElementPair) -> bool:
         other = 2 * pair.expected - pair.actual
-        return any(size(other - slope) <= 2 * pair.slack for slope in slopes)
+        return any(magnitude(other - slope) <= 2 * pair.uncertainty for slope in slopes)
 
     # With every entry half of its analytical one, a factor of 2 explains them as well.
-    is_one_factor = all(size(2 * p.expected - p.actual) <= 2 * p.slack for p in wrong)
+    is_one_factor = all(magnitude(2 * p.expected - p.actual) <= 2 * p.uncertainty for p in wrong)
     is_one_slope = not any(each.actual for each in wrong) and len({p.expected for p in wrong}) == 1
     has_witness = any(right) or not is_one_factor or is_one_slope
     return all(map(is_halfway, wrong)) and has_witness
@@ -158,23 +163,31 @@ def _parts(value: complex) -> tuple[float, float]:
     return abs(value.real), abs(value.imag)
 
 
-def _grid(pairs: list[Pair], step: float) -> float | None:
+def _grid(pairs: list[ElementPair], step: float) -> float | None:
     """The coarsest 2^k / (2 step) that divides every numerical entry, if chance would not."""
-    entries = {part: p.slack for p in pairs for part in _parts(p.expected) if part > p.slack}
+    entries = {
+        part: p.uncertainty for p in pairs for part in _parts(p.expected) if part > p.uncertainty
+    }
     if not entries or not FLOAT32.tiny < min(entries) <= max(entries) < FLOAT32.largest:
         return None
     grid = 2.0 ** math.ceil(math.log2(min(entries) * 2 * step)) / (2 * step)
-    while math.prod(min(2 * slack / grid, 1) for slack in entries.values()) < _FINGERPRINT_CHANCE:
-        if all(abs(math.remainder(entry, grid)) <= slack for entry, slack in entries.items()):
+    while (
+        math.prod(min(2 * uncertainty / grid, 1) for uncertainty in entries.values())
+        < _FINGERPRINT_CHANCE
+    ):
+        if all(
+            abs(math.remainder(entry, grid)) <= uncertainty
+            for entry, uncertainty in entries.items()
+        ):
             return grid
         grid /= 2
     return None
 
 
-def _is_grid_noise(pairs: list[Pair], grid: float, stored: Format, step: float) -> bool:
+def _is_grid_noise(pairs: list[ElementPair], grid: float, stored: Format, step: float) -> bool:
     """Whether the grid is float32's, and accounts for the errors."""
     coarsest = grid
-    entries = [part for each in pairs for part in _parts(each.expected) if part > each.slack]
+    entries = [part for each in pairs for part in _parts(each.expected) if part > each.uncertainty]
     # Larger results lie on coarser grids: follow those that a quarter of the entries lie on.
     while (
         sum(round(each / grid) % round(2 * coarsest / grid) == 0 for each in entries)
@@ -184,5 +197,6 @@ def _is_grid_noise(pairs: list[Pair], grid: float, stored: Format, step: float) 
     inexact_step = FLOAT32.eps / step if stored != FLOAT64 else 0.0
     is_float32 = grid * 2 * step < 2**12 * FLOAT32.eps  # of results up to 4,096
     return is_float32 and all(
-        each.error <= _GRID_ERRORS * coarsest + inexact_step * size(each.actual) for each in pairs
+        each.error <= _GRID_ERRORS * coarsest + inexact_step * magnitude(each.actual)
+        for each in pairs
     )

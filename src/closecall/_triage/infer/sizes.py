@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
-from .measures import FEW_STEPS, MANY_ELEMENTS, Measures, is_wide
+from .stats import FEW_FAIL, FEW_ULPS, MANY_ELEMENTS, MessageStats, is_wide
 
 # In eps, which is 1 or 2 ulp. The wide limits are `compare`'s: 6 sigma for a sum of 700 terms,
 # and a mean of 8. Narrow formats sum in float32, so only a store or two on each side count.
@@ -17,42 +17,54 @@ _MEAN = {True: 8, False: 1}
 # No format lies between float64 and float32, and a wrong formula is off by more than 1e-11.
 _FLOAT64_NOISE = 2.0**-36
 _FLOAT64_CANCELLED = FLOAT32.unit / 64  # far under what one step in float32 would leave
-_FEW, _TAIL = 0.05, 0.25  # of the elements: not the body of a distribution
+_TAIL = 0.25
 # A cancelled element keeps its neighbours' absolute error. It has two digits left at least, or
 # the failure may as well be a fault in the small elements.
 _CANCELLED, _CANCELLED_IN_FEW = 1e-3, 1e-2
 # Sums of terms near 1 have partial sums up to here; beyond it, short steps mean a 16-bit grid.
 _ORDINARY_SIZES = (0.25, 64.0)
-_MAX_SUM_STEPS = 64  # the limit of 32 eps
+_MAX_SUM_ULPS = 64  # the limit of 32 eps
+# TF32 or bfloat16 moves results of ordinary size by less than this, unless sums are very long.
+_ABSOLUTE = 0.25
+_RELATIVE = 0.25
+# One product in bfloat16 is off by 0.4% and a deep model by 2 to 3%, so a wide result is wrong
+# from 5% on. A 16-bit result may also have been summed in 16 bits.
+_BEYOND_BFLOAT16 = 0.05
+_SHARE, _SHARE_IF_WIDE = 0.1, 0.005  # of the elements; fewer may be ties or thresholds
+_NEARLY_ALL = 0.9
+_OVER_ATOL, _RESIDUE = 20, 1e-3  # smaller results may be what cancellation leaves
+# Under a looser rtol only results near zero fail, so the worst of them is no typical one.
+_TIGHT_RTOL = 2e-3
+_LOOSE_RTOL = 1e-2  # over one ulp of bfloat16, so rounding does not fail nearly all elements
 
 
-def nothing_differs(measures: Measures) -> Finding | None:
-    if measures.message.figures.get("mismatched") == 0:
+def nothing_differs(stats: MessageStats) -> Finding | None:
+    if stats.message.figures.get("mismatched") == 0:
         return Finding("undecided", None, "log_no_mismatch", {"symptom": "no element differs"})
     return None
 
 
-def integers(measures: Measures) -> Finding | None:
-    if not measures.is_integer or measures.max_abs is None:
+def integers(stats: MessageStats) -> Finding | None:
+    if not stats.is_integer or stats.max_abs is None:
         return None
-    is_quantised = measures.dtype in ("int8", "uint8")
-    is_rare = (measures.share or 1.0) <= _FEW
-    if is_rare or (is_quantised and measures.max_abs < 2):  # one level apart
-        facts = {"symptom": "a few integers differ", "largest": round(measures.max_abs)}
+    is_quantised = stats.dtype in ("int8", "uint8")
+    is_rare = (stats.share or 1.0) <= FEW_FAIL
+    if is_rare or (is_quantised and stats.max_abs < 2):  # one level apart
+        facts = {"symptom": "a few integers differ", "largest": round(stats.max_abs)}
         return Finding("undecided", None, "log_integer_ties", facts)
-    return Finding("bug", None, "log_integers", {"largest": round(measures.max_abs)})
+    return Finding("bug", None, "log_integers", {"largest": round(stats.max_abs)})
 
 
-def rounding(measures: Measures) -> Finding | None:
-    format = measures.format
-    if "shown" in measures.message.detail:  # the elements that are not may be far worse
+def rounding(stats: MessageStats) -> Finding | None:
+    format = stats.format
+    if "shown" in stats.message.detail:  # the elements that are not may be far worse
         return None
-    if (ulp := measures.message.ulp) is not None:
+    if (ulp := stats.message.ulp) is not None:
         limit = _EACH[is_wide(format)] if format else _EACH[False]
         return _rounding("counted", format, ulp, limit) if ulp <= limit else None
-    if format and _is_off_on_average(measures, format):
+    if format and _is_off_on_average(stats, format):
         return None
-    return _each_is_near(measures) or _near_for_its_scale(measures) or _few_steps(measures)
+    return _each_is_near(stats) or _near_for_its_scale(stats) or _few_ulps(stats)
 
 
 def _rounding(basis: str, format: Format | None, ulp: float, limit: float) -> Finding:
@@ -61,45 +73,45 @@ def _rounding(basis: str, format: Format | None, ulp: float, limit: float) -> Fi
     return Finding("rounding", None, "log_rounding", facts | {"ulp": ulp, "limit_ulp": limit})
 
 
-def _is_off_on_average(measures: Measures, format: Format) -> bool:
+def _is_off_on_average(stats: MessageStats, format: Format) -> bool:
     """Most elements over a loose rtol are a small fault, such as a wrong epsilon."""
-    is_most = (measures.share or 0) > 0.5 and (measures.total or 0) >= MANY_ELEMENTS
+    is_most = (stats.share or 0) > 0.5 and (stats.total or 0) >= MANY_ELEMENTS
     mean = _FLOAT64_NOISE / 4 if format == FLOAT64 else _MEAN[is_wide(format)] * format.eps
-    return is_most and (measures.rtol or 0) >= mean
+    return is_most and (stats.rtol or 0) >= mean
 
 
-def _format_or_float32(measures: Measures) -> Format | None:
+def _format_or_float32(stats: MessageStats) -> Format | None:
     """Few steps put both sides on one grid, as they would not be if one had lost digits."""
-    steps = measures.steps
-    is_on_grid = steps is not None and steps.amount <= _MAX_SUM_STEPS
-    is_float32 = is_on_grid and (measures.max_rel or 1) >= FLOAT32.unit
-    return measures.format or (FLOAT32 if is_float32 else None)
+    ulps = stats.ulps
+    is_on_grid = ulps is not None and ulps.amount <= _MAX_SUM_ULPS
+    is_float32 = is_on_grid and (stats.max_rel or 1) >= FLOAT32.unit
+    return stats.format or (FLOAT32 if is_float32 else None)
 
 
-def _each_is_near(measures: Measures) -> Finding | None:
-    format, relative = _format_or_float32(measures), measures.max_rel
+def _each_is_near(stats: MessageStats) -> Finding | None:
+    format, relative = _format_or_float32(stats), stats.max_rel
     if relative is None:
         return None
-    if measures.format in (None, FLOAT64) and relative <= _FLOAT64_NOISE:
+    if stats.format in (None, FLOAT64) and relative <= _FLOAT64_NOISE:
         return _rounding("own", FLOAT64, relative / FLOAT64.eps, _FLOAT64_NOISE / FLOAT64.eps)
     if format is None or format.is_float8:
         return None
     limit = _EACH[is_wide(format)]
-    if not is_wide(format) and (measures.share or 1) <= _FEW:
+    if not is_wide(format) and (stats.share or 1) <= FEW_FAIL:
         limit *= 2  # the tail of two stores on each side, as in `compare`
     # The quotient was itself rounded.
     is_near = relative <= limit * format.eps * (1 + format.eps)
     return _rounding("own", format, relative / format.eps, limit) if is_near else None
 
 
-def _near_for_its_scale(measures: Measures) -> Finding | None:
-    format, scale, largest = _format_or_float32(measures), measures.scale, measures.max_abs
+def _near_for_its_scale(stats: MessageStats) -> Finding | None:
+    format, scale, largest = _format_or_float32(stats), stats.scale, stats.max_abs
     if not (format and scale and largest) or format.is_float8:
         return None
-    is_few = (measures.share or 1) <= _FEW
-    relative = measures.max_rel
-    if relative is None and measures.exact:  # old PyTorch prints the worst element alone
-        is_harmless = is_few or largest <= FEW_STEPS * format.eps * scale
+    is_few = (stats.share or 1) <= FEW_FAIL
+    relative = stats.max_rel
+    if relative is None and stats.exact:  # old PyTorch prints the worst element alone
+        is_harmless = is_few or largest <= FEW_ULPS * format.eps * scale
     else:
         is_harmless = (relative or math.inf) <= (_CANCELLED_IN_FEW if is_few else _CANCELLED)
     ulp, limit = largest / scale / format.eps, _EACH[is_wide(format)]
@@ -107,48 +119,122 @@ def _near_for_its_scale(measures: Measures) -> Finding | None:
     return _rounding("scale", format, ulp, limit) if ulp <= limit and is_harmless else None
 
 
-def _few_steps(measures: Measures) -> Finding | None:
+def _few_ulps(stats: MessageStats) -> Finding | None:
     """With no values printed, the error's own last bit tells the size of the terms."""
-    steps, format = measures.steps, measures.format or FLOAT32
-    relative, largest = measures.max_rel or 0.0, measures.max_abs or math.inf
+    ulps, format = stats.ulps, stats.format or FLOAT32
+    relative, largest = stats.max_rel or 0.0, stats.max_abs or math.inf
     if format == FLOAT64 and largest <= _FLOAT64_NOISE and 0 < relative <= _FLOAT64_CANCELLED:
         return _rounding("absolute", format, largest / format.eps, _FLOAT64_NOISE / format.eps)
-    if steps is None or steps.amount > _MAX_SUM_STEPS or not is_wide(format):
+    if ulps is None or ulps.amount > _MAX_SUM_ULPS or not is_wide(format):
         return None
-    if measures.scale or measures.share is None or relative > _CANCELLED_IN_FEW:
+    if stats.scale or stats.share is None or relative > _CANCELLED_IN_FEW:
         return None
     low, high = _ORDINARY_SIZES
-    terms = steps.size / format.eps
+    terms = ulps.size / format.eps
     # A few steps of a 16-bit grid look the same, but no relative error on it is this small.
     is_fine = 0 < relative < FLOAT16.unit / 4
-    if steps.amount <= FEW_STEPS and not is_fine and measures.format is None:
+    if ulps.amount <= FEW_ULPS and not is_fine and stats.format is None:
         return None
-    is_tiny = terms >= low and largest <= _MAX_SUM_STEPS * format.eps
-    is_tail = measures.share <= _TAIL and (low <= terms <= high or is_fine)
-    if is_tiny or (is_tail and (steps.amount > FEW_STEPS or is_fine)):
-        return _rounding("steps", format, steps.amount, _MAX_SUM_STEPS)
+    is_tiny = terms >= low and largest <= _MAX_SUM_ULPS * format.eps
+    is_tail = stats.share <= _TAIL and (low <= terms <= high or is_fine)
+    if is_tiny or (is_tail and (ulps.amount > FEW_ULPS or is_fine)):
+        return _rounding("steps", format, ulps.amount, _MAX_SUM_ULPS)
     return None
 
 
-def lost_precision(measures: Measures) -> Finding | None:
-    stored, relative, steps = measures.format, measures.max_rel, measures.steps
+def lost_precision(stats: MessageStats) -> Finding | None:
+    stored, relative, ulps = stats.format, stats.max_rel, stats.ulps
     if relative is None or not is_wide(stored) or stored is None:
         return None
-    is_most = (measures.share or 0) >= 0.5
+    is_most = (stats.share or 0) >= 0.5
     narrow = None
     if stored == FLOAT64 and FLOAT32.unit / 4 <= relative <= 8 * FLOAT32.eps:
         # With float32's errors most elements fail, unless the test allows nearly that much.
-        is_loose = max(measures.rtol or 0, measures.atol or 0) >= FLOAT32.unit / 8
+        is_loose = max(stats.rtol or 0, stats.atol or 0) >= FLOAT32.unit / 8
         narrow = FLOAT32 if is_most or is_loose else None
     for format in (TF32, BFLOAT16):
         # The worst of many roundings comes just under the unit roundoff, and never over it.
-        is_many = is_most and (measures.total or 0) >= MANY_ELEMENTS
-        is_throughout = not steps or steps.amount * stored.eps >= format.unit / 64
+        is_many = is_most and (stats.total or 0) >= MANY_ELEMENTS
+        is_throughout = not ulps or ulps.amount * stored.eps >= format.unit / 64
         if is_many and is_throughout and 0.9 * format.unit <= relative <= format.unit:
             narrow = FLOAT16 if format == TF32 else format
-        elif steps and steps.amount == 1 and math.isclose(relative, format.unit, rel_tol=1e-3):
+        elif ulps and ulps.amount == 1 and math.isclose(relative, format.unit, rel_tol=1e-3):
             narrow = format  # a round value is off by exactly one rounding
     if narrow is None:
         return None
     facts = {"format": narrow.name, "stored": stored.name, "relative": relative}
     return Finding("precision-loss", narrow.name, "log_narrow_size", facts)
+
+
+# Errors that are too large for any precision.
+#
+# The largest relative error says nothing alone, since some result is always near zero. What counts
+# is the error beside a typical result: from printed values, or from the largest error's last bit.
+# The fractions of the limits below were fitted to benchmarks/triage_verdicts.py.
+
+
+def gross_error(stats: MessageStats) -> Finding | None:
+    if (stats.dtype or "").startswith("float8"):
+        return None
+    typical = stats.typical_error if len(stats.finite) > 2 else None
+    # Printed values that all differ a little show a general loss, whatever the maxima are.
+    is_drift = bool(typical and typical < _BEYOND_BFLOAT16 / 2)
+    is_gross = bool(typical and _as_printed(stats, typical))
+    if not is_gross and not is_drift and stats.max_abs and stats.share:
+        is_gross = _by_figures(stats, stats.max_abs, stats.share)
+    facts = {"largest": stats.max_abs, "typical": typical, "share": stats.share}
+    return Finding("bug", None, "log_gross", facts) if is_gross else None
+
+
+def _is_no_residue(stats: MessageStats, size: float) -> bool:
+    return size >= max(_OVER_ATOL * (stats.atol or 0), _RESIDUE)
+
+
+def _as_printed(stats: MessageStats, typical: float) -> bool:
+    share = stats.share or len(stats.failing) / len(stats.finite)
+    least = _BEYOND_BFLOAT16 if is_wide(stats.format) else _RELATIVE
+    return typical >= least and share >= _SHARE and _is_no_residue(stats, stats.scale or 0)
+
+
+def _by_figures(stats: MessageStats, largest: float, share: float) -> bool:
+    relative = stats.max_rel or (largest / stats.scale if stats.scale else 0.0)
+    if relative < _BEYOND_BFLOAT16 or not _is_no_residue(stats, largest):
+        return False
+    is_many = (stats.total or 0) >= MANY_ELEMENTS
+    is_nearly_all = is_many and share >= _NEARLY_ALL
+    if is_nearly_all and (stats.rtol or 0) >= _LOOSE_RTOL and largest >= _ABSOLUTE / 4:
+        return True  # nine in ten are off by over 1%: the typical one, by ten times that
+    is_large = largest >= _ABSOLUTE and relative >= _RELATIVE and share >= _SHARE
+    worst = _share_of_its_element(stats, largest)
+    if worst is None:
+        # Round errors in a wide format are those of integers, or of a widened 16-bit result.
+        is_round = stats.ulps is not None
+        return is_large and (not is_round or (is_nearly_all and is_wide(stats.format)))
+    if not is_wide(stats.format) or _is_16_bit(stats):
+        return is_large and worst >= _RELATIVE / 2
+    is_tight = (stats.rtol or 0) <= _TIGHT_RTOL and is_many and share >= _SHARE_IF_WIDE
+    is_uniform = share >= 0.5 and worst >= relative / 4
+    return (is_large and worst >= _RELATIVE / 8) or (
+        is_tight and worst >= (_BEYOND_BFLOAT16 / 2 if is_uniform else _RELATIVE / 2)
+    )
+
+
+def _is_16_bit(stats: MessageStats) -> bool:
+    ulps = stats.ulps
+    return ulps is not None and ulps.amount < 2 << FLOAT16.fraction_bits
+
+
+def _share_of_its_element(stats: MessageStats, largest: float) -> float | None:
+    """The largest error over the result that it belongs to, or less."""
+    ulps, format = stats.ulps, stats.format
+    if stats.scale:
+        return largest / stats.scale
+    if ulps is None:
+        return None
+    if format and format.is_half:
+        return ulps.amount * format.eps
+    if _is_16_bit(stats):
+        # As many steps of bfloat16 would be gross; a handful may be of any size.
+        worst = ulps.amount * BFLOAT16.eps
+        return worst if worst >= _RELATIVE / 2 else None
+    return ulps.amount * (format or FLOAT32).eps

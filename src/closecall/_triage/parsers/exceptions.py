@@ -2,7 +2,7 @@
 
 import re
 
-from ..message import Form, Message
+from ..message import Message, MessageKind
 
 # An exception's class, as Python prints it before the colon.
 CLASS = r"(?:[A-Za-z_]\w{0,60}\.){0,8}(?:[A-Z_]\w{0,60})?(?:Error|Exception|Failed|Unsupported)"
@@ -37,7 +37,7 @@ _MAX_SYMPTOM = 90  # one line, beside a group's kind
 def read(headline: str, text: str) -> Message:
     if crash := _CRASH.search(headline):
         symptom = "timeout" if "Timeout" in crash[0] else "crash"
-        return Message(Form.CRASH, shortened(headline), detail={"symptom": symptom})
+        return Message(MessageKind.CRASH, shortened(headline), detail={"symptom": symptom})
     named = _CLASS.match(headline)
     name = named[1].rpartition(".")[2] if named else "AssertionError"
     if named and not headline[named.end() :].strip():  # the reason is on the next line
@@ -48,10 +48,12 @@ def read(headline: str, text: str) -> Message:
         headline.endswith("...") or "Exception: Caused by " in headline
     )
     if (name in ("AssertionError", "Failed") or may_hide) and not is_missing:
-        return Message(Form.ASSERTION, shortened(headline))
+        return Message(MessageKind.ASSERTION, shortened(headline))
     reason = headline[named.end() :] if named else headline
     detail: dict[str, str | float] = {"symptom": _symptom(name, reason, is_missing)}
-    return Message(Form.EXCEPTION, shortened(headline), detail=detail | {"missing": is_missing})
+    return Message(
+        MessageKind.EXCEPTION, shortened(headline), detail=detail | {"missing": is_missing}
+    )
 
 
 def shortened(text: str, limit: int = _MAX_HEADLINE) -> str:

@@ -2,12 +2,8 @@
 
 import re
 
-from ..message import Form, Message, Stage
-from ..numbers import NUMBER, scalar, values_at
-from . import tensorflow_checks
+from ..message import NUMBER, Message, MessageKind, Parser, array_at, scalar
 
-HINTS: tuple[str, ...] = ()
-STAGES: dict[Stage, str] = {}  # these are told by their AssertionError, or pytest's "E   assert"
 _WRAPPED = rf"(?:(?:np\.float\d+|tensor|[aA]rray)\()?({NUMBER})(?:,[^()]{{0,80}})?\)?"
 _BOUND = rf"(?:assert |Error: ){_WRAPPED} (?:<=?|not less than(?: or equal to)?) (.{{1,80}})"
 _LIMIT = rf"{_WRAPPED}(?: |$)"
@@ -33,14 +29,12 @@ _ATTRIBUTES = (
 )
 
 
-def read(text: str) -> Message | None:
+def _attributes(text: str) -> Message | None:
     for attribute, pattern in _ATTRIBUTES:
         if found := re.search(pattern, text):
             detail: dict[str, str | float] = {"actual": found[1], "expected": found[2]}
-            return Message(Form.ATTRIBUTE, detail={"attribute": attribute, **detail})
-    return (
-        tensorflow_checks.read_assert_near(text) or _near(text) or _bound(text) or _allclose(text)
-    )
+            return Message(MessageKind.ATTRIBUTE, detail={"attribute": attribute, **detail})
+    return None
 
 
 def _near(text: str) -> Message | None:
@@ -49,7 +43,7 @@ def _near(text: str) -> Message | None:
     found = next(filter(None, (re.search(pattern, text) for pattern in _NEAR)), None)
     if not found:
         return None
-    message = Message(Form.VALUES, actual=scalar(found[1]), expected=scalar(found[2]))
+    message = Message(MessageKind.VALUES, actual=scalar(found[1]), expected=scalar(found[2]))
     message.note(atol=next(filter(None, found.groups()[2:]), None))
     if difference := re.search(rf"\(({NUMBER}) difference\)", text):
         message.note(max_abs=difference[1])
@@ -60,7 +54,7 @@ def _bound(text: str) -> Message | None:
     found = re.search(_BOUND, text)
     if not found or found[1].lstrip("+-").isdigit():  # a count, not an error
         return None
-    message = Message(Form.BOUND, detail={"measured": float(found[1])})
+    message = Message(MessageKind.BOUND, detail={"measured": float(found[1])})
     if limit := re.match(_LIMIT, found[2]):
         message.detail["limit"] = float(limit[1])
     return message
@@ -70,10 +64,10 @@ def _allclose(text: str) -> Message | None:
     found = re.search(_ALLCLOSE, text)
     if not found:
         return None
-    message = Message(Form.VALUES, actual=values_at(text, found.end()))
+    message = Message(MessageKind.VALUES, actual=array_at(text, found.end()))
     call = text[found.end() :].partition(" + ")[0]
     if second := re.search(_SECOND, call):
-        message.expected = values_at(call, second.end())
+        message.expected = array_at(call, second.end())
     for name in ("atol", "rtol"):
         if given := re.search(rf"{name}=({NUMBER})", call):
             message.note(**{name: given[1]})
@@ -83,3 +77,10 @@ def _allclose(text: str) -> Message | None:
     if "..." in call:
         message.detail["shown"] = "start"
     return message
+
+
+# These have no parts: they are told by their AssertionError, or by pytest's "E   assert".
+ATTRIBUTES = Parser(_attributes)
+NEAR = Parser(_near)
+BOUND = Parser(_bound)
+ALLCLOSE = Parser(_allclose)

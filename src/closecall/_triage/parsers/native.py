@@ -1,20 +1,27 @@
-"""IREE's `iree-check-module`, `iree-run-module --expected_output` and matmul tests."""
+"""Test harnesses in C++: IREE's module and matmul checks, and googletest's EXPECT_NEAR."""
 
 import re
 from dataclasses import replace
 
-from ..message import Form, Message, Stage
-from ..numbers import NUMBER, Values, scalar, values_at
+from ..message import (
+    NUMBER,
+    Message,
+    MessageKind,
+    MessagePart,
+    Parser,
+    PrintedArray,
+    array_at,
+    scalar,
+)
 
-HINTS = ("equality", "FAILED", "disagree", "does not match")
-STAGES = {
-    Stage.TITLE: (
+_IREE_PARTS = {
+    MessagePart.TITLE: (
         r"Expected (?:near )?equality of these values\. |\[FAILED\] result\[\d"
         r"|the actual and expected result matrices disagree"
     ),
-    Stage.COUNTS: r"element at index \d{1,18} \(\S{1,40} does not match",
+    MessagePart.COUNTS: r"element at index \d{1,18} \(\S{1,40} does not match",
 }
-_OPENING = "|".join(STAGES.values())
+_OPENING = "|".join(_IREE_PARTS.values())
 _TYPE = r"((?:\d{1,18}x){0,12})(bf16|[su]?i\d+|f\d+)"
 _SIDES = tuple(re.compile(rf"(?:{side}): {_TYPE}=") for side in ("lhs|actual", "rhs|expected"))
 _VIEW = rf"a view of {_TYPE}"
@@ -24,18 +31,24 @@ _TOLERANCES = rf"atol=({NUMBER}), rtol=({NUMBER})"
 _ATTRIBUTE = r"(Shapes|Element types) do not match|metadata is \S+ expected"
 _DIGITS = 6  # IREE prints with %G
 
+_GOOGLETEST_PARTS = {
+    MessagePart.TITLE: r"The difference between .{1,300}? is \S{1,30} which exceeds"
+}
+_NEAR = rf"The difference between .{{1,300}}? is ({NUMBER}), which exceeds"
+_OPERANDS = re.compile(rf" evaluates to ({NUMBER})")
 
-def read(text: str) -> Message | None:
+
+def _read_iree(text: str) -> Message | None:
     if not re.search(_OPENING, text):
         return None
-    message = Message(Form.VALUES)
+    message = Message(MessageKind.VALUES)
     labels = [side.search(text) for side in _SIDES]
     message.actual, message.expected = (label and _buffer(label) for label in labels)
     if typed := labels[0] or labels[1] or re.search(_VIEW, text):
         message.dtype = _dtype(typed[2])
         message.shape = tuple(map(int, re.findall(r"\d+", typed[1])))
     if found := re.search(_ATTRIBUTE, text):
-        message.form = Form.ATTRIBUTE
+        message.kind = MessageKind.ATTRIBUTE
         message.detail["attribute"] = "dtype" if found[1] == "Element types" else "shape"
     if found := re.search(_TOLERANCES, text):
         message.note(atol=found[1], rtol=found[2])
@@ -47,9 +60,9 @@ def read(text: str) -> Message | None:
     return message
 
 
-def _buffer(label: re.Match[str]) -> Values | None:
+def _buffer(label: re.Match[str]) -> PrintedArray | None:
     # Its brackets do not nest as an array's do: a matrix is [a b][c d].
-    values = values_at(re.sub(r"[\[\]]", " ", label.string[label.end() :]))
+    values = array_at(re.sub(r"[\[\]]", " ", label.string[label.end() :]))
     count = 1
     for size in re.findall(r"\d+", label[1]):
         count *= int(size)
@@ -58,13 +71,33 @@ def _buffer(label: re.Match[str]) -> Values | None:
     return _rounded(values)
 
 
-def _rounded(values: Values | None) -> Values | None:
+def _rounded(values: PrintedArray | None) -> PrintedArray | None:
     if values is None:
         return None
-    return replace(values, slack=tuple(abs(each) * 5 * 10.0**-_DIGITS for each in values.elements))
+    return replace(
+        values, uncertainty=tuple(abs(each) * 5 * 10.0**-_DIGITS for each in values.elements)
+    )
 
 
 def _dtype(name: str) -> str:
     kinds = {"bf": "bfloat", "f": "float", "i": "int", "si": "int", "ui": "uint"}
     letters = name.rstrip("0123456789")
     return kinds[letters] + name.removeprefix(letters)
+
+
+def _read_googletest(text: str) -> Message | None:
+    found = re.search(_NEAR, text)
+    if not found:
+        return None
+    # It shows one element of many, in an order that each project picks, so its size is all.
+    message = Message(MessageKind.VALUES, detail={"shown": "first"})
+    message.note(max_abs=found[1])
+    operands = _OPERANDS.findall(text, found.end())
+    if len(operands) > 2:
+        message.actual, message.expected = scalar(operands[0]), scalar(operands[1])
+        message.note(atol=operands[2])
+    return message
+
+
+IREE = Parser(_read_iree, _IREE_PARTS, hints=("equality", "FAILED", "disagree", "does not match"))
+GOOGLETEST = Parser(_read_googletest, _GOOGLETEST_PARTS, hints=("difference",))

@@ -1,25 +1,124 @@
-"""The sizes in a message about two results: printed, or worked out from what is printed."""
+"""The error statistics of a message about two results: printed, or worked out from that."""
 
+import cmath
 import math
+from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, format_of
-from ..message import Message
-from .bits import Steps, fits, significant_bits, steps_of
-from .pairs import Pair, paired, size
+from ..message import Message, PrintedArray
 
+# A number printed short matches some count of steps by chance: about 2 * count * its uncertainty.
+# These keep that chance near 1%, or else the count is unknown.
+_MAX_RELATIVE_UNCERTAINTY = 5e-4
+_CHANCE = 0.01
 # Results within this many steps of each other are neighbours on their grid.
-FEW_STEPS = 4
+FEW_ULPS = 4
+FEW_FAIL = 0.05
 MANY_ELEMENTS = 16  # enough for a share of them to mean something
 # The largest of a few dozen Gaussian values is under four times their median size.
 _LARGEST_PER_MEDIAN = 4
+
+
+# What a printed number's binary digits give away.
+#
+# The difference of two near floats is a whole number of their ulps. So 2.3365e-5 = 49 x 2^-21 is
+# 49 ulp of float32 numbers near 4, or a few times that of smaller ones, by a chance that halves
+# with each factor of 2.
+
+
+class UlpCount(NamedTuple):
+    amount: int  # odd
+    size: float  # a power of two
+
+
+def ulps_in(value: float | None) -> UlpCount | None:
+    """As an odd number times a power of two; None if printing has hidden that."""
+    if not value or not math.isfinite(value):
+        return None
+    exact = _exact_ulps(abs(value))
+    uncertainty = min(getattr(value, "uncertainty", 0.0) / abs(value), _MAX_RELATIVE_UNCERTAINTY)
+    # Printed to float64's last digits, or short enough for float32: then nothing was cut off.
+    if uncertainty < 2.0**-50 or exact.amount < 2**24:
+        return exact
+    fraction, exponent = math.frexp(abs(value))
+    for bits in range(1, int(math.log2(_CHANCE / uncertainty))):
+        amount = round(fraction * 2**bits)
+        if abs(amount - fraction * 2**bits) <= uncertainty * amount:
+            return _exact_ulps(math.ldexp(amount, min(exponent, 1023) - bits))
+    return None
+
+
+def _exact_ulps(value: float) -> UlpCount:
+    numerator, _ = value.as_integer_ratio()
+    amount = numerator // (numerator & -numerator) if numerator else 1
+    return UlpCount(amount, value / amount)
+
+
+def significant_bits(value: complex) -> int:
+    parts = (part for part in (value.real, value.imag) if part and math.isfinite(part))
+    return max((_exact_ulps(abs(part)).amount.bit_length() for part in parts), default=0)
+
+
+def fits(value: complex, format: Format) -> bool:
+    return significant_bits(value) <= format.fraction_bits + 1
+
+
+class ElementPair(NamedTuple):
+    actual: complex
+    expected: complex
+    uncertainty: float = 0.0  # of their difference, from printing
+
+    @property
+    def error(self) -> float:
+        return magnitude(self.actual - self.expected)
+
+    @property
+    def is_finite(self) -> bool:
+        return cmath.isfinite(self.actual) and cmath.isfinite(self.expected)
+
+
+def magnitude(value: complex) -> float:
+    """As abs, which raises where a complex number's would overflow."""
+    return math.hypot(value.real, value.imag)
+
+
+def paired(actual: PrintedArray | None, expected: PrintedArray | None) -> list[ElementPair]:
+    if actual is None or expected is None:
+        return []
+    if expected.is_whole and len(expected.elements) == 1:  # broadcast
+        places: Iterator[tuple[int, int]] = ((i, 0) for i in range(len(actual.elements)))
+    else:
+        places = ((i, i) for i in range(_aligned(actual, expected)))
+    return [
+        ElementPair(
+            actual.elements[i],
+            expected.elements[j],
+            actual.uncertainty[i] + expected.uncertainty[j],
+        )
+        for i, j in places
+    ]
+
+
+def _aligned(actual: PrintedArray, expected: PrintedArray) -> int:
+    """How many elements correspond. Lines are cut by width, so the two sides stop apart."""
+    if actual.is_whole and expected.is_whole and len(actual.elements) != len(expected.elements):
+        return 0
+    ends = ((*side.gaps, len(side.elements)) for side in (actual, expected))
+    shared = 0
+    for first, second in zip(*ends, strict=False):
+        shared = min(first, second)
+        if first != second:
+            break
+    return shared
 
 
 def is_wide(format: Format | None) -> bool:
     return format in (FLOAT32, FLOAT64)
 
 
-class Measures:
+class MessageStats:
     def __init__(self, message: Message, dtype: str | None) -> None:
         self.message = message
         self.dtype = message.dtype or dtype
@@ -30,15 +129,19 @@ class Measures:
             side and side.is_whole for side in (message.actual, message.expected)
         )
         # Those printed in full, whose last bits can be read.
-        exact = [Pair(*each) for each in message.pairs] or [p for p in self.shown if not p.slack]
+        exact = [ElementPair(*each) for each in message.pairs] or [
+            p for p in self.shown if not p.uncertainty
+        ]
         self.exact = [each for each in exact if each.is_finite and each.error]
         self.finite = [each for each in self.shown if each.is_finite] or self.exact
 
     @cached_property
-    def failing(self) -> list[Pair]:
+    def failing(self) -> list[ElementPair]:
         """The printed elements that differ by more than the test and the printing allow."""
         atol, rtol = self.atol or 0.0, self.rtol or 0.0
-        wrong = [p for p in self.finite if p.error > p.slack + atol + rtol * size(p.expected)]
+        wrong = [
+            p for p in self.finite if p.error > p.uncertainty + atol + rtol * magnitude(p.expected)
+        ]
         return wrong if len(wrong) > len(self.exact) else self.exact
 
     @cached_property
@@ -47,7 +150,7 @@ class Measures:
         if "max_abs" in self.message.figures:
             return self.message.figures["max_abs"]
         if self.is_whole and self.finite:
-            return max(each.error + each.slack for each in self.failing or self.finite)
+            return max(each.error + each.uncertainty for each in self.failing or self.finite)
         return None
 
     @cached_property
@@ -56,7 +159,7 @@ class Measures:
             return self.message.figures["max_rel"]
         # Printing may hide which elements fail; then any may.
         if self.is_whole and (suspects := self.failing or [p for p in self.finite if p.expected]):
-            return max(_ratio(p.error + p.slack, size(p.expected)) for p in suspects)
+            return max(_ratio(p.error + p.uncertainty, magnitude(p.expected)) for p in suspects)
         return None
 
     @cached_property
@@ -66,23 +169,23 @@ class Measures:
         return len(self.failing) / len(self.shown) if self.is_whole else None
 
     @cached_property
-    def steps(self) -> Steps | None:
+    def ulps(self) -> UlpCount | None:
         """The largest error, in steps of the grid that both sides lie on."""
         if "max_abs" not in self.message.figures and self.exact:
-            return steps_of(max(each.error for each in self.exact))
-        return steps_of(self.message.figures.get("max_abs"))
+            return ulps_in(max(each.error for each in self.exact))
+        return ulps_in(self.message.figures.get("max_abs"))
 
     @cached_property
     def scale(self) -> float | None:
         """The size of the larger results, with no heed to a mask's huge values."""
-        sizes = sorted(size(each.expected) for each in self.finite if each.expected)
+        sizes = sorted(magnitude(each.expected) for each in self.finite if each.expected)
         return min(sizes[-1], _LARGEST_PER_MEDIAN * sizes[(len(sizes) - 1) // 2]) if sizes else None
 
     @cached_property
     def typical_error(self) -> float | None:
         """Of the printed elements, as a share of their norm."""
-        norm = math.hypot(*(size(each.expected) for each in self.finite))
-        error = math.hypot(*(each.error for each in self.finite if each.error > each.slack))
+        norm = math.hypot(*(magnitude(each.expected) for each in self.finite))
+        error = math.hypot(*(each.error for each in self.finite if each.error > each.uncertainty))
         return error / norm if 0 < norm < math.inf else None
 
     @cached_property
@@ -103,14 +206,14 @@ class Measures:
             return named
         # A name may tell of something else than the result, as test_sqrt_via_float32 does.
         expects_float64 = 0 < (self.rtol or 1) < FLOAT32.unit / 1000
-        is_on_grid = self.steps is not None and fits(self.steps.amount, FLOAT32)
+        is_on_grid = self.ulps is not None and fits(self.ulps.amount, FLOAT32)
         if default == FLOAT64 and not self.message.from_torch:
             return FLOAT64
         if expects_float64 and named == FLOAT32 and not is_on_grid:
             return FLOAT64
         if named and named.is_float8:
             return None  # that of the inputs; the result is seldom as coarse
-        if named and named.is_half and default == FLOAT32 and not self._is_few_steps:
+        if named and named.is_half and default == FLOAT32 and not self._is_few_ulps:
             return FLOAT32  # 16-bit inputs, but assert_close saw a float32 result
         if named:
             return named
@@ -129,15 +232,15 @@ class Measures:
         elif (
             is_telling
             and self.stored is None
-            and self._is_few_steps
+            and self._is_few_ulps
             and bits > BFLOAT16.fraction_bits
         ):
             return BFLOAT16 if bits == BFLOAT16.fraction_bits + 1 else FLOAT16
         return self.stored
 
     @property
-    def _is_few_steps(self) -> bool:
-        return self.steps is not None and self.steps.amount <= FEW_STEPS
+    def _is_few_ulps(self) -> bool:
+        return self.ulps is not None and self.ulps.amount <= FEW_ULPS
 
     @property
     def _format_by_maxima(self) -> Format | None:
@@ -155,7 +258,7 @@ class Measures:
         if bits > BFLOAT16.fraction_bits + 1:
             return FLOAT16
         # One float16 quotient in eight is this short too; 1.0 or 0.25 is short in any format.
-        is_bfloat16 = self.message.default_dtype == "bfloat16" or (bits > 4 and self._is_few_steps)
+        is_bfloat16 = self.message.default_dtype == "bfloat16" or (bits > 4 and self._is_few_ulps)
         return BFLOAT16 if is_bfloat16 and relative >= BFLOAT16.unit else None
 
 
