@@ -56,6 +56,6 @@ def test_equal_arrays_agree_in_all_the_bits_that_they_have():
     assert [band["total"] for band in found["by_magnitude"]] == [1, 1]
 
 
-def test_no_tolerance_passes_a_stray_nan():
+def test_no_tolerance_passes_a_nan_on_one_side():
     found = measured(np.array([1, np.nan]), np.array([1.0, 2.0]))
     assert (found["bits"], found["passing"]) == (None, [])

@@ -85,7 +85,7 @@ def test_an_ill_conditioned_result_is_not_called_a_bug():
     assert compare(normalised(x), normalised(x.double())).kind == "undecided"
 
 
-def test_tf32_is_a_lead_unless_the_contract_allows_it():
+def test_tf32_is_suggested_unless_the_contract_allows_it():
     x, w = operands()
     cut_x, cut_w = ((each.view(torch.int32) & ~0x1FFF).view(torch.float32) for each in (x, w))
     verdict = compare(cut_x @ cut_w, x @ w)
@@ -161,7 +161,7 @@ def nearby_arrays(draw):
 
 @repeatable
 @given(nearby_arrays())
-def test_the_fast_scan_agrees_with_the_plain_one(pair):
+def test_the_quick_pass_agrees_with_the_plain_one(pair):
     format = format_of(pair[0].dtype)
     assert all_close(Sides(*pair), format) == within_ulp(*map(widen, pair), format).all()
 
@@ -175,7 +175,7 @@ def test_any_two_arrays_get_a_short_report_and_strict_json(pair):
     assert json.loads(json.dumps(verdict.to_dict(), allow_nan=False))["kind"] == verdict.kind
 
 
-def test_the_scan_reaches_the_last_element_of_a_large_array():
+def test_the_quick_pass_reaches_the_last_element_of_a_large_array():
     expected = np.random.default_rng(0).uniform(1, 2, 100_003).astype(np.float32)
     actual = expected.copy()
     actual[-1] *= 1.001

@@ -39,10 +39,11 @@ def test_a_fault_is_told_with_its_measurements(run):
         assert words in done.stdout
 
 
-def test_a_pass_is_only_likely_and_claims_no_tolerance(run):
-    done = run("good.npy", "good.npy", "--json")
-    (entry,) = json.loads(done.stdout, parse_constant=pytest.fail)["passed"]
-    assert done.returncode == 0
+def test_a_pass_is_only_likely_and_claims_no_tolerance(compared):
+    np.save("good.npy", X)
+    outcome = compared("good.npy", "good.npy")
+    (entry,) = json.loads(outcome.as_json(), parse_constant=pytest.fail)["passed"]
+    assert outcome.status == 0
     assert (entry["test"], entry["dtype"]) == ("good.npy", "bfloat16")
     assert (entry["confidence"], entry["tolerance"]) == ("likely", None)
     assert list(entry["agreement"]) == ["bits", "passing", "by_magnitude"]

@@ -64,6 +64,7 @@ def longest_run(flags):
     return max(np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1), key=len)
 
 
+@pytest.mark.slow
 def test_a_bad_tile_is_seen_at_a_glance_in_a_browser(compared, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if not browser:

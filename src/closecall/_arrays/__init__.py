@@ -1,1 +1,1 @@
-"""Arrays from any library or file, nested or not. NumPy only."""
+"""Arrays from any library or file, of any size. NumPy only."""

@@ -1,4 +1,4 @@
-""".npy and .npz files, mapped. np.load maps neither an archive's members nor a second array."""
+"""Map the arrays in a file. Nothing here unpickles, so a file cannot run code."""
 
 import errno
 import json
@@ -25,15 +25,11 @@ from ..convert import Array, dtype_named
 from ..windows import FileMapping
 from .raw import Raw
 
-# Bytes: the weights of a 30-billion-parameter model in 16 bits.
-MAX_UNPACKED = 64 << 30
-_BUFFER = 1 << 20
-# NumPy itself refuses a header above 10,000 bytes.
-_MAX_HEADER = 1 << 14
 _SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 # A file with one of these names is never raw bytes, however damaged it is.
 _NOT_RAW = (*_SUFFIXES, ".gz", ".bz2", ".xz", ".zst", ".zip", ".pkl", ".csv", ".txt")
-_NPY, _ZIP, _LFS = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"version https://git-lfs"
+_NPY, _ZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
+LFS_POINTER = b"version https://git-lfs"
 # torch.save's format from before 1.6 starts with a pickle of this number.
 _OLD_TORCH = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _SAFETENSORS_DTYPES = {
@@ -49,6 +45,12 @@ _SAFETENSORS_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+# Bytes: the weights of a 30-billion-parameter model in 16 bits.
+MAX_UNPACKED = 64 << 30
+_BUFFER = 1 << 20
+# NumPy itself refuses a header above 10,000 bytes.
+_MAX_HEADER = 1 << 14
+# These are no fault of the file.
 _SYSTEM_ERRORS = (errno.ENOSPC, errno.ENOMEM, errno.EMFILE, errno.ENODEV)
 _NO_FLOAT8 = (
     "has an 8-bit dtype, such as float8, whose name NumPy's files do not keep;"
@@ -56,7 +58,144 @@ _NO_FLOAT8 = (
 )
 
 
-def read_npy(path: Path) -> Array | tuple[Array, ...]:
+@dataclass(frozen=True)
+class Saved:
+    """`content` is an array, or a tuple or dict of them; a .pt file may hold any nesting."""
+
+    content: Any
+    format: str  # "npy", "npz", "safetensors", "pt" or "raw"
+
+
+def load(path: Path, read_pt: Callable[[Path], Any], raw: Raw | None = None) -> Saved:
+    """The format is told from the first bytes, since files get renamed.
+
+    Only torch can read a .pt file, and this layer does without it: the caller gives `read_pt`.
+    With `raw`, a file in no known format is taken as raw bytes.
+    """
+    format = _format_of(path, may_be_raw=raw is not None and path.suffix.lower() not in _NOT_RAW)
+    readers = {"npy": _read_npy, "npz": _read_npz, "safetensors": _read_safetensors}
+    try:
+        if format in readers:
+            return Saved(_named_dtypes(readers[format](path), raw, str(path)), format)
+        return Saved(raw.read(path) if raw and format == "raw" else read_pt(path), format)
+    except InputError:
+        raise
+    except OSError as error:
+        if error.errno in _SYSTEM_ERRORS:
+            raise InputError(f"{path} cannot be read ({error.strerror})") from error
+        raise _damaged(path, error) from error
+    except Exception as error:  # each reader has a dozen kinds of exception for a damaged file
+        raise _damaged(path, error) from error
+
+
+def position(name: object) -> int | None:
+    """The position that a key stands for: "arr_2" as np.savez writes it, or "2"."""
+    match = re.fullmatch(r"(?:arr_)?([0-9]+)", str(name))
+    return int(match[1]) if match else None
+
+
+def _format_of(path: Path, may_be_raw: bool) -> str:
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise InputError(f"{path} is a folder, not a file")
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is a pipe or a device; save it to a file first")
+        with path.open("rb") as file:
+            start = file.read(32)
+        if start.startswith(_ZIP):
+            with zipfile.ZipFile(path) as archive:
+                return _format_of_archive(path, archive.namelist())
+    except FileNotFoundError:
+        # np.save and np.savez add their suffix to a name that lacks it.
+        near = [name for suffix in _SUFFIXES if Path(name := f"{path}{suffix}").is_file()]
+        hint = f"; did you mean {near[0]}?" if near else ""
+        raise InputError(f"{path} does not exist{hint}") from None
+    except zipfile.BadZipFile as error:
+        raise _damaged(path, error) from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror or error})") from error
+    if start.startswith(_NPY):
+        return "npy"
+    if start.startswith(b"\x80") and _OLD_TORCH in start:
+        return "pt"
+    # The header's length in 8 bytes, then its JSON.
+    has_header = start[4:9] == b"\0\0\0\0{"
+    # A raw float, a zero and any third value pass that test once in 256 times.
+    fits = int.from_bytes(start[:8], "little") < status.st_size and start[9:10] in b'"} \n'
+    if has_header and (fits or not may_be_raw):
+        return "safetensors"
+    if may_be_raw and start and not start.startswith(LFS_POINTER):
+        return "raw"
+    raise InputError(f"{path} {_not_arrays(start, path.suffix.lower())}")
+
+
+def _format_of_archive(path: Path, names: list[str]) -> str:
+    if any(name.endswith("/constants.pkl") for name in names):
+        raise InputError(f"{path} is a TorchScript program; save the tensors with torch.save")
+    if any(name.endswith("/data.pkl") for name in names):
+        return "pt"
+    if not all(name.endswith(".npy") for name in names):
+        raise InputError(f"{path} is a zip archive, but not one from np.savez or torch.save")
+    return "npz"
+
+
+def _not_arrays(start: bytes, suffix: str) -> str:
+    if not start:
+        return "is empty"
+    if start.startswith(LFS_POINTER):
+        return "is a Git LFS pointer, not the data; run git lfs pull"
+    if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
+        return "is compressed; unpack it first"
+    if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
+        return "looks like a pickle, which can run code; save it with torch.save or np.savez"
+    raw = "" if suffix in _NOT_RAW else ", and compare reads raw bytes if given --dtype"
+    return f"is not a file of arrays; closecall reads .npy, .npz, .safetensors and .pt{raw}"
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is truncated or damaged ({describe(error)})")
+
+
+def _named_dtypes(content: Any, raw: Raw | None, name: str) -> Any:
+    if isinstance(content, dict):
+        return {
+            key: _named_dtypes(item, raw, f"{key!r} in {name}") for key, item in content.items()
+        }
+    if isinstance(content, tuple):
+        return tuple(_named_dtypes(item, raw, name) for item in content)
+    if content.dtype != np.dtype("V1"):
+        return content
+    if raw and raw.could_be(content):
+        return content.view(raw.dtype)
+    raise InputError(f"{name} {_NO_FLOAT8}")
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    """Sorted by name: the format does not keep the order in which tensors were given."""
+    # The library checks the whole header against the file, but can only return copies.
+    with safetensors.safe_open(path, "numpy") as checked:
+        names = sorted(checked.keys())
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        mapping, start = FileMapping.of(file), file.tell()
+    arrays = {}
+    for name in names:
+        tensor = header[name]
+        if tensor["dtype"] not in _SAFETENSORS_DTYPES:
+            raise InputError(
+                f"{name!r} in {path} has the dtype {tensor['dtype']}, which closecall does not know"
+            )
+        dtype = np.dtype(dtype_named(_SAFETENSORS_DTYPES[tensor["dtype"]]))
+        dtype = dtype if sys.byteorder == "little" else dtype.newbyteorder("<")
+        arrays[name] = mapping.array(start + tensor["data_offsets"][0], dtype, tensor["shape"])
+    return arrays
+
+
+# NumPy's files. np.load maps neither an archive's members nor a second array.
+
+
+def _read_npy(path: Path) -> Array | tuple[Array, ...]:
     """Several calls of np.save on one open file leave the arrays one after another."""
     arrays, offset = [], 0
     with path.open("rb") as file:
@@ -67,7 +206,7 @@ def read_npy(path: Path) -> Array | tuple[Array, ...]:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def read_npz(path: Path) -> dict[str, Array]:
+def _read_npz(path: Path) -> dict[str, Array]:
     """Compressed members are unpacked into a temporary file, which is mapped in its turn."""
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         members = archive.infolist()
@@ -135,137 +274,3 @@ def _array_at(
     if min(shape, default=0) < 0 or start + size > end:
         raise ValueError(f"the shape {list(shape)} takes {size:,} bytes; {end - start:,} are left")
     return mapping.array(start, dtype, shape, order="F" if is_fortran else "C"), start + size
-
-
-@dataclass(frozen=True)
-class Saved:
-    """`content` is an array, or a tuple or dict of them; a .pt file may hold any nesting."""
-
-    content: Any
-    format: str  # "npy", "npz", "safetensors", "pt" or "raw"
-
-
-def load(path: Path, read_pt: Callable[[Path], Any], raw: Raw | None = None) -> Saved:
-    """The format is told from the first bytes, since files get renamed.
-
-    Only torch can read a .pt file, and this layer does without it: the caller gives `read_pt`.
-    With `raw`, a file in no known format is taken as raw bytes.
-    """
-    format = _format_of(path, may_be_raw=raw is not None and path.suffix.lower() not in _NOT_RAW)
-    readers = {"npy": read_npy, "npz": read_npz, "safetensors": _read_safetensors}
-    try:
-        if format in readers:
-            return Saved(_named_dtypes(readers[format](path), raw, str(path)), format)
-        return Saved(raw.read(path) if raw and format == "raw" else read_pt(path), format)
-    except InputError:
-        raise
-    except OSError as error:
-        if error.errno in _SYSTEM_ERRORS:
-            raise InputError(f"{path} cannot be read ({error.strerror})") from error
-        raise _damaged(path, error) from error
-    except Exception as error:  # each reader has a dozen kinds of exception for a damaged file
-        raise _damaged(path, error) from error
-
-
-def position(name: object) -> int | None:
-    """The position that a key stands for: "arr_2" as np.savez writes it, or "2"."""
-    match = re.fullmatch(r"(?:arr_)?([0-9]+)", str(name))
-    return int(match[1]) if match else None
-
-
-def _format_of(path: Path, may_be_raw: bool) -> str:
-    try:
-        status = path.stat()
-        if stat.S_ISDIR(status.st_mode):
-            raise InputError(f"{path} is a folder, not a file")
-        if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{path} is a pipe or a device; save it to a file first")
-        with path.open("rb") as file:
-            start = file.read(32)
-        if start.startswith(_ZIP):
-            with zipfile.ZipFile(path) as archive:
-                return _format_of_archive(path, archive.namelist())
-    except FileNotFoundError:
-        # np.save and np.savez add their suffix to a name that lacks it.
-        near = [name for suffix in _SUFFIXES if Path(name := f"{path}{suffix}").is_file()]
-        hint = f"; did you mean {near[0]}?" if near else ""
-        raise InputError(f"{path} does not exist{hint}") from None
-    except zipfile.BadZipFile as error:
-        raise _damaged(path, error) from error
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror or error})") from error
-    if start.startswith(_NPY):
-        return "npy"
-    if start.startswith(b"\x80") and _OLD_TORCH in start:
-        return "pt"
-    # The header's length in 8 bytes, then its JSON.
-    has_header = start[4:9] == b"\0\0\0\0{"
-    # A raw float, a zero and any third value pass that test once in 256 times.
-    fits = int.from_bytes(start[:8], "little") < status.st_size and start[9:10] in b'"} \n'
-    if has_header and (fits or not may_be_raw):
-        return "safetensors"
-    if may_be_raw and start and not start.startswith(_LFS):
-        return "raw"
-    raise InputError(f"{path} {_not_arrays(start, path.suffix.lower())}")
-
-
-def _format_of_archive(path: Path, names: list[str]) -> str:
-    if any(name.endswith("/constants.pkl") for name in names):
-        raise InputError(f"{path} is a TorchScript program; save the tensors with torch.save")
-    if any(name.endswith("/data.pkl") for name in names):
-        return "pt"
-    if not all(name.endswith(".npy") for name in names):
-        raise InputError(f"{path} is a zip archive, but not one from np.savez or torch.save")
-    return "npz"
-
-
-def _not_arrays(start: bytes, suffix: str) -> str:
-    if not start:
-        return "is empty"
-    if start.startswith(_LFS):
-        return "is a Git LFS pointer, not the data; run git lfs pull"
-    if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")):
-        return "is compressed; unpack it first"
-    if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        return "looks like a pickle, which can run code; save it with torch.save or np.savez"
-    raw = "" if suffix in _NOT_RAW else ", and compare reads raw bytes if given --dtype"
-    return f"is not a file of arrays; closecall reads .npy, .npz, .safetensors and .pt{raw}"
-
-
-def _damaged(path: Path, error: Exception) -> InputError:
-    return InputError(f"{path} is truncated or damaged ({describe(error)})")
-
-
-def _named_dtypes(content: Any, raw: Raw | None, name: str) -> Any:
-    if isinstance(content, dict):
-        return {
-            key: _named_dtypes(item, raw, f"{key!r} in {name}") for key, item in content.items()
-        }
-    if isinstance(content, tuple):
-        return tuple(_named_dtypes(item, raw, name) for item in content)
-    if content.dtype != np.dtype("V1"):
-        return content
-    if raw and raw.could_be(content):
-        return content.view(raw.dtype)
-    raise InputError(f"{name} {_NO_FLOAT8}")
-
-
-def _read_safetensors(path: Path) -> dict[str, Array]:
-    """Sorted by name: the format does not keep the order in which tensors were given."""
-    # The library checks the whole header against the file, but can only return copies.
-    with safetensors.safe_open(path, "numpy") as checked:
-        names = sorted(checked.keys())
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        mapping, start = FileMapping.of(file), file.tell()
-    arrays = {}
-    for name in names:
-        tensor = header[name]
-        if tensor["dtype"] not in _SAFETENSORS_DTYPES:
-            raise InputError(
-                f"{name!r} in {path} has the dtype {tensor['dtype']}, which closecall does not know"
-            )
-        dtype = np.dtype(dtype_named(_SAFETENSORS_DTYPES[tensor["dtype"]]))
-        dtype = dtype if sys.byteorder == "little" else dtype.newbyteorder("<")
-        arrays[name] = mapping.array(start + tensor["data_offsets"][0], dtype, tensor["shape"])
-    return arrays

@@ -1,4 +1,4 @@
-"""Pair the arrays of two files. Where their names and order leave a doubt, nothing is guessed."""
+"""Pair the arrays of two files, and the files of two folders. Nothing doubtful is guessed."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from ..._core.tree import flatten, label
 from .files import Saved, position
 
 Key = int | str | None  # None for a file that holds one bare array
+
 # What people keep beside their dumps. Any other file is taken for one, so none is missed silently.
 _NOTES = frozenset(
     ".txt .md .rst .log .json .jsonl .yaml .yml .toml .ini .cfg .xml .html .png .jpg .svg .pdf"  # noqa: SIM905

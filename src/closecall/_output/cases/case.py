@@ -1,4 +1,4 @@
-"""A case as plain data. docs/saved-cases.md says how it lies in its folder."""
+"""A case as plain data, and its arrays as they are stored. docs/saved-cases.md has the format."""
 
 import keyword
 import re
@@ -89,6 +89,7 @@ def outputs_at(paths: Iterable[Path]) -> list[SavedOutput]:
 
 
 def is_packed(dtype: np.dtype) -> bool:
+    """Whether it is stored as another dtype, since some release of safetensors lacks it."""
     return dtype.name not in _NATIVE
 
 

@@ -1,4 +1,4 @@
-"""Write a case's folder."""
+"""Write a case's folder, and read it back with every checksum checked."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import safetensors.numpy
 
 from ..._arrays.convert import Array
-from ..._arrays.io import files
+from ..._arrays.io.files import LFS_POINTER, load
 from ..._core.errors import InputError, describe
 from ..._core.finding import Finding
 from ..._messages import cases as words
@@ -43,7 +43,9 @@ _UNDER_TEST = {
     "iree.compiler": "iree-base-compiler",
     "iree.runtime": "iree-base-runtime",
 }
-_LFS = b"version https://git-lfs"
+
+
+# Writing
 
 
 def write_case(
@@ -103,7 +105,7 @@ def _write_part(staging: Path, case: Case, part: str) -> dict[str, Any]:
     shutil.copymode(staging / MANIFEST, path)  # safetensors may leave it to its owner alone
     return {
         "bytes": path.stat().st_size,
-        "sha256": file_checksum(path),
+        "sha256": _file_checksum(path),
         "dtypes": {key: array.dtype.name for key, array in arrays.items()},
     }
 
@@ -149,6 +151,9 @@ def _versions() -> dict[str, str | None]:
     }
 
 
+# Reading
+
+
 def is_case(folder: Path) -> bool:
     """Even one that has lost its manifest, so that the message can say so."""
     return any((folder / name).exists() for name in (MANIFEST, SCRIPT, "observed.safetensors"))
@@ -159,7 +164,7 @@ def read_case(folder: Path) -> Case:
     manifest = _read_manifest(folder)
     try:
         listed = manifest["files"]
-        arrays = {part: _part(folder, part, listed[part]) for part in PARTS if part in listed}
+        arrays = {part: _read_part(folder, part, listed[part]) for part in PARTS if part in listed}
         return _case(manifest, arrays)
     except InputError:
         raise
@@ -197,18 +202,18 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _part(folder: Path, part: str, listed: dict[str, Any]) -> dict[str, Array]:
+def _read_part(folder: Path, part: str, listed: dict[str, Any]) -> dict[str, Array]:
     path = folder / f"{part}.safetensors"
     if not path.is_file():
         _damaged(folder, f"{path.name} is missing")
     if (size := path.stat().st_size) != listed["bytes"]:
         with path.open("rb") as file:
-            if file.read(len(_LFS)) == _LFS:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise InputError(f"{path} is a Git LFS pointer, not the data; run git lfs pull")
         _damaged(folder, f"{path.name} has {size:,} bytes, and was saved with {listed['bytes']:,}")
-    if file_checksum(path) != listed["sha256"]:
+    if _file_checksum(path) != listed["sha256"]:
         _damaged(folder, f"{path.name} has changed since it was saved")
-    stored = files.load(path, lambda _: _damaged(folder, f"{path.name} is a pickle")).content
+    stored = load(path, lambda _: _damaged(folder, f"{path.name} is a pickle")).content
     return {key: unpack(stored[key], dtype) for key, dtype in listed["dtypes"].items()}
 
 
@@ -239,7 +244,10 @@ def _damaged(folder: Path, reason: str) -> NoReturn:
     raise InputError(f"{folder} is a damaged case: {reason}")
 
 
-def file_checksum(path: Path) -> str:
+# What tells a damaged case from a wrong result
+
+
+def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -1,4 +1,4 @@
-"""The errors of one array as a picture needs them, from `compare` or from the judge."""
+"""The errors of one array as a plot needs them, from `compare` or from the judge."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Gather the pictures of a run, and write its page."""
+"""Draw the plots of each array in one pass over its errors, and put them on a page."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""From a finding and its problem to the arrays of a case."""
+"""Save a finding and its problem as a case: the arrays, the exact result and the script."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
