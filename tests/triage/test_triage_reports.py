@@ -107,6 +107,14 @@ def test_a_baseline_tells_each_change():
     assert [test.rpartition("cpu_")[2] for test in gone] == ["d_xpu_float32"]
 
 
+def test_a_nameless_failure_keeps_the_name_that_saved_baselines_have():
+    logs = (GROSS, "AssertionError: 0.75 != 0.5 within 7 places")
+    assert [read_text(log).entries[0].test for log in logs] == [
+        "unnamed failure dc4e3f47",
+        "unnamed failure a55794bc",
+    ]
+
+
 def test_an_undecided_failure_that_grows_tenfold_is_worse():
     def run(largest):
         return read_text(opinfo("a", torch_message(3, 64, largest, 0.01))).entries

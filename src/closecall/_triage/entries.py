@@ -10,7 +10,7 @@ from .._messages.triage import JUDGE_SAVED
 from .._output.results.entry import Entry, TestId, dtype_of, op_of
 from .._verdict import Verdict, render
 from .infer import infer
-from .message import MessageKind
+from .message import Message, MessageKind
 from .records import FailureRecord
 
 _CONTRACT = "default"  # a log does not say what its hardware may do
@@ -35,9 +35,20 @@ def _name(record: FailureRecord) -> str:
     """A nameless failure is named after its message, so that a baseline knows it again."""
     if test := _test_id(record):
         return str(test)
-    message = record.message
-    text = message and (message.headline, message.figures, message.expected, message.detail)
-    return f"unnamed failure {zlib.crc32(ascii(text).encode()):08x}"
+    return f"unnamed failure {zlib.crc32(_checksum_text(record.message).encode()):08x}"
+
+
+def _checksum_text(message: Message | None) -> str:
+    """Saved baselines hold the checksum of just this text, so it follows no class's repr."""
+    if message is None:
+        return "None"
+    expected = "None"
+    if array := message.expected:
+        expected = (
+            f"Values(elements={array.elements!a}, slack={array.uncertainty!a},"
+            f" dtype={array.dtype!a}, closed={array.closed}, gaps={array.gaps})"
+        )
+    return f"({message.headline!a}, {message.figures!a}, {expected}, {message.detail!a})"
 
 
 def _entry(record: FailureRecord) -> Entry:
