@@ -28,12 +28,16 @@ class Casts:
             # A result, or a table, may take the dtype that it is compared in.
             free = given if is_data and node not in last else coarsest(given, against)
             # A cast to 8 bits is part of the mathematics.
-            if narrows(node) and _target(node).eps > free.eps and not _target(node).is_float8:
+            if narrows(node) and (to := node.results[0].format).eps > free.eps and not to.is_float8:
                 below.append(node)
         declared = [node for node in below if node.source.is_declared and node.source.file]
-        working = coarsest(given, *(_target(node) for node in declared if node not in last))
+        working = coarsest(
+            given, *(node.results[0].format for node in declared if node not in last)
+        )
         undeclared = (node for node in below if not node.source.is_declared)
-        return cls(working, declared, [n for n in undeclared if _target(n).eps > working.eps])
+        return cls(
+            working, declared, [n for n in undeclared if n.results[0].format.eps > working.eps]
+        )
 
 
 def without_losses(program: Program, casts: Casts, against: Format) -> Program:
@@ -45,7 +49,7 @@ def without_losses(program: Program, casts: Casts, against: Format) -> Program:
             value.dtype = kept.get(value.dtype, value.dtype)
 
     (before,), (after,) = program.outputs, rewrite(program, widen).outputs
-    is_compared_narrow = (format_of(before.dtype) or FLOAT64).eps <= against.eps
+    is_compared_narrow = before.format.eps <= against.eps
     return Program([cast(after, before.dtype) if is_compared_narrow else after])
 
 
@@ -56,7 +60,3 @@ def with_inputs_cast(program: Program, format: Format) -> Program:
     wide = (v for v in inputs if v.dtype.is_floating_point and v.dtype.itemsize > narrow.itemsize)
     moved: dict[Value, Value] = {leaf: cast(cast(leaf, narrow), leaf.dtype) for leaf in wide}
     return rewrite(program, moved=moved)
-
-
-def _target(node: Node) -> Format:
-    return format_of(node.results[0].dtype) or FLOAT64

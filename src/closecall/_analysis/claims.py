@@ -6,7 +6,7 @@ from typing import Any
 
 from .._arrays.compare.difference import Difference
 from .._core.finding import Finding, Note
-from .._core.formats import FLOAT64, Format, coarsest, format_of
+from .._core.formats import FLOAT64, Format, coarsest, dtype_name, format_of
 from .._core.thresholds import CLEARLY_BEYOND, LOW_RESOLUTION
 from .._program.settings import replaying
 from .._program.tensors import widen
@@ -59,7 +59,7 @@ def of_measurement(
             problem, measurement, _of_failure(problem, measurement)
         )
     if lossy is not None:
-        dtype = str(trace.outputs[lossy].dtype).removeprefix("torch.")
+        dtype = dtype_name(trace.outputs[lossy].dtype)
         finding = finding.with_note("lossy_reference", dtype=dtype, error=error)
         finding = finding.with_facts(reference_error=error)
     return replace(finding, facts=method | finding.facts, resolution=measurement.resolution), fit
@@ -135,7 +135,7 @@ def _caveats(problem: Problem, measurement: Measurement) -> Iterator[Note]:
 
 
 def _caveats_of_size(measurement: Measurement) -> Iterator[Note]:
-    contract = measurement.config.contract
+    contract = measurement.contract
     formats = contract.matmul_operands, contract.conv_operands, contract.accumulator
     is_declared = any(formats) or contract.intermediates not in ("narrow", "wide")
     outputs = measurement.stats, measurement.reference_stats, measurement.config.formats

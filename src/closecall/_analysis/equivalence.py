@@ -18,10 +18,10 @@ from .._program.ir import Node, Program, Source, Value
 from .._program.lower import lower
 from .._program.queries import is_inexact
 from .._program.settings import replaying
-from .._program.tensors import distance, finite, widen
+from .._program.tensors import distance, finite, is_float, widen
 from .error_model.noise import Sample
 from .error_model.rules import is_primitive, rule_for
-from .error_model.scalars import scalar_positions
+from .error_model.scalars import constant_positions
 
 # Calibrated: a difference in the mathematics under this share of the one that was seen is not why
 # a test failed, and not worth a verdict: an epsilon of 1e-6 for 1e-5, in bfloat16.
@@ -63,7 +63,7 @@ class Equivalence:
             errors = (
                 max(_norm(widen(output) - exact) / working.eps, _norm(exact))
                 for output, exact in zip(outputs, results, strict=True)
-                if output.is_floating_point() or output.is_complex()
+                if is_float(output)
             )
             replay_error = _REPLAY_MARGIN * FLOAT64.eps * sum(errors)
         share, is_negligible = (
@@ -126,8 +126,8 @@ def _sensitivity(constants: Format, program: Program, exact: Tensor, own: list[V
     share = _CONSTANT_EPS * constants.eps
 
     def nudge(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
-        inexact = [i for i in scalar_positions(node) if is_inexact(args[i])]
-        if not inexact or not node.results[0].is_float or rule_for(node).is_fallback:
+        inexact = [i for i in constant_positions(node) if is_inexact(args[i])]
+        if not inexact or not node.results[0].is_float:
             return None
         factor = 1 + share * sample.factor(node.serial)
         return run_exact(

@@ -72,10 +72,15 @@ FORMATS = {
 _COMPLEX_PARTS = {"complex32": FLOAT16, "complex64": FLOAT32, "complex128": FLOAT64}
 
 
+def dtype_name(dtype: object) -> str:
+    """The same for a dtype of PyTorch's and of NumPy's."""
+    return str(dtype).removeprefix("torch.")
+
+
 @cache
 def format_of(dtype: Hashable) -> Format | None:
     """The format of a torch or NumPy dtype, or of its parts if complex. None for integers."""
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     return FORMATS.get(name) or _COMPLEX_PARTS.get(name)
 
 

@@ -35,6 +35,17 @@ def vjp(
     return [torch.zeros_like(like) if each is None else each for each, like in pairs]
 
 
+def autograd_nodes(outputs: Sequence[Tensor]) -> list[Any]:
+    """All that a backward pass from these could run."""
+    seen: dict[Any, None] = {}
+    pending = [each.grad_fn for each in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen[node] = None
+            pending += [following for following, _ in node.next_functions]
+    return list(seen)
+
+
 def requiring_grad(args: Sequence[Tensor]) -> list[Tensor]:
     return [each for each in args if each.requires_grad]
 

@@ -72,8 +72,14 @@ no_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFu
 no_transforms: Callable[[], AbstractContextManager[Any]] = _C._DisableFuncTorch
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())
-# The files whose frames stand between a call and the function mode that hears it.
+# The files whose frames stand between a call and the function mode that handles it.
 FUNCTION_MODE_FILES = (torch.overrides.__file__, torch._tensor.__file__)
+
+
+@contextmanager
+def no_modes() -> Iterator[None]:
+    with no_dispatch_modes(), no_function_modes():
+        yield
 
 
 def is_tracing() -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from .._core.formats import FLOAT64, Format, format_of
 from .._core.tree import instances, leaf_type, substitute
 from . import compat
 from .compat import Op as Op
@@ -43,6 +44,11 @@ class Value:
     @cached_property
     def is_float(self) -> bool:
         return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
+    def format(self) -> Format:
+        """Integers count as float64, since they lose nothing."""
+        return format_of(self.dtype) or FLOAT64
 
 
 @dataclass(frozen=True)

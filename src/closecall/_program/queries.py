@@ -54,6 +54,16 @@ def cast(value: Value, dtype: torch.dtype) -> Value:
     return node.add_output(value.shape, dtype)
 
 
+def sum_length(node: Node) -> int:
+    """How many terms may go into one result of an op in `ops.RUNNING_SUMS`."""
+    if node.name in ops.MATMULS:
+        return node.inputs[0].shape[-1]
+    if node.name == "sum":
+        return node.inputs[0].size // max(node.results[0].size, 1)
+    terms = node.inputs[-1].shape
+    return terms[node.get("dim")] if terms else 1
+
+
 def values_of(program: Program) -> set[Value]:
     return {*program.consumers, *program.outputs}
 

@@ -1,7 +1,7 @@
 """Small things to do with tensors: convert, widen and compare them."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -29,6 +29,11 @@ def to_tensor(value: Any, name: str) -> Tensor:
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         return bits.view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
+
+
+def is_float(item: object) -> TypeGuard[Tensor]:
+    """Whether it is a tensor of real or complex floats."""
+    return isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -69,3 +74,13 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def torch_dtype(format: Format) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, format.name)
     return dtype
+
+
+def norm(vector: Tensor) -> float:
+    """Scaled, so that the squares neither overflow nor vanish."""
+    largest = float(vector.abs().max()) if vector.numel() else 0.0
+    return largest * float((vector / largest).norm()) if 0 < largest < math.inf else largest
+
+
+def rms(vector: Tensor) -> float:
+    return norm(vector) / math.sqrt(max(vector.numel(), 1))

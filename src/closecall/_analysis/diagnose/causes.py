@@ -48,9 +48,7 @@ def diagnose(measurement: Measurement, index: int, difference: Difference) -> Fi
     if difference.format is None:
         found = values.gross(difference) or find_relation(difference) or place
         return found or _unexplained(difference, "wrong_integers")
-    found = _explain(
-        _failed_output(measurement, index, measurement.config.contract), difference, place
-    )
+    found = _explain(_failed_output(measurement, index, measurement.contract), difference, place)
     if found is None and measurement.stats[index].limit_ratio < _MARGINAL:
         return Finding("undecided", None, "marginal")
     return found or _unexplained(difference, "unexplained")

@@ -55,6 +55,7 @@ class FailedOutput:
         self, program: Program, actual: Tensor, bound: ErrorBound, config: AnalysisConfig
     ) -> None:
         self.program, self.actual, self.bound, self.config = program, actual, bound, config
+        self.contract = config.contract
         self.assignment = FormatAssignment(program, config.contract)
         self.z = bound.z(bound.error(actual)).flatten()
         self.size = self.z.norm().item()
@@ -172,6 +173,11 @@ def with_argument(
     return unchanged(node, (*args[:position], item, *args[position + 1 :]), kwargs)
 
 
+def distinct(*groups: list[Node]) -> list[list[Node]]:
+    """Without those that are empty or repeat an earlier one."""
+    return [list(group) for group in dict.fromkeys(map(tuple, groups)) if group]
+
+
 def kinds_of(nodes: list[Node]) -> list[list[Node]]:
     """Nodes that one kernel may serve: the same step of an op anywhere, or on the same line."""
     groups: dict[Any, list[Node]] = {}
@@ -179,7 +185,7 @@ def kinds_of(nodes: list[Node]) -> list[list[Node]]:
         groups.setdefault((node.name, node.source.op, node.source.part), []).append(node)
     for node in nodes:
         groups.setdefault((node.name, replace(node.source, module=None)), []).append(node)
-    return [list(group) for group in dict.fromkeys(map(tuple, groups.values()))]
+    return distinct(*groups.values())
 
 
 def sites(nodes: list[Node]) -> Iterator[list[Node]]:

@@ -84,8 +84,8 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
 
 
 def _fits(failure: FailedOutput, changes: dict[str, Any]) -> bool:
-    contract = replace(failure.config.contract, **changes)
-    if contract == failure.config.contract:
+    contract = replace(failure.contract, **changes)
+    if contract == failure.contract:
         return False
     plan = SamplingPlan(
         FIRST_SAMPLES, amplified=failure.bound.estimate.can_jump or has_kink(failure.program)

@@ -7,12 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..._core.thresholds import explains
 from ..._precision import Precision
 from ..._program.tensors import finite, widen
 from ..error_model.estimate import SamplingPlan
 from ..measure.sampling import error_bounds
 from .failure import FailedOutput
-from .search import MAX_LEFT
 
 # Student's t with 32 degrees of freedom passes 5.5 twice in a million.
 _SAMPLES, _SIGMAS = 32, 5.5
@@ -76,7 +76,7 @@ class WhitenedResidual:
         (bound,) = error_bounds(self.failure.program, config, SamplingPlan(_SAMPLES))
         kept_errors, weight = bound.estimate.kept_errors, bound.thinned(self._weight)
         samples = finite(kept_errors * weight) if len(kept_errors) else weight[None] * 0
-        if contract != self.failure.config.contract:
+        if contract != self.failure.contract:
             return samples
         known = _unit(bound.thinned(self.weighted(self.origin - bound.exact)))
         return samples - torch.outer(
@@ -160,7 +160,7 @@ class MatchedFilter:
         """A kernel that is quiet otherwise may still have all the bias of its float32 sums."""
         residual = self.residual
         contract = replace(
-            residual.failure.config.contract,
+            residual.failure.contract,
             intermediates="wide",
             matmul_operands=None,
             conv_operands=None,
@@ -178,7 +178,7 @@ class MatchedFilter:
     def _is_too_exact(self, unexplained_share: float, noise: _ProjectedNoise) -> bool:
         """For this noise to have given the fault's error by chance."""
         parts = min(noise.dof, self.residual.fewest_values)
-        return unexplained_share < MAX_LEFT and _is_unlikely(
+        return explains(unexplained_share) and _is_unlikely(
             max(unexplained_share, self._least_share), parts
         )
 
@@ -205,7 +205,7 @@ class MatchedFilter:
 
     @cached_property
     def _noise(self) -> _ProjectedNoise:
-        return self.residual.noise(self.residual.failure.config.contract, self.direction)
+        return self.residual.noise(self.residual.failure.contract, self.direction)
 
     def _total(self, energy: float, like: _ProjectedNoise) -> float:
         """The RMS projection of noise with this energy and that shape."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._core.finding import Finding
+from ..._core.thresholds import MAX_RESIDUAL, SAME_SIZE, explains
 from ..._program.tensors import finite
 from ..measure.bound import spread
 from .failure import FailedOutput, Hypothesis
@@ -54,10 +55,10 @@ UNMISTAKABLE: Families = (
     terms.miscounted_terms,
     low_precision.steps_narrower_than_data,
 )
-# A reproduction leaves less than this share of the error, or only what rounding may leave.
-MAX_LEFT, _MAX_LEFT_TO_ROUNDING = 0.3, 0.7
+# A replay that leaves only what rounding may leave must still give half of the error's energy.
+_MAX_RESIDUAL_OF_ROUNDING = 0.7
 # A factor fitted to the wrong step can take up three quarters of a smooth error.
-_MAX_LEFT_OF_FIT = 0.1
+_MAX_RESIDUAL_OF_FIT = 0.1
 # A wrong hypothesis leaves a share r of an error in n elements by a chance of about r^n, and a
 # hundred hypotheses are tried.
 _MAX_CHANCE = 1e-3
@@ -68,10 +69,8 @@ _INFORMATIVE_Z, _SMALLEST_SHARE = 2.0, 2.0**-52
 _DRAWS, _MIN_DRAWN_CORRELATION = 5, 0.2
 # A correlation counts beyond this floor, and beyond so many times what chance gives.
 _MIN_CORRELATION, _CORRELATION_SIGMAS, _OPPOSED_SIGMAS = 0.25, 4.0, 2.5
-# Two draws of one fault, or two widths of one accumulator, differ by less than this.
-_SIZE_RATIO = 2.5
-# Two draws of one fault fit the same output this differently: in correlation, and in log(left).
-_SAME_CORRELATION, _SAME_LEFT = 0.1, 0.3
+# Two draws of one fault fit the same output this differently: in correlation, and in log(residual).
+_SAME_CORRELATION, _SAME_RESIDUAL = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -120,15 +119,17 @@ class HypothesisSearch:
         is_alike = (
             hypothesis.finding.kind == "precision-loss"
             and not hypothesis.repeats_exactly
-            and _is_near(ratio)
-            and _is_near(failure.relative_error / failure.relative_error_of(failure.stored(output)))
+            and _is_same_size(ratio)
+            and _is_same_size(
+                failure.relative_error / failure.relative_error_of(failure.stored(output))
+            )
             and looks_like(failure.z, z[None], failure.bound.exact)
             and is_as_even(failure.z, z, failure.actual.shape)
         )
-        if is_alike and hypothesis.redraw and correlation < 1 - MAX_LEFT**2:
+        if is_alike and hypothesis.redraw and correlation < 1 - MAX_RESIDUAL**2:
             correlation, expected = self._against_draws(z, hypothesis.redraw)
             needed = min(needed, max(expected / 2, _MIN_DRAWN_CORRELATION))
-        is_real = residual < _MAX_LEFT_TO_ROUNDING and self._is_no_accident(hypothesis, rest)
+        is_real = residual < _MAX_RESIDUAL_OF_ROUNDING and self._is_no_accident(hypothesis, rest)
         fit = HypothesisFit(
             hypothesis, residual, correlation, ratio, is_alike, is_real, correlation > needed
         )
@@ -136,7 +137,7 @@ class HypothesisSearch:
         only_rounding = rest.max() <= failure.bound.limit and rest.square().mean() <= 2
         if only_rounding and is_real:
             self._complete = fit
-        return self._complete is not None and self._complete.residual < MAX_LEFT
+        return self._complete is not None and explains(self._complete.residual)
 
     @cached_property
     def _correlation_by_chance(self) -> float:
@@ -155,7 +156,7 @@ class HypothesisSearch:
         size = self.failure.z.abs()
         # Under a contract that is too tight, one element can hold all the error, and match by luck.
         others = torch.arange(len(size)) != size.argmax()
-        is_lucky = rest[others].norm() > _MAX_LEFT_TO_ROUNDING * size[others].norm()
+        is_lucky = rest[others].norm() > _MAX_RESIDUAL_OF_ROUNDING * size[others].norm()
         if is_lucky and self._families is UNMISTAKABLE:
             return False
         # Two values that round to the same number agree no better than its spacing.
@@ -169,13 +170,15 @@ class HypothesisSearch:
 
     def match(self) -> Finding | None:
         """A fault that reproduces the output."""
-        close = [t for t in self.tried if t.residual < MAX_LEFT and t.is_no_accident]
-        best = _likeliest(close, lambda fit: math.log(fit.residual + _SMALLEST_SHARE), _SAME_LEFT)
+        close = [t for t in self.tried if explains(t.residual) and t.is_no_accident]
+        best = _likeliest(
+            close, lambda fit: math.log(fit.residual + _SMALLEST_SHARE), _SAME_RESIDUAL
+        )
         best = best or self._complete
         if best is None:
             return None
         is_rough_fit = "factor" in best.hypothesis.finding.facts and best is not self._complete
-        limit = _MAX_LEFT_OF_FIT if is_rough_fit else MAX_LEFT
+        limit = _MAX_RESIDUAL_OF_FIT if is_rough_fit else MAX_RESIDUAL
         return _with(best, firm=best.residual < limit, explained=1 - best.residual)
 
     def partial_match(self) -> Finding | None:
@@ -207,8 +210,8 @@ def _correlation(first: Tensor, second: Tensor) -> float:
     return float(finite(torch.vdot(first / first.norm(), second / second.norm()).real))
 
 
-def _is_near(ratio: float) -> bool:
-    return 1 / _SIZE_RATIO < ratio < _SIZE_RATIO
+def _is_same_size(ratio: float) -> bool:
+    return 1 / SAME_SIZE < ratio < SAME_SIZE
 
 
 def _with(fit: HypothesisFit, firm: bool, **facts: float) -> Finding:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, Format
+from ..._core.thresholds import explains
 from ..._program.chunks import first_rows
 from ..._program.execute import evaluate
 from ..._program.ir import Program
@@ -21,7 +22,6 @@ from .causes import reproduced_fault
 from .failure import FailedOutput, Hypothesis, Series
 from .hypotheses import accumulators, constants, formulas, terms
 from .matched_filter import MatchedFilter, WhitenedResidual
-from .search import MAX_LEFT
 from .signatures import wrong_choice
 
 # Trees and short loops have less relative error, and leave a fault no room that anyone would mind.
@@ -52,7 +52,7 @@ def subthreshold_fault(passed: Measurement) -> tuple[int, Finding] | None:
         if finding and finding.firm:
             return index, finding
     sharper = _beyond_strict(passed)
-    if sharper and (finding := reproduced_fault(sharper, passed.config.contract)):
+    if sharper and (finding := reproduced_fault(sharper, passed.contract)):
         figures = sharper.difference(sharper.worst_output).figures
         shown = {key: figures[key] for key in ("relative_error", "worst")}
         return sharper.worst_output, _small(finding, shown)
@@ -139,7 +139,7 @@ def _each_alone(family: Callable[[FailedOutput], Iterable[Hypothesis]]) -> _Fami
 
 def _accumulators(failure: FailedOutput) -> Iterable[Hypothesis]:
     is_half = failure.bound.format is not None and failure.bound.format.is_half
-    is_forbidden = is_half and not failure.config.contract.narrow_partial_sums
+    is_forbidden = is_half and not failure.contract.narrow_partial_sums
     return accumulators.long_narrow_accumulators(failure) if is_forbidden else ()
 
 
@@ -172,7 +172,7 @@ def _detected_fault(failure: FailedOutput, families: tuple[_Family, ...]) -> Fin
         return None
     match, finding = best.match, best.hypothesis.finding
     facts = {"amplitude": match.amplitude, "elements": failure.actual.numel()}
-    if is_firm := match.unexplained_share < MAX_LEFT:
+    if is_firm := explains(match.unexplained_share):
         facts = {"explained": 1 - match.unexplained_share}
     return replace(finding, firm=is_firm, facts=finding.facts | facts)
 
@@ -202,7 +202,7 @@ def _detections(residual: WhitenedResidual, all_series: Iterable[Series]) -> Ite
                 break
             # A loss rounds in part as a correct kernel does, so only a full match tells.
             is_present = _LEAST < match.amplitude < _MOST and (
-                not is_loss or match.unexplained_share < MAX_LEFT
+                not is_loss or explains(match.unexplained_share)
             )
             if is_present and match.is_beyond_luck():
                 yield _Detection(hypothesis, match)

@@ -39,7 +39,7 @@ class FormatAssignment:
         return self._stored[value]
 
     def _coarsest_allowed(self, value: Value) -> Format:
-        own = format_of(value.dtype) or FLOAT64
+        own = value.format
         node, allowed = value.node, self.contract.intermediates
         if node is None or (node.name == ops.CAST and node.source.op in ops.CASTS):
             return own
@@ -94,7 +94,7 @@ class FormatAssignment:
             if given := self._operand.get(x) or format_of(x.dtype):
                 self._operand.update(dict.fromkeys(floats, given))
         elif node.name == ops.QUANTISE:
-            self._operand[floats[0]] = format_of(floats[0].dtype) or FLOAT64
+            self._operand[floats[0]] = floats[0].format
 
     def _find_final_values(self, program: Program) -> None:
         """Those that are only moved and cast on their way out."""

@@ -12,7 +12,7 @@ from ..._precision import Precision
 from ..._program import ops
 from ..._program.chunks import sizes
 from ..._program.ir import Program, Value
-from ..._program.tensors import finite
+from ..._program.tensors import finite, is_float
 from . import quick
 from .assignment import FormatAssignment
 from .noise import Sample, magnitude
@@ -114,7 +114,7 @@ class _Moments:
 
     def __init__(self, shadow: ShadowValue) -> None:
         self.shadow = ShadowValue(shadow.exact, None, shadow.is_rounded, shadow.can_jump)
-        self.is_float = shadow.exact.is_floating_point() or shadow.exact.is_complex()
+        self.is_float = is_float(shadow.exact)
         self.stride = (shadow.exact.numel() // _KEPT_ELEMENTS) | 1  # odd, to visit every column
         self.scale, self.has_tiny_values = self._range(shadow.exact)
         self.widest: Tensor | None = None  # error of each element, where squares will not do

@@ -14,7 +14,7 @@ from ..._core.formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, f
 from ..._program import ops
 from ..._program.execute import Results, arguments, run, run_exact, walk
 from ..._program.ir import Node, Value
-from ..._program.tensors import finite, widen
+from ..._program.tensors import finite, is_float, widen
 from .assignment import FormatAssignment
 from .noise import Sample, round_to, rounding
 from .rules import OpContext, RoundingError, RoundingRule
@@ -93,7 +93,7 @@ class Replay:
             and not is_exact_scaling(node)
         }
         floats = [value for value in (*node.results, *node.inputs) if value.is_float]
-        scalars = scalar_errors(node, rule, self.assignment.inside(floats[0])) if floats else {}
+        scalars = scalar_errors(node, self.assignment.inside(floats[0])) if floats else {}
         perturbed = max((error.inputs for error in errors.values()), key=len, default={})
         perturbed = (
             {at: finite(sigma) for at, sigma in perturbed.items()} if self.thorough else perturbed
@@ -300,8 +300,7 @@ class Replay:
 
 
 def _failed(exact: Any) -> Any:
-    is_float = isinstance(exact, Tensor) and (exact.is_floating_point() or exact.is_complex())
-    return torch.full_like(exact, math.nan) if is_float else exact
+    return torch.full_like(exact, math.nan) if is_float(exact) else exact
 
 
 def _same_shape(result: Any, exact: Any) -> Any:

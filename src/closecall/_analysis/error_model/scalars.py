@@ -1,12 +1,13 @@
 """Python numbers in a program, which a kernel holds in one of its own formats."""
 
 import math
+from typing import Any
 
 from ..._core.formats import Format
 from ..._program import ops
 from ..._program.ir import Node
 from ..._program.schemas import is_pointwise
-from .rules import RoundingRule
+from .rules import rule_for
 
 
 def scalar_positions(node: Node) -> list[int]:
@@ -15,6 +16,11 @@ def scalar_positions(node: Node) -> list[int]:
         return []
     kinds = (int, float, complex) if is_pointwise(node.op) else (float, complex)
     return [index for index, item in enumerate(node.args) if type(item) in kinds]
+
+
+def constant_positions(node: Node) -> list[int]:
+    """The same, without those of an op that has no rule to say what it does with them."""
+    return [] if rule_for(node).is_fallback else scalar_positions(node)
 
 
 def rounded(number: complex, format: Format) -> complex:
@@ -27,11 +33,15 @@ def rounded(number: complex, format: Format) -> complex:
     return round(number / spacing) * spacing
 
 
-def scalar_errors(node: Node, rule: RoundingRule, format: Format) -> dict[int, complex]:
+def with_rounded(args: tuple[Any, ...], positions: list[int], format: Format) -> tuple[Any, ...]:
+    return tuple(rounded(x, format) if i in positions else x for i, x in enumerate(args))
+
+
+def scalar_errors(node: Node, format: Format) -> dict[int, complex]:
     """The error of each constant that `format` cannot hold, by its position."""
-    if rule.is_fallback or node.name == "arange":
+    if node.name == "arange":
         return {}
-    errors = {i: rounded(node.args[i], format) - node.args[i] for i in scalar_positions(node)}
+    errors = {i: rounded(node.args[i], format) - node.args[i] for i in constant_positions(node)}
     return {index: error for index, error in errors.items() if abs(error) > 0}
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._core.formats import FLOAT64, ROUNDING_SIGMA, Format
-from ..._program.tensors import finite, widen
+from ..._program.tensors import finite, is_float, widen
 from ..error_model.estimate import ErrorEstimate
 from ..error_model.noise import magnitude, ulp
 
@@ -143,7 +143,7 @@ class ErrorBound:
 
 
 def _sum_of_squares(x: Tensor) -> float:
-    flat = (x if x.is_floating_point() or x.is_complex() else x.double()).flatten()
+    flat = (x if is_float(x) else x.double()).flatten()
     return float(torch.vdot(flat, flat).real)
 
 

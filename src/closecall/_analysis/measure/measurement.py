@@ -17,6 +17,7 @@ from ..._arrays.convert import as_array
 from ..._arrays.windows import Window
 from ..._core.budget import require
 from ..._core.formats import format_of
+from ..._precision import Precision
 from ..._program.chunks import Chunk, chunks
 from ..._program.ir import Program
 from ..._program.settings import replaying
@@ -155,6 +156,10 @@ class Measurement:
             self.profilers[index].add(bound.estimate, chunk.windows[index])
 
     @property
+    def contract(self) -> Precision:
+        return self.config.contract
+
+    @property
     def passes(self) -> bool:
         return not self.worst
 
@@ -175,7 +180,7 @@ class Measurement:
     @property
     def has_room_for_narrow_steps(self) -> bool:
         formats = (format_of(value.dtype) for value in self.program.leaves)
-        is_allowed = self.config.contract.intermediates == "narrow"
+        is_allowed = self.contract.intermediates == "narrow"
         return is_allowed and any(each and each.is_half for each in formats)
 
     @cached_property
@@ -185,7 +190,7 @@ class Measurement:
 
     def under(self, **changes: Any) -> "Measurement":
         """The same, with these fields of the contract changed."""
-        config = replace(self.config, contract=replace(self.config.contract, **changes))
+        config = replace(self.config, contract=replace(self.contract, **changes))
         with replaying():
             return Measurement.of(self.program, self.actual, self.own, config)
 

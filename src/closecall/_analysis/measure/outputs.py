@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._arrays.compare.pair import wrong_shape, wrong_structure
 from ..._core.finding import Finding
-from ..._core.formats import Format, coarsest, format_of
+from ..._core.formats import Format, coarsest, dtype_name, format_of
 from ..._core.tree import StructureMismatch, align
 from ..._precision import Precision
 from ..._program.capture.trace import Trace
@@ -49,7 +49,7 @@ def pair_outputs(problem: Problem) -> list[Tensor] | Finding:
 def wrong_dtype(problem: Problem) -> Finding | None:
     expected = problem.trace.outputs
     for index, pair in enumerate(zip(problem.observed.values(), expected, strict=False)):
-        found, wanted = (str(each.dtype).removeprefix("torch.") for each in pair)
+        found, wanted = (dtype_name(each.dtype) for each in pair)
         if found != wanted:
             own, due = (format_of(each.dtype) for each in pair)
             is_loss = own and due and own.eps > due.eps

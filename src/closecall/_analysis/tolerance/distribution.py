@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._core.formats import Format
+from ..._program.tensors import rms
 from ..error_model.noise import ulp
 from ..measure.profile import Profile
 
@@ -48,7 +49,7 @@ class DifferenceDistribution:
 
     @property
     def typical(self) -> float:
-        return _rms(self.size[0])
+        return rms(self.size[0])
 
     def bounds(self) -> tuple[float, float]:
         """rtol and atol. One ulp is always allowed, since two results may round either way."""
@@ -69,7 +70,7 @@ class DifferenceDistribution:
         return (atol / largest if largest else 0.0), atol
 
     def _tightest(self) -> tuple[float, float]:
-        typical, is_normal = _rms(self.size), self.size >= self.format.tiny
+        typical, is_normal = rms(self.size), self.size >= self.format.tiny
         if not is_normal.any():
             return self._either()
         shares = self.size.new_tensor([0, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
@@ -114,11 +115,6 @@ class DifferenceDistribution:
 
 def two_tails(z: Tensor) -> Tensor:
     return torch.special.erfc(z / math.sqrt(2))  # type: ignore[no-any-return]
-
-
-def _rms(values: Tensor) -> float:
-    largest = float(values.max()) if values.numel() else 0.0
-    return largest and largest * float((values / largest).square().mean().sqrt())
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._core.tree import instances, leaves, substitute
 from .. import compat, ops, schemas
 from ..ir import Node, Op, Program, RandomDraw, Source, Value, argument, call, op_name
+from ..tensors import is_float
 from .memory import Memory
 from .sources import Sources
 
@@ -82,8 +83,7 @@ class Recorder(compat.TorchDispatchMode):
             # Calls to .numpy() cannot be seen inside a backward pass or a custom op.
             unseen = self._custom_depth > 0 or compat.is_in_backward()
             suspect = self.has_exposed_floats or (from_numpy and unseen)
-            is_float = tensor.is_floating_point() or tensor.is_complex()
-            role = "opaque" if suspect and (is_float or from_numpy) else "constant"
+            role = "opaque" if suspect and (is_float(tensor) or from_numpy) else "constant"
             self.memory.adopt(tensor, role, is_callers=from_numpy)  # type: ignore[arg-type]
             if from_numpy:
                 self.memory.watch(tensor)

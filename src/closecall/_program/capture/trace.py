@@ -23,7 +23,7 @@ from .recorder import Recorder
 aten = torch.ops.aten
 
 # By name, since the plugin stands in for these methods while a test runs again.
-_EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
+EXIT_METHODS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
@@ -56,7 +56,7 @@ class _EscapeWatcher(TorchFunctionMode):
     ) -> Any:
         if function in _RECURRENT:
             return _unfused(function, args, kwargs or {})
-        if (name := getattr(function, "__name__", None)) in _EXITS:
+        if (name := getattr(function, "__name__", None)) in EXIT_METHODS:
             with compat.no_dispatch_modes():
                 self._note_exit(args[0], is_copy=name == "tolist")
         return function(*args, **(kwargs or {}))

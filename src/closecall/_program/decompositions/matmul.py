@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..primitives import inject_error
+from ..tensors import is_float
 from .registry import register_decomposition
 
 # The RMS relative error of one rounding, in u, averaged over a binade and rounded up.
@@ -17,7 +18,7 @@ Sizes = Sequence[int]
 
 def add_bias(product: Tensor, bias: Tensor, terms: int) -> Tensor:
     """The accumulator may start from the bias, which then takes part in every rounding."""
-    if product.is_floating_point() or product.is_complex():
+    if is_float(product):
         product = inject_error(product, bias, STEP_ERROR * math.sqrt(terms))
     return product + bias
 

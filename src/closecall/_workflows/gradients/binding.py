@@ -11,6 +11,7 @@ from ..._core.errors import InputError
 from ..._core.tree import Path, flatten, label
 from ..._program import compat
 from ..._program.capture.isolation import Call, Copier, held_by, seed_generators
+from ..._program.tensors import is_float
 from .space import ShapeChanged, TensorSpec
 
 # A view keeps its offset and what lies around it, unless that is many times its own size.
@@ -46,7 +47,7 @@ class BoundFunction:
     def find_outputs(self) -> list[TensorSpec]:
         """Float outputs that are marked as not differentiable are left out, unless all are."""
         results = self._run([tensor.clone().requires_grad_() for tensor in self.start])
-        floats = {p: y for p, y in results.items() if y.is_floating_point() or y.is_complex()}
+        floats = {p: y for p, y in results.items() if is_float(y)}
         if not floats:
             raise InputError("the function returned no floating-point tensor to differentiate")
         chosen = {path: y for path, y in floats.items() if y.requires_grad} or floats

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..._analysis.error_model.noise import round_to
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
-from ..._program.tensors import finite
-from .space import rms
+from ..._program.tensors import finite, rms
 
 Curve = Callable[[float], Tensor]
 

@@ -44,7 +44,7 @@ class ExactReplay:
 
     def __post_init__(self) -> None:
         self.casts: list[Node] = []
-        self._allowed = {value: format_of(value.dtype) or FLOAT64 for value in self.trace.inputs}
+        self._allowed = {value: value.format for value in self.trace.inputs}
         ends = _narrowest_outputs(self.trace.program)
         originals = iter(self.trace.program.nodes)
         widened = rewrite(self.trace.program, lambda node: self._widen(node, ends[next(originals)]))
@@ -97,7 +97,7 @@ class ExactReplay:
         return finding.at(output=self.results.specs[index].name)
 
     def _cast(self, error: float) -> Finding | None:
-        formats = {node: format_of(node.results[0].dtype) or FLOAT64 for node in self.casts}
+        formats = {node: node.results[0].format for node in self.casts}
         format = coarsest(FLOAT64, *formats.values())
         if not formats or error > _CAST_EPS * format.eps:
             return None
@@ -110,7 +110,7 @@ class ExactReplay:
 
 def _narrowest_outputs(program: Program) -> dict[Node, Format]:
     """For each node, the coarsest format among the outputs that depend on it."""
-    ends = {value: format_of(value.dtype) or FLOAT64 for value in program.outputs}
+    ends = {value: value.format for value in program.outputs}
     found = {}
     for node in reversed(program.nodes):
         found[node] = coarsest(FLOAT64, *map(ends.get, node.results))

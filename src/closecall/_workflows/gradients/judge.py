@@ -9,6 +9,7 @@ from ..._analysis.pipeline import failure_finding
 from ..._core.budget import require
 from ..._core.errors import InputError, describe
 from ..._core.finding import Finding, Note, combine
+from ..._core.formats import dtype_name
 from ..._core.progress import Progress
 from ..._core.thresholds import LOW_RESOLUTION
 from ..._precision import PrecisionSpec
@@ -29,7 +30,7 @@ def judge_gradients(call: Call, modes: tuple[str, ...], precision: PrecisionSpec
     contract = precision.settle(observed_precision(devices))
     for kind in {device.type for device in devices}:
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            narrow = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
+            narrow = dtype_name(torch.get_autocast_dtype(kind))
             contract = replace(contract, intermediates=narrow)  # the caller has declared it
     try:
         # The autograd engine must not be left without a graph by the caller's inference mode.

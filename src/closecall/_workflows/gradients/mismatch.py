@@ -11,8 +11,9 @@ from ..._arrays.compare import location
 from ..._arrays.compare.difference import Difference
 from ..._arrays.compare.relations import find_relation
 from ..._core.finding import Finding, Ranges, Where
+from ..._program.tensors import norm, rms
 from .probes import Probe, Prober, Projection, only
-from .space import TensorSpec, bisect, index_in, norm, part_of, rms
+from .space import TensorSpec, bisect, index_in, part_of
 
 # Each number costs some thirty runs of the function. Beyond this many, a sample stands in.
 _MAX_WHOLE, _SAMPLED = 72, 16

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..._core.errors import InputError, describe
-from ..._program.backward import connected, vjp_or_none
+from ..._program.backward import autograd_nodes, connected, vjp_or_none
 from .binding import BoundFunction, dense
 from .space import RandomDirections, ShapeChanged, TensorSpec, VectorSpace
 
@@ -158,18 +158,12 @@ def _gradients(outputs: Tensors, inputs: Tensors, seeds: Tensors, **keep: bool) 
 def _refuse_error_nodes(order: DerivativeOrder) -> None:
     """`once_differentiable` leaves a node that would raise, but `autograd.grad` skips it."""
     with _as_input_error(order.modes[:-1]):
-        pending = [y.grad_fn for y in order.function(*order.variables(order.point))]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        if node.name() == "torch::autograd::Error":
-            raise InputError(
-                f"the function has no derivative in {' over '.join(reversed(order.modes))} mode"
-                " (its backward is marked once_differentiable)"
-            )
-        seen.add(node)
-        pending += [each for each, _ in node.next_functions]
+        outputs = order.function(*order.variables(order.point))
+    if any(node.name() == "torch::autograd::Error" for node in autograd_nodes(outputs)):
+        raise InputError(
+            f"the function has no derivative in {' over '.join(reversed(order.modes))} mode"
+            " (its backward is marked once_differentiable)"
+        )
 
 
 def _forward(function: Function, inputs: Tensors, seeds: Tensors) -> Pair:

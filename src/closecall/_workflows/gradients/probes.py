@@ -13,10 +13,10 @@ from ..._analysis.error_model.noise import binade
 from ..._core.errors import InputError, TraceError
 from ..._core.formats import FLOAT32, FLOAT64, Format
 from ..._core.thresholds import LOW_RESOLUTION
-from ..._program.tensors import finite
+from ..._program.tensors import finite, norm, rms
 from .differences import Curve, NoiseTable, Slope, measure_noise, slope, span_for
 from .orders import DerivativeOrder
-from .space import RandomDirections, ShapeChanged, VectorSpace, bisect, norm, part_of, rms
+from .space import RandomDirections, ShapeChanged, VectorSpace, bisect, part_of
 
 # Each output's error bound is about four sigma, or an estimate of its truncation. Added in
 # squares under random signs, twice that holds either.

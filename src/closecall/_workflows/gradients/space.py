@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._core.formats import FLOAT64, Format, coarsest, format_of
 from ..._program.ir import wide
-from ..._program.tensors import widen
+from ..._program.tensors import rms, widen
 
 
 @dataclass(frozen=True)
@@ -91,16 +91,6 @@ class VectorSpace:
         return next(
             pair for pair in zip(self.specs, self.spans, strict=True) if position in pair[1]
         )
-
-
-def norm(vector: Tensor) -> float:
-    """Scaled, so that the squares neither overflow nor vanish."""
-    largest = float(vector.abs().max()) if len(vector) else 0.0
-    return largest * float((vector / largest).norm()) if 0 < largest < math.inf else largest
-
-
-def rms(vector: Tensor) -> float:
-    return norm(vector) / math.sqrt(max(len(vector), 1))
 
 
 def part_of(vector: Tensor, span: range) -> Tensor:

@@ -11,13 +11,13 @@ from ..._core.errors import InputError, TraceError
 from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operand_cut
 from ..._precision import Precision
-from ..._program.tensors import finite
+from ..._program.tensors import finite, norm
 from . import exact_replay
 from .differences import NoiseTable, Slope, measure_noise, narrower_format, span_for, staircase
 from .exact_replay import ExactReplay
 from .orders import DerivativeOrder
 from .probes import DirectionalProbes, Prober
-from .space import RandomDirections, ShapeChanged, norm
+from .space import RandomDirections, ShapeChanged
 
 # A claim's elements are each within a rounding or two, at four sigma. Beyond that its noise is
 # measured. A replayed claim can be off only by a constant that was rounded.

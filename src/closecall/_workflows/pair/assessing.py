@@ -13,13 +13,13 @@ from ..._analysis.pipeline import Assessment, Policy
 from ..._analysis.problem import Problem
 from ..._analysis.tolerance import derive
 from ..._core.finding import Finding, Where, combine
-from ..._core.formats import FORMATS, Format, coarsest, round_up
+from ..._core.formats import FORMATS, Format, coarsest, dtype_name, round_up
 from ..._precision import PrecisionSpec
 from ..._program import ops
 from ..._program.capture.trace import Trace
 from ..._program.ir import Program, Source, Value
 from ..._program.settings import replaying
-from ..._program.tensors import finite, widen
+from ..._program.tensors import finite, is_float, widen
 from .comparison import BOTH_NOT_FINITE, Comparison, History
 from .sides import Side
 
@@ -127,7 +127,7 @@ def _lossy_cast(casts: Casts) -> Finding:
 
 
 def _name(value: Value) -> str:
-    return str(value.dtype.to_real()).removeprefix("torch.")
+    return dtype_name(value.dtype.to_real())
 
 
 def where_of(source: Source | None, **known: Any) -> Where:
@@ -168,7 +168,7 @@ def conclude(
 def _both_right(
     finding: Finding, sides: Sequence[Side], model: derive.ToleranceModel, comparison: Comparison
 ) -> Finding:
-    is_whole = not (sides[0].tensor.is_floating_point() or sides[0].tensor.is_complex())
+    is_whole = not is_float(sides[0].tensor)
     if is_whole or any(side.measurement.needed_amplified_samples for side in model.sides):
         return finding.overruled_by(Finding("rounding", None, "near_tie", firm=finding.firm))
     if not _agree_where_not_finite(sides, comparison.equal_nan):

@@ -11,7 +11,7 @@ import torch
 from ..._analysis.equivalence import Equivalence
 from ..._core.errors import TraceError
 from ..._core.finding import Finding
-from ..._core.formats import Format, coarsest, format_of
+from ..._core.formats import Format, coarsest, dtype_name, format_of
 from ..._core.thresholds import CLEARLY_BEYOND
 from ..._precision import PrecisionSpec
 from ..._program.ir import Node, Program, Source, Value
@@ -95,7 +95,9 @@ def judge_both(
         return finding.with_note("slightly_other_mathematics", gap=exact.share)
     if finding.passes and (declared := [*first.casts.declared, *second.casts.declared]):
         return finding.with_note(
-            "declared_cast", dtype=_dtype(declared[0]), **_place(declared[0].source)
+            "declared_cast",
+            dtype=dtype_name(declared[0].results[0].dtype),
+            **_place(declared[0].source),
         )
     return finding
 
@@ -105,15 +107,10 @@ def _own_tables(side: Side, program: Program, other: Program) -> list[Value]:
     return [v for v in program.leaves if v not in shared and (v.role == "constant" or is_given)]
 
 
-def _dtype(cast: Node) -> str:
-    return str(cast.results[0].dtype).removeprefix("torch.")
-
-
 def _quantised(cast: Node, share: float) -> Finding:
-    kind, cause = (
-        ("rounding", None) if cast.source.is_declared else ("precision-loss", _dtype(cast))
-    )
-    facts = {"format": _dtype(cast), "gap": share}
+    format = dtype_name(cast.results[0].dtype)
+    kind, cause = ("rounding", None) if cast.source.is_declared else ("precision-loss", format)
+    facts = {"format": format, "gap": share}
     return Finding(kind, cause, "quantised", facts, where=where_of(cast.source))
 
 

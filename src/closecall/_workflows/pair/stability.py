@@ -18,6 +18,7 @@ from ..._core.thresholds import explains
 from ..._program import ops
 from ..._program.execute import Results, evaluate, run_exact
 from ..._program.ir import Node, Program, Value
+from ..._program.queries import sum_length
 from ..._program.settings import replaying
 from ..._program.tensors import distance, finite, widen
 from .assessing import PairContext, SideFinding
@@ -145,14 +146,12 @@ def _with_rounded_inputs(program: Program, format: Format) -> Tensor:
 
 
 def _longest_sum(program: Program) -> int:
+    """Any op that has fewer results than inputs may be a sum."""
+
     def terms(node: Node) -> int:
-        x = node.inputs[0]
         if node.name in ops.MATMULS:
-            return x.shape[-1]
-        return (
-            x.size
-            if node.name == "cumsum"
-            else node.inputs[-1].size // max(node.results[0].size, 1)
-        )
+            return sum_length(node)
+        results = 1 if node.name == "cumsum" else max(node.results[0].size, 1)
+        return node.inputs[-1].size // results
 
     return max((terms(node) for node in program.nodes if node.inputs and node.results), default=1)

@@ -14,11 +14,20 @@ from ...._core.formats import FORMATS, Format
 from ...._core.tree import leaves, substitute
 from ...._program import ops
 from ...._program.ir import Node, argument
+from ...._program.queries import sum_length
 from ...._program.tensors import torch_dtype
 from ...error_model.rules import rule_for
 from ...error_model.rules.scatters import average, scattered_sum
 from ...error_model.rules.sums import as_rows
-from ..failure import ELEMENTS_PER_CALL, FailedOutput, Hypothesis, kinds_of, place, unchanged
+from ..failure import (
+    ELEMENTS_PER_CALL,
+    FailedOutput,
+    Hypothesis,
+    distinct,
+    kinds_of,
+    place,
+    unchanged,
+)
 from .low_precision import narrow_result
 
 # Vector units keep this many running sums side by side.
@@ -56,24 +65,23 @@ def long_narrow_accumulators(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[Hypothesis]:
     sums = failure.nodes(*ops.RUNNING_SUMS)
-    sums = [node for node in sums if not node.results[0].dtype.is_complex and _terms(node) > 2]
+    sums = [node for node in sums if not node.results[0].dtype.is_complex and sum_length(node) > 2]
     matmuls = [node for node in sums if node.name in ops.MATMULS]
     broad, kinds = [sums, matmuls, [node for node in sums if node not in matmuls]], kinds_of(sums)
-    groups = [*broad, *kinds]
     formats = narrower_than_allowed(failure)
-    for nodes in filter(None, dict.fromkeys(map(tuple, groups))):
+    for nodes in distinct(*broad, *kinds):
         for width, block in zip(_WIDTHS, _BLOCKS, strict=True):
-            steps = [_terms(node) // (block if node in matmuls else width) for node in nodes]
+            steps = [sum_length(node) // (block if node in matmuls else width) for node in nodes]
             roundings = sum(n * node.results[0].size for n, node in zip(steps, nodes, strict=True))
             if max(steps) < min_steps or sum(steps) > _MAX_SUM_STEPS or roundings > _MAX_ROUNDINGS:
                 continue
             for format in formats:
                 failure.work_left -= roundings + ELEMENTS_PER_CALL * sum(steps)
                 change = partial(_simulate, torch_dtype(format), width, block)
-                is_one_of_few = list(nodes) in broad or len(kinds) <= _FEW_KINDS
+                is_one_of_few = nodes in broad or len(kinds) <= _FEW_KINDS
                 is_size_informative = is_one_of_few and format in failure.formats_at_hand
                 yield Hypothesis(
-                    accumulator_finding(list(nodes), format),
+                    accumulator_finding(nodes, format),
                     dict.fromkeys(nodes, change),
                     is_size_informative,
                 )
@@ -81,7 +89,7 @@ def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[H
 
 def narrower_than_allowed(failure: FailedOutput) -> list[Format]:
     """The plausible ones first: sums that have stopped growing can match in either format."""
-    allowed = FORMATS.get(failure.config.contract.accumulator or "", failure.arithmetic)
+    allowed = FORMATS.get(failure.contract.accumulator or "", failure.arithmetic)
     formats = [each for each in failure.narrower if each.fraction_bits < allowed.fraction_bits]
     return sorted(formats, key=lambda format: not is_plausible(failure, format))
 
@@ -94,16 +102,6 @@ def is_plausible(failure: FailedOutput, format: Format) -> bool:
 def accumulator_finding(nodes: list[Node], format: Format) -> Finding:
     facts = {"place": "accumulator", "format": format.name}
     return Finding("precision-loss", format.name, "narrow_accumulator", facts, where=place(nodes))
-
-
-def _terms(node: Node) -> int:
-    x, out = node.inputs[0], node.results[0]
-    if node.name in ops.MATMULS:
-        return x.shape[-1]
-    if node.name == "sum":
-        return x.size // out.size
-    terms = node.inputs[-1].shape
-    return terms[node.get("dim")] if terms else 1
 
 
 def _running(dtype: torch.dtype, terms: Iterable[Tensor]) -> Iterator[Tensor]:

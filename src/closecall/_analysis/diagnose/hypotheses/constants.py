@@ -13,8 +13,7 @@ from ...._core.formats import FLOAT32, FLOAT64
 from ...._program import ops
 from ...._program.ir import Node, Value
 from ...._program.tensors import finite
-from ...error_model.rules import rule_for
-from ...error_model.scalars import scalar_positions
+from ...error_model.scalars import constant_positions
 from ..failure import (
     Change,
     FailedOutput,
@@ -133,7 +132,7 @@ def _with_epsilon(unit: float, factor: float, node: Node, args: Any, kwargs: Any
 
 
 def _constant(node: Node) -> float | None:
-    if rule_for(node).is_fallback or node.name == "pow" or scalar_positions(node) != [1]:
+    if node.name == "pow" or constant_positions(node) != [1]:
         return None
     return node.args[1] if node.args[1] and not isinstance(node.args[1], complex) else None
 

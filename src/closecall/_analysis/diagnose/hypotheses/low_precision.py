@@ -13,11 +13,12 @@ from ...._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format,
 from ...._core.tree import substitute
 from ...._program import ops
 from ...._program.ir import Node
+from ...._program.tensors import is_float
 from ...error_model.noise import Sample, round_to, rounding
 from ...error_model.rules import rule_for
 from ...error_model.rules.matmul import is_convolution, operand_format
-from ...error_model.scalars import rounded, scalar_positions
-from ..failure import Change, FailedOutput, Hypothesis, place, sites, unchanged
+from ...error_model.scalars import constant_positions, rounded, with_rounded
+from ..failure import Change, FailedOutput, Hypothesis, distinct, place, sites, unchanged
 
 # About what a whole correct layer loses. On roberta-base, 2 left the draws too alike.
 _DRAW_ULPS = 16.0
@@ -31,17 +32,12 @@ def narrow_operands(failure: FailedOutput) -> Iterator[Hypothesis]:
         node for node in matmuls if node.source.op not in ops.ATTENTION | ops.ATTENTION_BACKWARD
     ]
     others = [node for node in matmuls if node not in convolutions]
-    groups = list(filter(None, dict.fromkeys(map(tuple, (matmuls, convolutions, others, plain)))))
     for format, truncated in _cuts(failure):
-        for nodes in groups:
-            allowed = (
-                operand_format(n, failure.config.contract, failure.arithmetic) for n in nodes
-            )
+        for nodes in distinct(matmuls, convolutions, others, plain):
+            allowed = (operand_format(n, failure.contract, failure.arithmetic) for n in nodes)
             if not all(each and each.fraction_bits <= format.fraction_bits for each in allowed):
                 draw = partial(_changes, nodes, format, truncated, failure.arithmetic)
-                yield Hypothesis(
-                    operand_finding(list(nodes), format, truncated), draw(0), redraw=draw
-                )
+                yield Hypothesis(operand_finding(nodes, format, truncated), draw(0), redraw=draw)
 
 
 def _cuts(failure: FailedOutput) -> list[tuple[Format, bool]]:
@@ -55,13 +51,17 @@ def operand_finding(nodes: list[Node], format: Format, truncated: bool | None) -
     return Finding("precision-loss", format.name, "narrow_operands", facts, where=place(nodes))
 
 
+def cut_operands(format: Format, truncated: bool, node: Node, args: Any, kwargs: Any) -> Tensor:
+    return unchanged(node, tuple(round_to(x, format, truncated) for x in args), kwargs)
+
+
 def _changes(
-    nodes: tuple[Node, ...], format: Format, truncated: bool, arithmetic: Format, draw: int
+    nodes: list[Node], format: Format, truncated: bool, arithmetic: Format, draw: int
 ) -> dict[Node, Change]:
     """Draws differ as two correct kernels do: by a few ulp in the result of each product."""
 
     def change(node: Node, args: Any, kwargs: Any) -> Tensor:
-        y = unchanged(node, tuple(round_to(x, format, truncated) for x in args), kwargs)
+        y = cut_operands(format, truncated, node, args, kwargs)
         return y + Sample(draw).scatter(rounding(y, arithmetic, _DRAW_ULPS), y, 0) if draw else y
 
     return dict.fromkeys(nodes, change)
@@ -76,7 +76,7 @@ def intermediate_finding(nodes: list[Node], format: Format, what: str) -> Findin
 
 def narrow_programs(failure: FailedOutput) -> Iterator[Hypothesis]:
     nodes = failure.nodes()
-    with_constants = [n for n in nodes if scalar_positions(n) and not rule_for(n).is_fallback]
+    with_constants = [n for n in nodes if constant_positions(n)]
     for format in failure.narrower:
         lossy = _lossy(failure, nodes, format)
         for what, chosen, change in (
@@ -132,8 +132,7 @@ def _after_last_sum(failure: FailedOutput, nodes: list[Node]) -> list[Node]:
 
 
 def _round(format: Format, x: Any) -> Any:
-    is_float = isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
-    return round_to(x, format) if is_float else x
+    return round_to(x, format) if is_float(x) else x
 
 
 def narrow_result(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
@@ -146,10 +145,9 @@ def _narrow_input(format: Format, index: int, node: Node, args: Any, kwargs: Any
 
 
 def _constants(format: Format, node: Node, args: Any) -> tuple[Any, ...]:
-    positions = [] if rule_for(node).is_fallback else scalar_positions(node)
     # A count that is off by one is far likelier than a count that was rounded.
-    positions = [i for i in positions if args[i].real % 1 or args[i].imag]
-    return tuple(rounded(x, format) if i in positions else x for i, x in enumerate(args))
+    positions = [i for i in constant_positions(node) if args[i].real % 1 or args[i].imag]
+    return with_rounded(args, positions, format)
 
 
 def _all_narrow(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:

@@ -12,9 +12,10 @@ from torch import Tensor
 from ...._core.finding import Finding
 from ...._program import ops
 from ...._program.ir import Node, argument
+from ...._program.queries import sum_length
 from ...._program.tensors import finite
 from ...error_model.rules.sums import as_rows
-from ..failure import FailedOutput, Hypothesis, Series, kinds_of, place, unchanged
+from ..failure import FailedOutput, Hypothesis, Series, distinct, kinds_of, place, unchanged
 
 # The usual tiles and vector widths; 1 stands for a loop bound that is off by one.
 _BLOCKS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
@@ -30,7 +31,7 @@ def lost_tails(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 def lost_tail_series(failure: FailedOutput) -> Iterator[Series]:
     sums = [node for node in failure.nodes(*ops.SUMS) if sum_length(node) > 1]
-    for nodes in filter(None, dict.fromkeys(map(tuple, [sums, *kinds_of(sums)]))):
+    for nodes in distinct(sums, *kinds_of(sums)):
         losses = {
             tuple(sum_length(node) % block or (block if whole else 1) for node in nodes)
             for block in _BLOCKS
@@ -50,11 +51,6 @@ def _tail_finding(lost: dict[Node, int]) -> Finding:
     *_, last = lost
     facts = {"lost": lost[last], "terms": sum_length(last)}
     return Finding("bug", "tail", "lost_terms", facts, where=place(list(lost)))
-
-
-def sum_length(node: Node) -> int:
-    x = node.inputs[0]
-    return x.size // node.results[0].size if node.name == "sum" else x.shape[-1]
 
 
 def _without(lost: int, node: Node, args: Any, kwargs: Any) -> Tensor:

@@ -32,11 +32,6 @@ _SIGMA_OF_BOUND = 1 / 3
 add_rule(RoundingRule(), "rsub _to_copy arange")
 
 
-def _inexact_inputs(op: OpContext) -> dict[int, Tensor]:
-    floats = {i: x for i, x in enumerate(op.inputs) if x.is_floating_point() or x.is_complex()}
-    return {index: rounding(x, op.arithmetic) for index, x in floats.items()}
-
-
 @error_model("mul")
 def product(op: OpContext) -> RoundingError:
     """Each part of a complex product takes two more roundings."""
@@ -71,7 +66,8 @@ def elementary(op: OpContext) -> RoundingError:
     # Libraries may give zero for a subnormal result.
     sigma = torch.where(y.abs() < op.arithmetic.tiny, y.abs(), error.independent)
     if y.is_complex():  # put together from several real functions
-        return RoundingError(2 * sigma, inputs=_inexact_inputs(op))
+        inputs = {index: rounding(x, op.arithmetic) for index, x in op.float_inputs.items()}
+        return RoundingError(2 * sigma, inputs=inputs)
     return RoundingError(sigma)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...._program import ops
 from ...._program.schemas import is_pointwise
-from ...._program.tensors import finite
+from ...._program.tensors import finite, is_float
 from ..noise import rounding, unit
 from .elementwise import LIBRARY_ULPS
 from .matmul import operand_format
@@ -38,10 +38,9 @@ def _backward_error(x: Tensor, op: OpContext) -> Tensor:
 
 def backward_stable(op: OpContext) -> RoundingError:
     y = op.result
-    floats = {i: x for i, x in enumerate(op.inputs) if x.is_floating_point() or x.is_complex()}
-    floats = {index: x for index, x in floats.items() if x.numel()}
+    floats = {index: x for index, x in op.float_inputs.items() if x.numel()}
     inputs = {index: _backward_error(x, op) for index, x in floats.items()}
-    if not (y.is_floating_point() or y.is_complex()):
+    if not is_float(y):
         return RoundingError(inputs=inputs)
     if is_pointwise(op.node.op):
         return RoundingError(rounding(y, op.arithmetic, _SPECIAL_ULPS), inputs=inputs)

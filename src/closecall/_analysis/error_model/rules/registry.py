@@ -9,6 +9,7 @@ from torch import Tensor
 from ...._core.formats import FORMATS, Format, coarsest
 from ...._precision import Precision
 from ...._program.ir import Node, Program, argument
+from ...._program.tensors import is_float
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class OpContext:
 
     def get(self, name: str) -> Any:
         return argument(self.node.op, self.args, self.kwargs, name)
+
+    @property
+    def float_inputs(self) -> dict[int, Tensor]:
+        return {index: x for index, x in enumerate(self.inputs) if is_float(x)}
 
     @property
     def accumulator(self) -> Format:

@@ -11,7 +11,7 @@ from ...._core.formats import Format
 from ...._core.tree import substitute
 from ...._program import ops
 from ...._program.execute import run
-from ...._program.tensors import finite
+from ...._program.tensors import finite, is_float
 from ..noise import ulp, unit
 from .registry import OpContext, RoundingError, error_model
 from .sums import (
@@ -39,7 +39,7 @@ def _applied_to(op: OpContext, change: Change) -> Tensor:
     """The op on other terms. It is linear in its float inputs, taken together."""
 
     def swap(x: Tensor) -> Tensor:
-        return change(x) if x.is_floating_point() or x.is_complex() else x
+        return change(x) if is_float(x) else x
 
     args, kwargs = substitute((op.args, op.kwargs), Tensor, swap)
     kwargs = {name: abs(item) ** 2 if name == "alpha" else item for name, item in kwargs.items()}

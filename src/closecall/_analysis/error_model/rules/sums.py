@@ -12,6 +12,7 @@ from ...._core.formats import Format
 from ...._program import ops
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.ir import Value
+from ...._program.queries import sum_length
 from ...._program.tensors import finite
 from ..noise import rounding, ulp, unit
 from .registry import OpContext, RoundingError, error_model
@@ -127,9 +128,7 @@ def _terms_behind(value: Value) -> int:
     while node is not None and node.name in _CONSTANT_MULTIPLES:
         floats = [each for each in node.inputs if each.is_float]
         node = floats[0].node if len(floats) == 1 else None
-    if node is None or node.name != "sum":
-        return 0
-    return node.inputs[0].size // max(node.results[0].size, 1)
+    return sum_length(node) if node and node.name == "sum" else 0
 
 
 @error_model("cumsum")

@@ -4,8 +4,8 @@ A model is run once for each window. That is cheap beside a compile, and keeps m
 """
 
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, MutableMapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -130,12 +130,6 @@ def _refuse(_: None) -> Tensor:
     raise RuntimeError("the reference runs a backward pass")
 
 
-@contextmanager
-def _unobserved() -> Iterator[None]:
-    with compat.no_function_modes(), compat.no_dispatch_modes():
-        yield
-
-
 class _Tracer(TorchFunctionMode):
     def __init__(self, reference: Call, scope: Scope) -> None:
         super().__init__()
@@ -249,7 +243,7 @@ class _Tracer(TorchFunctionMode):
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
-    with _unobserved(), torch.inference_mode(False):
+    with compat.no_modes(), torch.inference_mode(False):
         copy: Tensor = Copier().copy(tensor.detach())
         return copy.requires_grad_(tensor.requires_grad)
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from ...._analysis.casts import Casts
 from ...._core.errors import TraceError
 from ...._core.finding import Finding
-from ...._core.formats import FLOAT64, format_of
 from ...._program import compat
 from ...._program.capture.recorder import Recorder
 from ...._program.execute import evaluate_as_recorded
@@ -211,7 +210,7 @@ class _OpSearch:
             return None
         if self.steps.exit:
             return replace(self.steps.exit, op="a kernel outside PyTorch")
-        lossy = Casts.of(self.steps.program, format_of(self.value.dtype) or FLOAT64).lossy
+        lossy = Casts.of(self.steps.program, self.value.format).lossy
         return lossy[0].source if lossy and finding.kind == "precision-loss" else None
 
     def _on_line(self, divergence: Divergence | None) -> Source | None:

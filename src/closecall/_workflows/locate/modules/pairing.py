@@ -12,7 +12,7 @@ from ...._arrays.convert import is_array_like
 from ...._core.errors import InputError
 from ...._core.tree import Path, StructureMismatch, align, flatten
 from ...._program import compat
-from ...._program.tensors import relative_error, same_bits, to_tensor
+from ...._program.tensors import is_float, relative_error, same_bits, to_tensor
 from ..disk_store import DiskStore, Stored
 from .calls import ROOT, Edge, ModuleCall, Run
 from .models import Model, tensors_in_objects, tensors_of
@@ -45,7 +45,7 @@ def run_plain(model: Model, see: Callable[[CallTree, Edge, Tensor], None], grad:
     found, stack = CallTree(), list[ModuleCall]()
 
     def note(edge: Edge, tensor: Tensor) -> None:
-        found.kinds[edge] = tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex()
+        found.kinds[edge] = tuple(tensor.shape), is_float(tensor)
         found.devices.add(tensor.device)
         with compat.no_function_modes():
             see(found, edge, tensor)

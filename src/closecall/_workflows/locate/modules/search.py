@@ -11,6 +11,7 @@ from torch import Tensor
 from ...._analysis.problem import Problem
 from ...._core.errors import InputError
 from ...._core.finding import Finding
+from ...._core.formats import dtype_name
 from ...._core.progress import Progress
 from ...._output.repro.saving import save_case
 from ...._precision import PrecisionSpec
@@ -36,7 +37,7 @@ def locate_in_modules(
     with DiskStore() as store, Progress() as progress:
         finding, case = _search(_models(actual, reference, precision, store, progress))
     if dtype is not None:
-        finding = finding.with_note("narrower_model", dtype=str(dtype).removeprefix("torch."))
+        finding = finding.with_note("narrower_model", dtype=dtype_name(dtype))
     if save is None or finding.passes:
         return finding
     call, observed = _alone(*case, reference.seed) if case else _whole(actual, reference)

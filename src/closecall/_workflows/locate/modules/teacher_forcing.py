@@ -18,16 +18,15 @@ from torch.overrides import TorchFunctionMode
 from ...._core.errors import describe
 from ...._core.tree import Path, replaced
 from ...._program import compat, ops
-from ...._program.backward import vjp_or_none
+from ...._program.backward import autograd_nodes, vjp_or_none
 from ...._program.capture.recorder import Recorder
+from ...._program.capture.trace import EXIT_METHODS
 from ...._program.ir import Program, Value
 from ...._program.queries import only_moves
-from ...._program.tensors import same_bits
+from ...._program.tensors import is_float, same_bits
 from .calls import ROOT, Edge, ModuleCall, Run
 from .models import Model, tensors_of
 from .pairing import ModulePairing, outputs_of
-
-_EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr", "tolist")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class EdgeValue:
 @contextmanager
 def unrecorded() -> Iterator[None]:
     """Our own work, in the midst of a model's run."""
-    with compat.no_dispatch_modes(), compat.no_function_modes(), torch.no_grad():
+    with compat.no_modes(), torch.no_grad():
         yield
 
 
@@ -186,7 +185,7 @@ class _InferenceKernelWatcher(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if getattr(function, "__name__", None) in _EXITS and args[0].is_floating_point():
+        if getattr(function, "__name__", None) in EXIT_METHODS and args[0].is_floating_point():
             # Only a Function's forward and inference mode switch forward-mode gradients off.
             if compat.is_forward_grad_enabled() or torch.is_inference_mode_enabled():
                 self._note()
@@ -235,8 +234,7 @@ class Differentiator(TeacherForcing):
         self._skip_if_detached([t for p, t in tensors.items() if p[:2] == (ROOT, "output")])
         for edge, tensor in tensors.items():
             stored = self.pairing.stored(edge)
-            is_float = tensor.is_floating_point() or tensor.is_complex()
-            if not is_float or stored is None or stored.shape != tensor.shape:
+            if not is_float(tensor) or stored is None or stored.shape != tensor.shape:
                 continue
             if edge[:2] == (ROOT, "output") and edge.path not in self.pairing.reference.results:
                 continue  # in a cache, which nobody differentiates
@@ -282,7 +280,8 @@ class Differentiator(TeacherForcing):
 
     def _leave(self, call: ModuleCall) -> None:
         if (ends := self._ends.pop(call, None)) and call in self._wanted:
-            weights = [each for each in _leaves(ends) if id(each) in self._weights]
+            leaves = (node.variable for node in autograd_nodes(ends) if hasattr(node, "variable"))
+            weights = [each for each in leaves if id(each) in self._weights]
             with self._within(call), torch.autograd.set_multithreading_enabled(False):
                 try:
                     # Tensors that went round an edge, as through a cache, need the graph again.
@@ -296,13 +295,3 @@ class Differentiator(TeacherForcing):
                     if gradient is not None:
                         self._take((self._weights[id(weight)],), gradient)
         super()._leave(call)
-
-
-def _leaves(ends: list[Tensor]) -> list[Tensor]:
-    seen: dict[Any, None] = {}
-    pending = [end.grad_fn for end in ends]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen[node] = None
-            pending += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
