@@ -66,7 +66,7 @@ def assert_matches(
 ) -> None:
     """Raise AssertionError with the report unless `judge` says "rounding".
 
-    With `detect=0.01`, a test too blunt to see a fault of 1% fails too.
+    With `detect=0.01`, a test too coarse to see a fault of 1% fails too.
     """
     __tracebackhide__ = True
     _check_detect(detect)
@@ -146,7 +146,7 @@ def assert_gradients(
 ) -> None:
     """Raise AssertionError with the report unless `judge_gradients` says "rounding".
 
-    With `detect=0.01`, a check too blunt to see a gradient that is off by 1% fails too.
+    With `detect=0.01`, a check too coarse to see a gradient that is off by 1% fails too.
     """
     __tracebackhide__ = True
     _check_detect(detect)

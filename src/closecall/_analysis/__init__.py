@@ -1,1 +1,1 @@
-"""The steps of `judge`."""
+"""Decide whether rounding explains one result of one program. Start at `pipeline`."""

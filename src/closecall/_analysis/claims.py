@@ -177,14 +177,14 @@ def _beside_the_reference(
     measurement: Measurement, difference: Difference, finding: Finding
 ) -> Finding:
     """The reference's own run shows whether an overflow or a small error was to be avoided."""
-    if measurement.own is None:
+    if measurement.reference_output is None:
         return finding
     index, said = measurement.worst_output, finding.message_id
     if said == "step_overflows" and measurement.reference_stats[index].limit_ratio <= 1:
         format = finding.facts["format"]
         return replace(finding, kind="precision-loss", cause=format, message_id="kernel_overflows")
     if said in ("unexplained", "marginal", "other_algebra"):
-        return validity.shared_loss(measurement.own[index], difference) or finding
+        return validity.shared_loss(measurement.reference_output[index], difference) or finding
     return finding
 
 

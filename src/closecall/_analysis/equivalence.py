@@ -1,4 +1,4 @@
-"""Do two programs compute the same thing? If not, where do they part?"""
+"""Do two programs compute the same thing? If not, where do they diverge?"""
 
 import bisect
 import math
@@ -28,15 +28,17 @@ from .error_model.scalars import constant_positions
 _NEGLIGIBLE = 1 / 64
 # Calibrated: the exact replay rounds as the real run did, scaled by their eps, give or take this.
 _REPLAY_MARGIN = 16
-# Constants are typed with as many digits as their dtype shows, give or take the last.
+# Calibrated: constants are typed with as many digits as their dtype shows, give or take the last.
 _CONSTANT_EPS = 4
-# One draw of the constants' errors may cancel in part, and the exact replay rounds too.
+# Calibrated: one draw of the constants' errors may cancel in part, and the exact replay rounds too.
 _MARGIN = 8
-# Following every step of both programs takes as long as a replay that is not chunked.
+# Budget: following every step of both programs takes as long as a replay that is not chunked.
 _MAX_FOLLOWED_WORK = 2**29
-# Two steps count as equal if their sums agree this much more closely than the results do.
+# Calibrated: two steps count as equal if their sums agree this much more closely than the results
+# do.
 _CLOSER, _SUM_RANGE = 1e-3, (1e-13, 1e-7)
-# A value that is that close moves by this much of a radian on the wave; a wrong one, anywhere.
+# Calibrated: a value that is that close moves by this much of a radian on the wave; a wrong one,
+# anywhere.
 _PHASE = 0.01
 
 
@@ -66,10 +68,8 @@ class Equivalence:
                 if is_float(output)
             )
             replay_error = _REPLAY_MARGIN * FLOAT64.eps * sum(errors)
-        share, is_negligible = (
-            gap / size if size else math.inf,
-            gap < _NEGLIGIBLE * min(seen, size or seen),
-        )
+        share = gap / size if size else math.inf
+        is_negligible = gap < _NEGLIGIBLE * min(seen, size or seen)
         return cls((first, second), results, gap, share, replay_error, is_negligible)
 
     def differ(self, tables: Sequence[list[Value]], working: Format, reads_floats: bool) -> bool:
@@ -186,7 +186,7 @@ def _matched(own: dict[Value, _Sums], others: dict[Value, _Sums], closeness: flo
 
 def _first_diverging(program: Program, matched: set[Value]) -> Source | None:
     agreed = matched - set(program.outputs)
-    for node in reversed(program.nodes):  # another route to an agreed value is no parting
+    for node in reversed(program.nodes):  # another route to an agreed value is no divergence
         if not agreed.isdisjoint(node.results):
             agreed.update(node.inputs)
     depth = {leaf: 0 for leaf in program.leaves if leaf.role == "input"}

@@ -27,15 +27,18 @@ from .error_model.estimate import SamplingPlan, estimate_errors
 from .error_model.rules import is_primitive, rule_for
 from .measure.sampling import FIRST_SAMPLES
 
-# Another seed changes a random result by its own size, and reordered sums by far less than this.
+# Calibrated: another seed changes a random result by its own size, and reordered sums by far less
+# than this.
 _RANDOM_CHANGE = 0.01
-# A share s of the terms is sqrt(s) of their norm, if those are no more than this many RMS each.
+# Calibrated: a share s of the terms is sqrt(s) of their norm, if those are no more than this many
+# RMS each.
 _FLIP_WEIGHT = 4.0
-# A thousand roundings of 0.29 ulp give about this many.
+# Calibrated: a thousand roundings of 0.29 ulp give about this many.
 _SHARED_LOSS_EPS = 10
-# So many elements show a change in any ten-thousandth of an output.
+# Budget: so many elements show a change in any ten-thousandth of an output.
 _MAX_COMPARED = 2**18
-# Another run holds the arguments and the outputs a third time. Above this, it needs a reason.
+# Budget: another run holds the arguments and the outputs a third time. Above this, it needs a
+# reason.
 _COSTLY_BYTES = 2**25
 
 

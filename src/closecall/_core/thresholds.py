@@ -2,7 +2,7 @@
 
 A number that can change a verdict has a comment that starts with where it came from:
 
-    Derived     from a stated error rate, by arithmetic that the comment gives
+    Derived     from a format or a stated error rate, by the reasoning that the comment gives
     Cited       from a named source
     Calibrated  chosen on examples; `benchmarks/sensitivity.py` shows what each one moves
     Budget      a limit on time or memory, past which less is looked at

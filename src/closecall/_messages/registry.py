@@ -23,7 +23,7 @@ MESSAGES: dict[str, Callable[[Facts], Wording]] = {}
 
 
 def message(function: Callable[[Facts], Wording]) -> Callable[[Facts], Wording]:
-    """Register the wording for the findings whose topic is this function's name."""
+    """Register the wording for the findings whose `message_id` is this function's name."""
     MESSAGES[function.__name__] = function
     return function
 

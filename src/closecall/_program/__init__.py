@@ -1,1 +1,1 @@
-"""Record a PyTorch reference as a pure program. The home of private torch APIs."""
+"""Record a PyTorch reference as a pure dataflow graph, lower it to primitives, and run it."""

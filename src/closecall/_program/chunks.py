@@ -15,15 +15,18 @@ from .schemas import is_pointwise
 
 aten = torch.ops.aten
 
-# 2 MB of float64: a few such tensors stay in cache, and each op outlasts its Python overhead.
+# Budget: 2 MB of float64: a few such tensors stay in cache, and each op outlasts its Python
+# overhead.
 _CHUNK_ELEMENTS = 2**18
-# Statistics and reproductions need this many results, so a chunk may grow to 32 MB to hold them.
+# Budget: statistics and reproductions need this many results, so a chunk may grow to 32 MB to hold
+# them.
 _MIN_RESULTS, _MAX_CHUNK_ELEMENTS = 256, 2**22
-# Enough for a reproduction, and few enough that a hundred replays take a tenth of a second.
+# Budget: enough for a reproduction, and few enough that a hundred replays take a tenth of a second.
 _SAMPLE_ELEMENTS = 2**14
-# With fewer chunks than this behind it, a value is cheap enough to work out for each chunk.
+# Budget: with fewer chunks than this behind it, a value is cheap enough to work out for each chunk.
 _MIN_BOTTLENECK_CHUNKS = 4
-# Halving must leave at most this share of the elements. A cube's halves have 2/3 of its faces.
+# Budget: halving must leave at most this share of the elements. A cube's halves have 2/3 of its
+# faces.
 _WORTH_HALVING = 0.8
 
 _Dims = tuple[int | None, ...]  # along which each output is cut

@@ -1,4 +1,4 @@
-"""Rewrite fused ops as primitives, by tracing their parts on meta tensors."""
+"""Rewrite fused ops as primitives, by tracing their decompositions on meta tensors."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.tree import leaves, substitute
-from . import compat, primitives
+from . import compat, ops, primitives
 from .capture.recorder import Recorder
 from .decompositions import DECOMPOSITIONS
 from .ir import Node, Op, Program, Value, argument, op_name, wide
@@ -68,7 +68,7 @@ def _normalise(node: Node) -> None:
             node.become(primitives.quantise, (*node.args, str(dtype)), {})
     elif node.name == "_efficientzerotensor":
         node.become(aten.zeros.default, node.args, node.kwargs)
-    elif node.name in ("nan_to_num", "_fused_rms_norm"):
+    elif node.name in ops.DEFAULTS_BY_DTYPE:
         _fill_dtype_defaults(node)
     arguments = substitute((node.args, node.kwargs), torch.dtype, wide)
     node.args, kwargs = arguments
@@ -168,7 +168,7 @@ def _conform(value: Value, like: Value, fused: Node) -> Value:
 def _template(
     op: Op, signature: _Signature, mutates: tuple[str, ...], is_primitive: IsPrimitive
 ) -> _Template | None:
-    """None if the op has no parts that can be traced. It is then replayed whole."""
+    """None if the op has no decomposition that can be traced. It is then replayed whole."""
     own = DECOMPOSITIONS.get(op_name(op))
     function = own.bind(op) if own else compat.decomposition_table.get(op)
     if function is None:
@@ -180,7 +180,7 @@ def _template(
 
     try:
         traced = _trace(function, signature, outputs)
-    except Exception:  # noqa: BLE001 - parts may need real values, or decline these arguments
+    except Exception:  # noqa: BLE001 - it may need real values, or decline these arguments
         return None
     program = traced.program
     if any(_is_foreign(n.op) or (n.op is op and not is_primitive(n)) for n in program.nodes):

@@ -92,6 +92,7 @@ BASIC_ARITHMETIC = ADDITIONS | SCALINGS | {CAST, "arange"}  # correctly rounded 
 KEEPS_INTEGERS = BASIC_ARITHMETIC | _ops("fmod remainder")
 UNIT_GAIN = ADDITIONS | COPIES | {"neg", CAST}  # an input's error passes at its own size
 NO_ARITHMETIC = frozenset({CAST, INJECT_ERROR})  # although they round
+DEFAULTS_BY_DTYPE = _ops("nan_to_num _fused_rms_norm")
 DEPENDS_ON_DTYPE = _ops("nextafter hash_tensor")
 
 # Sums

@@ -19,13 +19,15 @@ from .failure import FailedOutput
 from .hypotheses import constants, low_precision
 from .search import UNMISTAKABLE, HypothesisSearch
 
-# The error bound is a model. An error this little beyond it, with no pattern, proves nothing.
+# Calibrated: the error bound is a model. An error this little beyond it, with no pattern, proves
+# nothing.
 _MARGINAL = 1.25
-# Lost precision that is seen at all spoils more than one element in twenty.
+# Calibrated: lost precision that is seen at all spoils more than one element in twenty.
 _CONFINED_SHARE = 0.05
-# A search for relations takes over 100 bytes an element. Misplaced values that are unrelated to
-# the right ones are off by 140%.
-_MAX_RELATED, _SCRAMBLED = 2**20, 0.3
+# Budget: a search for relations takes over 100 bytes an element.
+_MAX_RELATED = 2**20
+# Calibrated: misplaced values that are unrelated to the right ones are off by 140%.
+_SCRAMBLED = 0.3
 # A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
 _WRONG_STEPS = ("wrong_constant", "added_epsilon", "skipped_step", "stops_early", "swapped_values")
 

@@ -24,11 +24,11 @@ from ..measure.sampling import AnalysisConfig
 # Gives a node's first result from its arguments, in place of the node's own op.
 Change = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tensor]
 
-# Exact values are kept for reuse while they take at most 2 GB.
+# Budget: exact values are kept for reuse while they take at most 2 GB.
 _MAX_KEPT_ELEMENTS = 2**28
-# A call into PyTorch takes about as long as this many elements do.
+# Budget: a call into PyTorch takes about as long as this many elements do.
 ELEMENTS_PER_CALL = 10_000
-# Some seconds of replays in all; but never so few that a large model gets no diagnosis.
+# Budget: some seconds of replays in all; but never so few that a large model gets no diagnosis.
 _TOTAL_WORK, _MIN_REPLAYS = 3 * 10**9, 60
 
 
@@ -148,7 +148,7 @@ class FailedOutput:
 
     @cached_property
     def formats_at_hand(self) -> set[Format]:
-        """Those that a kernel may fall into by a slip: the program's own, and C's `float`."""
+        """Those that a kernel may fall into by mistake: the program's own, and C's `float`."""
         values = (*self.program.leaves, *(v for node in self.program.nodes for v in node.results))
         return {FLOAT32, *filter(None, (format_of(value.dtype) for value in values))}
 

@@ -21,7 +21,7 @@ from ..error_model.scalars import constant_positions, rounded, with_rounded
 from .failure import Change, FailedOutput, Hypothesis, Series, distinct, kinds_of, unchanged
 from .hypotheses.low_precision import cut_operands, intermediate_finding, narrow_result
 
-# A shorter loop is no more than four times as noisy as a tree, and hides little.
+# Calibrated: a shorter loop is no more than four times as noisy as a tree, and hides little.
 _MIN_TERMS = 256
 
 

@@ -17,11 +17,12 @@ from .failure import FailedOutput, place
 from .hypotheses import accumulators, low_precision
 from .search import looks_like
 
-# The samples round everywhere, and a kernel may lose precision in one place out of thousands.
+# Calibrated: the samples round everywhere, and a kernel may lose precision in one place out of
+# thousands.
 _MIN_RMS = 0.02
-# Under a contract that lets a third of the result be noise, anything would fit.
+# Calibrated: under a contract that lets a third of the result be noise, anything would fit.
 _MIN_SIGNAL = 3.0
-# Fewer errors than this have a size but no shape, and some format fits any size.
+# Calibrated: fewer errors than this have a size but no shape, and some format fits any size.
 _MIN_ELEMENTS = 4
 
 Candidate = tuple[Finding, dict[str, Any]]

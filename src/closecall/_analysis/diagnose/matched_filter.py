@@ -1,4 +1,4 @@
-"""Measure the trace of a fault in an error, even far below the output's own rounding."""
+"""Project an error on a fault, even far below the output's own rounding."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,14 +14,15 @@ from ..error_model.estimate import SamplingPlan
 from ..measure.sampling import error_bounds
 from .failure import FailedOutput
 
-# Student's t with 32 degrees of freedom passes 5.5 twice in a million.
+# Derived: Student's t with 32 degrees of freedom passes 5.5 twice in a million.
 _SAMPLES, _SIGMAS = 32, 5.5
-# Noise in n independent parts comes within a share r of a given error by a chance of r^n at most.
+# Derived: noise in n independent parts comes within a share r of a given error by a chance of r^n
+# at most, and one pass in 100,000 may be accused.
 _MAX_CHANCE = 1e-5
-# The samples are the noisiest correct kernel, give or take this factor.
+# Calibrated: the samples are the noisiest correct kernel, give or take this factor.
 _MAX_NOISE = 2.0
-# An amplitude is what it seems within this many sigma, and this much more: a kernel's fault and
-# its roundings do not quite add up.
+# Calibrated: an amplitude is what it seems within this many sigma, and this much more: a kernel's
+# fault and its roundings do not quite add up.
 _DOUBT_SIGMAS, _SLACK = 3.0, 0.05
 
 
@@ -79,9 +80,8 @@ class WhitenedResidual:
         if contract != self.failure.contract:
             return samples
         known = _unit(bound.thinned(self.weighted(self.origin - bound.exact)))
-        return samples - torch.outer(
-            samples @ known, known
-        )  # what the origin has is no longer noise
+        # What the origin has is no longer noise.
+        return samples - torch.outer(samples @ known, known)
 
     @cached_property
     def fewest_values(self) -> int:
@@ -137,7 +137,7 @@ class MatchedFilter:
         return math.sqrt(self.residual.unexplained(self.output) / self.residual.energy)
 
     def could_be(self, amplitude: float) -> bool:
-        if not self._per_unit:  # too faint to change the stored output, and so to tell
+        if not self._per_unit:  # too small to change the stored output, and so to tell
             return True
         noise = max(
             self._by_samples(self.unexplained_share), self._by_slices, float(self._rest.norm())

@@ -17,12 +17,13 @@ from .failure import FailedOutput, Hypothesis
 from .hypotheses import accumulators, constants, formulas, low_precision, mutations, terms
 
 Families = tuple[Callable[[FailedOutput], Iterable[Hypothesis]], ...]
-# Noise is spread over the elements at least half as evenly as its model's.
+# Calibrated: noise is spread over the elements at least half as evenly as its model's.
 _MIN_SPREAD_SHARE = 0.5
-# Slices of this many elements are about equally noisy. If each has only one error that its
-# elements share, their spread is still 0.8.
+# Calibrated: slices of this many elements are about equally noisy. If each has only one error that
+# its elements share, their spread is still 0.8.
 _MIN_SLICE, _MIN_EVENNESS_SHARE = 16, 0.75
-# How much more of the error than of its model may be a smooth function of the exact value.
+# Calibrated: how much more of the error than of its model may be a smooth function of the exact
+# value.
 _SMOOTHNESS_MARGIN, _CHANCE_SIGMAS = 0.3, 3.0
 
 
@@ -55,21 +56,25 @@ UNMISTAKABLE: Families = (
     terms.miscounted_terms,
     low_precision.steps_narrower_than_data,
 )
-# A replay that leaves only what rounding may leave must still give half of the error's energy.
+# Derived: a replay that leaves only what rounding may leave must still give half of the error's
+# energy.
 _MAX_RESIDUAL_OF_ROUNDING = 0.7
-# A factor fitted to the wrong step can take up three quarters of a smooth error.
+# Calibrated: a factor fitted to the wrong step can take up three quarters of a smooth error.
 _MAX_RESIDUAL_OF_FIT = 0.1
-# A wrong hypothesis leaves a share r of an error in n elements by a chance of about r^n, and a
-# hundred hypotheses are tried.
+# Calibrated: a wrong hypothesis leaves a share r of an error in n elements by a chance of about
+# r^n, and a hundred hypotheses are tried.
 _MAX_CHANCE = 1e-3
-# Only elements that are off by more than this many sigma count, and none as more than 52 bits.
-_INFORMATIVE_Z, _SMALLEST_SHARE = 2.0, 2.0**-52
-# Two TF32 runs of roberta-base correlate by 0.2 to 0.5, and one run with the mean of five by
-# 0.4 or more. A wrong GELU of that size gave under 0.1.
+# Calibrated: only elements that are off by more than this many sigma count.
+_INFORMATIVE_Z = 2.0
+# Derived: no element counts as more than float64's 52 bits.
+_SMALLEST_SHARE = 2.0**-52
+# Calibrated: two TF32 runs of roberta-base correlate by 0.2 to 0.5, and one run with the mean of
+# five by 0.4 or more. A wrong GELU of that size gave under 0.1.
 _DRAWS, _MIN_DRAWN_CORRELATION = 5, 0.2
-# A correlation counts beyond this floor, and beyond so many times what chance gives.
+# Calibrated: a correlation counts beyond this floor, and beyond so many times what chance gives.
 _MIN_CORRELATION, _CORRELATION_SIGMAS, _OPPOSED_SIGMAS = 0.25, 4.0, 2.5
-# Two draws of one fault fit the same output this differently: in correlation, and in log(residual).
+# Calibrated: two draws of one fault fit the same output this differently: in correlation, and in
+# log(residual).
 _SAME_CORRELATION, _SAME_RESIDUAL = 0.1, 0.3
 
 
@@ -162,9 +167,8 @@ class HypothesisSearch:
         # Two values that round to the same number agree no better than its spacing.
         shares = (rest.maximum(self.failure.spacing) / size)[size > _INFORMATIVE_Z]
         logs = shares.clamp(_SMALLEST_SHARE, 1).log()
-        if (
-            len(logs) and "factor" in hypothesis.finding.facts
-        ):  # a fitted number can match one element
+        # A fitted number can match one element.
+        if len(logs) and "factor" in hypothesis.finding.facts:
             logs[logs.argmin()] = 0
         return float(logs.sum()) + hypothesis.log_choices < math.log(_MAX_CHANCE)
 

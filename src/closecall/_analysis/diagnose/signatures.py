@@ -19,12 +19,14 @@ from ..error_model.noise import round_to
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
 from .failure import FailedOutput, place, unchanged
 
-# A right kernel lands on the truncated side of a value about half the time, so that 95% of
+# Derived: a right kernel lands on the truncated side of a value about half the time, so that 95% of
 # 32 values or more is no accident.
 _TRUNCATED_SHARE, _MIN_VALUES = 0.95, 32
-# Another algebraic form rounds a few more times, at the size of the result's larger elements.
+# Calibrated: another algebraic form rounds a few more times, at the size of the result's larger
+# elements.
 _RMS_EPS, _MAX_EPS = 3.0, 8.0
-_SMALL_SHARE = 0.75  # "larger" is the top quarter of the sizes
+# Calibrated: the "larger" elements are the top quarter.
+_SMALL_SHARE = 0.75
 
 
 def out_of_range(failure: FailedOutput) -> Finding | None:

@@ -24,24 +24,28 @@ from .hypotheses import accumulators, constants, formulas, terms
 from .matched_filter import MatchedFilter, WhitenedResidual
 from .signatures import wrong_choice
 
-# Trees and short loops have less relative error, and leave a fault no room that anyone would mind.
+# Calibrated: trees and short loops have less relative error, and leave a fault no room that anyone
+# would mind.
 _QUIET = 16 * FLOAT32.eps
-# An average over fewer elements than this sees little that the largest of them does not.
+# Calibrated: an average over fewer elements than this sees little that the largest of them does
+# not.
 _MIN_ELEMENTS = 256
-# Float32 steps tip a few values in a thousand over to the next 16-bit number. No trace is beyond
-# luck in a handful.
+# Calibrated: float32 steps tip a few values in a thousand over to the next 16-bit number. No trace
+# is beyond luck in a handful.
 _MIN_MISROUNDED_SHARE, _MIN_MISROUNDED = 0.005, 6
-# A pass may take this much more work, a few tenths of a second, for no fewer than 12 replays.
+# Budget: a pass may take this much more work, a few tenths of a second, for no fewer than 12
+# replays.
 _MAX_WORK, _MIN_REPLAYS = 2**27, 12
-# Outputs share their steps, so the noisiest few stand for the rest.
+# Budget: outputs share their steps, so the noisiest few stand for the rest.
 _MAX_OUTPUTS = 3
 _Family = Callable[[FailedOutput], Iterable[Series]]
 
-# Amplitudes that are nearer to one fault than to none, or to two.
+# Derived: amplitudes that are nearer to one fault than to none, or to two.
 _LEAST, _MOST = 0.5, 1.5
-# A replay that leaves less than this share of the error's energy rounds much as the kernel does.
+# Calibrated: a replay that leaves less than this share of the error's energy rounds much as the
+# kernel does.
 _CLOSE = 0.5
-# A fault is part of the error, so one with this many times its energy is not there.
+# Calibrated: a fault is part of the error, so one with this many times its energy is not there.
 _TOO_LARGE = 2.0
 
 
@@ -230,9 +234,8 @@ def _legal_amplitudes(match: MatchedFilter) -> Iterator[float]:
         if (output := failure.predict(changes)) is not None:
             amplitude = match.amplitude_of(residual.shown_by(_on_origin(residual, output)))
             yield amplitude
-            if (
-                residual.origin is not failure.bound.exact
-            ):  # it has roundings that the kernel may lack
+            # It has roundings that the kernel may lack.
+            if residual.origin is not failure.bound.exact:
                 yield -amplitude
     for changes in legal_roundings.whole_kernels(failure):
         if (output := failure.predict(changes)) is not None:

@@ -19,25 +19,26 @@ from .noise import Sample, magnitude
 from .replay import Samples, ShadowValue
 from .stacked import StackedReplay
 
-# A sample with this many times the errors crosses whatever kink or jump a kernel may cross.
+# Calibrated: a sample with this many times the errors crosses whatever kink or jump a kernel may
+# cross.
 _AMPLIFICATION = 4.0
-# A jump counts as two sigma: well inside the limit, while many jumps together stay near the
-# truth, since four times the noise makes four times as many and so twice their RMS.
+# Calibrated: a jump counts as two sigma: well inside the limit, while many jumps together stay near
+# the truth, since four times the noise makes four times as many and so twice their RMS.
 _JUMP_SIGMAS = 2.0
-# Samples run together while their tensors take 32 MB. Each group repeats the exact replay and the
-# rules, which cost as much as a few samples, so that many may take up to 1 GB.
+# Budget: samples run together while their tensors take 32 MB. Each group repeats the exact replay
+# and the rules, which cost as much as a few samples, so that many may take up to 1 GB.
 _SAMPLE_ELEMENTS, _FEW_SAMPLES, _MAX_SAMPLE_ELEMENTS = 2**22, 8, 2**27
-# As measured: a thorough rule holds about this many tensors like its input, and the statistics
-# this many like the output.
+# Budget: as measured: a thorough rule holds about this many tensors like its input, and the
+# statistics this many like the output.
 _RULE_TEMPORARIES, _OUTPUT_TEMPORARIES = 9, 7
-# Enough elements to tell how alike the samples' errors are across an output.
+# Budget: enough elements to tell how alike the samples' errors are across an output.
 _KEPT_ELEMENTS = 2**13
-# The error of a float64 value under this has a square that underflows: (1e-140 * 1e-16)^2.
+# Derived: the error of a float64 value under this has a square that underflows: (1e-140 * 1e-16)^2.
 _UNSQUARABLE = 1e-140
-# The mean of n squared normals falls under this share of its variance about once in 10,000
+# Derived: the mean of n squared normals falls under this share of its variance about once in 10,000
 # (chi-squared quantiles). An element further under its pool than that is really unlike it.
 _LOWEST_SHARE = {1: 0.0, 8: 0.058, 32: 0.32}
-# Fewer squares than this say little about a line or a binade.
+# Calibrated: fewer squares than this say little about a line or a binade.
 _INFORMATIVE_COUNT = 16
 _SMALLEST = torch.finfo(torch.float64).tiny
 
@@ -47,9 +48,7 @@ class SamplingPlan:
     samples: int
     thorough: bool = True
     amplified: bool = False
-    is_conservative: bool = (
-        False  # for a map of the errors, in which a false stray would hide a place
-    )
+    is_conservative: bool = False  # for a map of errors, where a false outlier would hide a place
 
 
 @dataclass
@@ -122,9 +121,7 @@ class _Moments:
         self.jump: Tensor | None = None
         self.maybe_nonfinite: Tensor | None = None
         self.kept_errors: list[Tensor] = []  # each of some samples by elements
-        self.known_variance = (
-            shadow.variance if shadow.variance is None else finite(shadow.variance)
-        )
+        self.known_variance = None if shadow.variance is None else finite(shadow.variance)
 
     def _range(self, exact: Tensor) -> tuple[float, bool]:
         """A divisor that keeps the squares of float64 errors in range; and if it fails some."""
@@ -180,9 +177,8 @@ class _Moments:
             return error
         differs = ~error.isfinite() & (sample != exact) & ~(sample.isnan() & exact.isnan())
         differs = differs.any(0)
-        self.maybe_nonfinite = (
-            differs if self.maybe_nonfinite is None else self.maybe_nonfinite | differs
-        )
+        earlier = self.maybe_nonfinite
+        self.maybe_nonfinite = differs if earlier is None else earlier | differs
         return finite(error)
 
     def _widen_jump(self, size: Tensor) -> None:
@@ -223,8 +219,8 @@ def _pooled(variance: Tensor, exact: Tensor, samples: int, is_conservative: bool
     """A few samples give only a rough variance for each element, so like elements share theirs.
 
     The fit is f(binade of the exact value) * row factor * column factor.
-    A binade with few elements may by luck show far too little noise. If `errs_wide`, it gets no
-    less than its neighbour.
+    A binade with few elements may by luck show far too little noise. If `is_conservative`, it
+    gets no less than its neighbour.
     """
     if variance.numel() < 2:
         return variance

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from ..._core.formats import FLOAT64, ROUNDING_SIGMA, Format
 
+# Cited: the exponent field of IEEE 754's binary64.
 _EXPONENT_BITS = 0x7FF0_0000_0000_0000
+# Cited: SplitMix64 works modulo 2^64.
 _MASK = 2**64 - 1
-# An ulp is eps |x| at the foot of a binade and half that at its top. This is the RMS share.
+# Derived: an ulp is eps |x| at the foot of a binade and half that at its top. This is the RMS
+# share.
 MEAN_ULP = math.sqrt(3 / (8 * math.log(2)))
 
 
@@ -18,9 +21,7 @@ class Sample(NamedTuple):
     """One draw of all the rounding errors in a program."""
 
     seed: int
-    gain: float = (
-        1.0  # above 1 in an amplified sample, which looks for the jumps that are within reach
-    )
+    gain: float = 1.0  # above 1 in an amplified sample, which looks for jumps within reach
 
     def salt(self, site: int) -> int:
         """An odd int64 for this sample at one source of error (SplitMix64's output function)."""

@@ -28,7 +28,7 @@ from .rules import RoundingError, RoundingRule
 _CARRIERS = ops.RESHAPES | ops.TRANSPOSES | {"sum"}
 _LINEAR = ops.UNIT_GAIN | {"mul", "exp"}  # for errors as small as rounding
 _LINEAR_IN_FIRST = _LINEAR | {"div", ops.INJECT_ERROR}
-# Noise is read from a table, at one of many offsets, while that takes at most 32 MB.
+# Budget: noise is read from a table, at one of many offsets, while that takes at most 32 MB.
 _MAX_TABLE, _OFFSETS = 2**22 - 1, 2**16 + 1
 
 

@@ -21,9 +21,9 @@ from .rules import OpContext, RoundingError, RoundingRule
 from .scalars import is_exact_scaling, scalar_errors
 
 Samples = list[Tensor] | Tensor  # a tensor has them along its first dimension; see `stacked`
-# Pixel centres lie at halves, and scale factors of 2 or 4 divide those further.
+# Derived: pixel centres lie at halves, and scale factors of 2 or 4 divide those further.
 _STEPS_PER_UNIT = 8
-# Far under one float32 ulp, and far over one of float64.
+# Derived: far under one float32 ulp, and far over one of float64.
 _NUDGE = 2.0**-40
 
 
@@ -49,11 +49,8 @@ class Replay:
         self, assignment: FormatAssignment, samples: Sequence[Sample], given: Mapping[Value, Tensor]
     ) -> None:
         """`given` holds other data for any of the program's leaves."""
-        self.program, self.contract, self.assignment = (
-            assignment.program,
-            assignment.contract,
-            assignment,
-        )
+        self.assignment = assignment
+        self.program, self.contract = assignment.program, assignment.contract
         self.samples, self._given = tuple(samples), given
         self._live: dict[Value, ShadowValue] = {}
         self._sites = itertools.count()
@@ -95,9 +92,8 @@ class Replay:
         floats = [value for value in (*node.results, *node.inputs) if value.is_float]
         scalars = scalar_errors(node, self.assignment.inside(floats[0])) if floats else {}
         perturbed = max((error.inputs for error in errors.values()), key=len, default={})
-        perturbed = (
-            {at: finite(sigma) for at, sigma in perturbed.items()} if self.thorough else perturbed
-        )
+        if self.thorough:
+            perturbed = {at: finite(sigma) for at, sigma in perturbed.items()}
         is_noisy = bool(scalars or perturbed) or any(each.samples is not None for each in inputs)
         samples = None
         if is_noisy or rule.ties == "always":
@@ -219,10 +215,7 @@ class Replay:
         y = shadow.exact
         relative = finite(y.abs()).mul_(error.relative) if error.relative else None
         for sigma in (relative, self._store(value, shadow), self._flushed(value, y)):
-            if sigma is not None:
-                error.independent = (
-                    sigma if error.independent is None else sigma.hypot(error.independent)
-                )
+            error.add_independent(sigma)
         return error
 
     def _is_stored(self, value: Value) -> bool:
@@ -293,7 +286,7 @@ class Replay:
         return samples
 
     def _perturbed(self, shadow: ShadowValue, index: int, sigma: Tensor, site: int) -> Tensor:
-        """One sample of `track`, with noise of RMS `sigma`."""
+        """One sample of `shadow`, with noise of RMS `sigma`."""
         sample = self.samples[index]
         noise = sample.scatter(sigma, shadow.exact, site)
         return torch.add(shadow.sample(index), noise, alpha=sample.gain, out=noise)

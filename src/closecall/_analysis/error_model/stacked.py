@@ -21,7 +21,7 @@ from .rules import RoundingError, RoundingRule
 
 aten = torch.ops.aten
 
-# All the samples of one value then take 1 MB, and stay in the processor's cache.
+# Budget: all the samples of one value then take 1 MB, and stay in the processor's cache.
 _MAX_STACKED = 2**17
 # Where these take a Python number, they take a tensor too.
 _ARITHMETIC = {getattr(aten, name).Tensor for name in (ops.ADDITIONS | ops.SCALINGS) - {"rsub"}}
@@ -52,11 +52,8 @@ class StackedReplay(Replay):
                 found = self._run_at_once(node, inputs, scalars, sites[-1])
             except (RuntimeError, IndexError, ValueError):  # in some samples, perhaps
                 found = None
-            shape = torch.Size((len(self.samples), *exact[0].shape))
-            if found is not None and (found.dtype, found.numel()) == (
-                exact[0].dtype,
-                shape.numel(),
-            ):
+            shape, dtype = torch.Size((len(self.samples), *exact[0].shape)), exact[0].dtype
+            if found is not None and found.dtype == dtype and found.numel() == shape.numel():
                 return [found.reshape(shape)]
         # Copies, since a few ops take their offsets from the start of a storage.
         apart = [

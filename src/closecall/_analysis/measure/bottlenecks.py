@@ -23,8 +23,8 @@ from ..error_model.noise import unit
 from .bound import ErrorBound
 from .sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
 
-# Below this, the eight samples of a whole program take some seconds and a few GB. They are then
-# worth it, since a fault in the steps that would be cut off can still be named.
+# Budget: below this, the eight samples of a whole program take some seconds and a few GB. They are
+# then worth it, since a fault in the steps that would be cut off can still be named.
 _HUGE_WORK = 2**28
 
 
@@ -60,12 +60,9 @@ def _stand_in(value: Value, assignment: FormatAssignment, config: AnalysisConfig
 
 def _shared_error(bound: ErrorBound) -> float:
     """The relative error that all elements have in common, which no later sum averages out."""
-    samples = (
-        finite(bound.estimate.kept_errors / bound.thinned(bound.exact))
-        if len(bound.estimate.kept_errors)
-        else None
-    )
-    return 0.0 if samples is None else math.sqrt(float(samples.mean(1).square().mean()))
+    if not len(kept := bound.estimate.kept_errors):
+        return 0.0
+    return math.sqrt(float(finite(kept / bound.thinned(bound.exact)).mean(1).square().mean()))
 
 
 def _noisy(

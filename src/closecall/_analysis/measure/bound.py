@@ -13,15 +13,20 @@ from ..._program.tensors import finite, is_float, widen
 from ..error_model.estimate import ErrorEstimate
 from ..error_model.noise import magnitude, ulp
 
-# Pure noise passes sqrt(2 ln(1000 N)) once in 1000 tests; 15% more covers a rough sigma.
-_ELEMENT_ODDS, _ELEMENT_MARGIN = 1000, 1.15
-# The model's sigma is typical of the noisiest correct kernel, and this much may be missing.
+# Derived: pure noise passes sqrt(2 ln(1000 N)) sigma in under one test in 1,000.
+_ELEMENT_ODDS = 1000
+# Calibrated: this much more covers a rough sigma.
+_ELEMENT_MARGIN = 1.15
+# Calibrated: the model's sigma is typical of the noisiest correct kernel, and this much may be
+# missing.
 _RMS_MARGIN = 1.5
-# The RMS limit is exceeded by chance with probability e^-9 (Laurent and Massart 2000, lemma 1).
+# Cited: the RMS limit is exceeded by chance with probability e^-9 (Laurent and Massart 2000, lemma
+# 1).
 _RMS_SURPRISE = 9.0
-# A library function may lean one way by about its own sigma; beyond that, four times chance.
+# Calibrated: a library function may lean one way by about its own sigma; beyond that, four times
+# chance.
 _BIAS_FLOOR, _BIAS_CHANCE = 1.0, 4.0
-# Squares of z stay finite, and anything this far off is equally wrong.
+# Derived: squares of z stay finite, and anything this far off is equally wrong.
 _MAX_Z = 1e100
 
 

@@ -28,9 +28,9 @@ from .bound import ErrorBound, Score, element_limit
 from .profile import Profiler
 from .sampling import AnalysisConfig, ChunkResult
 
-# A fault of three times the RMS noise fails the RMS test in any output of some size.
+# Calibrated: a fault of three times the RMS noise fails the RMS test in any output of some size.
 _SEEN_SIGMAS = 3.0
-# Diagnosing every element takes about 160 bytes each. A larger output is sampled.
+# Budget: diagnosing every element takes about 160 bytes each. A larger output is sampled.
 _MAX_WHOLE = 2**20
 
 
@@ -85,7 +85,7 @@ class ResidualStats:
 class Measurement:
     program: Program
     actual: list[Tensor]
-    own: list[Tensor] | None  # what the reference itself gave
+    reference_output: list[Tensor] | None  # what the reference itself gave
     config: AnalysisConfig
     profilers: list[Profiler]
     stats: list[ResidualStats]
@@ -104,20 +104,17 @@ class Measurement:
         cls,
         program: Program,
         actual: list[Tensor],
-        own: list[Tensor] | None,
+        reference_output: list[Tensor] | None,
         config: AnalysisConfig,
     ) -> "Measurement":
         profilers = [Profiler(value.shape) for value in program.outputs]
-        stats, reference_stats = (
-            [ResidualStats() for _ in actual],
-            [ResidualStats() for _ in actual],
-        )
-        self = cls(program, actual, own, config, profilers, stats, reference_stats)
+        stats, reference_stats = ([ResidualStats() for _ in actual] for _ in range(2))
+        self = cls(program, actual, reference_output, config, profilers, stats, reference_stats)
         for number, chunk in enumerate(chunks(self._to_cut)):
             result = sampling.measure_chunk(
                 chunk.program, chunk.take(actual), config, not self.passes
             )
-            self._add(chunk, result, chunk.take(own) if own else None)
+            self._add(chunk, result, chunk.take(reference_output) if reference_output else None)
             for index in range(len(actual)):
                 self._keep(number, chunk, result, index)
         return self
@@ -131,8 +128,8 @@ class Measurement:
                 self._kept[number, index] = bound
         elif index in self.worst:
             if index not in self._samplers:
-                own = self.own[index] if self.own else None
-                self._samplers[index] = sampler_for(actual, own), number
+                reference_output = self.reference_output[index] if self.reference_output else None
+                self._samplers[index] = sampler_for(actual, reference_output), number
             window = chunk.windows[index]
             self._samplers[index][0].add(window, piece_of(actual[window], bound))
 
@@ -144,15 +141,17 @@ class Measurement:
     def _to_cut(self) -> Program:
         return without_bottlenecks(self.program, self.config)
 
-    def _add(self, chunk: Chunk, result: ChunkResult, own: list[Tensor] | None) -> None:
+    def _add(
+        self, chunk: Chunk, result: ChunkResult, reference_output: list[Tensor] | None
+    ) -> None:
         self.samples = max(self.samples, result.samples)
         for index, (bound, score) in enumerate(zip(result.bounds, result.scores, strict=True)):
             if score.limit_ratio > max(1, self.stats[index].limit_ratio):
                 self.worst[index] = chunk, bound
             self.stats[index].add(bound, score)
             self.can_jump |= bound.estimate.can_jump
-            if own:
-                self.reference_stats[index].add(bound, bound.score(own[index]))
+            if reference_output:
+                self.reference_stats[index].add(bound, bound.score(reference_output[index]))
             self.profilers[index].add(bound.estimate, chunk.windows[index])
 
     @property
@@ -174,7 +173,7 @@ class Measurement:
 
     @property
     def resolution(self) -> float | None:
-        """Of the bluntest output. Whole numbers count for nothing, since any fault there shows."""
+        """The coarsest output's. Whole numbers count for nothing, since any fault there shows."""
         return max((t.resolution for t in self.stats if t.resolution is not None), default=None)
 
     @property
@@ -192,7 +191,7 @@ class Measurement:
         """The same, with these fields of the contract changed."""
         config = replace(self.config, contract=replace(self.contract, **changes))
         with replaying():
-            return Measurement.of(self.program, self.actual, self.own, config)
+            return Measurement.of(self.program, self.actual, self.reference_output, config)
 
     def difference(self, index: int) -> Difference:
         """One output beside its bound; only an `ElementSample` if it is large and fails."""
@@ -249,9 +248,11 @@ def joined(pieces: Iterable[tuple[Window, Difference]], shape: tuple[int, ...]) 
     return whole
 
 
-def sampler_for(actual: Tensor, own: Tensor | None) -> DifferenceSampler:
+def sampler_for(actual: Tensor, reference_output: Tensor | None) -> DifferenceSampler:
     """Without the reference's own output, no wrong layout can be named."""
-    stand_in = torch.zeros(()).expand(actual.shape) if own is None else own
+    stand_in = (
+        torch.zeros(()).expand(actual.shape) if reference_output is None else reference_output
+    )
     return DifferenceSampler(
         as_array(actual, "actual"), as_array(stand_in, "the reference's result")
     )

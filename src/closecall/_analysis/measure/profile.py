@@ -12,7 +12,7 @@ from ..._arrays.convert import Array
 from ..._arrays.windows import Window, within
 from ..error_model.estimate import ErrorEstimate
 
-# One row in a thousand is still met several times.
+# Budget: one row in a thousand is still met several times.
 _POINTS = 2**13
 
 

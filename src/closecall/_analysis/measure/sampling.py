@@ -13,20 +13,24 @@ from ..error_model.estimate import SamplingPlan, estimate_errors
 from ..error_model.rules import rule_for
 from .bound import ErrorBound, Score, spread
 
+# Budget: enough for a sigma that is good to a quarter, 1 / sqrt(2 * 8), before pooling.
 FIRST_SAMPLES = 8
-# Under this many elements read and written, eight samples take some tens of milliseconds.
+# Budget: under this many elements read and written, eight samples take some tens of milliseconds.
 _SMALL_WORK = 2**22
-# Beyond this, 32 samples and their amplified samples would take minutes.
+# Budget: beyond this, 32 samples and their amplified samples would take minutes.
 _HUGE_WORK = 2**31
-# Sigma from eight samples is under a quarter of the truth once in 10,000, before pooling.
+# Derived: sigma from eight samples is under a quarter of the truth once in 10,000, before pooling.
 _BEYOND_DOUBT = 4.0
-# A small program has many such chances and costs little, so it gets a wider margin.
+# Calibrated: a small program has many such chances and costs little, so it gets a wider margin.
 _BEYOND_DOUBT_IF_SMALL = 32.0
-# In a float64 sample, half of all draws of noise round away. In 8 samples all may, but not in 32.
+# Derived: in a float64 sample, half of all draws of noise round away. In 8 samples all may, but not
+# in 32.
 _FEW_FLOAT64_ULPS = 1e-14
-# One sample is enough only if the pooled sigma fits it as it would fit Gaussian noise (0.8).
+# Calibrated: one sample is enough only if the pooled sigma fits it as it would fit Gaussian noise
+# (0.8).
 _MIN_SPREAD = 0.6
-# Where a ReLU has flattened more than nine elements in ten, the rest may not show their noise.
+# Calibrated: where a ReLU has flattened more than nine elements in ten, the rest may not show their
+# noise.
 _MIN_NOISY_SHARE = 0.1
 
 

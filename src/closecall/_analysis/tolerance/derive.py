@@ -16,14 +16,15 @@ from ..measure.profile import Profile
 from .distribution import DifferenceDistribution, FailureProbability
 from .redraw import Profiles, other_draws
 
-# Another thread count or library version changes the order of a sum. Halving the number of
+# Derived: another thread count or library version changes the order of a sum. Halving the number of
 # partial sums raises the noise by about sqrt(2), so this allows for a quarter as many.
 _OTHER_ORDER = 2.0
-# The true noise is above the estimate by this many of its standard errors once in 1,000.
+# Derived: the true noise is above the estimate by this many of its standard errors once in 1,000.
 _CONFIDENCE = 3.1
-# What was seen on one seed is passed with this much room, whatever the model says.
+# Calibrated: what was seen on one seed is passed with this much room, whatever the model says.
 _HEADROOM = 2.0
-_BLOCK = 2**18  # elements that stay in the processor's cache
+# Budget: elements that stay in the processor's cache.
+_BLOCK = 2**18
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,14 @@ def tightened(passed: Measurement, alone: bool = False) -> Measurement:
 
 def against_the_reference(passed: Measurement) -> Tolerance:
     """For the output under test and the reference's own."""
-    assert passed.own is not None
+    assert passed.reference_output is not None
     with replaying():
         # A second look at a large program would double the time of a pass.
         fit = passed if passed.config.is_large else tightened(passed)
         sides = SideNoise(fit, fit.stats), SideNoise(fit, fit.reference_stats)
-        return ToleranceModel(sides, list(zip(passed.actual, passed.own, strict=True))).tolerance
+        return ToleranceModel(
+            sides, list(zip(passed.actual, passed.reference_output, strict=True))
+        ).tolerance
 
 
 def _differences(actual: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -11,26 +11,30 @@ from ..._program.tensors import rms
 from ..error_model.noise import ulp
 from ..measure.profile import Profile
 
-# A suite of a thousand such tests then fails by chance once in a hundred runs.
+# Derived: a suite of a thousand such tests then fails by chance once in a hundred runs.
 _CHANCE = 1e-5
-# No normal error reaches this many sigma at that chance, in any number of elements that fits
-# in memory; and this many is enough for a thousand elements.
+# Derived: no normal error reaches this many sigma at that chance, in any number of elements that
+# fits in memory; and this many is enough for a thousand elements.
 _MAX_SIGMAS, _USUAL_SIGMAS = 9.0, 6.0
-# Fewer values than this may all have missed the cancellation, or the size, that others meet.
+# Calibrated: fewer values than this may all have missed the cancellation, or the size, that others
+# meet.
 _INFORMATIVE_POINTS = 48
-# Without other draws, allow for inputs that are this much larger than the few in hand.
+# Calibrated: without other draws, allow for inputs that are this much larger than the few in hand.
 _ONE_DRAW_MARGIN = 2.0
-# A purely relative tolerance also checks the small elements, which is worth this much slack.
+# Calibrated: a purely relative tolerance also checks the small elements, which is worth this much
+# slack.
 _RELATIVE_BONUS = 8.0
-# One seed in a thousand lies this many standard deviations above the mean.
+# Derived: one seed in a thousand lies this many standard deviations above the mean.
 _SEED_SIGMAS = 3.1
-# Halving a range of 40 binades this often leaves 1%, and a tolerance is written with two digits.
+# Derived: halving a range of 40 binades this often leaves 1%, and a tolerance is written with two
+# digits.
 _BINADES, _HALVINGS = 40, 12
-# Where the noise is this many ulp, the steps of the format no longer show in it.
+# Calibrated: where the noise is this many ulp, the steps of the format no longer show in it.
 _SMOOTH_ULPS = 16
-# The forecast is trusted to within this many doublings; the halvings find the best to 4%.
+# Calibrated: the prediction is trusted to within this many doublings; the halvings find the best to
+# 4%.
 _DOUBLINGS, _SCALE_HALVINGS = 4, 7
-# Just under the largest difference, so that one which lies on a step of the format counts.
+# Derived: just under the largest difference, so that one which lies on a step of the format counts.
 _JUST_UNDER = 0.999
 
 
@@ -124,7 +128,7 @@ class FailureProbability:
     distribution: DifferenceDistribution
     rtol: float
     atol: float
-    both_round: bool  # whether both results are rounded to the forecast's format
+    both_round: bool  # whether both results are rounded to the output's format
 
     def given(self, use: float, over: int, dof: float) -> float:
         """On the seed in hand, the worst element took `use` of its allowance, and `over` failed."""

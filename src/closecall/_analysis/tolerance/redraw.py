@@ -15,14 +15,16 @@ from ..error_model.estimate import SamplingPlan, estimate_errors_on
 from ..measure.profile import Profile, Profiler
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig
 
-# Fewer independent errors do not show the sizes and the cancellation that other seeds bring. An
-# output may be large and have few: a running sum, or an inverse with its one condition number.
+# Calibrated: fewer independent errors do not show the sizes and the cancellation that other seeds
+# bring. An output may be large and have few: a running sum, or an inverse with its one condition
+# number.
 _INFORMATIVE_DOF = 256
-# Enough for a rough spread, at under twice the cost of the longest look at a small program.
+# Budget: enough for a rough spread, at under twice the cost of the longest look at a small program.
 _DRAWS = 6
-# A node takes about a millisecond in eight samples, however small it is.
+# Budget: a node takes about a millisecond in eight samples, however small it is.
 _MAX_NODES = 500
-# Inputs with a structure, such as orthogonal ones, give a noise that no draw comes this near.
+# Calibrated: inputs with a structure, such as orthogonal ones, give a noise that no draw comes this
+# near.
 _UNLIKE = 2.0
 
 Profiles = list[list[Profile]]  # for each program, for each output
@@ -33,7 +35,7 @@ def other_draws(
 ) -> list[Profiles]:
     """Empty if one input says enough, if more would be slow, or if no like inputs can be made.
 
-    `freedom` is the least number of independent errors that any output holds.
+    `dof` is the least number of independent errors that any output holds.
     """
     if dof >= _INFORMATIVE_DOF or any(t.is_large or len(p.nodes) > _MAX_NODES for p, t in programs):
         return []

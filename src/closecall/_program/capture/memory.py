@@ -16,7 +16,7 @@ from ..ir import Role, Source, Value, call
 
 aten = torch.ops.aten
 _SOURCE = Source("as_strided")
-# Writing this much takes about as long as pruning the thousand storages of a large model.
+# Budget: writing this much takes about as long as pruning the thousand storages of a large model.
 _BYTES_BETWEEN_PRUNINGS = 2**22
 
 

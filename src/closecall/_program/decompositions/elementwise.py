@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .registry import register_decomposition
 
-# The cubic term of GELU's tanh form (Hendrycks and Gimpel, arXiv 1606.08415).
+# Cited: the cubic term of GELU's tanh form (Hendrycks and Gimpel, arXiv 1606.08415).
 GELU_CUBIC = 0.044715
 
 

@@ -11,7 +11,7 @@ from ..primitives import inject_error
 from ..tensors import is_float
 from .registry import register_decomposition
 
-# The RMS relative error of one rounding, in u, averaged over a binade and rounded up.
+# Derived: the RMS relative error of one rounding, in u, averaged over a binade and rounded up.
 STEP_ERROR = 0.45
 Sizes = Sequence[int]
 

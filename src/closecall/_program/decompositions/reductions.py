@@ -12,10 +12,10 @@ from .registry import register_decomposition
 
 Dims = Sequence[int] | None
 
-# Welford's running mean drifts by about 0.42u |mean| sqrt(k/3) after k terms. Summed into
+# Derived: Welford's running mean drifts by about 0.42u |mean| sqrt(k/3) after k terms. Summed into
 # the squares, that moves the variance by 2 * 0.42 / sqrt(6) u |mean| std.
 _WELFORD_ERROR = 0.35
-# Distances are written out only while all the differences fit in about 256 MB.
+# Budget: distances are written out only while all the differences fit in about 256 MB.
 _MAX_DIFFERENCES = 2**25
 
 

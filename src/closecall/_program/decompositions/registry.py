@@ -1,4 +1,4 @@
-"""The table of written-out ops."""
+"""The table of decompositions."""
 
 import inspect
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from ..ir import Op, named_arguments, op_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Schemas call the same thing by several names; parts use the one on the right.
+# Schemas call the same thing by several names; decompositions use the one on the right.
 _SYNONYMS = {
     "self": "x",
     "input": "x",

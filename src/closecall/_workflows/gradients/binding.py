@@ -14,7 +14,7 @@ from ..._program.capture.isolation import Call, Copier, held_by, seed_generators
 from ..._program.tensors import is_float
 from .space import ShapeChanged, TensorSpec
 
-# A view keeps its offset and what lies around it, unless that is many times its own size.
+# Budget: a view keeps its offset and what lies around it, unless that is many times its own size.
 _MAX_SURROUNDINGS = 8
 
 

@@ -16,11 +16,12 @@ from .probes import DirectionalProbes, Probe
 from .space import RandomDirections, VectorSpace, bisect, index_in, part_of
 from .strategy import ProbeStrategy
 
-# A derivative whose rounding is this share of it is a zero, left over from cancellation.
+# Calibrated: a derivative whose rounding is this share of it is a zero, left over from
+# cancellation.
 _PURE_NOISE = 0.05
-# Far enough from a kink for sharp differences, and for the coarsest formats to tell.
+# Calibrated: far enough from a kink for sharp differences, and for the coarsest formats to tell.
 _NUDGE, _NUDGE_EPS = 2.0**-10, 8
-# Kinks in one output can cancel in part, so a claim must lie this far outside their gap.
+# Calibrated: kinks in one output can cancel in part, so only this far outside their gap is wrong.
 _KINK_LIMIT_RATIO = 8.0
 
 

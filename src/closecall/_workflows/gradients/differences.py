@@ -14,42 +14,51 @@ from ..._program.tensors import finite, rms
 
 Curve = Callable[[float], Tensor]
 
-# Uneven, so that they cannot keep step with a grid, and clear of a kink at the point itself.
+# Derived: uneven, so that they cannot keep step with a grid, and clear of a kink at the point
+# itself.
 _NODES = (0.07, 0.181, 0.313, 0.409, 0.557, 0.641, 0.773, 0.907, 1.0)
-_DEGREE = 3  # which leaves five degrees of freedom for the noise
-# A span of eps^0.55 holds 9 steps of bfloat16 and more of the others, and a cubic follows a
-# smooth function across it to far under one step.
+# Derived: a cubic through nine values leaves five degrees of freedom for the noise.
+_DEGREE = 3
+# Derived: a span of eps^0.55 holds 9 steps of bfloat16 and more of the others, and a cubic follows
+# a smooth function across it to far under one step.
 _SPAN_POWER = 0.55
-# One rounding leaves about eps/5, of which a function may pass on only a small part, and a long
-# or cancelling computation some tens of times as much.
+# Calibrated: one rounding leaves about eps/5, of which a function may pass on only a small part,
+# and a long or cancelling computation some tens of times as much.
 _ONE_ROUNDING, _LEAST, _MOST = 0.2, 1 / 64, 64.0
-# Noise of this many eps is no longer that of the format itself, unless something cancels.
+# Calibrated: noise of this many eps is no longer that of the format itself, unless something
+# cancels.
 _MAX_NATIVE_EPS = 100.0
-# Over an eighth of the span, noise stays as it is. Kinks fall 8 times, and smooth terms 4096.
+# Calibrated: over an eighth of the span, noise stays as it is. Kinks fall 8 times, and smooth terms
+# 4096.
 _SHORTER, _PLATEAU = 8.0, 3.0
-# So many distinct values lie on a narrower grid by a chance of under 2^-24.
+# Derived: so many distinct values lie on a narrower grid by a chance of under 2^-24.
 _MIN_ON_GRID, _GRID_SAMPLE = 8, 256
-# A difference of two noisy values over 2h has an RMS of 0.7 sigma / h. This is over four of those.
+# Derived: a difference of two noisy values over 2h has an RMS of 0.7 sigma / h. This is over four
+# of those.
 _NOISE_BOUND = 3.0
-# No value is better than the rounding of its own format, and usually of a step or two more.
+# Calibrated: no value is better than the rounding of its own format, and usually of a step or two
+# more.
 _FLOOR_EPS = 0.5
-# Below eps^0.66, a derivative keeps under a third of its digits.
+# Derived: below eps^0.66, a derivative keeps under a third of its digits.
 _SHORTEST_POWER = 0.66
-# A kink's gap stays as the step grows, where curvature would grow by the step's ratio cubed.
+# Calibrated: a kink's gap stays as the step grows, where curvature would grow by the step's ratio
+# cubed.
 _STEADY = 1.5
-# Beside a pole, a step of a third of the distance changes the value by half.
+# Calibrated: beside a pole, a step of a third of the distance changes the value by half.
 _STEEP_CHANGE = 0.5
-# A jump's gap falls as the step grows, as noise does, so it must stand far clearer of that.
+# Calibrated: a jump's gap falls as the step grows, as noise does, so it must stand far clearer of
+# that.
 _KINK_NOISES, _JUMP_NOISES = 2.0, 30.0
-# A step across a kink leaves half its gap as an error, so one with a quarter of that was clear.
+# Derived: a step across a kink leaves half its gap as an error, so one with a quarter of that was
+# clear.
 _CLEAR_OF_KINK = 1 / 8
 
 
 def _residual_maker() -> Tensor:
     nodes = torch.tensor(_NODES, dtype=torch.float64, device="cpu")
     basis = torch.linalg.qr(torch.vander(nodes, _DEGREE + 1), "complete").Q
-    freedom: Tensor = basis[:, _DEGREE + 1 :].T
-    return freedom / math.sqrt(len(freedom))
+    null_space: Tensor = basis[:, _DEGREE + 1 :].T
+    return null_space / math.sqrt(len(null_space))
 
 
 _RESIDUALS = _residual_maker()

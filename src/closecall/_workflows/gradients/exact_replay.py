@@ -26,11 +26,11 @@ from ..._program.tensors import torch_dtype, widen
 from .orders import DerivativeOrder
 from .space import VectorSpace
 
-# The judge's error bound is a model. In float64 an error under 2e-12 bears on no gradient check,
-# and in narrower formats an error of a few eps with no cause is not worth an alarm.
+# Calibrated: in float64, an error under 2e-12 bears on no gradient check.
 _HARMLESS_EPS = {FLOAT64: 1e4}
+# Calibrated: the error bound is a model, so a few eps with no cause are not worth an alarm.
 _UNEXPLAINED_EPS = 16
-# A narrowing cast accounts for errors of up to this many of its own eps.
+# Calibrated: a narrowing cast accounts for errors of up to this many of its own eps.
 _CAST_EPS = 256
 _POLICY = Policy(raises=(Exception,), search_subthreshold=False, has_reference_output=False)
 

@@ -14,16 +14,17 @@ from ..._program.tensors import finite
 from .orders import DerivativeOrder
 from .space import RandomDirections, ShapeChanged, VectorSpace
 
-# A fault that strikes every other run goes unseen once in 16 times.
+# Derived: a fault that strikes every other run goes unseen once in 16 times.
 _RUNS = 5
-# Reordered sums keep more than this share of their digits: 4e-10 in float64, 7e-5 in float32.
+# Calibrated: reordered sums keep more than this share of their digits: 4e-10 in float64, 7e-5 in
+# float32.
 _KEPT_DIGITS = 0.6
-# A few runs do not show the widest spread that thousands will.
+# Calibrated: a few runs do not show the widest spread that thousands will.
 _TOLERANCE_MARGIN = 8.0
-# A power of two scales every rounding with it. This one takes a seed well past 1.
+# Derived: a power of two scales every rounding with it. This one takes a seed well past 1.
 _LARGER = 8.0
-# A float64 function may add in float32 inside, in an order that follows the layout. That is a
-# loss, and is found as one later. Misread memory changes far more than this.
+# Calibrated: a float64 function may add in float32 inside, in an order that follows the layout.
+# That is a loss, and is found as one later. Misread memory changes far more than this.
 _REORDERED = 64 * FLOAT32.eps
 
 
@@ -110,7 +111,7 @@ def _failure(repeats: RepeatedRuns, invariant: _Invariant) -> dict[str, object] 
         gap = invariant.unusual() - usual
     except InputError as error:
         return {"raised": str(error).partition("mode (")[2][:-1]}
-    # The trial's seed may cancel to nothing, so its error is set against a random seed's result.
+    # This seed may cancel to nothing, so its error is set against a random seed's result.
     base = finite(repeats.derivative)
     found = spread_of([base, base + finite(gap)], repeats.order.derivatives)
     if found.culprit is None or found.largest <= _REORDERED * float(base.abs().max()):

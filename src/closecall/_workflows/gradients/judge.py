@@ -20,7 +20,7 @@ from .check import CheckResult, DerivativeCheck
 from .orders import derivative_orders
 from .space import RandomDirections
 
-# For each element, as measured: the tables of differences at many steps, in float64.
+# Budget: for each element, as measured: the tables of differences at many steps, in float64.
 _INPUT_BYTES, _OUTPUT_BYTES = 300, 700
 
 
@@ -49,9 +49,8 @@ def judge_gradients(call: Call, modes: tuple[str, ...], precision: PrecisionSpec
         raise
     except Exception as error:  # noqa: BLE001 - the caller's test must not die of our fault
         return failure_finding(error).under(contract)
-    finding = (
-        _of_all_orders(outcomes).under(contract).with_facts(modes=list(modes[: len(outcomes)]))
-    )
+    checked = list(modes[: len(outcomes)])
+    finding = _of_all_orders(outcomes).under(contract).with_facts(modes=checked)
     if not finding.passes and any(device.type != "cpu" for device in devices):
         finding = _beside_the_cpu(call, modes, precision, finding)
     return replace(finding, notes=(*_notes(finding, bound), *finding.notes))

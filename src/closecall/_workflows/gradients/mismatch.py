@@ -15,11 +15,11 @@ from ..._program.tensors import norm, rms
 from .probes import Probe, Prober, Projection, only
 from .space import TensorSpec, bisect, index_in, part_of
 
-# Each number costs some thirty runs of the function. Beyond this many, a sample stands in.
+# Budget: each number costs some thirty runs of the function. Beyond this many, a sample stands in.
 _MAX_WHOLE, _SAMPLED = 72, 16
-# A projection's error bound is about this many times its RMS error.
+# Calibrated: a projection's error bound is about this many times its RMS error.
 _SIGMAS_PER_BOUND = 4.0
-# A fit means something only if the error bounds are under this share of the slopes.
+# Calibrated: a fit means something only if the error bounds are under this share of the slopes.
 _SHARP = 0.1
 
 
@@ -45,7 +45,7 @@ class MismatchSearch:
         ]
 
     def _analytic(self, weights: Tensor) -> Tensor | None:
-        """A reverse-mode claim serves every direction, so it is worked out once."""
+        """A reverse-mode derivative serves every direction, so it is worked out once."""
         if self.prober.order.is_reverse and id(weights) not in self._analytic_by_weights:
             self._analytic_by_weights[id(weights)] = self.prober.analytic_derivative(
                 self.prober.x, weights
@@ -149,7 +149,7 @@ class MismatchSearch:
         return all(self._limit_ratio(part) > 1 for part in parts)
 
     def _transposed(self) -> Finding | None:
-        """Whether the claim is the Jacobian's transpose, which has the same shape if square."""
+        """Whether the backward gives the transpose of a square Jacobian."""
         prober = self.prober
         if len(self.span) != prober.order.outputs.size or not prober.order.is_reverse:
             return None

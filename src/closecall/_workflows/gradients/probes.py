@@ -1,4 +1,4 @@
-"""Set a claimed derivative beside a numerical one, along one direction at a time."""
+"""Set an analytic derivative beside a numerical one, along one direction at a time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,27 +18,29 @@ from .differences import Curve, NoiseTable, Slope, measure_noise, slope, span_fo
 from .orders import DerivativeOrder
 from .space import RandomDirections, ShapeChanged, VectorSpace, bisect, part_of
 
-# Each output's error bound is about four sigma, or an estimate of its truncation. Added in
-# squares under random signs, twice that holds either.
+# Calibrated: each output's error bound is about four sigma, or an estimate of its truncation. Added
+# in squares under random signs, twice that holds either.
 _RANDOM_MARGIN, _ALIGNED_MARGIN = 2.0, 1.5
-# A measured sigma has five degrees of freedom, and passes six times itself once in 500.
+# Derived: a measured sigma has five degrees of freedom, and passes six times itself once in 500.
 _ANALYTIC_SIGMAS = 6.0
-# A slope this many error bounds from zero has a known sign.
+# Calibrated: a slope this many error bounds from zero has a known sign.
 _KNOWN_SIGN = 2.0
-# Plain central differences keep two thirds of the digits.
+# Derived: plain central differences keep two thirds of the digits.
 _SHARP_POWER = 2 / 3
-# Outputs that are this much sharper than the rest get a projection of their own. But those under
-# the rounding of the largest are often saturated, and right to no digit.
+# Calibrated: outputs that are this much sharper than the rest get a projection of their own. But
+# those under the rounding of the largest are often saturated, and right to no digit.
 _FAR_SMALLER, _SMALLEST_SEEN = 1e6, FLOAT64.eps
-# Tensors are moved apart, so that a large gradient cannot drown a small one; but no more than
-# this many groups of them, so that a deep model costs no more runs than a shallow one.
+# Budget: tensors are moved apart, so that a large gradient cannot drown a small one; but no more
+# than this many groups of them, so that a deep model costs no more runs than a shallow one.
 _MAX_GROUPS = 4
-# A mismatch is believed once one of so many fresh directions repeats it.
+# Calibrated: a mismatch is believed once one of so many fresh directions repeats it.
 _RETRIES = 3
-# Two exact replays agree to about 1e-10, which is under this share of a float32 bound. More than
-# that is either a rounded constant, or one wrong entry that thousands of right ones dilute.
+# Calibrated: two exact replays agree to about 1e-10, which is under this share of a float32 bound.
+# More than that is either a rounded constant, or one wrong entry that thousands of right ones
+# dilute.
 _REPLAYED_LIMIT_RATIO = 1e-2
-# Unless that gradient is a zero: doubling the inputs would move the result by less than this.
+# Calibrated: unless that gradient is a zero: doubling the inputs would move the result by less than
+# this.
 _NEGLIGIBLE = 1e-10
 
 
@@ -77,8 +79,8 @@ class Prober:
     directions: RandomDirections
     values: Callable[[Tensor], Tensor]  # the function itself, or its exact replay
     value_format: Format
-    analytic_derivative: Callable[[Tensor, Tensor], Tensor]  # its derivative at a point, for a seed
-    analytic_error: float  # the share by which each element of a right claim may be off
+    analytic_derivative: Callable[[Tensor, Tensor], Tensor]  # at a point, for a seed
+    analytic_error: float  # the share by which each element of a right derivative may be off
     analytic_sigma: Tensor | None = None  # and its measured noise, if that proved to be more
     is_analytic_replayed: bool = False
     noise_span: float = 0.0  # over which to measure the values' noise, if more than usual
@@ -151,14 +153,14 @@ class Prober:
         return Probe(span, direction, noise, found, projections)
 
     def _usual_error(self, found: Slope) -> float:
-        """An output is not blunt for being large, although most others may be nearly zero."""
+        """A large output loses no weight for its size, although most others may be nearly zero."""
         moving = found.error[~found.is_still & found.error.isfinite()]
         typical = _ANALYTIC_SIGMAS * float(moving.median()) if len(moving) else math.inf
         size = max(rms(found.value), rms(self.centre))
         return max(typical, float(self.value_format.eps**_SHARP_POWER) * size)
 
     def _weights(self, found: Slope, error: float) -> Tensor:
-        """Random, and smaller for outputs with more than this error, which would blunt the rest."""
+        """Random, and smaller for outputs with more than this error, which would drown the rest."""
         trust = (error / found.error).nan_to_num(0.0, 1.0).clamp_max(1)
         is_usable = self._values_here.isfinite() & ~found.is_steep
         return self.order.outputs.rounded(self.directions.signed(len(trust)) * trust * is_usable)
@@ -171,7 +173,7 @@ class Prober:
         is_aligned: bool = False,
         analytic: Tensor | None = None,
     ) -> Projection:
-        """`claim` is the derivative for these weights or this direction, if that is at hand."""
+        """`analytic` is the derivative for these weights or this direction, if that is at hand."""
         seed, other = (weights, direction) if self.order.is_reverse else (direction, weights)
         analytic = finite(self.analytic_derivative(self.x, seed) if analytic is None else analytic)
         projected = float(analytic @ other)
@@ -261,7 +263,7 @@ def _probes(prober: Prober, span: range, done: list[Probe]) -> Iterator[Callable
         yield partial(_probe, prober, _worst_element(prober, first), False)
     if prober.is_analytic_replayed or prober.analytic_error < FLOAT32.eps:  # sharp enough as it is
         return
-    if not first.worst.analytic:  # with no claim to go uphill by, try a shift and a stretch
+    if not first.worst.analytic:  # with no gradient to go uphill by, try a shift and a stretch
         for signs in (torch.ones_like(prober.x), finite(prober.x).sign()):
             yield partial(_probe, prober, span, True, signs)
     for suspect in _suspects(prober, first):
@@ -298,7 +300,7 @@ def _probe(prober: Prober, span: range, is_relative: bool, signs: Tensor | None 
 
 
 def _uphill(prober: Prober) -> Tensor:
-    """Along a claimed gradient, the slope of a lone output cannot be small by chance."""
+    """Along the analytic gradient, the slope of a lone output cannot be small by chance."""
     directions, order = prober.directions, prober.order
     analytic = finite(prober.analytic_derivative(prober.x, directions.signed(order.outputs.size)))
     return analytic.sign() + directions.signs(len(analytic)) * (analytic == 0)

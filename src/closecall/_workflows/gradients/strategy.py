@@ -19,20 +19,21 @@ from .orders import DerivativeOrder
 from .probes import DirectionalProbes, Prober
 from .space import RandomDirections, ShapeChanged
 
-# A claim's elements are each within a rounding or two, at four sigma. Beyond that its noise is
-# measured. A replayed claim can be off only by a constant that was rounded.
+# Calibrated: an analytic derivative is within a rounding or two, at four sigma. Beyond that its
+# noise is measured. A replayed one can be off only by a constant that was rounded.
 _NATIVE_EPS, _REPLAYED_EPS = 2.0, 0.5
-# A replay stands for the function if it follows a step of 3% to within a third of the change.
+# Calibrated: a replay stands for the function if it follows a step of 3% to within a third of the
+# change.
 _TEST_STEP, _FOLLOWED = 2.0**-5, 0.3
-# Saturated steps keep one rounding error over any short span, which no table sees. This is a
-# hundredth of what a typical float32 constant is off by.
+# Calibrated: saturated steps keep one rounding error over any short span, which no table sees. This
+# is a hundredth of what a typical float32 constant is off by.
 _LOCKED_IN = 2e-10
-# Across this span a cubic still follows a smooth function to float64's last digits.
+# Calibrated: across this span a cubic still follows a smooth function to float64's last digits.
 _LONG_SPAN = 2.0**-12
 
 
 class ProbeStrategy:
-    """`survey` is the one to go by, and `fault` what was found on the way to it."""
+    """`probing` is the one to go by, and `fault` what was found on the way to it."""
 
     def __init__(
         self, order: DerivativeOrder, x: Tensor, contract: Precision, directions: RandomDirections

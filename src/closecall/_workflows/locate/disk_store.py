@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._core.errors import InputError
 from ..._program.tensors import as_bytes
 
-# Memory that is handed back must be faulted in again, so that is done only now and then.
+# Budget: memory that is handed back must be faulted in again, so that is done only now and then.
 _BYTES_PER_TRIM = 2**24
 
 

@@ -23,10 +23,10 @@ from ..._program.tensors import finite, is_float, widen
 from .comparison import BOTH_NOT_FINITE, Comparison, History
 from .sides import Side
 
-_SEED = 0  # of the simulated rounding, so that a failure always gets the same verdict
 # If one side's program cannot be replayed, the other's is tried.
 _POLICY = Policy(raises=(Exception,))
-# Above this many elements read and written, a second look under "strict" would take minutes.
+# Budget: above this many elements read and written, a second look under "strict" would take
+# minutes.
 _MAX_TIGHTENED_WORK = 2**29
 # These speak of a reference and a kernel, where a test has two sides of equal standing.
 _SINGLE_SIDED = ("relative_error", "rms_z")
@@ -88,7 +88,8 @@ class PairContext:
         ]
         own = comparable(other.tensor, program.outputs[0])
         outputs, reads = [other.tensor.real if own is None else own], self.reads_floats(reference)
-        trace = Trace(program, [()], outputs, history.observed, decisions, reads, _SEED)
+        # One seed for the simulated rounding, so that a failure always gets the same verdict.
+        trace = Trace(program, [()], outputs, history.observed, decisions, reads, seed=0)
         return Problem(trace, {(): side.tensor}, self.precision)
 
 

@@ -24,11 +24,12 @@ from .inputs import Fed, from_kernel_inputs, from_shared_inputs, surely_fed
 from .sides import Side, Traceability, holds_exactly, is_mask, sides_of, unshared_draw
 from .stability import beside_conditioning, beside_formula, unless_stagnant
 
-# Typed values with fewer significant digits than this are round numbers, and meant exactly.
+# Calibrated: typed values with fewer significant digits than this are round numbers, and meant
+# exactly.
 _MIN_DIGITS = 3
-# Fewer values than this can all end at the same decimal by chance.
+# Calibrated: fewer values than this can all end at the same decimal by chance.
 _INFORMATIVE_VALUES = 8
-# In eps: how far the run whose values were printed may have been from this one.
+# Calibrated: in eps: how far the run whose values were printed may have been from this one.
 _OWN_ROUNDINGS = 4
 
 
@@ -224,10 +225,8 @@ def _too_few_digits(golden: Side, reference: Side) -> Finding | None:
     """Expected values that were pasted into the test as they were printed."""
     if golden.computes or not golden.tensor.is_floating_point():
         return None
-    values, format = (
-        finite(golden.tensor.double()),
-        coarsest(golden.format, format_of(reference.tensor.dtype)),
-    )
+    values = finite(golden.tensor.double())
+    format = coarsest(golden.format, format_of(reference.tensor.dtype))
     largest = float(values.abs().max())
     if not largest:
         return None

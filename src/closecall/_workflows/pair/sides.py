@@ -19,7 +19,8 @@ from .comparison import NAMES, Comparison, Operand
 
 aten = torch.ops.aten
 
-# The same ops on the same inputs give the same bits, but for a change in the order of a sum.
+# Calibrated: the same ops on the same inputs give the same bits, but for a change in the order of a
+# sum.
 _FAITHFUL_EPS = 4
 
 

@@ -24,13 +24,13 @@ from ..._program.tensors import distance, finite, widen
 from .assessing import PairContext, SideFinding
 from .sides import Side
 
-# Sigma fits the noisiest correct kernel, so another formula for the same thing is rarely this
-# many times above it; and one that is this far above has lost five bits.
+# Calibrated: sigma fits the noisiest correct kernel, so another formula for the same thing is
+# rarely this many times above it; and one that is this far above has lost five bits.
 _NOISIER, _UNSTABLE = 4.0, 32.0
-# A stable program rounds at some tens of steps where its inputs round once, which makes its
-# error several times their effect. This is about 250 steps.
+# Calibrated: a stable program rounds at some tens of steps where its inputs round once, which makes
+# its error several times their effect. This is about 250 steps.
 _BEYOND_CONDITIONING = 16.0
-# Each of these looks takes two replays that are not chunked.
+# Budget: each of these looks takes two replays that are not chunked.
 _MAX_WORK = 2**28
 
 

@@ -30,23 +30,25 @@ from ..failure import (
 )
 from .low_precision import narrow_result
 
-# Vector units keep this many running sums side by side.
+# Cited: the float32 lanes of AVX2, of a plain loop, of a CUDA warp, of NEON and of AVX-512.
 _WIDTHS = (8, 1, 32, 4, 16)
-# Matrix units round their accumulator once for this many terms; a plain loop does so for each.
+# Cited: the k of PTX's mma shapes, for which a matrix unit rounds once; and 1, for a plain loop.
 _BLOCKS = (16, 1, 8, 32, 64)
-# A longer simulation would take seconds. The other widths and blocks remain.
+# Budget: a longer simulation would take seconds. The other widths and blocks remain.
 _MAX_SUM_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
-# Attention and its backward pass have up to this many kinds of sum. With more, some kind would
-# have the size of any error at all.
+# Calibrated: attention and its backward pass have up to this many kinds of sum. With more, some
+# kind would have the size of any error at all.
 _FEW_KINDS = 6
-# A running sum of fewer steps rounds much as stored terms and a stored total do.
+# Calibrated: a running sum of fewer steps rounds much as stored terms and a stored total do.
 _MIN_INFORMATIVE_STEPS = 4
-# One of twenty hypotheses can match the errors of fewer sums than this by chance.
+# Calibrated: one of twenty hypotheses can match the errors of fewer sums than this by chance.
 _MIN_INFORMATIVE_SUMS = 8
-# Beyond these a simulation would take seconds.
+# Budget: beyond these a simulation would take seconds.
 _MAX_LOOP_STEPS, _MAX_TERMS = 2**16, 2**24
-_PASSES = 100  # over the terms, mostly to sort them
-_EXACT = 1e-6  # of float64 arithmetic on positions below _MAX_TERMS, with room to spare
+# Budget: as many passes over the terms, mostly to sort them.
+_PASSES = 100
+# Derived: of float64 arithmetic on positions below _MAX_TERMS, with room to spare.
+_EXACT = 1e-6
 
 
 def long_narrow_accumulators(failure: FailedOutput) -> Iterator[Hypothesis]:

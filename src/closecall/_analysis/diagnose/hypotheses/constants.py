@@ -1,4 +1,4 @@
-"""One step with a wrong constant: a usual slip, or a value that is fitted to the error."""
+"""One step with a wrong constant: a usual mistake, or a value that is fitted to the error."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -27,18 +27,21 @@ from ..failure import (
 )
 from . import low_precision
 
-# Libraries' epsilons run from 1e-12 (BERT's layer norm) to 1e-3 (Keras's).
+# Cited: libraries' epsilons run from 1e-12 (BERT's layer norm) to 1e-3 (Keras's).
 LARGEST_EPSILON = 1e-3
-# Under this, a divisor is more often part of a formula than the length of a sum.
+# Calibrated: under this, a divisor is more often part of a formula than the length of a sum.
 _MIN_COUNT = 8
-# The probe must stand clear of float64 rounding, and stay where the response is linear.
+# Calibrated: the probe must stand clear of float64 rounding, and stay where the response is linear.
 _SMALLEST_PROBE, _LARGEST_PROBE = 1e-7, 1e-2
-# A direction this close to the error's is worth following; a curved path needs a few steps.
+# Calibrated: a direction this close to the error's is worth following; a curved path needs a few
+# steps.
 _PROMISING, _STEPS = 0.6, 5
-_SETTLED = 1e-3  # a report prints three digits of the factor's distance from 1
-# The steps that kernels guard with an epsilon, and the argument that gets it.
+# Derived: a report prints three digits of the factor's distance from 1.
+_SETTLED = 1e-3
+# Cited: the ops that kernels guard with an epsilon, and its position in their ATen schemas.
 _GUARDED = {"sqrt": 0, "rsqrt": 0, "log": 0, "reciprocal": 0, "div": 1}
-_LARGEST_FITTED_EPSILON = 2 * LARGEST_EPSILON  # a fit may overshoot
+# Derived: a fit may overshoot.
+_LARGEST_FITTED_EPSILON = 2 * LARGEST_EPSILON
 
 
 def wrong_counts(failure: FailedOutput) -> Iterator[Series]:
@@ -176,7 +179,7 @@ def _fit(
 
 
 def is_float32_rounding(failure: FailedOutput, factor: complex) -> bool:
-    """No slip in a float64 formula comes this near to 1, and a rounded factor does."""
+    """No mistake in a float64 formula comes this near to 1, and a rounded factor does."""
     return failure.arithmetic is FLOAT64 and abs(factor - 1) <= FLOAT32.eps
 
 

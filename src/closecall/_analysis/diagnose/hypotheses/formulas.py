@@ -1,5 +1,6 @@
 """Another formula in place of the reference's: a near twin, or one that cancels."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,9 +17,9 @@ from ...._program.tensors import torch_dtype
 from ...error_model.rules.sums import as_rows
 from ..failure import FailedOutput, Hypothesis, kinds_of, place, sites
 
-_ROOT_2 = 2**0.5
+# Cited: GELU's tanh form (Hendrycks and Gimpel, arXiv 1606.08415).
 _TANH_SCALE: float = (2 / torch.pi) ** 0.5
-# GELU's sigmoid form is x * sigmoid(1.702 x) (Hendrycks and Gimpel, arXiv 1606.08415).
+# Cited: its sigmoid form, in the same paper, is x * sigmoid(1.702 x).
 _SIGMOID_SCALE = 1.702
 
 
@@ -35,10 +36,10 @@ def _gelu_input(inner: Tensor) -> Tensor:
 # The step of GELU that differs between its forms: what the kernel uses, and what it gives.
 _GELU_TWINS: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {
     "erf": {
-        "tanh": lambda scaled: _tanh_gate(scaled * _ROOT_2),
-        "sigmoid": lambda scaled: 2 * torch.sigmoid(scaled * _ROOT_2 * _SIGMOID_SCALE) - 1,
+        "tanh": lambda scaled: _tanh_gate(scaled * math.sqrt(2)),
+        "sigmoid": lambda scaled: 2 * torch.sigmoid(scaled * math.sqrt(2) * _SIGMOID_SCALE) - 1,
     },
-    "tanh": {"erf": lambda inner: torch.erf(_gelu_input(inner) / _ROOT_2)},
+    "tanh": {"erf": lambda inner: torch.erf(_gelu_input(inner) / math.sqrt(2))},
 }
 
 # Textbook forms that cancel, run in the program's own arithmetic.

@@ -20,7 +20,7 @@ from ...error_model.rules.matmul import is_convolution, operand_format
 from ...error_model.scalars import constant_positions, rounded, with_rounded
 from ..failure import Change, FailedOutput, Hypothesis, distinct, place, sites, unchanged
 
-# About what a whole correct layer loses. On roberta-base, 2 left the draws too alike.
+# Calibrated: about what a whole correct layer loses. On roberta-base, 2 left the draws too alike.
 _DRAW_ULPS = 16.0
 
 

@@ -1,4 +1,4 @@
-"""Slips in a program's structure: a step left out, two values swapped, a mask that is one off."""
+"""Mistakes of structure: a step left out, two values swapped, a mask that is one off."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -20,7 +20,7 @@ from ..failure import Change, FailedOutput, Hypothesis, place, sites, unchanged
 
 Values = dict[Value, Tensor]
 
-# A kernel seldom takes more tensors of one shape, and the pairs grow as the square.
+# Budget: a kernel seldom takes more tensors of one shape, and the pairs grow as the square.
 _MAX_ALIKE = 4
 
 

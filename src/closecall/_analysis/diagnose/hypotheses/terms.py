@@ -17,11 +17,11 @@ from ...._program.tensors import finite
 from ...error_model.rules.sums import as_rows
 from ..failure import FailedOutput, Hypothesis, Series, distinct, kinds_of, place, unchanged
 
-# The usual tiles and vector widths; 1 stands for a loop bound that is off by one.
+# Cited: Triton's block sizes are powers of two. 1 stands for a loop bound that is off by one.
 _BLOCKS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
-# Small enough for a linear response, and large enough to stand clear of float64 rounding.
+# Derived: small enough for a linear response, and large enough to stand clear of float64 rounding.
 _PROBE = 1e-6
-# A term's fitted weight changes by 0 or by 1, and this is halfway.
+# Derived: a term's fitted weight changes by 0 or by 1, and this is halfway.
 _CHANGED = 0.5
 
 

@@ -8,25 +8,26 @@ from ...._program.tensors import finite
 from ..noise import MEAN_ULP, magnitude, rounding, unit
 from .registry import OpContext, RoundingError, RoundingRule, add_rule, error_model
 
-# CUDA's library is within 2 ulp and OpenCL's within 3 to 5; RMS errors are well under half that.
+# Calibrated: CUDA's library is within 2 ulp and OpenCL's within 3 to 5; RMS errors are well under
+# half that.
 LIBRARY_ULPS = 1.25
-# A reciprocal and a product, or a hardware quotient within 2 ulp.
+# Calibrated: a reciprocal and a product, or a hardware quotient within 2 ulp.
 _QUOTIENT_ULPS = 0.7
-# exp(x) as exp2(x * log2(e)) rounds the constant and the product: 0.45u |x| each, at most.
+# Derived: exp(x) as exp2(x * log2(e)) rounds the constant and the product: 0.45u |x| each, at most.
 _ARGUMENT_ERROR = 0.6
-# The usual polynomials for erf have an absolute error of 1.5e-7 (Abramowitz and Stegun 7.1.26),
-# which is 2.5u, and as much again from evaluating them.
+# Cited: the usual polynomials for erf have an absolute error of 1.5e-7 (Abramowitz and Stegun
+# 7.1.26), which is 2.5u, and as much again from evaluating them.
 _ERF_FLOOR = 2.5
-# The worst float32 errors in ulp of CUDA's fast math, OpenCL's relaxed mode and JAX on TPUs.
+# Cited: the worst float32 errors in ulp of CUDA's fast math, OpenCL's relaxed mode and JAX on TPUs.
 _FAST_ULPS = {
     **dict.fromkeys(("exp", "exp2", "expm1", "pow"), 116),
     **dict.fromkeys(("log", "log2", "log10", "log1p"), 4030),
     **dict.fromkeys(("div", "reciprocal"), 198),
     **{"tanh": 8192, "erf": 16, "erfc": 145},
 }
-# Near their zeros these bounds are absolute.
+# Cited: near their zeros, OpenCL's relaxed mode gives these bounds as absolute errors.
 _FAST_FLOORS = {"sin": 2**-11, "cos": 2**-11, "log": 2**-21, "log2": 2**-21, "log10": 2**-21}
-# A smooth error that swings up to a bound is within three sigma of this share of it.
+# Derived: a smooth error that swings up to a bound is within three sigma of this share of it.
 _SIGMA_OF_BOUND = 1 / 3
 
 add_rule(RoundingRule(), "rsub _to_copy arange")
@@ -79,10 +80,7 @@ def angle(op: OpContext) -> RoundingError:
 def _through_exp(op: OpContext, exponent: Tensor) -> RoundingError:
     error = elementary(op)
     amplified = (magnitude(exponent) * magnitude(op.result)).nan_to_num_(0.0, 0.0, 0.0)
-    amplified.mul_(_ARGUMENT_ERROR * unit(op.arithmetic))
-    error.independent = (
-        amplified if error.independent is None else error.independent.hypot(amplified)
-    )
+    error.add_independent(amplified.mul_(_ARGUMENT_ERROR * unit(op.arithmetic)))
     return error
 
 

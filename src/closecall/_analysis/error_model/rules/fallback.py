@@ -12,13 +12,15 @@ from .elementwise import LIBRARY_ULPS
 from .matmul import operand_format
 from .registry import OpContext, RoundingError, RoundingRule
 
-# Iterative algorithms take two or three sweeps a value, each with rotations from both sides.
+# Calibrated: iterative algorithms take two or three sweeps a value, each with rotations from both
+# sides.
 _SWEEPS = 6
-# Special functions take a few elementary ones: CUDA lists 4 to 11 ulp as their worst errors.
+# Calibrated: special functions take a few elementary ones: CUDA lists 4 to 11 ulp as their worst
+# errors.
 _SPECIAL_ULPS = 2 * LIBRARY_ULPS
-# The RMS error of n roundings at the size of the result is about 0.4 sqrt(n) u.
+# Derived: the RMS error of n roundings at the size of the result is about 0.4 sqrt(n) u.
 _PER_ROOT_STEP = 0.4
-# An input that is shifted and scaled before use takes about four roundings of 0.29 ulp.
+# Derived: an input that is shifted and scaled before use takes about four roundings of 0.29 ulp.
 _MIXING_ULPS = 0.6
 
 

@@ -25,18 +25,21 @@ from .sums import (
     summation_bias,
 )
 
-# Truncation takes half an ulp from each operand, on average 0.36 eps of it, and both shrink.
+# Derived: truncation takes half an ulp from each operand, on average 0.36 eps of it, and both
+# shrink.
 _TRUNCATION_SHRINK = 0.72
-# A sum rounded toward zero once per block of 16 loses about 0.4u a block; older units have
+# Derived: a sum rounded toward zero once per block of 16 loses about 0.4u a block; older units have
 # blocks of 4 or 8, which is within the limit on a shared error.
 _TOWARD_ZERO_PER_TERM = 0.4 / 16
-# Ada and Hopper add float8 products with 13 fraction bits (microsoft/MMA-Sim).
+# Cited: Ada and Hopper add float8 products with 13 fraction bits (microsoft/MMA-Sim).
 _FLOAT8_ACCUMULATOR_UNIT = 2.0**-14
-# Split-K kernels add up to about this many partial sums, and give each at least 32 terms.
+# Calibrated: Split-K kernels add up to about this many partial sums, and give each at least 32
+# terms.
 _MAX_SPLITS, _MIN_SPLIT_TERMS = 8, 32
-# Partial sums are sampled at this many points, and the drift in this many rows and columns.
+# Budget: partial sums are sampled at this many points, and their bias in so many rows and columns.
 _CHECKPOINTS, _SAMPLED_LINES = 6, 4
-# Evenly spaced points would all meet a wave at its zeros. Multiples of this keep step with none.
+# Derived: evenly spaced points would all meet a wave at its zeros. Multiples of this keep step with
+# none.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _AFFINE = (ops.ADDITIONS | ops.SCALINGS) - {"rsub"}
 # What may stand between a matmul and a factor that is folded into it.
@@ -81,7 +84,7 @@ def _as_written(op: OpContext) -> RoundingError:
             error.common_mode = finite(y) * bias
     error.independent = from_partials(partials, op.accumulator)
     if _is_vector_product(y) and op.inside.is_half and depth > 1:
-        error.independent = error.independent.hypot(from_partials(squares.clone(), op.inside))
+        error.add_independent(from_partials(squares.clone(), op.inside))
     if cut and cut.fraction_bits < op.operands.fraction_bits:
         error.inputs = {index: rounding(x, cut) for index, x in enumerate(op.inputs)}
         if op.thorough:  # what is already on the grid loses nothing
@@ -93,11 +96,11 @@ def _as_written(op: OpContext) -> RoundingError:
         unit = _FLOAT8_ACCUMULATOR_UNIT if op.operands.is_float8 else FLOAT32.unit
         loss = unit * (_TOWARD_ZERO_PER_TERM * depth + 1)
         error.relative_bias += loss
-        error.independent = error.independent.hypot(finite(squares.sqrt()) * loss)
+        error.add_independent(finite(squares.sqrt()) * loss)
     splits = min(_MAX_SPLITS, depth // _MIN_SPLIT_TERMS)
     if op.contract.narrow_partial_sums and op.operands.is_half and splits > 1:
         stored = from_partials(any_order(splits, squares, magnitude(y)), op.operands)
-        error.independent = error.independent.hypot(stored)
+        error.add_independent(stored)
     return error
 
 

@@ -48,8 +48,12 @@ class RoundingError:
     common_mode: Tensor | None = None  # with one sign for the whole tensor
     random_walk: tuple[Tensor, int] | None = None  # steps that add up along a dimension
     inputs: dict[int, Tensor] = field(default_factory=dict)  # as if these inputs were off
-    relative: float = 0.0  # scattered, as a share of each element
+    relative: float = 0.0  # independent, as a share of each element
     relative_bias: float = 0.0  # a share of each element, with one sign for the whole program
+
+    def add_independent(self, sigma: Tensor | None) -> None:
+        if sigma is not None:
+            self.independent = sigma if self.independent is None else self.independent.hypot(sigma)
 
 
 Model = Callable[[OpContext], RoundingError]

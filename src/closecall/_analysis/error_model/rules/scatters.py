@@ -28,11 +28,13 @@ Change = Callable[[Tensor], Tensor]
 # The size of each result, had the terms been changed first.
 AddUp = Callable[[Change], Tensor]
 
-# Equal terms lose the same quarter of an ulp, on average, at each of n steps: about 0.2 n u.
+# Derived: equal terms lose the same quarter of an ulp, on average, at each of n steps: about 0.2 n
+# u.
 _EQUAL_TERMS_BIAS = 0.2
-# Each spacing costs two runs of the op. These cover totals down to 1/500 of the largest.
+# Budget: each spacing costs two runs of the op. These cover totals down to 1/500 of the largest.
 _MAX_SPACINGS = 12
-_MEAN_MODE, _MAX_MODE = 1, 2  # ATen's EmbeddingBagMode
+# Cited: ATen's EmbeddingBagMode.
+_MEAN_MODE, _MAX_MODE = 1, 2
 
 
 def _applied_to(op: OpContext, change: Change) -> Tensor:
@@ -120,7 +122,7 @@ def _gathered(op: OpContext, add_up: AddUp, total: Tensor) -> RoundingError:
 
 
 def _summation_bias(add_up: AddUp, size: Tensor, is_long: Tensor, format: Format) -> Tensor:
-    """As `sums.drift`: a few terms that come again and again lose the same each time."""
+    """As `summation_bias`: a few terms that come again and again lose the same each time."""
     own, worst = ulp(size, format), torch.zeros_like(size)
     tops = own[is_long].unique().tolist()
     spacings = {top / 2**lower for top in tops for lower in range(BINADES)}

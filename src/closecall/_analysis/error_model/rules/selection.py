@@ -22,7 +22,7 @@ for rule, names in (
 
 
 def is_primitive(node: Node) -> bool:
-    """Whether the node is replayed whole, and not through its parts."""
+    """Whether the node is replayed whole, and not through its decomposition."""
     return not rule_for(node).is_fallback
 
 

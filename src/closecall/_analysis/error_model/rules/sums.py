@@ -17,15 +17,16 @@ from ...._program.tensors import finite
 from ..noise import rounding, ulp, unit
 from .registry import OpContext, RoundingError, error_model
 
-# A bias is worked out for the worst order, so the samples need only half of it as their sigma.
+# Calibrated: a bias is worked out for the worst order, so the samples need only half of it as their
+# sigma.
 BIAS_SHARE = 0.5
-# Shorter sums cannot drift further than their scatter.
+# Calibrated: the bias of a shorter sum cannot outgrow its noise.
 MIN_BIASED_TERMS = 16
-# A running sum spends 15/16 of its steps in its top four binades.
+# Derived: a running sum spends 15/16 of its steps in its top four binades.
 BINADES = 4
-# A bias counts only beyond this many standard deviations of what chance would give.
+# Calibrated: a bias counts only beyond this many standard deviations of what chance would give.
 CHANCE_SIGMAS = 4
-# A loop keeps this many running sums side by side: from one SSE register to four of AVX-512.
+# Cited: a loop keeps from one SSE register to four of AVX-512 of running sums side by side.
 _MIN_WAYS, _MAX_WAYS = 4, 64
 _CONSTANT_MULTIPLES = ops.SCALINGS | ops.RESHAPES | ops.COPIES | {"neg", "masked_fill"}
 

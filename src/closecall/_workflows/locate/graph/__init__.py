@@ -1,1 +1,1 @@
-"""Cut a graph that a compiler gets wrong down to the smallest parts that still fail."""
+"""Cut a graph that a compiler gets wrong down to the smallest subgraphs that still fail."""

@@ -77,17 +77,17 @@ def memory_of(tensor: Tensor) -> Any:
 
 @dataclass(frozen=True)
 class Scope:
-    """Which steps to keep. The defaults keep them all, without the values between them."""
+    """Which nodes to keep. The defaults keep them all, without the values between them."""
 
     first: int = 0
     is_full: Callable[[list[GraphNode]], bool] | None = None
-    keeps_own_modules: bool = False  # whether the user's childless modules are steps too
+    keeps_own_modules: bool = False  # whether the user's childless modules are nodes too
 
 
 @dataclass(frozen=True)
 class GraphWindow:
     subgraph: Subgraph
-    total: int  # steps in the whole run
+    total: int  # nodes in the whole run
     frozen: list[str]  # random calls, whose results are taken as given
     needs_autograd: bool  # whether the reference runs a backward pass itself
 
@@ -140,7 +140,7 @@ class _Tracer(TorchFunctionMode):
         self._is_full = False
         self._thread = threading.get_ident()  # module hooks are process-wide
         self._values: MutableMapping[Tensor, tuple[GraphValue, int]] = WeakIdKeyDictionary()
-        self._inside: GraphNode | None = None  # a module that is one step
+        self._inside: GraphNode | None = None  # a module that is one node
         self._names = {
             id(member): name
             for root in held_by([reference.function])

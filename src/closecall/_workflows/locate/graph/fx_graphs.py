@@ -93,7 +93,7 @@ def _instructions(code: CodeType) -> dict[int, dis.Instruction]:
 
 @dataclass
 class SubgraphVariables:
-    """What one part has in the Module."""
+    """What one subgraph has in the Module."""
 
     inputs: list[Tensor] = field(default_factory=list)
     weights: dict[str, Tensor] = field(default_factory=dict)  # those that require grad
@@ -120,7 +120,7 @@ def build(
     shares_weights: bool = False,
     given: Mapping[GraphValue, Tensor] = {},
 ) -> BatchedModule:
-    """Parts share no tensor, or a compiler would merge their equal ops and fuse them otherwise.
+    """Subgraphs share no tensor, or a compiler would merge their equal ops and fuse them otherwise.
 
     `given` holds values to use in place of the recorded ones.
     """

@@ -1,4 +1,4 @@
-"""Put parts through the back end, and judge each on its own recorded inputs."""
+"""Put subgraphs through the back end, and judge each on its own recorded inputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,20 +22,21 @@ from ...backends import Backend, CompileError
 from .fx_graphs import BatchedModule, SubgraphVariables, build
 from .subgraph import GraphValue, Subgraph
 
-# The tensors in one compile. With the copies that compilers make, a run then takes about 1 GB.
+# Budget: the tensors in one compile. With the copies that compilers make, a run then takes about 1
+# GB.
 BATCH_BYTES = 2**27
 # Derived: a fault that adds under a fifth to the reference's own RMS error is under 2/3 of it.
 _LIKE_ITS_OWN = 1.2
 
 
 class SubgraphCheck(Assessment):
-    """A search needs to know only that a part fails, and not yet why.
+    """A search needs to know only that a subgraph fails, and not yet why.
 
-    An empty part stands for the user's whole callable.
+    An empty subgraph stands for the user's whole callable.
     """
 
     def __init__(self, subgraph: Subgraph, problem: Problem, is_backward: bool = False) -> None:
-        super().__init__(problem, Policy())  # one part must not end the search
+        super().__init__(problem, Policy())  # one subgraph must not end the search
         if isinstance(self.error, InputError):
             raise self.error
         self.subgraph, self.is_backward = subgraph, is_backward
@@ -84,7 +85,7 @@ class SubgraphRunner:
     def check(
         self, subgraphs: Sequence[Subgraph], backward: bool = True
     ) -> Iterator[SubgraphCheck]:
-        """In order. A part that cannot be compiled is left out."""
+        """In order. A subgraph that cannot be compiled is left out."""
         batch: list[Subgraph] = []
         for subgraph in filter(len, subgraphs):
             if batch and sum(each.nbytes for each in (*batch, subgraph)) > BATCH_BYTES:
@@ -105,7 +106,7 @@ class SubgraphRunner:
             return
         for subgraph in subgraphs:
             ran = results.pop(0)
-            with suppress(InputError):  # the part does not run outside the model
+            with suppress(InputError):  # the subgraph does not run outside the model
                 check = self.assess(subgraph, ran.outputs)
                 if ran.gradients and not check.fails:
                     behind = self._assess_backward(subgraph, ran.gradients)

@@ -1,4 +1,4 @@
-"""Judge a model through a back end: as a whole, and then in parts."""
+"""Judge a model through a back end: as a whole, and then in subgraphs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -30,7 +30,7 @@ from .windows import ContextDependent, WindowSearch
 def locate_in_graph(
     backend: Backend, reference: Call, precision: PrecisionSpec, save: Path | None
 ) -> Finding:
-    """The verdict on the first part that the back end gets wrong, with the rest as evidence.
+    """The verdict on the first subgraph that the back end gets wrong, with the rest as evidence.
 
     Raises:
         InputError: The reference raised, or the back end cannot compile it.
@@ -53,7 +53,7 @@ def locate_in_graph(
 
 
 def _check_whole(runner: SubgraphRunner, reference: Call) -> SubgraphCheck:
-    """The user's own callable, since the parts are only rebuilt from it."""
+    """The user's own callable, since the subgraphs are only rebuilt from it."""
     needs_autograd = capture(reference, Scope(is_full=bool)).needs_autograd
     with torch.set_grad_enabled(needs_autograd and torch.is_grad_enabled()):
         with isolated(reference, keep_weights=True) as (args, kwargs), runner.backend.running():

@@ -31,7 +31,7 @@ class SearchState:
     # By when they run: the forward pass, and then the backward pass.
     culprits: list[tuple[tuple[bool, int], Finding]] = field(default_factory=list)
     first: SubgraphCheck | None = None
-    doubts: list[Finding] = field(default_factory=list)  # parts that neither pass nor fail
+    doubts: list[Finding] = field(default_factory=list)  # subgraphs that neither pass nor fail
     # For each module, the error of its worst op. Each comes before those inside it.
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
     judged: int = 0

@@ -1,4 +1,4 @@
-"""A run of the reference as calls at the level of its source, and parts of that.
+"""A run of the reference as calls at the level of its source, and subgraphs of that.
 
 Not as ATen ops: a compiler's passes match what the user wrote, such as F.gelu or an nn.Linear.
 """
@@ -14,21 +14,21 @@ from torch.fx.node import map_aggregate
 
 from ...._program.ir import Source
 
-RETURNED = -1  # among a slot's readers: the caller of the reference
+RETURNED = None  # among a value's readers: the caller of the reference
 
 
 @dataclass(eq=False)
 class GraphValue:
-    """One state of one tensor. A write in place gives a new slot."""
+    """One state of one tensor. A write in place gives a new value."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     memory: Any  # the same for tensors that alias
-    writer: int | None = None  # the index of the step that gave it
+    writer: int | None = None  # the index of the node that gave it
     is_weight: bool = False  # held by the model, so a compiler may fold it
     name: str | None = None
     data: Tensor | None = None  # as the reference had it
-    readers: set[int] = field(default_factory=set)
+    readers: set[int | None] = field(default_factory=set)
 
     @property
     def nbytes(self) -> int:
@@ -74,7 +74,7 @@ class GraphNode:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Some steps, in order. Whatever else they read is given to them as it was recorded."""
+    """Some nodes, in order. Whatever else they read is given to them as it was recorded."""
 
     nodes: tuple[GraphNode, ...]
     only: tuple[GraphValue, ...] | None = None  # the outputs, if not those that the model needs
@@ -97,7 +97,7 @@ class Subgraph:
 
     @cached_property
     def outputs(self) -> list[GraphValue]:
-        """A value that only this part reads stays inside, since an output cannot be fused away."""
+        """A value that only it reads stays inside, since an output cannot be fused away."""
         if self.only is not None:
             return list(self.only)
         results = (value for node in self.nodes for value in node.results)
@@ -126,7 +126,7 @@ class Subgraph:
         ]
 
     def cone(self, root: GraphNode, depth: int) -> "Subgraph":
-        """The step and what leads to it, through at most `depth` steps that compute."""
+        """The node and what leads to it, through at most `depth` nodes that compute."""
         left = {root: depth}
         for node in reversed(self.nodes):
             if node in left and (rest := left[node] - node.computes) > 0:
@@ -135,7 +135,7 @@ class Subgraph:
         return Subgraph.of(left)
 
     def pieces(self) -> list["Subgraph"]:
-        """Its connected parts."""
+        """Its connected subgraphs."""
         groups: list[set[GraphNode]] = []
         for node in self.nodes:
             joined = [group for group in groups if not group.isdisjoint(self.feeding(node))]

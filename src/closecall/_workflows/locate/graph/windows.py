@@ -14,16 +14,19 @@ from .runner import BATCH_BYTES, SubgraphCheck, SubgraphRunner
 from .state import SearchState
 from .subgraph import GraphNode, Subgraph
 
-# A transformer layer lies between these. Fewer need more compiles, and more blunt the joint check.
+# Budget: a transformer layer lies between these. Fewer need more compiles, and more hide small
+# faults in the joint check.
 _MIN_NODES, _MAX_NODES = 24, 64
-# Windows overlap, so that a fused pattern of up to this many steps lies whole in one of them.
+# Budget: windows overlap, so that a fused pattern of up to this many nodes lies whole in one of
+# them.
 _OVERLAP = 12
+# Budget: the longest chain that is tried from each op.
 _FUSED_DEPTH = 3
-# Each takes some six compiles. The same fault in another layer needs no search of its own.
+# Budget: each takes some six compiles. The same fault in another layer needs no search of its own.
 _SEARCHES_PER_WINDOW = 4
-# A collection takes about 0.1 s, which is little beside judging this many bytes.
+# Budget: a collection takes about 0.1 s, which is little beside judging this many bytes.
 _WORTH_COLLECTING = 2**24
-# Most fusions join two or three ops. Up to _FEW steps, each such group is tried: about 20.
+# Budget: most fusions join two or three ops. Up to _FEW nodes, each such group is tried: about 20.
 _FUSED, _FEW = 3, 8
 
 

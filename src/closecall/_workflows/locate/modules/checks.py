@@ -23,7 +23,7 @@ from ...._program.tensors import same_bits
 from .calls import Edge, ModuleCall
 
 _FIGURES = ("relative_error", "rms_z", "worst", "mismatched", "total")
-# Two ways to settle a tie differ in a few elements, and two formulas in most.
+# Calibrated: two ways to settle a tie differ in a few elements, and two formulas in most.
 _FEW = 1 / 4
 
 

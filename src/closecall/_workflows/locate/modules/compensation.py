@@ -9,21 +9,20 @@ from .op_search import find_guilty_ops
 from .pairing import ModulePairing
 from .passes import Forward, ModelPair
 
-# Differences have cancelled if under this share of them reaches their caller's output.
+# Calibrated: differences have cancelled if under this share of them reaches their caller's output.
 _CANCELLED = 0.25
-# An argument that is off by half its own size may just be written otherwise, as a mask can be.
+# Calibrated: an argument that is off by half its own size may just be written otherwise, as a mask
+# can be.
 _OTHER_CONVENTION = 0.5
 
 
 @dataclass
 class Compensation:
     checks: list[EdgeCheck]  # those that stand
-    wholes: set[ModuleCall] = field(
-        default_factory=set
-    )  # right as a whole, though not part by part
-    nearly: dict[ModuleCall, float] = field(
-        default_factory=dict
-    )  # wrong as a whole, by this little
+    # Right as a whole, though not part by part.
+    wholes: set[ModuleCall] = field(default_factory=set)
+    # Wrong as a whole, by this little.
+    nearly: dict[ModuleCall, float] = field(default_factory=dict)
 
 
 def compensate(models: ModelPair, parts: list[EdgeCheck]) -> Compensation:
@@ -67,7 +66,7 @@ def _candidates(pairing: ModulePairing, faults: list[EdgeCheck]) -> dict[ModuleC
     sizes = {call: _size(checks) for call, checks in inside.items()}
 
     def cancels(call: ModuleCall) -> bool:
-        return pairing.drift.get(call, math.inf) < _CANCELLED * sizes[call]
+        return pairing.total_errors.get(call, math.inf) < _CANCELLED * sizes[call]
 
     innermost = {next(filter(cancels, pairing.lineage(each.owner)), None) for each in faults}
     found = {call for call in innermost if call is not None}

@@ -33,10 +33,8 @@ def conclude(models: ModelPair, found: SearchResult) -> Finding:
     for culprit in found.culprits:
         where = (finding := _placed(models, culprit)).where
         # One line is one fault however often it runs, and one backward however many results.
-        is_backward, line = (
-            culprit.check.edge.role == "gradient",
-            (where.module, where.file, where.line),
-        )
+        is_backward = culprit.check.edge.role == "gradient"
+        line = where.module, where.file, where.line
         culprits.setdefault((culprit.check.owner.module,) if is_backward else line, finding)
     finding = combine_culprits([*culprits.values()], lambda: _without_culprit(models, found))
     notes = tuple(_notes(models, found, finding.passes))
@@ -109,7 +107,7 @@ def _without_culprit(models: ModelPair, found: SearchResult) -> Finding:
     facts = {
         "modules": len({call.module for call in models.pairing.parents}) - 1,
         "gradients_compared": found.backward.compared,
-        "drift": models.pairing.drift.get(ROOT),
+        "drift": models.pairing.total_errors.get(ROOT),
     }
     return Finding("rounding", None, "no_culprit", facts, True, resolution=resolution)
 
@@ -136,10 +134,7 @@ def _notes(models: ModelPair, found: SearchResult, passes: bool) -> Iterator[Not
     if error := found.backward.error:
         yield Note("backward_left_out", {"modules": [], "reason": str(error)})
     elif skipped := found.backward.skipped:
-        names, reason = (
-            [call.module for call in skipped],
-            next(iter(skipped.values())),
-        )
+        names, reason = [call.module for call in skipped], next(iter(skipped.values()))
         yield Note("backward_left_out", {"modules": names, "reason": reason})
     if unsure := [check for check in found.checks if not check.finding.passes]:
         names = list(dict.fromkeys(check.owner.module for check in unsure))
@@ -162,6 +157,6 @@ def _layers(models: ModelPair, found: SearchResult) -> Iterator[dict[str, Any]]:
             "depth": len(pairing.lineage(call)) - 1,
             "kind": guilty.get(call) or doubt or "rounding",
             "own_error": max((check.error for check in forward), default=0.0),
-            "total_error": pairing.drift.get(call),
+            "total_error": pairing.total_errors.get(call),
             "resolution": coarsest_resolution(check.finding for check in forward),
         }

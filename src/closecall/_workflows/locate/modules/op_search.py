@@ -23,8 +23,8 @@ from .passes import ModelPair, Pass, is_weight
 from .recorded_ops import OpRecorder, RecordedOps
 from .teacher_forcing import EdgeValue
 
-# Thousands of ops are judged where a module is. One that the module's own check did not miss
-# needs a reproduction, or an error that no rough sigma accounts for.
+# Calibrated: thousands of ops are judged where a module is. One that the module's own check did not
+# miss needs a reproduction, or an error that no rough sigma accounts for.
 _CLEAR_RMS = 4.0
 
 
@@ -226,9 +226,8 @@ class _OpSearch:
     def _last(self) -> Source | None:
         """The op that the judge names if the module has one like it, or else its last."""
         nodes = self.steps.program.nodes if self.steps else []
-        if not nodes and self.models.look_alike(
-            self.check.owner.module
-        ):  # on a device that cannot be recorded
+        # On a device that cannot be recorded.
+        if not nodes and self.models.look_alike(self.check.owner.module):
             own = [node for node in self.program.nodes if is_arithmetic(node)]
             return own[0].source if len(own) == 1 else None
         placed = [node for node in nodes if node.source.file]

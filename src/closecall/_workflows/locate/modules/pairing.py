@@ -20,9 +20,8 @@ from .models import Model, tensors_in_objects, tensors_of
 
 @dataclass
 class CallTree:
-    parents: dict[ModuleCall, ModuleCall | None] = field(
-        default_factory=dict
-    )  # in the order of the calls
+    # In the order of the calls.
+    parents: dict[ModuleCall, ModuleCall | None] = field(default_factory=dict)
     kinds: dict[Edge, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
     results: list[Path] = field(default_factory=list)
     overwritten: set[Edge] = field(default_factory=set)  # inputs that a call wrote to
@@ -87,9 +86,8 @@ class ModulePairing:
         self.store, self.grad = store, grad
         self._stored: dict[Edge, Stored] = {}
         self.aliases: dict[Edge, Edge] = {}  # results that `actual` has under another path
-        self.drift: dict[
-            ModuleCall, float
-        ] = {}  # between the plain runs, at each call's first output
+        # Between the plain runs, at each call's first output.
+        self.total_errors: dict[ModuleCall, float] = {}
         self.is_identical = True
         self.actual = run_plain(actual, self._keep, grad)
         self.reference = run_plain(reference, self._compare, grad)
@@ -107,8 +105,8 @@ class ModulePairing:
             return
         is_same = same_bits(theirs := self.store.get(stored), tensor)
         self.is_identical &= is_same
-        if edge.role == "output" and edge.call not in self.drift:
-            self.drift[edge.call] = 0.0 if is_same else relative_error(theirs, tensor)
+        if edge.role == "output" and edge.call not in self.total_errors:
+            self.total_errors[edge.call] = 0.0 if is_same else relative_error(theirs, tensor)
 
     def _pair_results(self, paths: list[Path]) -> None:
         try:

@@ -194,7 +194,7 @@ class _InferenceKernelWatcher(TorchFunctionMode):
 
 
 class Differentiator(TeacherForcing):
-    """Its listener gets gradients. Their paths end in the point or the weight they belong to."""
+    """Its visitor gets gradients. Their paths end in the edge or the weight they belong to."""
 
     def run(self, wanted: Collection[ModuleCall] = ()) -> None:
         """Only the `wanted` calls are differentiated."""
@@ -227,7 +227,7 @@ class Differentiator(TeacherForcing):
             self.skipped.setdefault(self._stack[-1], reason)
 
     def _visit(self, at_edge: EdgeValue) -> None:
-        """The forward pass has been heard already."""
+        """The forward pass has been visited already."""
 
     def _substitute(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
         changes = super()._substitute(tensors)
