@@ -42,12 +42,17 @@ def record(path, command):
     with path.open("w") as file:
         for name in ENTRY_POINTS:
             setattr(closecall, name, recording(getattr(closecall, name), file))
-        if command[0] == "-m":
-            sys.argv = command[1:]
-            runpy.run_module(command[1], run_name="__main__", alter_sys=True)
-        else:
-            sys.argv, sys.path[0] = command, str(Path(command[0]).resolve().parent)
-            runpy.run_path(command[0], run_name="__main__")
+        run_command(command)
+
+
+def run_command(command):
+    """As `python` would, but in this process."""
+    if command[0] == "-m":
+        sys.argv = command[1:]
+        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv, sys.path[0] = command, str(Path(command[0]).resolve().parent)
+        runpy.run_path(command[0], run_name="__main__")
 
 
 def read(path):
