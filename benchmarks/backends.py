@@ -159,7 +159,6 @@ def memory(layers=None):
 
 
 if __name__ == "__main__":
-    sys.path.append(sys.path.pop(0))  # or kernels.py here hides a package that transformers needs
     commands = {"clean": clean, "planted": planted, "memory": memory}
     if len(sys.argv) < 2 or sys.argv[1] not in commands:
         sys.exit(__doc__)

@@ -7,19 +7,14 @@ It needs transformers, and downloads distilgpt2 and ResNet-50.
 
 import argparse
 import copy
-import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import torch
+import transformers
 from locate_faults import IMAGES, LANGUAGE
 
 import closecall
-
-# transformers would take kernels.py in this folder for the package of that name.
-sys.path.remove(str(Path(__file__).resolve().parent))
-import transformers
 
 SENTENCE = "The quick brown fox jumps over the dog"
 

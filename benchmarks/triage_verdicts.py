@@ -6,7 +6,7 @@ Each kernel in the cases folder is checked as tests check it, by torch and NumPy
 tolerances, and each gradient case by gradcheck in both modes. The failures' messages make one
 log. `--keep` saves that log with the truth in its test names, to look into a wrong answer.
 
-A fault is clear or faint as in kernels.py. The exit status is 0 when at most 1% of the clear
+A fault is clear or faint as in judge.py. The exit status is 0 when at most 1% of the clear
 faults are called rounding, and at most 2% of the correct kernels a bug.
 """
 

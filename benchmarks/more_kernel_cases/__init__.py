@@ -1,4 +1,4 @@
 """Op families that kernel_cases lacks, under the same contract (see its common.py).
 
-Run them with `python benchmarks/kernels.py --cases benchmarks/more_kernel_cases`.
+Run them with `python benchmarks/judge.py --cases benchmarks/more_kernel_cases`.
 """

@@ -1,6 +1,6 @@
 """Score closecall.judge, and the checks people use today, on kernels of known truth.
 
-    python kernels.py [--cases FOLDER] [--seeds N...] [--only SUBSTRING]
+    python judge.py [--cases FOLDER] [--seeds N...] [--only SUBSTRING]
                       [--judge closecall|peers|all] [--json FILE] [--audit]
 
 Each file in the cases folder yields problems: inputs, a reference, many correct
