@@ -135,7 +135,7 @@ def test_the_model_is_left_as_it_was():
     assert torch.get_rng_state().equal(generator)
 
 
-def test_activations_outside_a_stretch_are_not_kept():
+def test_activations_outside_a_window_are_not_kept():
     memories, alive = [], []
 
     def deep(x):
@@ -146,8 +146,9 @@ def test_activations_outside_a_stretch_are_not_kept():
         return x
 
     call = Call(deep, (torch.randn(4, requires_grad=True),), {}, 0)
-    stretch = capture(call, Scope(50, lambda steps: len(steps) == 5))
-    assert ([step.index for step in stretch.part.steps], stretch.total) == ([*range(50, 55)], 100)
+    window = capture(call, Scope(50, lambda nodes: len(nodes) == 5))
+    assert [node.index for node in window.subgraph.nodes] == [*range(50, 55)]
+    assert window.total == 100
     assert alive == [1]
 
 
