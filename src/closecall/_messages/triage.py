@@ -70,6 +70,11 @@ def log_bound(facts: Facts) -> Wording:
 
 
 @message
+def log_verdict(facts: Facts) -> Wording:
+    return Wording(facts["printed"])
+
+
+@message
 def log_rounding(facts: Facts) -> Wording:
     unit = f" of {facts['unit']}" if facts["unit"] else ""
     size = f"{number(facts['ulp'])} ulp{unit}"

@@ -5,10 +5,10 @@ import zlib
 from dataclasses import replace
 from typing import Any
 
-from .._core.finding import severity
+from .._core.finding import Finding, severity
 from .._messages.triage import JUDGE_SAVED
 from .._output.results.entry import Entry, TestId, dtype_of, op_of
-from .._verdict import Verdict, render
+from .._verdict import render
 from .infer import infer
 from .message import Message, MessageKind
 from .records import FailureRecord
@@ -54,12 +54,10 @@ def _checksum_text(message: Message | None) -> str:
 def _entry(record: FailureRecord) -> Entry:
     test, message, context = _test_id(record), record.message, record.context
     dtype = dtype_of(test) or context.dtype
-    finding = infer(message, dtype)
-    facts, resolution = _evidence(record) | finding.facts, finding.facts.get("resolution")
-    verdict = render(replace(finding, facts=facts, contract=_CONTRACT, resolution=resolution))
+    finding = _from_printed_verdict(record) or _inferred(record, dtype)
     return Entry(
         _name(record),
-        _judged(record, verdict),
+        render(finding),
         dtype=_printed_dtype(record, dtype),
         op=op_of(test),
         device=(test and test.device) or context.device,
@@ -68,31 +66,47 @@ def _entry(record: FailureRecord) -> Entry:
     )
 
 
+def _inferred(record: FailureRecord, dtype: str | None) -> Finding:
+    finding = infer(record.message, dtype)
+    return replace(finding, facts=_facts(record) | finding.facts, contract=_CONTRACT)
+
+
+def _from_printed_verdict(record: FailureRecord) -> Finding | None:
+    """closecall's own verdict in the log had the program to go by, so it is the better one."""
+    printed = record.context.verdict
+    if printed is None or printed.kind == "undecided":
+        return None
+    facts = {key: fact for key, fact in _facts(record).items() if key in ("log", "case")}
+    facts["printed"] = printed.summary
+    # Nothing proves that the text belongs to this failure, so a pass stays likely.
+    firm = printed.firm and printed.kind != "rounding"
+    return Finding(printed.kind, printed.cause, "log_verdict", facts, firm=firm)
+
+
 def _printed_dtype(record: FailureRecord, named: str | None) -> str | None:
     message = record.message
     if message is None:
         return named
-    if (
-        message.kind is MessageKind.JACOBIAN
-    ):  # a complex input has a real Jacobian if the result is real
+    if message.kind is MessageKind.JACOBIAN:
+        # A complex input has a real Jacobian if the result is real.
         is_complex = named and named.startswith("complex")
         return named if is_complex else message.dtype or message.default_dtype or named
     return message.dtype or named
 
 
-def _evidence(record: FailureRecord) -> dict[str, Any]:
-    evidence: dict[str, Any] = {
+def _facts(record: FailureRecord) -> dict[str, Any]:
+    facts: dict[str, Any] = {
         "log": f"{record.log}:{record.line}" if record.line else record.log,
         "command": _command(record),
     }
     figures = record.message.figures if record.message else {}
     if "mismatched" in figures and "total" in figures:
-        evidence |= {"mismatched": figures["mismatched"], "total": figures["total"]}
+        facts |= {"mismatched": figures["mismatched"], "total": figures["total"]}
     if record.case:
-        evidence["case"] = record.case
+        facts["case"] = record.case
     if record.listed_with and record.message is None:
-        evidence["follows"] = _name(record.listed_with.final)
-    return evidence
+        facts["follows"] = _name(record.listed_with.final)
+    return facts
 
 
 def _command(record: FailureRecord) -> str:
@@ -106,16 +120,3 @@ def _command(record: FailureRecord) -> str:
     elif test and test.name.lower().startswith("test"):
         chosen = ["-k", test.name.partition("[")[0]]
     return f"{record.context.environment} pytest --closecall {shlex.join(chosen)}".strip()
-
-
-def _judged(record: FailureRecord, inferred: Verdict) -> Verdict:
-    """closecall's own verdict in the log had the program to go by, so it is the better one."""
-    context = record.context
-    if context.judged is None or context.judged[0] == "undecided":
-        return inferred
-    kind, cause, confidence = context.judged
-    kept = {key: value for key, value in inferred.evidence.items() if key in ("log", "case")}
-    # Nothing proves that the text belongs to this failure, so a pass stays likely.
-    confidence = "likely" if kind == "rounding" else confidence or "likely"
-    summary = context.judged_summary
-    return Verdict(kind=kind, cause=cause, confidence=confidence, summary=summary, evidence=kept)

@@ -6,13 +6,13 @@ from xml.parsers import expat
 
 from .._core.errors import InputError
 from .._output.results.entry import TestId
-from .records import FailureRecord
+from .prefilter import MAX_LINE
+from .records import FailureRecord, PrintedVerdict
 from .runs import RunTracker
 from .scanner import LogScanner
 
 _START = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?(?:<!DOCTYPE|<testsuites?\b)", re.S)
 _MAX_TEXT = 1 << 20  # characters of one failure, from its end, where the message is
-_MAX_TAG = 32 << 20  # as for a line of a log
 _ESCAPE = "\x1b"  # not allowed in XML, though some runners leave their colours in
 
 
@@ -32,12 +32,10 @@ def read_junit(log: str, pieces: Iterable[str], runs: RunTracker) -> None:
         for piece in pieces:
             before = parser.CurrentByteIndex
             parser.Parse((piece.lstrip() if is_first else piece).replace(_ESCAPE, "␛"), False)
-            unparsed, is_first = (
-                (unparsed + len(piece)) * (parser.CurrentByteIndex == before),
-                False,
-            )
-            if unparsed > _MAX_TAG:
-                raise InputError(f"has an XML tag of more than {_MAX_TAG >> 20} million characters")
+            unparsed = unparsed + len(piece) if parser.CurrentByteIndex == before else 0
+            is_first = False
+            if unparsed > MAX_LINE:
+                raise InputError(f"has an XML tag of more than {MAX_LINE >> 20} million characters")
         parser.Parse("", True)
     except expat.ExpatError as error:
         raise InputError(f"is damaged XML ({error})") from error
@@ -91,8 +89,9 @@ class _TestCaseHandler:
             record.merge(self._read(test, f"E   {message}"))
         if kind := self._properties.get("closecall_kind"):
             cause = self._properties.get("closecall_cause")
-            record.context.judged = kind, None if cause in ("", "None") else cause, None
-            record.context.judged_summary = self._properties.get("closecall_summary", "")
+            cause = None if cause in ("", "None") else cause
+            summary = self._properties.get("closecall_summary", "")
+            record.context.verdict = PrintedVerdict(kind, cause, summary=summary)
         record.line, record.in_whole_run = None, True
         self._runs.records.append(record)
         self.found += 1

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from functools import lru_cache
+from typing import NamedTuple
 
 from .._output.results.entry import TestId
 from .message import Message, MessageKind, PrintedArray
@@ -46,14 +47,24 @@ _VERDICT = re.compile(r"closecall: ([a-z-]+)(?:, ([a-z\d-]+))?(?: \((firm|likely
 _MAX_LOOKED_AT = 5000  # characters of a line, from its end, which is nearest to the message
 
 
+class PrintedVerdict(NamedTuple):
+    """What closecall's plugin left in a log."""
+
+    kind: str
+    cause: str | None
+    firm: bool = False
+    summary: str = ""
+
+
 @dataclass
 class FailureContext:
+    """What the lines around a message tell of its test."""
+
     names: dict[NameSource, TestId] = field(default_factory=dict)
     dtype: str | None = None
     device: str | None = None
     environment: str = ""  # that PyTorch printed for running the failing sample alone
-    judged: tuple[str, str | None, str | None] | None = None  # closecall's own verdict
-    judged_summary: str = ""
+    verdict: PrintedVerdict | None = None
 
     def read_line(self, line: str) -> None:
         line = line[-_MAX_LOOKED_AT:]
@@ -64,10 +75,10 @@ class FailureContext:
                 self.device = found[1]
         if "test" in line or "self = <" in line:
             self.names |= _name_in(line)
-        if self.judged and not self.judged_summary:
-            self.judged_summary = line.strip()
+        if self.verdict and not self.verdict.summary:
+            self.verdict = self.verdict._replace(summary=line.strip())
         elif "closecall: " in line and (found := _VERDICT.search(line)):
-            self.judged, self.judged_summary = (found[1], found[2], found[3]), ""
+            self.verdict = PrintedVerdict(found[1], found[2], firm=found[3] == "firm")
 
     def read_message(self, text: str) -> None:
         """PyTorch appends the sample that failed, and a command."""
@@ -88,8 +99,7 @@ class FailureContext:
         self.names = other.names | self.names
         self.dtype, self.device = self.dtype or other.dtype, self.device or other.device
         self.environment = self.environment or other.environment
-        if not self.judged:
-            self.judged, self.judged_summary = other.judged, other.judged_summary
+        self.verdict = self.verdict or other.verdict
 
     @property
     def likeliest_test(self) -> TestId | None:
@@ -110,6 +120,8 @@ def _name_in(line: str) -> dict[NameSource, TestId]:
 
 @dataclass(eq=False)
 class FailureRecord:
+    """One printing of a failure: a traceback, a line of a summary, or an entry of a list."""
+
     log: str
     line: int | None
     test: TestId | None = None  # as a runner or a list gave it, never as guessed

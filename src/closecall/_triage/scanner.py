@@ -239,9 +239,9 @@ class LogScanner:
             return
         context, message = self._partial_context, partial.message()
         context.read_message(partial.text)
-        if self._context.judged:
-            context.add(FailureContext(judged=self._context.judged))
-            context.judged_summary, self._context = self._context.judged_summary, FailureContext()
+        if self._context.verdict:
+            context.verdict = context.verdict or self._context.verdict
+            self._context = FailureContext()
         if not (self._open and self._takes(self._open, message, partial)):
             self._open = FailureRecord(
                 self._log, partial.line, self._runs.running, is_fragment=partial.is_fragment

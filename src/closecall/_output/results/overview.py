@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from ..._core.finding import severity
 from ..._messages.registry import count
+from ..._messages.report import rows as report_rows
 from ..._verdict import Verdict
 from .baseline import CHANGE, is_news
 from .entry import Entry
@@ -17,9 +18,9 @@ from .writing import printable
 
 # Rows of a verdict's report that add nothing to a group's.
 _LEFT_OUT = ("contract",)
-# A few screens. The JSON has everything.
+# For the terminal: a few screens. The JSON has everything.
 _MAX_ROWS, _MAX_SECTIONS, _MAX_TESTS = 50, 20, 4
-_MAX_LENGTH = 60_000  # GitHub takes 65,536 characters in an issue
+_PAGE_LENGTH = 60_000  # GitHub takes 65,536 characters in an issue
 _PAGE_ROWS, _PAGE_TESTS = 100, 50
 
 
@@ -107,15 +108,19 @@ def _section(name: str, members: list[Entry]) -> Section:
 
 def _rows(verdict: Verdict) -> list[tuple[str, str]]:
     try:
-        lines = str(verdict).split("\n  ")[2:]
+        told = [(label, text) for label, text in report_rows(asdict(verdict)) if text]
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return []  # evidence read from JSON may be another release's; its summary still stands
-    rows = (line.partition(":") for line in lines)
     return [
-        (printable(label), printable(text.strip()))
-        for label, _, text in rows
+        ("" if position else printable(str(label)), printable(line.strip()))
+        for label, text in told
         if label not in _LEFT_OUT
+        for position, line in enumerate(str(text).split("\n"))
     ]
+
+
+def _row(label: str, text: str) -> str:
+    return f"{label + ':' if label else '':11}{text}"
 
 
 def _label(entry: Entry) -> str:
@@ -123,12 +128,8 @@ def _label(entry: Entry) -> str:
     return printable(f"{entry.test} ({change})" if change else entry.test)
 
 
-# Groups as a table, with the worst of them told in full.
-#
-# Nothing is wrapped or cut, so that a test's name or a command can be copied.
-
-
 def as_table(overview: Overview) -> str:
+    """Nothing is wrapped or cut, so that a test's name or a command can be copied."""
     return "".join(f"{line.rstrip()}\n" for line in _lines(overview))
 
 
@@ -143,7 +144,7 @@ def _lines(overview: Overview) -> Iterator[str]:
         if len(sections) > _MAX_ROWS:
             yield f"{'':25}and {count(len(sections) - _MAX_ROWS, 'more group')}"
     for number, section in enumerate(sections[:_MAX_SECTIONS], 1):
-        yield from _told(number, section)
+        yield from _terminal_section(number, section)
     if overview.fixed:
         yield "\nFixed, or not in these logs:"
         yield from (f"   {test}" for test in _first(overview.fixed, _MAX_ROWS))
@@ -152,14 +153,14 @@ def _lines(overview: Overview) -> Iterator[str]:
         yield "\n--markdown FILE tells more, and --json has every test."
 
 
-def _told(number: int, section: Section) -> Iterator[str]:
+def _terminal_section(number: int, section: Section) -> Iterator[str]:
     confidence = f" ({section.confidence})" if section.confidence else ""
     yield f"\n{number}. {section.name}{confidence}"
     yield f"   {section.summary}"
     for label, text in section.rows:
-        yield f"   {label + ':':11}{text}"
+        yield f"   {_row(label, text)}"
     for position, test in enumerate(_first(section.tests, _MAX_TESTS)):
-        yield f"   {'' if position else 'tests:':11}{test}"
+        yield f"   {_row('' if position else 'tests', test)}"
 
 
 def _first(tests: list[str], limit: int) -> list[str]:
@@ -167,23 +168,21 @@ def _first(tests: list[str], limit: int) -> list[str]:
     return tests[:limit] + more
 
 
-# Groups as Markdown, for an issue or a CI summary.
-#
-# Whatever may come from a log stands in code, where no link, mention or tag is live.
-
-
 def as_markdown(overview: Overview, remarks: Iterable[str] = (), command: str = "triage") -> str:
-    """`remarks` are warnings and problems, which a reader of the page must see too."""
+    """`remarks` are warnings and problems, which a reader of the page must see too.
+
+    Whatever may come from a log stands in code, where no link, mention or tag is live.
+    """
     parts = [f"## closecall {command}", *map(_escaped, (overview.headline, *overview.coverage))]
     if told := [printable(remark) for remark in remarks]:
-        parts += ["**Not everything could be used:**", _block(_abridged(told))]
+        parts += ["**Not everything could be used:**", _block(_first(told, _PAGE_TESTS))]
     if overview.sections:
-        parts.append("\n".join(_table(overview.sections)))
+        parts.append("\n".join(_markdown_table(overview.sections)))
     if overview.fixed:
         parts.append(
             _folded(f"{len(overview.fixed):,} fixed, or not in these logs", overview.fixed)
         )
-    room = _MAX_LENGTH - sum(map(len, parts))
+    room = _PAGE_LENGTH - sum(map(len, parts))
     for number, section in enumerate(overview.sections, 1):
         text = _markdown_section(number, section)
         room -= len(text)
@@ -194,7 +193,7 @@ def as_markdown(overview: Overview, remarks: Iterable[str] = (), command: str = 
     return "\n\n".join(parts) + "\n"
 
 
-def _table(sections: list[Section]) -> Iterator[str]:
+def _markdown_table(sections: list[Section]) -> Iterator[str]:
     yield "| # | Tests | Confidence | Group |\n|--:|--:|---|---|"
     for number, section in enumerate(sections[:_PAGE_ROWS], 1):
         name = _code(section.name).replace("|", "\\|")
@@ -204,18 +203,15 @@ def _table(sections: list[Section]) -> Iterator[str]:
 
 
 def _markdown_section(number: int, section: Section) -> str:
-    rows = [f"{label + ':':11}{text}" for label, text in section.rows]
+    rows = [_row(label, text) for label, text in section.rows]
     tests = _folded(count(len(section.tests), "test"), section.tests)
     return f"### {number}. {_code(section.name)}\n\n{_block([section.summary, *rows])}\n\n{tests}"
 
 
 def _folded(title: str, tests: list[str]) -> str:
-    return f"<details><summary>{title}</summary>\n\n{_block(_abridged(tests))}\n\n</details>"
-
-
-def _abridged(lines: list[str]) -> list[str]:
-    more = [f"and {len(lines) - _PAGE_TESTS:,} more"] if len(lines) > _PAGE_TESTS else []
-    return lines[:_PAGE_TESTS] + more
+    return (
+        f"<details><summary>{title}</summary>\n\n{_block(_first(tests, _PAGE_TESTS))}\n\n</details>"
+    )
 
 
 def _fence(text: str, shortest: int) -> str:

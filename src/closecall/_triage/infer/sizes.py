@@ -4,7 +4,6 @@ The powers of two beside a format's unit are margins, fitted to benchmarks/triag
 """
 
 import math
-from typing import Any
 
 from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
@@ -68,9 +67,10 @@ def rounding(stats: MessageStats) -> Finding | None:
 
 
 def _rounding(basis: str, format: Format | None, ulp: float, limit: float) -> Finding:
-    facts: dict[str, Any] = {"basis": basis, "unit": format and format.name}
-    facts["resolution"] = format and limit * format.eps
-    return Finding("rounding", None, "log_rounding", facts | {"ulp": ulp, "limit_ulp": limit})
+    resolution = limit * format.eps if format else None
+    facts = {"basis": basis, "unit": format and format.name, "resolution": resolution}
+    facts |= {"ulp": ulp, "limit_ulp": limit}
+    return Finding("rounding", None, "log_rounding", facts, resolution=resolution)
 
 
 def _is_off_on_average(stats: MessageStats, format: Format) -> bool:
