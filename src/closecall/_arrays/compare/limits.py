@@ -7,6 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..._core.formats import FLOAT32, FORMATS, TF32, Format, coarsest, operand_cut
+from ..._core.thresholds import (
+    BEYOND_NARROW_ROUNDING,
+    BEYOND_WIDE_ROUNDING,
+    WIDE_MEAN_ROUNDING,
+    WIDE_ROUNDING,
+)
 from ..._precision import Precision
 from ..convert import Array
 from ..numerics import is_same, ulp, widen
@@ -32,9 +38,7 @@ def limits_for(stored: Format, contract: Precision) -> Limits:
     named = (contract.accumulator, contract.intermediates)
     format = coarsest(stored, operands, *(FORMATS.get(name or "") for name in named))
     if format.fraction_bits >= FLOAT32.fraction_bits:
-        # Sums are kept in the format itself. Two orders of n terms differ by about
-        # 0.2 sqrt(n) ulp RMS: 32 is 6 sigma for 700 terms in a row, and 512 for 180,000.
-        return Limits(format, 32, 8, 512)
+        return Limits(format, WIDE_ROUNDING, WIDE_MEAN_ROUNDING, BEYOND_WIDE_ROUNDING)
     if format.is_float8 or (format == stored and contract.intermediates == "wide"):
         return Limits(format, CLOSE_ULP, 0.5, 4)  # one rounding on each side
     if format == TF32:
@@ -43,7 +47,7 @@ def limits_for(stored: Format, contract: Precision) -> Limits:
         return Limits(format, 6, 1.4, 12)
     # Sums are kept wider, so only stores count. Two on each side give 2 * 0.29 = 0.58 ulp RMS:
     # 0.46 on average, and 3.5 at 6 sigma.
-    return Limits(format, 4, 0.5, 8)
+    return Limits(format, 4, 0.5, BEYOND_NARROW_ROUNDING)
 
 
 def all_close(sides: Sides, format: Format) -> bool:

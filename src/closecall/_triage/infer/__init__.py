@@ -26,7 +26,7 @@ def infer(message: Message | None, dtype: str | None) -> Finding:
     if message is None:
         return Finding("undecided", None, "log_name_only")
     if message.kind is MessageKind.JACOBIAN:
-        return jacobians.judge(message, dtype)
+        return jacobians.from_gradcheck(message, dtype)
     if message.kind is not MessageKind.VALUES:
         return _without_values(message)
     stats = MessageStats(message, dtype)

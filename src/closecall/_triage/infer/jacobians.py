@@ -9,22 +9,23 @@ from ..message import Message
 from .patterns import relation_in
 from .stats import ElementPair, MessageStats, magnitude, paired
 
-_ATOL, _RTOL = 1e-5, 1e-3  # gradcheck's defaults
-# A function that jumps by d gives d / (2 step). From 1e-2 / step on, and a thousand times any
-# analytical entry, that is no slope.
+_ATOL, _RTOL = 1e-5, 1e-3  # Cited: the defaults of torch.autograd.gradcheck
+# Calibrated: a function that jumps by d gives d / (2 step). From 1e-2 / step on, and a thousand
+# times any analytical entry, that is no slope.
 _JUMP, _JUMP_OVER_SLOPE = 1e-2, 1e3
-_WHOLE = 1e-3  # a number printed with four decimals is this near to the whole one that it is
-_FINGERPRINT_CHANCE = 1e-3  # that values lie on a grid by accident
-# Each of two results is up to a few roundings off, and a sum's terms may be coarser than it.
+_WHOLE = 1e-3  # Calibrated: a whole number printed with four decimals is at least this near to it
+_GRID_CHANCE = 1e-3  # Calibrated: the largest chance that values lie on a grid by accident
+# Calibrated: each of two results is a few roundings off, and a sum's terms may be coarser than it.
 _GRID_ERRORS = 4
-# Of the largest entry. A float32 step somewhere inside adds noise of eps / (2 step) = 6%, and with
-# float32 inputs the step is itself inexact by more.
+# Calibrated: of the largest entry. A float32 intermediate adds noise of eps / (2 step) = 6%, and
+# with float32 inputs the step is itself inexact by more.
 _WRONG, _WRONG_IN_FLOAT32 = 0.1, 0.5
-_FEW_SLOPES = 3  # with zero: those of abs or a leaky ReLU
-_NOISE_MARGIN = 30  # times eps / step, for JAX's differences of results near 1
+_FEW_SLOPES = 3  # Calibrated: with zero, those of abs or a leaky ReLU
+_MAX_SLOPES = 50  # Budget: they are compared in pairs, and a piecewise linear op has few
+_NOISE_MARGIN = 30  # Calibrated: times eps / step, for JAX's differences of results near 1
 
 
-def judge(message: Message, dtype: str | None) -> Finding:
+def from_gradcheck(message: Message, dtype: str | None) -> Finding:
     pairs = paired(message.actual, message.expected)
     facts = {"symptom": "Jacobians that are not shown"}
     if not pairs:
@@ -145,7 +146,7 @@ def _is_kink(pairs: list[ElementPair], wrong: list[ElementPair]) -> bool:
     """At a kink the central difference is halfway between two slopes, and autograd picks one."""
     right = {each.actual for each in pairs if each.error <= each.uncertainty + _ATOL}
     slopes = right | {0.0} | {each.actual for each in wrong}
-    if len(wrong) > 50 or len(slopes) > 50:  # a piecewise linear op has few slopes
+    if max(len(wrong), len(slopes)) > _MAX_SLOPES:
         return False
 
     def is_halfway(pair: ElementPair) -> bool:
@@ -155,8 +156,8 @@ def _is_kink(pairs: list[ElementPair], wrong: list[ElementPair]) -> bool:
     # With every entry half of its analytical one, a factor of 2 explains them as well.
     is_one_factor = all(magnitude(2 * p.expected - p.actual) <= 2 * p.uncertainty for p in wrong)
     is_one_slope = not any(each.actual for each in wrong) and len({p.expected for p in wrong}) == 1
-    has_witness = any(right) or not is_one_factor or is_one_slope
-    return all(map(is_halfway, wrong)) and has_witness
+    is_unambiguous = any(right) or not is_one_factor or is_one_slope
+    return all(map(is_halfway, wrong)) and is_unambiguous
 
 
 def _parts(value: complex) -> tuple[float, float]:
@@ -172,8 +173,7 @@ def _grid(pairs: list[ElementPair], step: float) -> float | None:
         return None
     grid = 2.0 ** math.ceil(math.log2(min(entries) * 2 * step)) / (2 * step)
     while (
-        math.prod(min(2 * uncertainty / grid, 1) for uncertainty in entries.values())
-        < _FINGERPRINT_CHANCE
+        math.prod(min(2 * uncertainty / grid, 1) for uncertainty in entries.values()) < _GRID_CHANCE
     ):
         if all(
             abs(math.remainder(entry, grid)) <= uncertainty

@@ -7,12 +7,12 @@ from ..._core.finding import Finding, Note
 from ..._core.formats import FLOAT32, FLOAT64
 from .stats import FEW_FAIL, FEW_ULPS, MessageStats
 
-# Operands cut to a format move one product by about 0.3 eps of its norm. The ranges run from a
-# few such products among exact ones to a deep model of them.
+# Calibrated: operands cut to a format move one matmul by about 0.3 eps of its norm. The ranges run
+# from a few such matmuls among exact ones to a deep model of them.
 _FORMAT_ERRORS = {"float32": (1e-9, 1e-5), "tf32": (3e-5, 1e-2), "bfloat16": (1e-2, 6e-2)}
-_TELLING = 8  # printed elements, of which one may be wrong and still stand alone
-_NEAR_MISS = 2  # times the limit
-_WHOLLY_WRONG = 0.1  # both absolute and relative
+_OUTLIER_AMONG = 8  # Calibrated: one wrong element among this many printed ones stands alone
+_NEAR_MISS = 2  # Calibrated: times the test's tolerance
+_WHOLLY_WRONG = 0.1  # Calibrated: both absolute and relative
 
 
 def undecided(stats: MessageStats) -> Finding:
@@ -36,8 +36,8 @@ def _leads(stats: MessageStats) -> Iterator[Note]:
     # Narrow operands spoil nearly every element, so a size says nothing if most are right.
     pairs = stats.finite
     is_lone = (
-        len(pairs) >= _TELLING
-        and 0 < sum(p.error > p.uncertainty for p in pairs) <= len(pairs) / _TELLING
+        len(pairs) >= _OUTLIER_AMONG
+        and 0 < sum(p.error > p.uncertainty for p in pairs) <= len(pairs) / _OUTLIER_AMONG
     )
     if format and format.is_half:
         if ulps and ulps.amount <= FEW_ULPS:

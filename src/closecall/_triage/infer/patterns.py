@@ -6,28 +6,26 @@ from collections.abc import Callable, Sequence
 
 from ..._core.finding import Finding, Ranges, Where
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, finest
+from ..._core.thresholds import BEYOND_NARROW_ROUNDING, BEYOND_WIDE_ROUNDING
 from .stats import ElementPair, MessageStats, fits, is_wide, magnitude, significant_bits
 
-# A relation holds if it leaves a fiftieth of each error. Three elements do so by chance about
-# once in a few thousand.
-_LEFT_OVER = 0.02
-_MIN_PAIRS = 3
-# One sum's error scales all that it normalises, so a small factor may be rounding. These are
-# `compare`'s limits on what rounding gives in any ordinary program, in ulp.
-_BEYOND_WIDE, _BEYOND_NARROW = 512, 8
-# A cast moves a value by half an ulp; a whole computation in the narrow format, by dozens.
+# Calibrated: a relation holds if it leaves a fiftieth of each error. Three elements do so by
+# chance about once in a few thousand.
+_LEFT_OVER, _MIN_PAIRS = 0.02, 3
+# Calibrated: a cast moves a value by half an ulp; a whole computation in that format, by dozens.
 _NARROW_ULP = 64
-# Kernels work in tiles of a power of two, from a warp's half up.
-_MIN_TILE = 16
-# Two scattered indices share a part of 1/8 one time in 8, and the count must fit it as well.
+_MIN_TILE = 16  # Calibrated: kernels work in tiles of a power of two, from half a warp up
+# Calibrated: two scattered indices share a part of 1/8 one time in 8, and the count must fit too.
 _MAX_SHARE = 1 / 8
-_MIN_ZEROS = 4  # one element may be tiny beside its expected value by cancellation
+_MIN_ZEROS = 4  # Calibrated: one element may be tiny beside its expected value by cancellation
+
+Index = tuple[int, ...]
 
 
 def beyond_rounding(format: Format | None) -> float:
     """A relative error that rounding does not reach. An unknown format may be bfloat16."""
     format = format or BFLOAT16
-    return (_BEYOND_WIDE if is_wide(format) else _BEYOND_NARROW) * format.eps
+    return (BEYOND_WIDE_ROUNDING if is_wide(format) else BEYOND_NARROW_ROUNDING) * format.eps
 
 
 def non_finite(stats: MessageStats) -> Finding | None:
@@ -75,9 +73,10 @@ def simple_relation(stats: MessageStats) -> Finding | None:
         return None
     if all(0 < magnitude(each.actual) < FLOAT64.tiny < magnitude(each.expected) for each in pairs):
         return Finding("bug", None, "log_garbage", {"example": magnitude(pairs[0].actual)})
-    # What cancellation leaves of terms near 1 is a few steps of their grid, in any ratio.
+    # What cancellation leaves of terms near 1 is a few ulp of their grid, in any ratio.
     if max(each.error for each in pairs) < beyond_rounding(finest(FLOAT32, stats.format)):
         return None
+    # One sum's error scales all that it normalises, so a small factor may be rounding.
     return relation_in(pairs, beyond_rounding(stats.format), stats.is_whole)
 
 
@@ -142,9 +141,6 @@ def tile(stats: MessageStats) -> Finding | None:
             facts = {"pattern": cause, "indices": [list(first), list(second)], "count": count}
             return Finding("bug", cause, "log_tile", facts, where=Where(ranges=ranges))
     return None
-
-
-Index = tuple[int, ...]
 
 
 def _is_tile(count: int) -> bool:

@@ -1,40 +1,44 @@
 """Verdicts from the size of an error. None is more than likely: a bug can have any size.
 
-The powers of two beside a format's unit are margins, fitted to benchmarks/triage_verdicts.py.
+The limits, and the powers of two that scale them, were fitted to benchmarks/triage_verdicts.py.
 """
 
 import math
 
 from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
+from ..._core.thresholds import WIDE_MEAN_ROUNDING, WIDE_ROUNDING
 from .stats import FEW_FAIL, FEW_ULPS, MANY_ELEMENTS, MessageStats, is_wide
 
-# In eps, which is 1 or 2 ulp. The wide limits are `compare`'s: 6 sigma for a sum of 700 terms,
-# and a mean of 8. Narrow formats sum in float32, so only a store or two on each side count.
-_EACH = {True: 32, False: 2}  # by whether the format is float32 or wider
-_MEAN = {True: 8, False: 1}
-# No format lies between float64 and float32, and a wrong formula is off by more than 1e-11.
+# Calibrated: in eps, which is 1 or 2 ulp. Narrow formats sum in float32, so only a store or two on
+# each side count.
+_NARROW_ROUNDING, _NARROW_MEAN_ROUNDING = 2, 1
+# Derived: the limit for wide formats, in the smallest ulp that one eps can hold: half of it.
+_MAX_SUM_ULPS = 2 * WIDE_ROUNDING
+# Calibrated: no format lies between float64 and float32, and a wrong formula is off by over 1e-11.
 _FLOAT64_NOISE = 2.0**-36
-_FLOAT64_CANCELLED = FLOAT32.unit / 64  # far under what one step in float32 would leave
-_TAIL = 0.25
-# A cancelled element keeps its neighbours' absolute error. It has two digits left at least, or
-# the failure may as well be a fault in the small elements.
+_FLOAT64_CANCELLED = FLOAT32.unit / 64  # Calibrated: far under what one float32 rounding leaves
+_TAIL = 0.25  # Calibrated: this share of the elements is not yet the body of a distribution
+# Calibrated: a cancelled element keeps its neighbours' absolute error. It has two digits left at
+# least, or the failure may as well be a fault in the small elements.
 _CANCELLED, _CANCELLED_IN_FEW = 1e-3, 1e-2
-# Sums of terms near 1 have partial sums up to here; beyond it, short steps mean a 16-bit grid.
+# Calibrated: sums of terms near 1 have partial sums in this range. Beyond it, an error of few ulp
+# means a 16-bit grid.
 _ORDINARY_SIZES = (0.25, 64.0)
-_MAX_SUM_ULPS = 64  # the limit of 32 eps
-# TF32 or bfloat16 moves results of ordinary size by less than this, unless sums are very long.
-_ABSOLUTE = 0.25
-_RELATIVE = 0.25
-# One product in bfloat16 is off by 0.4% and a deep model by 2 to 3%, so a wide result is wrong
-# from 5% on. A 16-bit result may also have been summed in 16 bits.
+
+# Calibrated: TF32 or bfloat16 moves results of ordinary size by less, unless sums are very long.
+_GROSS_ABSOLUTE, _GROSS_RELATIVE = 0.25, 0.25
+# Calibrated: one matmul in bfloat16 is off by 0.4% and a deep model by 2 to 3%, so a wide result
+# is wrong from 5% on. A 16-bit result may also have been summed in 16 bits.
 _BEYOND_BFLOAT16 = 0.05
-_SHARE, _SHARE_IF_WIDE = 0.1, 0.005  # of the elements; fewer may be ties or thresholds
-_NEARLY_ALL = 0.9
-_OVER_ATOL, _RESIDUE = 20, 1e-3  # smaller results may be what cancellation leaves
-# Under a looser rtol only results near zero fail, so the worst of them is no typical one.
+# Calibrated: shares of the elements. Fewer may be ties or thresholds.
+_GROSS_SHARE, _GROSS_SHARE_IF_WIDE = 0.1, 0.005
+_NEARLY_ALL = 0.9  # Calibrated: with this share failing, the typical element does
+_OVER_ATOL, _RESIDUE = 20, 1e-3  # Calibrated: smaller results may be what cancellation leaves
+# Calibrated: under a looser rtol only results near zero fail, so the worst is no typical one.
 _TIGHT_RTOL = 2e-3
-_LOOSE_RTOL = 1e-2  # over one ulp of bfloat16, so rounding does not fail nearly all elements
+# Calibrated: over one ulp of bfloat16, so rounding does not fail nearly all elements.
+_LOOSE_RTOL = 1e-2
 
 
 def nothing_differs(stats: MessageStats) -> Finding | None:
@@ -59,11 +63,16 @@ def rounding(stats: MessageStats) -> Finding | None:
     if "shown" in stats.message.detail:  # the elements that are not may be far worse
         return None
     if (ulp := stats.message.ulp) is not None:
-        limit = _EACH[is_wide(format)] if format else _EACH[False]
+        limit = _limit(format)
         return _rounding("counted", format, ulp, limit) if ulp <= limit else None
     if format and _is_off_on_average(stats, format):
         return None
     return _each_is_near(stats) or _near_for_its_scale(stats) or _few_ulps(stats)
+
+
+def _limit(format: Format | None) -> int:
+    """In eps: how far rounding may move one element."""
+    return WIDE_ROUNDING if is_wide(format) else _NARROW_ROUNDING
 
 
 def _rounding(basis: str, format: Format | None, ulp: float, limit: float) -> Finding:
@@ -76,12 +85,13 @@ def _rounding(basis: str, format: Format | None, ulp: float, limit: float) -> Fi
 def _is_off_on_average(stats: MessageStats, format: Format) -> bool:
     """Most elements over a loose rtol are a small fault, such as a wrong epsilon."""
     is_most = (stats.share or 0) > 0.5 and (stats.total or 0) >= MANY_ELEMENTS
-    mean = _FLOAT64_NOISE / 4 if format == FLOAT64 else _MEAN[is_wide(format)] * format.eps
+    limit = WIDE_MEAN_ROUNDING if is_wide(format) else _NARROW_MEAN_ROUNDING
+    mean = _FLOAT64_NOISE / 4 if format == FLOAT64 else limit * format.eps
     return is_most and (stats.rtol or 0) >= mean
 
 
 def _format_or_float32(stats: MessageStats) -> Format | None:
-    """Few steps put both sides on one grid, as they would not be if one had lost digits."""
+    """A few ulp put both sides on one grid, as they would not be if one had lost digits."""
     ulps = stats.ulps
     is_on_grid = ulps is not None and ulps.amount <= _MAX_SUM_ULPS
     is_float32 = is_on_grid and (stats.max_rel or 1) >= FLOAT32.unit
@@ -96,7 +106,7 @@ def _each_is_near(stats: MessageStats) -> Finding | None:
         return _rounding("own", FLOAT64, relative / FLOAT64.eps, _FLOAT64_NOISE / FLOAT64.eps)
     if format is None or format.is_float8:
         return None
-    limit = _EACH[is_wide(format)]
+    limit = _limit(format)
     if not is_wide(format) and (stats.share or 1) <= FEW_FAIL:
         limit *= 2  # the tail of two stores on each side, as in `compare`
     # The quotient was itself rounded.
@@ -114,7 +124,7 @@ def _near_for_its_scale(stats: MessageStats) -> Finding | None:
         is_harmless = is_few or largest <= FEW_ULPS * format.eps * scale
     else:
         is_harmless = (relative or math.inf) <= (_CANCELLED_IN_FEW if is_few else _CANCELLED)
-    ulp, limit = largest / scale / format.eps, _EACH[is_wide(format)]
+    ulp, limit = largest / scale / format.eps, _limit(format)
     is_harmless &= is_wide(format) or is_few
     return _rounding("scale", format, ulp, limit) if ulp <= limit and is_harmless else None
 
@@ -131,7 +141,7 @@ def _few_ulps(stats: MessageStats) -> Finding | None:
         return None
     low, high = _ORDINARY_SIZES
     terms = ulps.size / format.eps
-    # A few steps of a 16-bit grid look the same, but no relative error on it is this small.
+    # A few ulp of a 16-bit grid look the same, but no relative error on it is this small.
     is_fine = 0 < relative < FLOAT16.unit / 4
     if ulps.amount <= FEW_ULPS and not is_fine and stats.format is None:
         return None
@@ -166,14 +176,12 @@ def lost_precision(stats: MessageStats) -> Finding | None:
     return Finding("precision-loss", narrow.name, "log_narrow_size", facts)
 
 
-# Errors that are too large for any precision.
-#
-# The largest relative error says nothing alone, since some result is always near zero. What counts
-# is the error beside a typical result: from printed values, or from the largest error's last bit.
-# The fractions of the limits below were fitted to benchmarks/triage_verdicts.py.
-
-
 def gross_error(stats: MessageStats) -> Finding | None:
+    """Too large for any precision.
+
+    The largest relative error says nothing alone, since some result is always near zero. What
+    counts is the error beside a typical result: from printed values, or the largest error's ulp.
+    """
     if (stats.dtype or "").startswith("float8"):
         return None
     typical = stats.typical_error if len(stats.finite) > 2 else None
@@ -192,8 +200,8 @@ def _is_no_residue(stats: MessageStats, size: float) -> bool:
 
 def _as_printed(stats: MessageStats, typical: float) -> bool:
     share = stats.share or len(stats.failing) / len(stats.finite)
-    least = _BEYOND_BFLOAT16 if is_wide(stats.format) else _RELATIVE
-    return typical >= least and share >= _SHARE and _is_no_residue(stats, stats.scale or 0)
+    least = _BEYOND_BFLOAT16 if is_wide(stats.format) else _GROSS_RELATIVE
+    return typical >= least and share >= _GROSS_SHARE and _is_no_residue(stats, stats.scale or 0)
 
 
 def _by_figures(stats: MessageStats, largest: float, share: float) -> bool:
@@ -202,20 +210,20 @@ def _by_figures(stats: MessageStats, largest: float, share: float) -> bool:
         return False
     is_many = (stats.total or 0) >= MANY_ELEMENTS
     is_nearly_all = is_many and share >= _NEARLY_ALL
-    if is_nearly_all and (stats.rtol or 0) >= _LOOSE_RTOL and largest >= _ABSOLUTE / 4:
+    if is_nearly_all and (stats.rtol or 0) >= _LOOSE_RTOL and largest >= _GROSS_ABSOLUTE / 4:
         return True  # nine in ten are off by over 1%: the typical one, by ten times that
-    is_large = largest >= _ABSOLUTE and relative >= _RELATIVE and share >= _SHARE
+    is_large = largest >= _GROSS_ABSOLUTE and relative >= _GROSS_RELATIVE and share >= _GROSS_SHARE
     worst = _share_of_its_element(stats, largest)
     if worst is None:
         # Round errors in a wide format are those of integers, or of a widened 16-bit result.
         is_round = stats.ulps is not None
         return is_large and (not is_round or (is_nearly_all and is_wide(stats.format)))
     if not is_wide(stats.format) or _is_16_bit(stats):
-        return is_large and worst >= _RELATIVE / 2
-    is_tight = (stats.rtol or 0) <= _TIGHT_RTOL and is_many and share >= _SHARE_IF_WIDE
+        return is_large and worst >= _GROSS_RELATIVE / 2
+    is_tight = (stats.rtol or 0) <= _TIGHT_RTOL and is_many and share >= _GROSS_SHARE_IF_WIDE
     is_uniform = share >= 0.5 and worst >= relative / 4
-    return (is_large and worst >= _RELATIVE / 8) or (
-        is_tight and worst >= (_BEYOND_BFLOAT16 / 2 if is_uniform else _RELATIVE / 2)
+    return (is_large and worst >= _GROSS_RELATIVE / 8) or (
+        is_tight and worst >= (_BEYOND_BFLOAT16 / 2 if is_uniform else _GROSS_RELATIVE / 2)
     )
 
 
@@ -234,7 +242,7 @@ def _share_of_its_element(stats: MessageStats, largest: float) -> float | None:
     if format and format.is_half:
         return ulps.amount * format.eps
     if _is_16_bit(stats):
-        # As many steps of bfloat16 would be gross; a handful may be of any size.
+        # As many ulp of bfloat16 would be gross; a handful may be of any size.
         worst = ulps.amount * BFLOAT16.eps
-        return worst if worst >= _RELATIVE / 2 else None
+        return worst if worst >= _GROSS_RELATIVE / 2 else None
     return ulps.amount * (format or FLOAT32).eps

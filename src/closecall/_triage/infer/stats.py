@@ -9,26 +9,23 @@ from typing import NamedTuple
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, format_of
 from ..message import Message, PrintedArray
 
-# A number printed short matches some count of steps by chance: about 2 * count * its uncertainty.
-# These keep that chance near 1%, or else the count is unknown.
-_MAX_RELATIVE_UNCERTAINTY = 5e-4
-_CHANCE = 0.01
-# Results within this many steps of each other are neighbours on their grid.
-FEW_ULPS = 4
-FEW_FAIL = 0.05
-MANY_ELEMENTS = 16  # enough for a share of them to mean something
-# The largest of a few dozen Gaussian values is under four times their median size.
+# Calibrated: a number printed short matches some count of ulp by chance, about 2 * count * its
+# relative uncertainty. These keep that chance near 1%, or else the count is unknown.
+_MAX_RELATIVE_UNCERTAINTY, _CHANCE = 5e-4, 0.01
+FEW_ULPS = 4  # Calibrated: results this near are neighbours on their grid
+FEW_FAIL = 0.05  # Calibrated: this share of the elements is the tail of a distribution
+MANY_ELEMENTS = 16  # Calibrated: enough for a share of them to mean something
+# Calibrated: the largest of a few dozen Gaussian values is under four times their median size.
 _LARGEST_PER_MEDIAN = 4
 
 
-# What a printed number's binary digits give away.
-#
-# The difference of two near floats is a whole number of their ulps. So 2.3365e-5 = 49 x 2^-21 is
-# 49 ulp of float32 numbers near 4, or a few times that of smaller ones, by a chance that halves
-# with each factor of 2.
-
-
 class UlpCount(NamedTuple):
+    """The difference of two near floats is a whole number of their ulps.
+
+    So 2.3365e-5 = 49 x 2^-21 is 49 ulp of float32 numbers near 4, or a few times that of smaller
+    ones, by a chance that halves with each factor of 2.
+    """
+
     amount: int  # odd
     size: float  # a power of two
 
@@ -170,7 +167,7 @@ class MessageStats:
 
     @cached_property
     def ulps(self) -> UlpCount | None:
-        """The largest error, in steps of the grid that both sides lie on."""
+        """The largest error, in ulp of the grid that both sides lie on."""
         if "max_abs" not in self.message.figures and self.exact:
             return ulps_in(max(each.error for each in self.exact))
         return ulps_in(self.message.figures.get("max_abs"))
