@@ -205,4 +205,7 @@ class Parser:
     parts: Mapping[MessagePart, str] = field(default_factory=dict)
     # Plain words, of which each part holds one. They are ten times as quick to search for.
     hints: tuple[str, ...] = ()
+    # Words that make a line of a long log worth reading, if the message can stand without an
+    # exception or a failed test's name. Each starts with a rare character, such as a capital.
+    cues: tuple[str, ...] = ()
     from_torch: bool = False

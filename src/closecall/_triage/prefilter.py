@@ -6,41 +6,58 @@ So the text is searched for cues, and only the lines at or near one are handed o
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from .._core.errors import InputError
+from .parsers import PARSERS
 
 MAX_LINE = 32 << 20  # characters
 _LOOK_BACK = 100  # lines: what names a failure stands in the traceback before its message
 _NEAR = 80 * _LOOK_BACK  # characters
 _LINGER = 2  # lines: a runner's tally follows its last failure, after a blank line at most
 
-# By their first character: a pattern that starts with one fixed, rare character is quick to find.
-# A cue in the group "back" brings the lines before it along, as far as one in the group "name".
-_CUES = {
-    first: re.compile(re.escape(first) + f"(?:{rest})", re.MULTILINE)
-    for first, rest in {
-        "E": r"RROR|(?P<back>rror(?::|$)|xception(?::|$)|xpected near eq| +assert )",
-        "F": (
-            r"(?P<name>AIL: |AILED \S+::)|AIL|ailed(?<=\*Failed)"
-            r"|[.sxE]*+ *+(?:\[ *\d+%|$)"
-            r"|(?P<back>atal Python|ailed:|ailure$)"
-        ),
-        "f": r"a(?:iled(?<=\d failed)|(?P<back>ult(?<=tion fault)|tal exception|iled to compare))",
-        "M": r"(?P<back>ismatch(?:ed el|: \d))",
-        "J": r"(?P<back>acobian )",
-        "T": r"imeout \+|(?P<back>raceback \()",
-        "(": r"(?P<back>mismatch \d|core dumped)",
-        "_": r" (?P<name>(?<=__ )\w)?",
-        "`": "``++",
-        "=": "==++",
-        "-": "-- closecall",
-        "#": r"\[error",
-        "\n": "not ok ",
-        ",": "test",
-        '"': r'test_|failures": ?\[',
-    }.items()
+# What runners and exceptions print, by its start: a pattern that starts with one fixed, rare
+# character is quick to find. A cue in the group "back" brings the lines before it along, as far as
+# one in the group "name". So does each cue of a parser.
+_RUNNER_CUES = {
+    "E": r"RROR|(?P<back>rror(?::|$)|xception(?::|$)| +assert )",
+    "F": (
+        r"(?P<name>AIL: |AILED \S+::)|AIL|ailed(?<=\*Failed)"
+        r"|[.sxE]*+ *+(?:\[ *\d+%|$)"
+        r"|(?P<back>atal Python|ailed:|ailure$)"
+    ),
+    "fa": r"iled(?<=\d failed)|(?P<back>ult(?<=tion fault)|tal exception)",
+    "T": r"imeout \+|(?P<back>raceback \()",
+    "(": r"(?P<back>core dumped)",
+    "_": r" (?P<name>(?<=__ )\w)?",
+    "`": "``++",
+    "=": "==++",
+    "-": "-- closecall",
+    "#": r"\[error",
+    "\n": "not ok ",
+    ",": "test",
+    '"': r'test_|failures": ?\[',
 }
+
+
+def _compile_cues() -> dict[str, re.Pattern[str]]:
+    """One pattern for each start, since each costs a pass over the text."""
+    of_parsers: defaultdict[str, list[str]] = defaultdict(list)
+    for cue in sorted({cue for parser in PARSERS for cue in parser.cues}):
+        start = next(filter(cue.startswith, _RUNNER_CUES), cue[0])
+        of_parsers[start].append(re.escape(cue.removeprefix(start)))
+    rests = dict(_RUNNER_CUES)
+    for start, words in of_parsers.items():
+        group = f"(?P<message>{'|'.join(words)})"
+        rests[start] = f"{rests[start]}|{group}" if start in rests else group
+    return {
+        start: re.compile(f"{re.escape(start)}(?:{rest})", re.MULTILINE)
+        for start, rest in rests.items()
+    }
+
+
+_CUES = _compile_cues()
 
 
 def candidate_lines(
@@ -73,11 +90,12 @@ def candidate_lines(
 
 def _cues(text: str, start: int) -> list[tuple[int, bool]]:
     # To find that a character is absent takes a twentieth of the time of a search.
-    present = (cue for first, cue in _CUES.items() if first in text)
+    present = (cue for prefix, cue in _CUES.items() if prefix[0] in text)
     found = (each for cue in present for each in cue.finditer(text, start))
     cues, message = [], math.inf
     for each in sorted(found, key=re.Match.start, reverse=True):
-        message = {"back": each.start(), "name": math.inf}.get(each.lastgroup or "", message)
+        if each.lastgroup:
+            message = math.inf if each.lastgroup == "name" else each.start()
         # Lines are handed on in order, so any cue just before a message must look back for it.
         cues.append((each.start(), message - each.start() < _NEAR))
     return cues[::-1]

@@ -12,7 +12,7 @@ from .._core.errors import InputError
 from .._core.finding import severity
 from .._core.progress import Progress
 from .._output.results.baseline import CHANGE
-from .._output.results.entry import Entry, TestId
+from .._output.results.entry import Entry, FailuresByTest
 from .._output.results.exports import overrides
 from .._output.results.grouping import SHARED_WITH_CPU, group, mark_shared_with_cpu
 from .._output.results.outcome import InputProblem, NotAResult, Outcome, parse_result
@@ -70,20 +70,12 @@ def _merged(results: list[Outcome]) -> list[Entry]:
 
 
 def _not_among(inferred: list[Entry], judged: list[Entry]) -> list[Entry]:
-    known: defaultdict[str, list[tuple[TestId, Entry]]] = defaultdict(list)
-    for entry in judged:
-        if entry.is_failure:
-            test_id = TestId.parse(entry.test)
-            known[test_id.name].append((test_id, entry))
-
-    def is_known(entry: Entry) -> bool:
-        test_id = TestId.parse(entry.test)
-        return any(
-            test_id.matches(other) and _same_figures(entry, each)
-            for other, each in known.get(test_id.name, ())
-        )
-
-    return [entry for entry in inferred if not is_known(entry)] if known else inferred
+    known = FailuresByTest(judged)
+    return [
+        entry
+        for entry in inferred
+        if not any(_same_figures(entry, each) for each in known.of(entry.test))
+    ]
 
 
 def _same_figures(first: Entry, second: Entry) -> bool:

@@ -1,35 +1,29 @@
 """What is new, changed or fixed since an earlier result."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from ..._core.finding import severity
-from .entry import Entry, TestId
+from .entry import Entry, FailuresByTest
 from .root_causes import is_swept
 
 CHANGE = "change"  # the key in an entry's extras: new, worse, changed or same
-_GROWTH = 10  # other random inputs move a test's largest error by a factor of 2 or 3
+_GROWTH = 10  # Calibrated: other random inputs move a test's largest error by a factor of 2 or 3
 
 
 def against_baseline(entries: list[Entry], earlier: list[Entry]) -> tuple[list[Entry], list[str]]:
     """The entries with each failure's change, and the tests whose failure is gone."""
-    known: defaultdict[str, list[tuple[TestId, Entry]]] = defaultdict(list)
-    for entry in earlier:
-        if entry.is_failure:
-            test_id = TestId.parse(entry.test)
-            known[test_id.name].append((test_id, entry))
+    known = FailuresByTest(earlier)
     seen: set[int] = set()
     compared = []
     for entry in entries:
         if not entry.is_failure:
             compared.append(entry)
             continue
-        test_id = TestId.parse(entry.test)
-        before = [each for other, each in known.get(test_id.name, ()) if other.matches(test_id)]
+        before = known.of(entry.test)
         before = [each for each in before if each.test == entry.test] or before
         seen.update(map(id, before))
         compared.append(replace(entry, extras=entry.extras | {CHANGE: _change(entry, before)}))
-    gone = (each for named in known.values() for _, each in named if id(each) not in seen)
+    gone = (each for each in known if id(each) not in seen)
     return compared, list(dict.fromkeys(each.test for each in gone))
 
 

@@ -1,6 +1,8 @@
 """One test's verdict, and the test's name in the forms that runners give it."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -144,6 +146,25 @@ class TestId:
         """What this test's name shares with that of its twin on another device."""
         classes = (_DEVICE_IN_CLASS.sub("", each) for each in self.classes)
         return (*classes, _DEVICE_IN_NAME.sub("*", self.name))
+
+
+class FailuresByTest:
+    """Finds a test's failures, under whichever of its names they were reported."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self._by_name: defaultdict[str, list[tuple[TestId, Entry]]] = defaultdict(list)
+        for entry in entries:
+            if entry.is_failure:
+                test_id = TestId.parse(entry.test)
+                self._by_name[test_id.name].append((test_id, entry))
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for namesakes in self._by_name.values() for _, entry in namesakes)
+
+    def of(self, test: str) -> list[Entry]:
+        test_id = TestId.parse(test)
+        namesakes = self._by_name.get(test_id.name, ())
+        return [entry for other, entry in namesakes if other.matches(test_id)]
 
 
 def dtype_of(test: TestId | None) -> str | None:

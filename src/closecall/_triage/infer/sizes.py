@@ -13,7 +13,7 @@ from .stats import FEW_FAIL, FEW_ULPS, MANY_ELEMENTS, MessageStats, is_wide
 # Calibrated: in eps, which is 1 or 2 ulp. Narrow formats sum in float32, so only a store or two on
 # each side count.
 _NARROW_ROUNDING, _NARROW_MEAN_ROUNDING = 2, 1
-# Derived: the limit for wide formats, in the smallest ulp that one eps can hold: half of it.
+# Derived: the limit for wide formats is in eps, and one eps is at most 2 ulp.
 _MAX_SUM_ULPS = 2 * WIDE_ROUNDING
 # Calibrated: no format lies between float64 and float32, and a wrong formula is off by over 1e-11.
 _FLOAT64_NOISE = 2.0**-36

@@ -99,5 +99,10 @@ def _read_googletest(text: str) -> Message | None:
     return message
 
 
-IREE = Parser(_read_iree, _IREE_PARTS, hints=("equality", "FAILED", "disagree", "does not match"))
+IREE = Parser(
+    _read_iree,
+    _IREE_PARTS,
+    hints=("equality", "FAILED", "disagree", "does not match"),
+    cues=("Expected near eq",),
+)
 GOOGLETEST = Parser(_read_googletest, _GOOGLETEST_PARTS, hints=("difference",))

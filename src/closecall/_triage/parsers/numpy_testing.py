@@ -138,5 +138,6 @@ NUMPY = Parser(
     _read_numpy,
     _PARTS,
     hints=("oleran", "are not ", "not close", "not equal", "Mismatch", "mismatch", "difference"),
+    cues=("Mismatched el", "Mismatch: ", "(mismatch "),
 )
 ASSERT_NEAR = Parser(_read_assert_near)

@@ -178,11 +178,23 @@ def _after(label: str, text: str) -> PrintedArray | None:
 
 
 ASSERT_CLOSE = Parser(
-    _read_assert_close, _PARTS, hints=("are not ", "do not match", "difference"), from_torch=True
+    _read_assert_close,
+    _PARTS,
+    hints=("are not ", "do not match", "difference"),
+    cues=("Mismatched el",),
+    from_torch=True,
 )
 OLD_ASSERT_EQUAL = Parser(
-    _read_old, _OLD_PARTS, hints=("compare", "oleran", "rtol=", "Found "), from_torch=True
+    _read_old,
+    _OLD_PARTS,
+    hints=("compare", "oleran", "rtol=", "Found "),
+    cues=("failed to compare",),
+    from_torch=True,
 )
 GRADCHECK = Parser(
-    _read_gradcheck, _GRADCHECK_PARTS, hints=("Jacobian", "reentrant", "compare"), from_torch=True
+    _read_gradcheck,
+    _GRADCHECK_PARTS,
+    hints=("Jacobian", "reentrant", "compare"),
+    cues=("Jacobian ",),
+    from_torch=True,
 )
