@@ -32,7 +32,6 @@ WATCHED = (
     ("closecall._workflows.pair.judge", "judge_comparison"),
     ("closecall._triage.infer", "infer"),
 )
-FIELDS = (*PINNED, "resolution", "tolerance")
 CALIBRATED = {str(each): each for each in constants() if each.mark == "Calibrated"}
 SETTINGS = "CLOSECALL_SENSITIVITY"  # in the environment, so that pytest's own processes have them
 
@@ -74,7 +73,11 @@ def scaling(names, factor):
 
 def fields_of(result):
     verdict = (render(result) if isinstance(result, Finding) else result).to_dict()
-    return {field: verdict[field] for field in FIELDS}
+    shown = {  # to the digits that a report has
+        "resolution": verdict["resolution"] and f"{verdict['resolution']:.2g}",
+        "tolerance": verdict["tolerance"] and "{rtol:g}, {atol:g}".format(**verdict["tolerance"]),
+    }
+    return {field: verdict[field] for field in PINNED} | shown
 
 
 def moves(call, usual, names, factor):
@@ -90,7 +93,7 @@ def moves(call, usual, names, factor):
         for half in (names[: len(names) // 2], names[len(names) // 2 :]):
             yield from moves(call, usual, half, factor)
     elif fields_of(call()) == usual:  # else it varies by itself
-        field = next(each for each in FIELDS if found[each] != usual[each])
+        field = next(each for each in usual if found[each] != usual[each])
         change = f"{field}: {usual[field]} -> {found[field]}"
         yield {"constant": names[0], "factor": factor, "change": change}
 
