@@ -16,8 +16,8 @@ from ..._program.ir import Program
 from ..measure.measurement import Measurement
 from . import legal_roundings, looser_contracts, signatures
 from .failure import FailedOutput
-from .hypotheses import constants, low_precision
-from .search import UNMISTAKABLE, HypothesisSearch
+from .hypotheses import UNMISTAKABLE, constants, low_precision
+from .search import HypothesisSearch
 
 # Calibrated: the error bound is a model. An error this little beyond it, with no pattern, proves
 # nothing.

@@ -1,7 +1,7 @@
 """Replay concrete faults, and see which of them gives the observed output."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,9 +14,8 @@ from ..._core.thresholds import MAX_RESIDUAL, SAME_SIZE, explains
 from ..._program.tensors import finite
 from ..measure.bound import spread
 from .failure import FailedOutput, Hypothesis
-from .hypotheses import accumulators, constants, formulas, low_precision, mutations, terms
+from .hypotheses import FAMILIES, UNMISTAKABLE, Families
 
-Families = tuple[Callable[[FailedOutput], Iterable[Hypothesis]], ...]
 # Calibrated: noise is spread over the elements at least half as evenly as its model's.
 _MIN_SPREAD_SHARE = 0.5
 # Calibrated: slices of this many elements are about equally noisy. If each has only one error that
@@ -25,37 +24,6 @@ _MIN_SLICE, _MIN_EVENNESS_SHARE = 16, 0.75
 # Calibrated: how much more of the error than of its model may be a smooth function of the exact
 # value.
 _SMOOTHNESS_MARGIN, _CHANCE_SIGMAS = 0.3, 3.0
-
-
-def _wrong_steps(failure: FailedOutput) -> Iterator[Hypothesis]:
-    """One family, so that the rarer faults get only the work that the constants leave."""
-    yield from constants.fitted_constants(failure)
-    yield from constants.added_epsilons(failure)
-    yield from mutations.structural_mutations(failure)
-
-
-# The likeliest and the cheapest come first, since the work is limited.
-_FAMILIES: Families = (
-    low_precision.narrow_operands,
-    formulas.other_gelus,
-    formulas.misplaced_epsilons,
-    low_precision.narrow_programs,
-    formulas.cancelling_formulas,
-    accumulators.narrow_loops,
-    accumulators.narrow_accumulators,
-    terms.lost_tails,
-    terms.miscounted_terms,
-    low_precision.narrow_steps,
-    _wrong_steps,
-)
-# These have no free number, and no way to mimic the rounding that a correct kernel may do.
-UNMISTAKABLE: Families = (
-    formulas.other_gelus,
-    accumulators.long_narrow_accumulators,
-    terms.lost_tails,
-    terms.miscounted_terms,
-    low_precision.steps_narrower_than_data,
-)
 # Derived: a replay that leaves only what rounding may leave must still give half of the error's
 # energy.
 _MAX_RESIDUAL_OF_ROUNDING = 0.7
@@ -92,7 +60,7 @@ class HypothesisFit:
 class HypothesisSearch:
     """Every hypothesis that was tried. They stop once one leaves only rounding."""
 
-    def __init__(self, failure: FailedOutput, families: Families = _FAMILIES) -> None:
+    def __init__(self, failure: FailedOutput, families: Families = FAMILIES) -> None:
         self.failure, self._families = failure, families
         self.tried: list[HypothesisFit] = []
         self._complete: HypothesisFit | None = None

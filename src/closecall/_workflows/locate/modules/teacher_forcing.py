@@ -261,7 +261,9 @@ class Differentiator(TeacherForcing):
 
     def _draw(self, edge: Edge, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         with unrecorded():
-            seed = self.model.call.seed ^ zlib.crc32(repr((*edge.call, edge.role, edge.path)).encode())
+            seed = self.model.call.seed ^ zlib.crc32(
+                repr((*edge.call, edge.role, edge.path)).encode()
+            )
             generator = torch.Generator().manual_seed(seed)
             wide = torch.complex64 if dtype.is_complex else torch.float32
             weights = torch.randn(shape, generator=generator, dtype=wide, device="cpu")
