@@ -19,9 +19,9 @@ from .._program.lower import lower
 from .._program.queries import is_inexact
 from .._program.settings import replaying
 from .._program.tensors import distance, finite, is_float, widen
+from .error_model.assignment import constant_positions
 from .error_model.noise import Sample
 from .error_model.rules import is_primitive, rule_for
-from .error_model.scalars import constant_positions
 
 # Calibrated: a difference in the mathematics under this share of the one that was seen is not why
 # a test failed, and not worth a verdict: an epsilon of 1e-6 for 1e-5, in bfloat16.

@@ -14,10 +14,10 @@ from ..._core.tree import substitute
 from ..._program import ops
 from ..._program.ir import Node, argument
 from ..._program.queries import sum_length
+from ..error_model.assignment import constant_positions, rounded, with_rounded
 from ..error_model.noise import round_to
 from ..error_model.rules.matmul import operand_format
 from ..error_model.rules.sums import as_rows
-from ..error_model.scalars import constant_positions, rounded, with_rounded
 from .failure import Change, FailedOutput, Hypothesis, Series, distinct, kinds_of, unchanged
 from .hypotheses.low_precision import cut_operands, intermediate_finding, narrow_result
 

@@ -15,10 +15,9 @@ from ..._program import ops
 from ..._program.execute import Results, arguments, run, run_exact, walk
 from ..._program.ir import Node, Value
 from ..._program.tensors import finite, is_float, widen
-from .assignment import FormatAssignment
+from .assignment import FormatAssignment, is_exact_scaling, scalar_errors
 from .noise import Sample, round_to, rounding
 from .rules import OpContext, RoundingError, RoundingRule
-from .scalars import is_exact_scaling, scalar_errors
 
 Samples = list[Tensor] | Tensor  # a tensor has them along its first dimension; see `stacked`
 # Derived: pixel centres lie at halves, and scale factors of 2 or 4 divide those further.

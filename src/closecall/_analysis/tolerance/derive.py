@@ -11,8 +11,7 @@ from ..._core.finding import Tolerance
 from ..._core.formats import coarsest, round_up
 from ..._program.settings import replaying
 from ..._program.tensors import finite, widen
-from ..measure.measurement import Measurement, ResidualStats
-from ..measure.profile import Profile
+from ..measure.measurement import Measurement, Profile, ResidualStats
 from .distribution import DifferenceDistribution, FailureProbability
 from .redraw import Profiles, other_draws
 

@@ -12,7 +12,7 @@ from ..._program.ir import Program, Value
 from ..._program.tensors import finite
 from ..error_model.assignment import FormatAssignment
 from ..error_model.estimate import SamplingPlan, estimate_errors_on
-from ..measure.profile import Profile, Profiler
+from ..measure.measurement import Profile, Profiler
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig
 
 # Calibrated: fewer independent errors do not show the sizes and the cancellation that other seeds

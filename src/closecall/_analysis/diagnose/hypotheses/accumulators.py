@@ -17,8 +17,7 @@ from ...._program.ir import Node, argument
 from ...._program.queries import sum_length
 from ...._program.tensors import torch_dtype
 from ...error_model.rules import rule_for
-from ...error_model.rules.scatters import average, scattered_sum
-from ...error_model.rules.sums import as_rows
+from ...error_model.rules.sums import as_rows, average, scattered_sum
 from ..failure import (
     ELEMENTS_PER_CALL,
     FailedOutput,

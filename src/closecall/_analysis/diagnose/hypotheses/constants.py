@@ -13,7 +13,7 @@ from ...._core.formats import FLOAT32, FLOAT64
 from ...._program import ops
 from ...._program.ir import Node, Value
 from ...._program.tensors import finite
-from ...error_model.scalars import constant_positions
+from ...error_model.assignment import constant_positions
 from ..failure import (
     Change,
     FailedOutput,

@@ -14,10 +14,10 @@ from ...._core.tree import substitute
 from ...._program import ops
 from ...._program.ir import Node
 from ...._program.tensors import is_float
+from ...error_model.assignment import constant_positions, rounded, with_rounded
 from ...error_model.noise import Sample, round_to, rounding
 from ...error_model.rules import rule_for
 from ...error_model.rules.matmul import is_convolution, operand_format
-from ...error_model.scalars import constant_positions, rounded, with_rounded
 from ..failure import Change, FailedOutput, Hypothesis, distinct, place, sites, unchanged
 
 # Calibrated: about what a whole correct layer loses. On roberta-base, 2 left the draws too alike.

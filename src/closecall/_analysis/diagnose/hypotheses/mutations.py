@@ -13,9 +13,8 @@ from ...._core.finding import Finding, Where
 from ...._core.tree import substitute
 from ...._program import ops
 from ...._program.ir import Node, Value
-from ...error_model.rules import rule_for
-from ...error_model.rules.selection import MOVES
-from ...error_model.scalars import scalar_positions
+from ...error_model.assignment import scalar_positions
+from ...error_model.rules import MOVES, rule_for
 from ..failure import Change, FailedOutput, Hypothesis, place, sites, unchanged
 
 Values = dict[Value, Tensor]

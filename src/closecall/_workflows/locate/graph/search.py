@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from ...._analysis.pipeline import failure_finding
 from ...._analysis.problem import Problem
 from ...._arrays.convert import is_array_like
 from ...._core.errors import InputError, TraceError
-from ...._core.finding import Finding
+from ...._core.finding import Finding, combine_culprits
 from ...._core.progress import Progress
 from ...._core.tree import flatten, label
 from ...._output.repro.saving import save_case
@@ -22,9 +23,8 @@ from ...._program.tensors import to_tensor
 from ...backends import Backend
 from .capture import Scope, capture
 from .runner import BATCH_BYTES, SubgraphCheck, SubgraphRunner
-from .state import SearchState, conclude
 from .subgraph import GraphNode, Subgraph
-from .windows import ContextDependent, WindowSearch
+from .windows import ContextDependent, SearchState, WindowSearch
 
 
 def locate_in_graph(
@@ -125,3 +125,51 @@ def _groups(whole: Subgraph) -> Iterator[list[GraphNode]]:
         if nbytes >= BATCH_BYTES or node is whole.nodes[-1]:
             yield group
             group, nbytes = [], 0
+
+
+def conclude(state: SearchState, whole_check: SubgraphCheck, runner: SubgraphRunner) -> Finding:
+    graph = {
+        "backend": runner.backend.name,
+        "whole": {
+            "fails": whole_check.fails,
+            "relative_error": whole_check.worst and whole_check.worst.relative_error,
+        },
+        "judged": state.judged,
+        "compiles": runner.compiles,
+        "backward": runner.has_run_backward,
+        "unchecked": sorted(runner.refused | state.frozen),
+        "ill_posed": sum(each.kind == "ill-posed" for each in state.doubts),
+        "needs_context": state.needs_context,
+        "cut_short": state.is_cut_short,
+    }
+    culprits = [finding for _, finding in state.culprits]
+    finding = combine_culprits(
+        culprits, lambda: _without_culprit(state, whole_check, runner, graph)
+    )
+    return finding.with_facts(graph=graph, layers=list(state.layers.values()))
+
+
+def _without_culprit(
+    state: SearchState, whole_check: SubgraphCheck, runner: SubgraphRunner, graph: dict[str, Any]
+) -> Finding:
+    whole = whole_check.finding
+    # A deep 16-bit model is often too ill-conditioned as a whole, while each op can be judged.
+    is_only_coarse = whole.cause == "ill-conditioned" and state.judged and not runner.refused
+    is_only_slight = whole.is_fault and not whole_check.fails
+    if not (whole.passes or is_only_coarse or is_only_slight):
+        graph["is_uncut"] = whole.is_fault
+        return whole
+    if undecided := [each for each in state.doubts if each.kind == "undecided"]:
+        return undecided[0]
+    is_complete = not (graph["unchecked"] or state.doubts)
+    resolutions = state.resolution, None if is_complete else whole.resolution
+    return Finding(
+        "rounding",
+        None,
+        "graph_within_rounding",
+        {"whole_kind": whole.kind},
+        firm=whole.passes and is_complete,
+        contract=whole.contract,
+        resolution=max(filter(None, resolutions), default=None),
+        tolerance=whole_check.with_tolerance().tolerance if whole.passes else None,
+    )

@@ -1,5 +1,6 @@
 """Go through the model a window at a time: each op alone, and then the ops together."""
 
+import bisect
 import gc
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -7,11 +8,12 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
+from ...._core.finding import FAULTS, Finding
 from ...._program.capture.isolation import Call
+from ...._program.ir import Source
 from ..disk_store import trim_heap
 from .capture import Scope, capture
 from .runner import BATCH_BYTES, SubgraphCheck, SubgraphRunner
-from .state import SearchState
 from .subgraph import GraphNode, Subgraph
 
 # Budget: a transformer layer lies between these. Fewer need more compiles, and more hide small
@@ -28,6 +30,69 @@ _SEARCHES_PER_WINDOW = 4
 _WORTH_COLLECTING = 2**24
 # Budget: most fusions join two or three ops. Up to _FEW nodes, each such group is tried: about 20.
 _FUSED, _FEW = 3, 8
+
+
+def _placed(check: SubgraphCheck) -> Finding:
+    """At the op that it names, or else at the last one that computes."""
+    nodes, finding = check.subgraph.nodes, check.finding
+    computing = [node for node in nodes if node.computes] or nodes
+    named = [node for node in computing if node.source.op == finding.where.op]
+    finding = finding.at(**_place((named or computing)[-1].source))
+    facts: dict[str, Any] = {"pass": "forward", "ops": [_place(node.source) for node in nodes]}
+    if check.is_backward:
+        facts |= {"pass": "backward", "gradient_of": finding.where.output}
+    is_one_output = check.is_backward or len(check.subgraph.outputs) == 1
+    return (finding.at(output=None) if is_one_output else finding).with_facts(**facts)
+
+
+def _place(source: Source) -> dict[str, Any]:
+    return {"op": source.op, "module": source.module, "file": source.file, "line": source.line}
+
+
+@dataclass
+class SearchState:
+    # By when they run: the forward pass, and then the backward pass.
+    culprits: list[tuple[tuple[bool, int], Finding]] = field(default_factory=list)
+    first: SubgraphCheck | None = None
+    doubts: list[Finding] = field(default_factory=list)  # subgraphs that neither pass nor fail
+    # For each module, the error of its worst op. Each comes before those inside it.
+    layers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    judged: int = 0
+    resolution: float | None = None
+    frozen: set[str] = field(default_factory=set)
+    needs_context: bool = False  # whether the culprits fail only inside the whole graph
+    is_cut_short: bool = False
+
+    def blame(self, check: SubgraphCheck) -> None:
+        if not (finding := _placed(check)).is_fault:  # far off, but the diagnosis has an excuse
+            self.doubts.append(finding)
+            return
+        order = check.is_backward, check.subgraph.nodes[-1].index * (-1 if check.is_backward else 1)
+        bisect.insort(self.culprits, (order, finding), key=lambda each: each[0])
+        self._add_to_layers(finding)
+        if self.culprits[0][1] is finding:
+            self.first = check
+
+    def count(self, single: SubgraphCheck) -> None:
+        self.judged += 1
+        if single.fails:
+            return
+        self._add_to_layers(finding := _placed(single))
+        if not finding.passes:
+            self.doubts.append(finding)
+        elif finding.resolution:
+            self.resolution = max(self.resolution or 0, finding.resolution)
+
+    def _add_to_layers(self, finding: Finding) -> None:
+        names = finding.where.module.split(".") if finding.where.module else []
+        for depth in range(len(names) + 1):
+            module = ".".join(names[:depth])
+            blank = {"module": module, "call": 1, "depth": depth, "kind": "rounding"}
+            row = self.layers.setdefault(module, blank | {"own_error": 0.0, "total_error": None})
+        error = finding.facts.get("relative_error") or 0.0
+        row["own_error"] = max(row["own_error"], error)
+        if row["kind"] not in FAULTS and not finding.passes:
+            row["kind"] = finding.kind
 
 
 class ContextDependent(Exception):
