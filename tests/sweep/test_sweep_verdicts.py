@@ -12,9 +12,8 @@ from closecall._workflows.sweep.entries import entry_of
 from closecall._workflows.sweep.plan import SampleId, Target
 from closecall._workflows.sweep.worker import samples
 from closecall._workflows.sweep.worker.checking import SampleCheck
-from closecall._workflows.sweep.worker.device import SystemUnderTest
-from closecall._workflows.sweep.worker.large import _BUILDERS
-from closecall._workflows.sweep.worker.loading import Loaded
+from closecall._workflows.sweep.worker.large_samples import _BUILDERS
+from closecall._workflows.sweep.worker.system import Loaded, SystemUnderTest
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -14,9 +14,8 @@ from .._output.results.root_causes import with_root_causes
 from .._output.results.writing import STDOUT
 from .._precision import parse_precision
 from .._workflows.sweep.cluster import connected
-from .._workflows.sweep.journal import Journal
 from .._workflows.sweep.plan import DEFAULT_PRECISION, Plan, SampleId, Shard, Target, dtype_named
-from .._workflows.sweep.sweep import Sweep
+from .._workflows.sweep.sweep import Journal, Sweep
 from .reports import Reports
 from .streams import warn
 

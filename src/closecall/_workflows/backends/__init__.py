@@ -1,6 +1,5 @@
 """Compilers as back ends: functions that take a callable and return a callable."""
 
-from .backend import Backend, CompileError
-from .naming import NAMES, backend_named, resolve
+from .backend import NAMES, Backend, CompileError, backend_named, resolve
 
 __all__ = ["NAMES", "Backend", "CompileError", "backend_named", "resolve"]

@@ -1,8 +1,9 @@
-"""What ahead-of-time compilers share: they want a Module from tensors to tensors."""
+"""The ahead-of-time compilers, ONNX Runtime and IREE, both reached through torch.export."""
 
 import contextlib
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,12 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._arrays.convert import to_numpy
 from ..._core.tree import flatten
 from ..._program import compat
 from ..._program.capture.isolation import held_by
+from ..._program.tensors import to_tensor
 
 Runner = Callable[..., Sequence[Tensor]]
 Builder = Callable[[torch.export.ExportedProgram], Runner]
+_ONNX_FATAL_LOGS_ONLY = 4  # errors are raised anyway
+_IREE_FLAGS = (
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    "--iree-input-demote-f64-to-f32=false",
+)
 
 
 class _Flat(torch.nn.Module):
@@ -40,7 +50,7 @@ class _Flat(torch.nn.Module):
         return tuple(each for each in results if isinstance(each, Tensor))
 
 
-def exported(function: Callable[..., Any], build: Builder) -> Callable[..., Any]:
+def _exported(function: Callable[..., Any], build: Builder) -> Callable[..., Any]:
     """Compiles when it is first called with these shapes. It gives a tensor, or a flat tuple."""
     runners: dict[str, Runner] = {}
 
@@ -73,3 +83,69 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def onnx_runtime(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's ONNX exporter, then ONNX Runtime on the CPU with all its graph optimisations."""
+    return _exported(function, _build_onnx)
+
+
+def _build_onnx(program: torch.export.ExportedProgram) -> Runner:
+    model = torch.onnx.export(program, verbose=False)
+    assert model is not None
+    model.initialize_inference_session(_onnx_session)
+    count = len(program.graph_signature.user_outputs)
+
+    def run(*tensors: Tensor) -> Sequence[Tensor]:
+        return model(*tensors)[-count:]  # tensors that were written in place come first
+
+    return run
+
+
+def _onnx_session(model: str | bytes) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = _ONNX_FATAL_LOGS_ONLY
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def iree_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """IREE's own PyTorch importer, its compiler for this CPU, and its runtime."""
+    return _exported(function, _build_iree)
+
+
+def _build_iree(program: torch.export.ExportedProgram) -> Runner:
+    from iree import runtime
+    from iree.turbine import aot
+
+    try:
+        binary = _iree_compile(program.run_decompositions(aot.current_aot_decompositions()))
+    except RuntimeError:  # IREE lacks many ops, such as diff, that PyTorch can write in others
+        core = program.run_decompositions()
+        binary = _iree_compile(core.run_decompositions(aot.current_aot_decompositions()))
+    config = runtime.Config("local-sync")
+    module = runtime.VmModule.copy_buffer(config.vm_instance, binary)
+    main = runtime.load_vm_module(module, config).main
+
+    def run(*tensors: Tensor) -> Sequence[Tensor]:
+        results = main(*(to_numpy(tensor, "an argument") for tensor in tensors))
+        results = results if isinstance(results, list | tuple) else [results]
+        return [to_tensor(each.to_host().copy(), "IREE's result") for each in results]
+
+    return run
+
+
+def _iree_compile(program: torch.export.ExportedProgram) -> Any:
+    """In a process of its own, so that a crash of the compiler is only an error."""
+    from iree import compiler
+    from iree.turbine import aot
+
+    bytecode = io.BytesIO()
+    aot.export(program).mlir_module.write_bytecode(bytecode)
+    try:
+        return compiler.compile_str(bytecode.getvalue(), input_type="torch", extra_args=_IREE_FLAGS)
+    except compiler.CompilerToolError as error:
+        found = re.search(r"error: (.*)", str(error))
+        raise RuntimeError(found[1] if found else "iree-compile crashed") from None

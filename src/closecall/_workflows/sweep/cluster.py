@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..._core.errors import InputError, describe
-from . import runner
+from . import processes
 from .plan import Target
-from .runner import Job, Reply
+from .processes import Job, Reply
 
 _CONNECT_SECONDS = 10  # a scheduler that is up answers within one
 _WORKER_SECONDS = 60  # workers that were started with the sweep have this long to join
@@ -33,7 +33,9 @@ class Cluster:
     def ask_each(self, request: Reply) -> dict[str, Reply]:
         """Each worker's reply, by its address."""
         futures = {
-            worker: self.client.submit(runner.ask, request, self.job, workers=[worker], pure=False)
+            worker: self.client.submit(
+                processes.ask, request, self.job, workers=[worker], pure=False
+            )
             for worker in self.client.nthreads()
         }
         return {worker: future.result() for worker, future in futures.items()}
@@ -48,7 +50,7 @@ class Cluster:
         def top_up() -> None:
             room = _AHEAD * max(sum(self.client.nthreads().values()), 1) - len(positions)
             for position, request in islice(waiting, max(room, 0)):
-                future = self.client.submit(runner.ask, request, self.job, pure=False)
+                future = self.client.submit(processes.ask, request, self.job, pure=False)
                 positions[future.key] = position
                 running.add(future)
 
@@ -83,7 +85,7 @@ def connected(target: Target, scheduler: str | None, workers: int | None) -> Ite
 
 def _end(client: Any, sweep: str) -> None:
     with suppress(Exception):  # a cluster that is gone has no children left
-        client.run(runner.end, sweep, on_error="ignore")
+        client.run(processes.end, sweep, on_error="ignore")
 
 
 def _local(workers: int | None, stack: ExitStack) -> Any:

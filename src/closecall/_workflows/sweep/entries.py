@@ -15,7 +15,7 @@ from ..._output.results.outcome import parse_verdict
 from ..._output.results.root_causes import SUSPECTS
 from ..._verdict import Verdict, render
 from .plan import DEFAULT_PRECISION, SampleId, Target
-from .runner import Reply
+from .processes import Reply
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 _STANDARD = re.compile(r"(/lib/python3|\\Lib\\)(?!.*-packages)")  # Python's own library

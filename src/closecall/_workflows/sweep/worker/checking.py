@@ -13,12 +13,11 @@ from ...._program.backward import backward_of
 from ...._program.capture.isolation import Call
 from ...._verdict import render
 from ..plan import SampleId
-from . import formulas, samples
-from .backward import Backward, as_tuple
-from .device import SystemUnderTest
+from . import findings, samples
+from .findings import of_exception, of_results
 from .primitives import Primitives, reproduces
-from .samples import OpSample
-from .verdicts import of_exception, of_results
+from .samples import Backward, OpSample, as_tuple
+from .system import SystemUnderTest
 
 _REFUSALS = ("error", "unsupported")
 
@@ -114,7 +113,7 @@ class SampleCheck:
         if is_by_chance and not under_test.draws_as_the_cpu:
             raise LeftOut(sweep.RANDOM)
         if case.backward:
-            finding = formulas.checked(finding, case.sample, case.backward, under_test)
+            finding = findings.checked(finding, case.sample, case.backward, under_test)
         return finding, results
 
     def _failing_alone(self, case: PreparedSample, kind: str) -> dict[str, Finding]:

@@ -11,8 +11,8 @@ from ...._program import compat, ops
 from ...._program.capture.isolation import Call, Copier, isolated
 from ...._program.ir import Op, op_name
 from ...._program.tensors import widen
-from .device import SystemUnderTest, changed
 from .samples import OpSample, is_uninitialised
+from .system import SystemUnderTest, changed
 
 
 @dataclass(frozen=True)

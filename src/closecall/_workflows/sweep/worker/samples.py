@@ -18,10 +18,11 @@ from torch import Tensor
 from ...._core.errors import InputError, describe
 from ...._core.tree import substitute
 from ...._program import compat
-from ...._program.capture.isolation import Call, seed_generators
+from ...._program.backward import requiring_grad, vjp
+from ...._program.capture.isolation import Call, isolated, seed_generators
 from ...gradients.binding import dense
 from ..plan import SampleId
-from .large import large_samples
+from .large_samples import large_samples
 
 opinfo = compat.op_infos()
 _OPS: dict[str, Any] = {op.full_name: op for op in opinfo.op_db}
@@ -169,3 +170,30 @@ def is_uninitialised(name: str, sample: OpSample) -> bool:
         tensor, like = sample.args[:2]
         return bool(math.prod(getattr(like, "shape", like)) > tensor.numel())
     return name.removeprefix("new_") in _UNINITIALISED
+
+
+def as_tuple(outputs: Any) -> tuple[Any, ...]:
+    return tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
+
+
+@dataclass(frozen=True)
+class Backward:
+    incoming: dict[int, Tensor]  # for each output that has a gradient, by its position
+
+    @classmethod
+    def of(cls, forward: Call) -> "Backward":
+        """Of one sign, so that the sums of a backward pass grow as they do in the forward."""
+        with isolated(forward) as (args, _):
+            outputs = enumerate(as_tuple(forward.function(*args)))
+            return cls({i: _drawn(output) for i, output in outputs if output.requires_grad})
+
+    def pull(
+        self, args: Sequence[Tensor], outputs: Sequence[Tensor], incoming: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        cotangents = dict(zip(self.incoming, incoming, strict=True))
+        return tuple(vjp(outputs, cotangents, requiring_grad(args)))
+
+
+def _drawn(like: Tensor) -> Tensor:
+    wide = torch.complex128 if like.is_complex() else torch.float64
+    return (torch.rand(like.shape, dtype=wide) + 0.5).to(like.dtype)

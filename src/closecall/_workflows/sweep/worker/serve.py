@@ -13,7 +13,7 @@ from ...._core.errors import InputError, describe
 from ..plan import SampleId, Target
 
 if TYPE_CHECKING:
-    from .device import SystemUnderTest
+    from .system import SystemUnderTest
 
 # Importing PyTorch, OpInfo and a compiler takes 10 s, and far longer from a cold network disk.
 _START_SECONDS = 600
@@ -41,7 +41,7 @@ class Server:
     @cached_property
     def _under_test(self) -> "SystemUnderTest":
         try:
-            from .device import SystemUnderTest
+            from .system import SystemUnderTest
         except ImportError as error:
             raise InputError(
                 f"a sweep needs PyTorch's OpInfo, which cannot be imported ({describe(error)})."
