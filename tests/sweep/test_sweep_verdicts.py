@@ -13,7 +13,7 @@ from closecall._workflows.sweep.plan import SampleId, Target
 from closecall._workflows.sweep.worker import samples
 from closecall._workflows.sweep.worker.checking import SampleCheck
 from closecall._workflows.sweep.worker.large_samples import _BUILDERS
-from closecall._workflows.sweep.worker.system import Loaded, SystemUnderTest
+from closecall._workflows.sweep.worker.system import LoadedBackend, SystemUnderTest
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -153,7 +153,7 @@ def test_an_edited_back_end_is_another_build(tmp_path):
         )
         os.utime(port, (factor, factor))
         sys.modules.pop("edited", None)
-        return Loaded.of(f"{port}:backend").build
+        return LoadedBackend.of(f"{port}:backend").build
 
     build(1)  # whatever else a first import brings
     assert build(1) == build(1) != build(2)

@@ -14,7 +14,14 @@ from .._output.results.root_causes import with_root_causes
 from .._output.results.writing import STDOUT
 from .._precision import parse_precision
 from .._workflows.sweep.cluster import connected
-from .._workflows.sweep.plan import DEFAULT_PRECISION, Plan, SampleId, Shard, Target, dtype_named
+from .._workflows.sweep.plan import (
+    DEFAULT_PRECISION,
+    SampleId,
+    Shard,
+    SweepPlan,
+    Target,
+    dtype_named,
+)
 from .._workflows.sweep.sweep import Journal, Sweep
 from .reports import Reports
 from .streams import warn
@@ -38,7 +45,7 @@ class Options:
     timeout: float | None
     shard: str
 
-    def plan(self) -> Plan:
+    def plan(self) -> SweepPlan:
         parse_precision(self.precision)
         is_compiler = self.backend is not None and ":" not in self.backend
         usual = _COMPILER_TIMEOUT if is_compiler else _TIMEOUT
@@ -52,7 +59,7 @@ class Options:
             only = SampleId.parse(self.only)
             if self.gradients and not only.backward:
                 raise InputError("--only runs one pass; for the backward, end it with /backward")
-            return Plan(target, None, (only.dtype,), only.backward, None, Shard(), only)
+            return SweepPlan(target, None, (only.dtype,), only.backward, None, Shard(), only)
         if self.samples != "all" and not (self.samples.isdecimal() and int(self.samples)):
             raise InputError(f"--samples takes a number above 0, or all; not {self.samples!r}")
         dtypes = tuple(
@@ -60,7 +67,7 @@ class Options:
         )
         count = None if self.samples == "all" else int(self.samples)
         ops, shard = _names("ops", self.ops), Shard.parse(self.shard)
-        return Plan(target, ops, dtypes, self.gradients, count, shard, None)
+        return SweepPlan(target, ops, dtypes, self.gradients, count, shard, None)
 
 
 def _names(option: str, text: str | None) -> tuple[str, ...] | None:

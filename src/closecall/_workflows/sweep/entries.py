@@ -53,7 +53,7 @@ def _death(reply: Reply, target: Target) -> Verdict:
     death = reply["death"]
     facts = {"seconds": reply["seconds"]} if death["hung"] else {"how": _how(death["status"])}
     # faulthandler lists the main thread last.
-    frames = _FRAME.findall(death["said"].rpartition("(most recent call first)")[2])
+    frames = _FRAME.findall(death["log"].rpartition("(most recent call first)")[2])
     if frame := next((each for each in frames if not _STANDARD.search(each[0])), None):
         facts["frame"] = f"{frame[2]}, at {frame[0]}:{frame[1]}"
     if reply["step"] == "judge":
@@ -71,15 +71,15 @@ def _how(status: int) -> str:
         return f"exit status {status}"
 
 
-def last_words(reply: Reply) -> str:
+def describe_death(reply: Reply) -> str:
     if "death" not in reply:
         return "it was stopped"
     death = reply["death"]
     if death["hung"]:
         return f"it took over {reply['seconds']:g} s"
-    said = [line for line in death["said"].splitlines() if line.strip()]
-    fatal = [line for line in said if line.startswith("Fatal Python error")]
-    return ": ".join([_how(death["status"]), *(fatal or said)[-1:]])
+    lines = [line for line in death["log"].splitlines() if line.strip()]
+    fatal = [line for line in lines if line.startswith("Fatal Python error")]
+    return ": ".join([_how(death["status"]), *(fatal or lines)[-1:]])
 
 
 def _command(sample: SampleId, target: Target) -> str:

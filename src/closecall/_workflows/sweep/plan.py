@@ -79,7 +79,7 @@ class Shard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     target: Target
     ops: tuple[str, ...] | None  # None for all
     dtypes: tuple[str, ...]

@@ -26,7 +26,7 @@ Reply = dict[str, Any]
 _MODULE = f"{__package__}.worker.serve"
 # The child stops itself on time. This is for one that is too far gone for that.
 _GRACE_SECONDS = 10
-_LAST_WORDS = 20_000  # bytes of the child's output; a traceback of 100 frames fits
+_LOG_TAIL_BYTES = 20_000  # bytes of the child's output; a traceback of 100 frames fits
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,10 @@ class Child:
             is_overdue = self.is_alive  # else it died, and a process of its own holds the pipe
             self.kill()
         status = self._process.wait()
-        self._log.seek(max(start, os.fstat(self._log.fileno()).st_size - _LAST_WORDS))
-        said = self._log.read().decode("utf-8", "replace")
-        hung = is_overdue or (status == 1 and "Timeout (" in said)
-        return reply | {"death": {"status": status, "hung": hung, "said": said}}
+        self._log.seek(max(start, os.fstat(self._log.fileno()).st_size - _LOG_TAIL_BYTES))
+        log = self._log.read().decode("utf-8", "replace")
+        hung = is_overdue or (status == 1 and "Timeout (" in log)
+        return reply | {"death": {"status": status, "hung": hung, "log": log}}
 
     def stop(self) -> None:
         self.kill()
@@ -129,7 +129,7 @@ def ask(request: Reply, job: Job) -> Reply:
     is_fit = False
     try:
         reply = child.ask(request)
-        is_fit = "death" not in reply and not reply.get("spoilt")
+        is_fit = "death" not in reply and not reply.get("device_lost")
         return reply
     finally:
         with _lock:

@@ -13,8 +13,8 @@ from ..._core.errors import InputError
 from ..._messages import sweep
 from ..._output.results.outcome import Outcome
 from .cluster import Cluster
-from .entries import entry_of, last_words, why_left_out
-from .plan import Plan, SampleId, choose_ops
+from .entries import describe_death, entry_of, why_left_out
+from .plan import SampleId, SweepPlan, choose_ops
 from .processes import Reply
 
 _FOLDER = Path(".closecall_cache")
@@ -29,7 +29,7 @@ class Journal:
         name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         self._path = _FOLDER / f"sweep-{name}.jsonl"
         self.replies: dict[str, Reply] = {}
-        self.trouble: str | None = None  # why nothing can be written down
+        self.write_error: str | None = None  # why nothing can be written down
         with suppress(OSError):
             if fresh or time.time() - self._path.stat().st_mtime > _MAX_AGE_SECONDS:
                 self._path.unlink()
@@ -47,7 +47,7 @@ class Journal:
             with self._path.open("a", encoding="ascii") as file:
                 file.write(f"\n{json.dumps([sample, reply])}")  # after a cut line, a new one
         except OSError as error:
-            self.trouble = f"{_FOLDER} cannot be written ({error.strerror})"
+            self.write_error = f"{_FOLDER} cannot be written ({error.strerror})"
 
     def remove(self) -> None:
         with suppress(OSError):
@@ -59,7 +59,7 @@ class Journal:
 
 @dataclass(frozen=True)
 class Sweep:
-    plan: Plan
+    plan: SweepPlan
     cluster: Cluster
     show: Callable[[str], None]  # a line of progress
     warn: Callable[[str], None]
@@ -67,11 +67,11 @@ class Sweep:
     def run(self, outcome: Outcome, fresh: bool) -> Journal:
         """Fill the outcome. The journal is the caller's to remove, once that has been reported."""
         self.show("starting the workers")
-        setting = self._setting()
-        samples = self._samples(setting, outcome)
+        environment = self._environment()
+        samples = self._samples(environment, outcome)
         # A longer timeout is a reason to run again, but not for the samples that were in time.
         terms = replace(self.plan, target=replace(self.plan.target, timeout=0))
-        journal = Journal((terms, setting["build"]), fresh)
+        journal = Journal((terms, environment["build"]), fresh)
         self._judge(samples, journal)
         outcome.left_out = []
         for sample, op in samples.items():
@@ -86,18 +86,18 @@ class Sweep:
             outcome.add_problem("--gradients", sweep.no_backward(self.plan.target.name))
         return journal
 
-    def _setting(self) -> Reply:
+    def _environment(self) -> Reply:
         """The ops that PyTorch has and the build under test, which every worker must share."""
-        replies = self.cluster.ask_each({"ask": "setting"})
+        replies = self.cluster.ask_each({"ask": "environment"})
         first, *others = map(_answer, replies.values())
         if any(other["torch"] != first["torch"] for other in others):
             found = ", ".join(f"{each['torch']} on {worker}" for worker, each in replies.items())
             raise InputError(f"the workers must all have one PyTorch, and have {found}")
         return first | {"build": sorted({each["build"] for each in (first, *others)})}
 
-    def _samples(self, setting: Reply, outcome: Outcome) -> dict[SampleId, str]:
+    def _samples(self, environment: Reply, outcome: Outcome) -> dict[SampleId, str]:
         """In OpInfo's order, each with the plain name of its op."""
-        plan, names = self.plan, setting["names"]
+        plan, names = self.plan, environment["names"]
         if plan.only and plan.only.op not in names:
             choose_ops([plan.only.op], names)  # raises, unless the name is only not in full
             raise InputError(f"--only needs the op's full name, as a sweep prints it: {plan.only}")
@@ -130,10 +130,10 @@ class Sweep:
         for count, (position, reply) in enumerate(self.cluster.ask_all(requests), 1):
             if reply.get("step", "start") == "start":
                 _answer(reply)  # no sample's fault: a worker that joined late, or was cut off
-            was_in_order = journal.trouble is None
+            was_in_order = journal.write_error is None
             journal.add(str(due[position]), reply)
-            if was_in_order and journal.trouble:
-                self.warn(f"{journal.trouble}, so this sweep cannot be resumed")
+            if was_in_order and journal.write_error:
+                self.warn(f"{journal.write_error}, so this sweep cannot be resumed")
             failed += reply.get("verdict", {}).get("kind") != "rounding" and not why_left_out(reply)
             left = (time.monotonic() - start) / count * (len(due) - count)
             self.show(sweep.progress(done + count, len(samples), failed, left, due[position].op))
@@ -146,8 +146,8 @@ def _is_settled(reply: Reply | None, timeout: float) -> bool:
 
 
 def _answer(reply: Reply, subject: str = "") -> Reply:
-    if "refusal" in reply:
-        raise InputError(subject + reply["refusal"])
+    if "input_error" in reply:
+        raise InputError(subject + reply["input_error"])
     if not reply.get("done"):
-        raise InputError(f"{subject}a worker's process died ({last_words(reply)})")
+        raise InputError(f"{subject}a worker's process died ({describe_death(reply)})")
     return reply

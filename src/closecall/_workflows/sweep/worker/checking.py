@@ -19,7 +19,7 @@ from .primitives import Primitives, reproduces
 from .samples import Backward, OpSample, as_tuple
 from .system import SystemUnderTest
 
-_REFUSALS = ("error", "unsupported")
+_WITHOUT_RESULT = ("error", "unsupported")
 
 
 class LeftOut(Exception):
@@ -54,7 +54,7 @@ class PreparedSample:
 @dataclass(frozen=True)
 class SampleCheck:
     under_test: SystemUnderTest
-    tell: Callable[..., None]
+    send: Callable[..., None]
     step: Callable[[str], None]
 
     def run(self, which: SampleId) -> bool:
@@ -63,12 +63,12 @@ class SampleCheck:
             self.step("reference")
             self._check(self._prepare(which))
         except LeftOut as reason:
-            self.tell(left_out=str(reason))
-        return self.under_test.is_sound()
+            self.send(left_out=str(reason))
+        return self.under_test.is_usable()
 
     def _prepare(self, which: SampleId) -> PreparedSample:
         sample = samples.make(which)
-        self.tell(arguments=str(sample))
+        self.send(arguments=str(sample))
         if samples.is_uninitialised(which.op, sample):
             raise LeftOut(sweep.UNINITIALISED)
         if which.backward and self.under_test.is_ahead_of_time:
@@ -76,23 +76,23 @@ class SampleCheck:
         case = PreparedSample.of(sample, which.backward)
         # A pass with nothing in it clears no primitive.
         is_empty = not any(each.numel() for each in as_tuple(case.primitives.outputs))
-        self.tell(primitives=[] if is_empty else case.primitives.names)
+        self.send(primitives=[] if is_empty else case.primitives.names)
         return case
 
     def _check(self, case: PreparedSample) -> None:
         finding, results = self._judged(case, self.under_test)
-        self.tell(verdict=render(finding).to_dict())
-        if finding.passes or not self.under_test.is_sound():
+        self.send(verdict=render(finding).to_dict())
+        if finding.passes or not self.under_test.is_usable():
             return
         if not self.under_test.is_plain_cpu and results:
             on_cpu, _ = self._judged(case, self.under_test.on_plain_cpu)
-            self.tell(shared=_is_same(finding, on_cpu))
+            self.send(shared=_is_same(finding, on_cpu))
         alone = self._failing_alone(case, finding.kind)
-        self.tell(suspects=sorted(alone))
+        self.send(suspects=sorted(alone))
         causes = {(each.kind, each.cause) for each in alone.values()}
         is_other = bool(results and causes) and (finding.kind, finding.cause) not in causes
         if is_other and (plainer := self._explaining(case, alone, results)) is not None:
-            self.tell(verdict=render(finding := plainer).to_dict())
+            self.send(verdict=render(finding := plainer).to_dict())
         if (finding.kind, finding.cause) == ("ill-posed", "random"):
             raise LeftOut(sweep.RANDOM)
 
@@ -113,12 +113,14 @@ class SampleCheck:
         if is_by_chance and not under_test.draws_as_the_cpu:
             raise LeftOut(sweep.RANDOM)
         if case.backward:
-            finding = findings.checked(finding, case.sample, case.backward, under_test)
+            finding = findings.with_finite_differences(
+                finding, case.sample, case.backward, under_test
+            )
         return finding, results
 
     def _failing_alone(self, case: PreparedSample, kind: str) -> dict[str, Finding]:
         """Each primitive is run by itself, on the inputs that it had in the sample."""
-        alike = (kind,) if kind in _REFUSALS else FAULTS
+        alike = (kind,) if kind in _WITHOUT_RESULT else FAULTS
         primitives = case.primitives.found.items()
         rounds = [
             [(name, each.sample, False) for name, each in primitives if each.is_view == views]

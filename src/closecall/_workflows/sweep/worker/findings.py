@@ -68,7 +68,7 @@ def _is_close(results: list[Tensor], expected: list[Tensor]) -> bool:
     return True
 
 
-def checked(
+def with_finite_differences(
     finding: Finding, sample: OpSample, backward: Backward, under_test: SystemUnderTest
 ) -> Finding:
     """`finding` is the judge's, on the gradients that the back end gave."""
@@ -77,27 +77,31 @@ def checked(
     if sum(each.numel() for each in forward.args) > _MAX_ELEMENTS:
         return finding
     if finding.passes:  # it does as PyTorch does, so a wrong formula there is wrong here
-        formula = _derivative(forward, under_test)
+        formula = _gradient_check(forward, under_test)
         return formula if formula is not None and formula.kind == "bug" else finding
     if finding.kind != "bug":
         return finding
-    call = forward if under_test.is_plain_cpu else _opaque(sample, backward, under_test)
-    if (own := _derivative(call, under_test)) is None:
+    call = (
+        forward if under_test.is_plain_cpu else _as_autograd_function(sample, backward, under_test)
+    )
+    if (own := _gradient_check(call, under_test)) is None:
         return finding
     if own.kind == "ill-posed" and own.cause in ("kink", "non-finite"):
         return own  # where there is no derivative, back ends may differ
-    formula = _derivative(forward, under_test)
+    formula = _gradient_check(forward, under_test)
     return own if own.passes and formula is not None and formula.kind == "bug" else finding
 
 
-def _derivative(call: Call, under_test: SystemUnderTest) -> Finding | None:
+def _gradient_check(call: Call, under_test: SystemUnderTest) -> Finding | None:
     try:
         return judge_gradients(call, ("reverse",), under_test.precision)
     except InputError:
         return None
 
 
-def _opaque(sample: OpSample, backward: Backward, under_test: SystemUnderTest) -> Call:
+def _as_autograd_function(
+    sample: OpSample, backward: Backward, under_test: SystemUnderTest
+) -> Call:
     """The back end as one autograd Function on the CPU, with both passes run through it."""
     forward = sample.call()
 

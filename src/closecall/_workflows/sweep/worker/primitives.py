@@ -61,7 +61,7 @@ class Primitives(compat.TorchDispatchMode):
         return sorted([name for name, each in self.found.items() if not each.is_view] or self.found)
 
 
-class _Borrowing(compat.TorchDispatchMode):
+class _Substitution(compat.TorchDispatchMode):
     """The CPU, with some primitives taken from the back end."""
 
     def __init__(self, names: set[str], under_test: SystemUnderTest) -> None:
@@ -74,9 +74,9 @@ class _Borrowing(compat.TorchDispatchMode):
         if op_name(op) not in self._names:
             return op(*args, **(kwargs or {}))
         given, named = Copier().copy(substitute((args, kwargs or {}), Tensor, Tensor.detach))
-        borrowed = self._under_test.run(OpSample(op, given, named, 0))
+        from_backend = self._under_test.run(OpSample(op, given, named, 0))
         result = op(*args, **(kwargs or {}))  # for its layout, and for what it writes in place
-        for tensor, values in zip(instances(result, Tensor), borrowed, strict=True):
+        for tensor, values in zip(instances(result, Tensor), from_backend, strict=True):
             tensor.copy_(values)
         return result
 
@@ -86,8 +86,8 @@ def reproduces(
 ) -> bool:
     """Whether these primitives of the back end account for the error in `results`."""
 
-    def borrowing(*args: Tensor) -> Any:
-        with _Borrowing(names, under_test):
+    def substituted(*args: Tensor) -> Any:
+        with _Substitution(names, under_test):
             return reference.function(*args)
 
     def distance(call: Call) -> float:
@@ -96,6 +96,6 @@ def reproduces(
         return max((float(gap.max()) for gap in gaps if gap.numel()), default=0.0)
 
     try:
-        return explains(distance(replace(reference, function=borrowing)), distance(reference))
+        return explains(distance(replace(reference, function=substituted)), distance(reference))
     except (ValueError, RuntimeError):  # a run raised, or the results have another shape
         return False

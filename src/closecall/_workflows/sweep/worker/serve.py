@@ -20,22 +20,22 @@ _START_SECONDS = 600
 # A child whose sweep was killed must not hold a team's accelerator for good.
 _IDLE_SECONDS = 600
 # Diagnosing a large sample takes some seconds, whatever the kernel was allowed.
-_LEAST_OWN_SECONDS = 120
+_MIN_ANALYSIS_SECONDS = 120
 
 
 class Server:
     def __init__(self, target: Target, channel: TextIO) -> None:
         self._target, self._channel = target, channel
 
-    def tell(self, **news: Any) -> None:
-        print(json.dumps(news), file=self._channel, flush=True)
+    def send(self, **fields: Any) -> None:
+        print(json.dumps(fields), file=self._channel, flush=True)
 
     def step(self, name: str) -> None:
         """Whoever takes this step is blamed for a crash in it, or for overrunning its time."""
         timeout = self._target.timeout
         limits = {"start": _START_SECONDS, "kernel": timeout}
-        seconds = limits.get(name, max(timeout, _LEAST_OWN_SECONDS))
-        self.tell(step=name, seconds=seconds)
+        seconds = limits.get(name, max(timeout, _MIN_ANALYSIS_SECONDS))
+        self.send(step=name, seconds=seconds)
         faulthandler.dump_traceback_later(seconds, exit=True)
 
     @cached_property
@@ -55,14 +55,14 @@ class Server:
         from . import samples
         from .checking import SampleCheck
 
-        if request["ask"] == "setting":
+        if request["ask"] == "environment":
             build = f"{version('closecall')} {under_test.loaded.build}"
             return {"torch": under_test.torch_version, "build": build, "names": samples.names()}
         if request["ask"] == "samples":
             asked = (request[key] for key in ("op", "dtypes", "gradients", "count"))
             return {"samples": samples.listing(under_test.device, *asked)}
-        is_sound = SampleCheck(under_test, self.tell, self.step).run(SampleId(*request["sample"]))
-        return {"spoilt": not is_sound}
+        is_usable = SampleCheck(under_test, self.send, self.step).run(SampleId(*request["sample"]))
+        return {"device_lost": not is_usable}
 
 
 def main() -> None:
@@ -74,9 +74,9 @@ def main() -> None:
     server = Server(Target(**json.loads(sys.argv.pop())), channel)
     for line in sys.stdin:
         try:
-            server.tell(**server.answer(json.loads(line)), done=True)
+            server.send(**server.answer(json.loads(line)), done=True)
         except InputError as error:
-            server.tell(refusal=str(error), done=True)
+            server.send(input_error=str(error), done=True)
         faulthandler.dump_traceback_later(_IDLE_SECONDS, exit=True)
 
 

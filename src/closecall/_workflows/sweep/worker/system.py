@@ -32,13 +32,13 @@ CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedBackend:
     backend: Backend | None
     build: str  # it changes when PyTorch is rebuilt, or any module of the back end is edited
     overrides: list[tuple[tuple[Any, ...], dict[str, Any]]]  # arguments for Library.impl
 
     @classmethod
-    def of(cls, name: str | None) -> "Loaded":
+    def of(cls, name: str | None) -> "LoadedBackend":
         """Overrides of CPU kernels are held back, or they would be their own reference."""
         overrides = []
         register: Any = torch.library.Library.impl
@@ -90,12 +90,12 @@ class SystemUnderTest:
     device: torch.device
     backend: Backend | None
     precision: PrecisionSpec
-    loaded: Loaded
+    loaded: LoadedBackend
 
     @classmethod
     def of(cls, target: Target) -> "SystemUnderTest":
         # The back end comes first, since importing it may be what registers the device.
-        loaded = Loaded.of(target.backend)
+        loaded = LoadedBackend.of(target.backend)
         return cls(
             _device_named(target.device), loaded.backend, parse_precision(target.precision), loaded
         )
@@ -135,11 +135,11 @@ class SystemUnderTest:
         with self.compiled(call.function) as function, isolated(call) as (args, _):
             outputs = as_tuple(function(*args))
             results = self._gradients(backward, args, outputs) if backward else outputs
-            if strays := [each for each in results if not is_array_like(each)]:
-                facts = {"type": type(strays[0]).__name__}
+            if non_tensors := [each for each in results if not is_array_like(each)]:
+                facts = {"type": type(non_tensors[0]).__name__}
                 raise BrokenInvariant(Finding("bug", None, "no_tensor", facts, firm=True))
-            if written is not None and (spoilt := changed(call.args, args) - written):
-                facts = {"position": str(min(spoilt))}
+            if written is not None and (modified := changed(call.args, args) - written):
+                facts = {"position": str(min(modified))}
                 raise BrokenInvariant(
                     Finding("bug", "in-place", "writes_argument", facts, firm=True)
                 )
@@ -204,7 +204,7 @@ class SystemUnderTest:
             return torch.allclose(self.run(probe)[0], self.on_plain_cpu.run(probe)[0], atol=0.01)
         return False
 
-    def is_sound(self) -> bool:
+    def is_usable(self) -> bool:
         """After a bad access, some devices fail every later call of the process."""
         try:
             return self.device == CPU or bool(torch.ones(1).to(self.device).cpu() == 1)
