@@ -13,7 +13,7 @@ from .._output.results.outcome import Outcome
 from .._output.results.root_causes import with_root_causes
 from .._output.results.writing import STDOUT
 from .._precision import parse_precision
-from .._workflows.sweep.cluster import connected
+from .._workflows.sweep.cluster import cluster_workers
 from .._workflows.sweep.plan import (
     DEFAULT_PRECISION,
     SampleId,
@@ -22,6 +22,7 @@ from .._workflows.sweep.plan import (
     Target,
     dtype_named,
 )
+from .._workflows.sweep.processes import local_workers
 from .._workflows.sweep.sweep import Journal, Sweep
 from .reports import Reports
 from .streams import warn
@@ -90,8 +91,13 @@ def run(
         _check_writable(reports)
         if outcome.problems:
             return None
-        with Progress() as progress, connected(plan.target, scheduler, workers) as cluster:
-            journals.append(Sweep(plan, cluster, progress.show, warn).run(outcome, fresh))
+        pool = (
+            cluster_workers(plan.target, scheduler)
+            if scheduler
+            else local_workers(plan.target, workers)
+        )
+        with Progress() as progress, pool as started:
+            journals.append(Sweep(plan, started, progress.show, warn).run(outcome, fresh))
         outcome.entries, outcome.groups = group(with_root_causes(outcome.entries))
         outcome.overrides = overrides(outcome.entries)
         return []

@@ -1,28 +1,52 @@
-"""Dask: a local cluster or the team's own, and tasks on it in order."""
+"""`--scheduler`: a sweep on a Dask cluster. No other module imports Dask.
+
+Each task hands its request to a child process. A task that killed its Dask worker would be tried on
+three more, take other tasks with it, and need a nanny. A child needs no setting of the cluster.
+"""
 
 import logging
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..._core.errors import InputError, describe
-from . import processes
 from .plan import Target
-from .processes import Job, Reply
+from .processes import ChildPool, Reply, Request, Workers
 
 _CONNECT_SECONDS = 10  # a scheduler that is up answers within one
 _WORKER_SECONDS = 60  # workers that were started with the sweep have this long to join
 # Tasks in flight for each thread: enough to hide the round trip, and few enough that a worker
 # meets each op's samples together, and makes them once.
 _AHEAD = 4
-# Measured: 0.45 GB for PyTorch and OpInfo, and up to 3 GB at the largest 16-bit samples.
-_WORKER_BYTES = 3e9
+
+
+@dataclass(frozen=True)
+class Job:
+    sweep: str  # tells one sweep's children from another's on a shared cluster
+    target: Target
+    folder: str  # the user's
+
+
+# On a Dask worker. A closed pool stays, so that a task that comes late starts no child.
+_pools: dict[Job, ChildPool] = {}
+
+
+def _pool(job: Job) -> ChildPool:
+    return _pools.setdefault(job, ChildPool(job.target, job.folder))
+
+
+def _ask(request: Request, job: Job) -> Reply:
+    return _pool(job).ask(request)
+
+
+def _close(job: Job) -> None:
+    _pool(job).close()
 
 
 @dataclass(frozen=True)
@@ -30,18 +54,14 @@ class Cluster:
     client: Any
     job: Job
 
-    def ask_each(self, request: Reply) -> dict[str, Reply]:
-        """Each worker's reply, by its address."""
+    def ask_each(self, request: Request) -> dict[str, Reply]:
         futures = {
-            worker: self.client.submit(
-                processes.ask, request, self.job, workers=[worker], pure=False
-            )
+            worker: self.client.submit(_ask, request, self.job, workers=[worker], pure=False)
             for worker in self.client.nthreads()
         }
         return {worker: future.result() for worker, future in futures.items()}
 
-    def ask_all(self, requests: Sequence[Reply]) -> Iterator[tuple[int, Reply]]:
-        """Each request's position and its reply, as they come."""
+    def ask_all(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         from distributed import as_completed
 
         waiting, running = iter(enumerate(requests)), as_completed()
@@ -50,7 +70,7 @@ class Cluster:
         def top_up() -> None:
             room = _AHEAD * max(sum(self.client.nthreads().values()), 1) - len(positions)
             for position, request in islice(waiting, max(room, 0)):
-                future = self.client.submit(processes.ask, request, self.job, pure=False)
+                future = self.client.submit(_ask, request, self.job, pure=False)
                 positions[future.key] = position
                 running.add(future)
 
@@ -62,81 +82,49 @@ class Cluster:
 
 
 @contextmanager
-def connected(target: Target, scheduler: str | None, workers: int | None) -> Iterator[Cluster]:
+def cluster_workers(target: Target, address: str) -> Iterator[Workers]:
     try:
         from distributed import KilledWorker
     except ImportError as error:
         raise InputError(
-            "a sweep needs Dask's distributed, which is not installed. Install closecall with its"
-            " extra, as in: pip install '.[sweep]'"
+            f"--scheduler needs Dask's distributed, which cannot be imported ({describe(error)})."
+            " Install closecall[cluster], as in: pip install '.[cluster]'; or leave --scheduler"
+            " out to sweep on this machine"
         ) from error
     job = Job(uuid.uuid4().hex, target, str(Path.cwd()))
-    with ExitStack() as stack:
-        stack.enter_context(_quiet())
-        client = _remote(scheduler, stack) if scheduler else _local(workers, stack)
-        stack.callback(_end, client, job.sweep)
+    with _quiet(), _connect(address) as client:
+        _check_workers(client, address)
         try:
             yield Cluster(client, job)
         except (CancelledError, KilledWorker, OSError) as error:
             raise InputError(
                 f"the cluster failed ({describe(error)}); run the same command again to resume"
             ) from error
+        finally:
+            with suppress(Exception):  # a cluster that is gone has no children left
+                client.run(_close, job, on_error="ignore")
 
 
-def _end(client: Any, sweep: str) -> None:
-    with suppress(Exception):  # a cluster that is gone has no children left
-        client.run(processes.end, sweep, on_error="ignore")
-
-
-def _local(workers: int | None, stack: ExitStack) -> Any:
-    """The workers only watch their children, so threads will do."""
-    import dask.config
-    from distributed import Client, LocalCluster
-
-    stack.enter_context(dask.config.set({"distributed.worker.profile.enabled": False}))
-    cluster = LocalCluster(
-        n_workers=workers or _default_workers(),
-        threads_per_worker=1,
-        processes=False,
-        protocol="tcp",
-        host="127.0.0.1",
-        scheduler_port=0,
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
-        memory_limit=0,
-        silence_logs=logging.CRITICAL,
-    )
-    return stack.enter_context(Client(stack.enter_context(cluster)))
-
-
-def _default_workers() -> int:
-    from dask.system import CPU_COUNT
-    from distributed.system import MEMORY_LIMIT
-
-    return int(max(min(CPU_COUNT, MEMORY_LIMIT // _WORKER_BYTES), 1))
-
-
-def _remote(address: str, stack: ExitStack) -> Any:
+def _connect(address: str) -> Any:
     from distributed import Client
 
     try:
-        client = stack.enter_context(Client(address, timeout=_CONNECT_SECONDS))
+        return Client(address, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(
             f"the scheduler {address} cannot be reached ({describe(error)}). Give the address that"
             " `dask scheduler` printed, or leave --scheduler out to sweep on this machine"
         ) from error
+
+
+def _check_workers(client: Any, address: str) -> None:
     try:
         client.wait_for_workers(1, timeout=_WORKER_SECONDS)
     except TimeoutError as error:
         raise InputError(
             f"the scheduler {address} has no workers; start some with `dask worker {address}`"
         ) from error
-    _check_installed(client)
-    return client
 
-
-def _check_installed(client: Any) -> None:
     # Nested, so that it is sent whole to a worker that cannot import this module.
     def installed() -> str | None:
         import importlib.metadata

@@ -1,7 +1,7 @@
-"""On a Dask worker: kernels run in a child process, so that their crashes never reach Dask.
+"""Kernels run in child processes, so that a crash or a hang costs one sample.
 
-A task that killed its worker would be tried on three more, take other tasks with it, and need a
-nanny. A child needs no setting of the team's cluster.
+A `ProcessPoolExecutor` would not do: one crash breaks the whole pool, a hung task cannot be
+stopped, and what a task had found before it died is lost.
 """
 
 import json
@@ -11,44 +11,58 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
+from ..._core.budget import free_memory
+from ..._core.errors import InputError, describe
 from .plan import Target
 
+Request = dict[str, Any]
 Reply = dict[str, Any]
 
 _MODULE = f"{__package__}.worker.serve"
 # The child stops itself on time. This is for one that is too far gone for that.
 _GRACE_SECONDS = 10
 _LOG_TAIL_BYTES = 20_000  # bytes of the child's output; a traceback of 100 frames fits
+# Measured: 0.45 GB for PyTorch and OpInfo, and up to 3 GB at the largest 16-bit samples.
+_CHILD_BYTES = 3 * 10**9
+_POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait
 
 
-@dataclass(frozen=True)
-class Job:
-    sweep: str  # tells one sweep's children from another's on a shared cluster
-    target: Target
-    folder: str  # the user's, from which a back end is imported if the worker has it too
+class Workers(Protocol):
+    """Where a sweep runs: on this machine, or on a cluster."""
+
+    def ask_each(self, request: Request) -> dict[str, Reply]:
+        """Each worker's reply, by its name."""
+
+    def ask_all(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+        """Each request's position and its reply, as they come."""
 
 
 class Child:
-    def __init__(self, job: Job) -> None:
+    """A process of `worker.serve`. It imports a back end from `folder`, if this machine has it."""
+
+    def __init__(self, target: Target, folder: str) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in stop()
         # One thread, so that a result does not depend on the machine or the number of workers.
         environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0"}
         # Apart from the terminal, so that Ctrl-C is not taken for a crash of the kernel.
         own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", _MODULE, json.dumps(asdict(job.target))],
+            [sys.executable, "-P", "-m", _MODULE, json.dumps(asdict(target))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            cwd=job.folder if Path(job.folder).is_dir() else None,
+            cwd=folder if Path(folder).is_dir() else None,
             env=environment,
             encoding="utf-8",
             start_new_session=True,
@@ -70,8 +84,8 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, request: Reply) -> Reply:
-        """All that the child said, later words over earlier ones; under "death", how it died."""
+    def ask(self, request: Request) -> Reply:
+        """All that the child sent, later fields over earlier ones; under "death", how it died."""
         start, reply, is_overdue = os.fstat(self._log.fileno()).st_size, Reply(), False
         with suppress(OSError):  # it is dead already, which the reading below finds
             print(json.dumps(request), file=self._process.stdin, flush=True)
@@ -108,42 +122,89 @@ class Child:
             for each in psutil.Process(self._process.pid).children(recursive=True):
                 each.kill()
         self._process.kill()
+        self._lines.put("")  # ends `ask`, even if a process that escaped still holds the pipe
 
 
-_lock = threading.Lock()
-_idle: dict[str, list[Child]] = {}
-_busy: dict[Child, str] = {}
-_ended: set[str] = set()
+class ChildPool:
+    """Each thread that asks gets a child to itself. One that dies is replaced."""
+
+    def __init__(self, target: Target, folder: str) -> None:
+        self._target, self._folder = target, folder
+        self._lock = threading.Lock()
+        self._idle: list[Child] = []
+        self._busy: set[Child] = set()
+        self._is_closed = False
+
+    def ask(self, request: Request) -> Reply:
+        """Empty once the pool is closed."""
+        with self._lock:
+            if self._is_closed:
+                return {}
+            while self._idle and not self._idle[-1].is_alive:
+                self._idle.pop().stop()
+            child = self._idle.pop() if self._idle else Child(self._target, self._folder)
+            self._busy.add(child)
+        is_reusable = False
+        try:
+            reply = child.ask(request)
+            is_reusable = "death" not in reply and not reply.get("device_lost")
+            return reply
+        finally:
+            with self._lock:
+                self._busy.remove(child)
+                if is_reusable and not self._is_closed:
+                    self._idle.append(child)
+                else:
+                    child.stop()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            while self._idle:
+                self._idle.pop().stop()
+            for child in self._busy:
+                child.kill()
 
 
-def ask(request: Reply, job: Job) -> Reply:
-    """A Dask task. Each of a worker's threads gets a child to itself."""
-    with _lock:
-        if job.sweep in _ended:
-            return {}
-        idle = _idle.setdefault(job.sweep, [])
-        while idle and not idle[-1].is_alive:
-            idle.pop().stop()
-        child = idle.pop() if idle else Child(job)
-        _busy[child] = job.sweep
-    is_fit = False
-    try:
-        reply = child.ask(request)
-        is_fit = "death" not in reply and not reply.get("device_lost")
-        return reply
-    finally:
-        with _lock:
-            del _busy[child]
-            if is_fit and job.sweep not in _ended:
-                _idle[job.sweep].append(child)
-            else:
-                child.stop()
+@dataclass(frozen=True)
+class LocalWorkers:
+    count: int
+    threads: ThreadPoolExecutor  # they only watch the children
+    children: ChildPool
+
+    def ask_each(self, request: Request) -> dict[str, Reply]:
+        """All at once, so that the children import PyTorch side by side."""
+        return {f"worker {at + 1}": reply for at, reply in self.ask_all([request] * self.count)}
+
+    def ask_all(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+        waiting = enumerate(requests)
+        running: dict[Future[Reply], int] = {}
+        while True:
+            # One more for each thread, so that none waits while a reply is written down.
+            for position, request in islice(waiting, 2 * self.count - len(running)):
+                running[self.threads.submit(self.children.ask, request)] = position
+            if not running:
+                return
+            for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                yield running.pop(future), future.result()
 
 
-def end(sweep: str) -> None:
-    with _lock:
-        _ended.add(sweep)
-        for child in _idle.pop(sweep, []):
-            child.stop()
-        for child in (each for each, owner in _busy.items() if owner == sweep):
-            child.kill()
+@contextmanager
+def local_workers(target: Target, count: int | None) -> Iterator[Workers]:
+    """If no count is given, one for each core, as memory allows."""
+    count = count or max(min(_usable_cores(), free_memory() // _CHILD_BYTES), 1)
+    children = ChildPool(target, str(Path.cwd()))
+    # The children are killed first, since the executor waits for its threads.
+    with ThreadPoolExecutor(count) as threads, closing(children):
+        try:
+            yield LocalWorkers(count, threads, children)
+        except OSError as error:
+            raise InputError(
+                f"a worker's process failed ({describe(error)}); run the same command again to"
+                " resume, perhaps with fewer --workers"
+            ) from error
+
+
+def _usable_cores() -> int:
+    """A batch job may be confined to a few of the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

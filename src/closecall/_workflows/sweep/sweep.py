@@ -12,10 +12,9 @@ from typing import Any
 from ..._core.errors import InputError
 from ..._messages import sweep
 from ..._output.results.outcome import Outcome
-from .cluster import Cluster
 from .entries import describe_death, entry_of, why_left_out
 from .plan import SampleId, SweepPlan, choose_ops
-from .processes import Reply
+from .processes import Reply, Workers
 
 _FOLDER = Path(".closecall_cache")
 # A rebuilt kernel library cannot always be seen, and is likely after a night.
@@ -60,7 +59,7 @@ class Journal:
 @dataclass(frozen=True)
 class Sweep:
     plan: SweepPlan
-    cluster: Cluster
+    workers: Workers
     show: Callable[[str], None]  # a line of progress
     warn: Callable[[str], None]
 
@@ -88,7 +87,7 @@ class Sweep:
 
     def _environment(self) -> Reply:
         """The ops that PyTorch has and the build under test, which every worker must share."""
-        replies = self.cluster.ask_each({"ask": "environment"})
+        replies = self.workers.ask_each({"ask": "environment"})
         first, *others = map(_answer, replies.values())
         if any(other["torch"] != first["torch"] for other in others):
             found = ", ".join(f"{each['torch']} on {worker}" for worker, each in replies.items())
@@ -105,7 +104,7 @@ class Sweep:
         asked = {"dtypes": plan.dtypes, "gradients": plan.gradients, "count": plan.samples}
         requests = [{"ask": "samples", "op": op, **asked} for op in ops]
         listed: dict[int, list[Any]] = {}
-        for position, reply in self.cluster.ask_all(requests):
+        for position, reply in self.workers.ask_all(requests):
             self.show(f"listing samples: {len(listed):,} of {len(ops):,} ops")
             with outcome.using(ops[position]):
                 listed[position] = _answer(reply, f"the samples of {ops[position]}: ")["samples"]
@@ -127,7 +126,7 @@ class Sweep:
             self.warn(f"resuming after {done:,} of {len(samples):,} samples; --fresh starts over")
         start, failed = time.monotonic(), 0
         requests = [{"ask": "check", "sample": each} for each in due]
-        for count, (position, reply) in enumerate(self.cluster.ask_all(requests), 1):
+        for count, (position, reply) in enumerate(self.workers.ask_all(requests), 1):
             if reply.get("step", "start") == "start":
                 _answer(reply)  # no sample's fault: a worker that joined late, or was cut off
             was_in_order = journal.write_error is None
