@@ -9,14 +9,14 @@ from torch import Tensor
 from ...._core.finding import FAULTS, Finding, severity
 from ...._core.thresholds import is_clearly_larger
 from ...._messages import sweep
-from ...._program.backward import backward_of
+from ...._program.backward import Cotangents, backward_of
 from ...._program.capture.isolation import Call
 from ...._verdict import render
 from ..plan import SampleId
 from . import findings, samples
 from .findings import of_exception, of_results
 from .primitives import Primitives, reproduces
-from .samples import Backward, OpSample, as_tuple
+from .samples import OpSample, as_tuple, draw_cotangents
 from .system import SystemUnderTest
 
 _WITHOUT_RESULT = ("error", "unsupported")
@@ -29,7 +29,7 @@ class LeftOut(Exception):
 @dataclass(frozen=True)
 class PreparedSample:
     sample: OpSample
-    backward: Backward | None
+    cotangents: Cotangents  # empty for a forward pass
     reference: Call
     primitives: Primitives
 
@@ -38,17 +38,17 @@ class PreparedSample:
         """Runs it on the CPU."""
         reference = sample.call()
         try:
-            backward = Backward.of(reference) if is_backward else None
-            if backward and backward.incoming:
-                reference = backward_of(reference, backward.incoming)
+            cotangents = draw_cotangents(reference) if is_backward else {}
+            if cotangents:
+                reference = backward_of(reference, cotangents)
             primitives = Primitives(reference)
         except Exception as error:
             raise LeftOut(sweep.CPU_RAISES) from error
-        if backward and not backward.incoming:
+        if is_backward and not cotangents:
             raise LeftOut(sweep.NO_GRADIENT)
         if not as_tuple(primitives.outputs):
             raise LeftOut(sweep.NO_OUTPUT)
-        return cls(sample, backward, reference, primitives)
+        return cls(sample, cotangents, reference, primitives)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class SampleCheck:
         if which.backward and self.under_test.is_ahead_of_time:
             raise LeftOut(sweep.NO_BACKWARD)
         case = PreparedSample.of(sample, which.backward)
-        # A pass with nothing in it clears no primitive.
+        # An empty output that passes clears no primitive.
         is_empty = not any(each.numel() for each in as_tuple(case.primitives.outputs))
         self.send(primitives=[] if is_empty else case.primitives.names)
         return case
@@ -101,10 +101,10 @@ class SampleCheck:
     ) -> tuple[Finding, list[Tensor]]:
         self.step("kernel")
         try:
-            results = under_test.run(case.sample, case.backward, case.primitives.written)
+            results = under_test.run(case.sample, case.cotangents, case.primitives.written)
         except Exception as error:
             finding = of_exception(error).under(under_test.precision.declared)
-            if case.backward and under_test.backend and under_test.lacks_backward:
+            if case.cotangents and under_test.backend and under_test.lacks_backward:
                 raise LeftOut(sweep.NO_BACKWARD) from error
             return finding, []
         self.step("judge")
@@ -112,9 +112,9 @@ class SampleCheck:
         is_by_chance = not finding.passes and is_random and not _is_gross(finding)
         if is_by_chance and not under_test.draws_as_the_cpu:
             raise LeftOut(sweep.RANDOM)
-        if case.backward:
+        if case.cotangents:
             finding = findings.with_finite_differences(
-                finding, case.sample, case.backward, under_test
+                finding, case.sample, case.cotangents, under_test
             )
         return finding, results
 
@@ -126,7 +126,7 @@ class SampleCheck:
             [(name, each.sample, False) for name, each in primitives if each.is_view == views]
             for views in (False, True)
         ]
-        if case.backward:  # a back end may have a backward of its own for an op
+        if case.cotangents:  # a back end may have a backward of its own for an op
             moving = (item for item in primitives if any(item[1].variables))
             rounds.append([(f"{name}'s backward", x.with_gradients, True) for name, x in moving])
         for calls in rounds:

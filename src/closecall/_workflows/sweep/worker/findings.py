@@ -12,18 +12,19 @@ from ...._analysis.problem import Outputs, Problem
 from ...._core.errors import InputError, describe
 from ...._core.finding import Finding
 from ...._program import compat
+from ...._program.backward import Cotangents
 from ...._program.capture.isolation import Call
 from ...._program.tensors import widen
 from ...._triage.parsers.exceptions import read
 from ...backends import CompileError
 from ...gradients.judge import judge_gradients
-from .samples import Backward, OpSample
+from .samples import OpSample
 from .system import BrokenInvariant, SystemUnderTest
 
-# An error that takes this share of assert_close's tolerance will pass it on another seed.
+# Calibrated: an error of this share of assert_close's tolerance may exceed it on another seed.
 _AT_RISK = 0.5
 _POLICY = Policy(checks_dtypes=True)
-# A wrong formula shows in OpInfo's small samples, and the checker runs a function 100 times.
+# Budget: the checker runs a function 100 times, and a wrong formula shows in small samples.
 _MAX_ELEMENTS = 2000
 
 
@@ -69,9 +70,9 @@ def _is_close(results: list[Tensor], expected: list[Tensor]) -> bool:
 
 
 def with_finite_differences(
-    finding: Finding, sample: OpSample, backward: Backward, under_test: SystemUnderTest
+    finding: Finding, sample: OpSample, cotangents: Cotangents, under_test: SystemUnderTest
 ) -> Finding:
-    """`finding` is the judge's, on the gradients that the back end gave."""
+    """`finding` compares the back end's gradients with PyTorch's. Is either the derivative?"""
     sample = sample.for_differences
     forward = sample.call()
     if sum(each.numel() for each in forward.args) > _MAX_ELEMENTS:
@@ -82,7 +83,9 @@ def with_finite_differences(
     if finding.kind != "bug":
         return finding
     call = (
-        forward if under_test.is_plain_cpu else _as_autograd_function(sample, backward, under_test)
+        forward
+        if under_test.is_plain_cpu
+        else _as_autograd_function(sample, cotangents, under_test)
     )
     if (own := _gradient_check(call, under_test)) is None:
         return finding
@@ -100,7 +103,7 @@ def _gradient_check(call: Call, under_test: SystemUnderTest) -> Finding | None:
 
 
 def _as_autograd_function(
-    sample: OpSample, backward: Backward, under_test: SystemUnderTest
+    sample: OpSample, cotangents: Cotangents, under_test: SystemUnderTest
 ) -> Call:
     """The back end as one autograd Function on the CPU, with both passes run through it."""
     forward = sample.call()
@@ -115,11 +118,11 @@ def _as_autograd_function(
             context.save_for_backward(*given)
             with compat.no_dispatch_modes():
                 outputs = under_test.run(at(given))
-            return tuple(outputs[position] for position in backward.incoming)
+            return tuple(outputs[position] for position in cotangents)
 
         @staticmethod
         def backward(context: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-            pulled = Backward(dict(zip(backward.incoming, incoming, strict=True)))
+            pulled = dict(zip(cotangents, incoming, strict=True))
             with compat.no_dispatch_modes(), torch.enable_grad():
                 found = iter(under_test.run(at(context.saved_tensors), pulled))
             return tuple(next(found) if each.requires_grad else None for each in forward.args)

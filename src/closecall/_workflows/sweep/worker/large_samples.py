@@ -52,8 +52,8 @@ class InputFactory:
         return torch.randint(self.rows, shape)
 
 
-# Sums near 1 a term stop growing at 256 in bfloat16 and at 2,048 in float16, and must stay under
-# float16's 65,504. The long ones are primes just past a power of two, so every tile leaves a tail.
+# Derived: sums near 1 a term stop growing at 2^8 in bfloat16 and at 2^11 in float16, and must stay
+# under float16's 65,504. The long ones are primes just past a power of two, so tiles leave a tail.
 _SIZES = {
     "long": InputFactory(3, 8209, 2, is_same_sign=True),
     "strided": InputFactory(5, 4099, 3, is_same_sign=True, is_strided=True),

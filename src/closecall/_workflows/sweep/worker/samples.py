@@ -18,7 +18,7 @@ from torch import Tensor
 from ...._core.errors import InputError, describe
 from ...._core.tree import substitute
 from ...._program import compat
-from ...._program.backward import requiring_grad, vjp
+from ...._program.backward import Cotangents
 from ...._program.capture.isolation import Call, isolated, seed_generators
 from ...gradients.binding import dense
 from ..plan import SampleId
@@ -27,7 +27,7 @@ from .large_samples import large_samples
 opinfo = compat.op_infos()
 _OPS: dict[str, Any] = {op.full_name: op for op in opinfo.op_db}
 _UNINITIALISED = ("empty", "empty_like", "empty_permuted", "empty_strided")
-_MAX_ARGUMENTS = 160  # characters, to fit a report
+_MAX_ARGUMENTS = 160  # Budget: characters, to fit a report
 
 
 def _unseeded(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +114,7 @@ def names() -> dict[str, str]:
 def listing(
     device: torch.device, name: str, dtypes: Sequence[str], gradients: bool, count: int | None
 ) -> list[SampleId]:
-    """`count` of OpInfo's samples, one from each equal stretch of its list; and the large ones."""
+    """`count` of OpInfo's samples, one from each equal part of its list; and the large ones."""
     found = []
     for dtype in dtypes:
         for backward in (False, True)[: 1 + gradients]:
@@ -176,22 +176,11 @@ def as_tuple(outputs: Any) -> tuple[Any, ...]:
     return tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
 
 
-@dataclass(frozen=True)
-class Backward:
-    incoming: dict[int, Tensor]  # for each output that has a gradient, by its position
-
-    @classmethod
-    def of(cls, forward: Call) -> "Backward":
-        """Of one sign, so that the sums of a backward pass grow as they do in the forward."""
-        with isolated(forward) as (args, _):
-            outputs = enumerate(as_tuple(forward.function(*args)))
-            return cls({i: _drawn(output) for i, output in outputs if output.requires_grad})
-
-    def pull(
-        self, args: Sequence[Tensor], outputs: Sequence[Tensor], incoming: Sequence[Tensor]
-    ) -> tuple[Tensor, ...]:
-        cotangents = dict(zip(self.incoming, incoming, strict=True))
-        return tuple(vjp(outputs, cotangents, requiring_grad(args)))
+def draw_cotangents(forward: Call) -> Cotangents:
+    """For each output that has a gradient. Of one sign, so that the backward's sums grow too."""
+    with isolated(forward) as (args, _):
+        outputs = enumerate(as_tuple(forward.function(*args)))
+        return {i: _drawn(output) for i, output in outputs if output.requires_grad}
 
 
 def _drawn(like: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Answer one request a line, and say what is known as soon as it is: there may be no later."""
+"""Answer one request a line, and send each fact at once, in case the next step crashes."""
 
 import faulthandler
 import json
@@ -15,11 +15,11 @@ from ..plan import SampleId, Target
 if TYPE_CHECKING:
     from .system import SystemUnderTest
 
-# Importing PyTorch, OpInfo and a compiler takes 10 s, and far longer from a cold network disk.
+# Budget: importing PyTorch, OpInfo and a compiler takes 10 s, and far longer from a network disk.
 _START_SECONDS = 600
-# A child whose sweep was killed must not hold a team's accelerator for good.
+# Budget: a child whose sweep was killed must not hold a team's accelerator for good.
 _IDLE_SECONDS = 600
-# Diagnosing a large sample takes some seconds, whatever the kernel was allowed.
+# Budget: diagnosing a large sample takes some seconds, whatever the kernel was allowed.
 _MIN_ANALYSIS_SECONDS = 120
 
 
@@ -31,7 +31,7 @@ class Server:
         print(json.dumps(fields), file=self._channel, flush=True)
 
     def step(self, name: str) -> None:
-        """Whoever takes this step is blamed for a crash in it, or for overrunning its time."""
+        """A crash or a timeout is put down to the last step that was announced."""
         timeout = self._target.timeout
         limits = {"start": _START_SECONDS, "kernel": timeout}
         seconds = limits.get(name, max(timeout, _MIN_ANALYSIS_SECONDS))
@@ -52,12 +52,14 @@ class Server:
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         self.step("start")
         under_test = self._under_test
+        import torch
+
         from . import samples
         from .checking import SampleCheck
 
         if request["ask"] == "environment":
             build = f"{version('closecall')} {under_test.loaded.build}"
-            return {"torch": under_test.torch_version, "build": build, "names": samples.names()}
+            return {"torch": torch.__version__, "build": build, "names": samples.names()}
         if request["ask"] == "samples":
             asked = (request[key] for key in ("op", "dtypes", "gradients", "count"))
             return {"samples": samples.listing(under_test.device, *asked)}

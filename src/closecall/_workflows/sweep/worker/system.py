@@ -20,11 +20,12 @@ from ...._core.errors import InputError, describe
 from ...._core.finding import Finding
 from ...._precision import PrecisionSpec, parse_precision
 from ...._program import compat
+from ...._program.backward import Cotangents, requiring_grad, vjp
 from ...._program.capture.isolation import Call, isolated
 from ...._program.tensors import to_tensor, widen
 from ...backends import Backend, backend_named
 from ..plan import Target
-from .samples import Backward, OpSample, as_tuple
+from .samples import OpSample, as_tuple
 
 # The dispatch keys whose kernels also serve CPU tensors, and so the reference.
 _CPU_KEYS = ("CPU", "AutogradCPU", "Autograd")  # and those that start with Composite
@@ -33,6 +34,8 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class LoadedBackend:
+    """What importing a back end did: the files that it read, and the kernels that it set."""
+
     backend: Backend | None
     build: str  # it changes when PyTorch is rebuilt, or any module of the back end is edited
     overrides: list[tuple[tuple[Any, ...], dict[str, Any]]]  # arguments for Library.impl
@@ -113,28 +116,29 @@ class SystemUnderTest:
     def on_plain_cpu(self) -> "SystemUnderTest":
         return replace(self, device=CPU, backend=None)
 
-    @property
-    def torch_version(self) -> str:
-        return str(torch.__version__)
-
     def run(
-        self, sample: OpSample, backward: Backward | None = None, written: set[int] | None = None
+        self,
+        sample: OpSample,
+        cotangents: Cotangents | None = None,
+        written: set[int] | None = None,
     ) -> list[Tensor]:
-        """The outputs or the gradients, on the CPU. Raises whatever the kernel raises.
+        """The outputs, or given cotangents the gradients, on the CPU. Raises what the kernel does.
 
         `written` has the arguments that the op changes. If it is given, no other may change.
         """
         try:
-            return self._run(self.moved(sample), backward, written)
+            return self._run(self.moved(sample), cotangents, written)
         except Exception as error:
             if self.device == CPU or not re.search("(?i)to be on (the )?cpu", str(error)):
                 raise
-            return self._run(self.moved(sample, but_for_indices=True), backward, written)
+            return self._run(self.moved(sample, but_for_indices=True), cotangents, written)
 
-    def _run(self, call: Call, backward: Backward | None, written: set[int] | None) -> list[Tensor]:
+    def _run(
+        self, call: Call, cotangents: Cotangents | None, written: set[int] | None
+    ) -> list[Tensor]:
         with self.compiled(call.function) as function, isolated(call) as (args, _):
             outputs = as_tuple(function(*args))
-            results = self._gradients(backward, args, outputs) if backward else outputs
+            results = self._gradients(cotangents, args, outputs) if cotangents else outputs
             if non_tensors := [each for each in results if not is_array_like(each)]:
                 facts = {"type": type(non_tensors[0]).__name__}
                 raise BrokenInvariant(Finding("bug", None, "no_tensor", facts, firm=True))
@@ -168,18 +172,19 @@ class SystemUnderTest:
             raise NothingCompiled(f"torch.compile left it all to eager PyTorch: {reason}")
 
     def _gradients(
-        self, backward: Backward, args: Sequence[Tensor], outputs: Sequence[Tensor]
+        self, cotangents: Cotangents, args: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> tuple[Tensor, ...]:
         """Through the back end as well, for one that acts only while it is being called."""
         if not any(getattr(each, "requires_grad", False) for each in outputs):
             raise BrokenInvariant(Finding("bug", "zero-gradient", "detached", firm=True))
-        incoming = [each.to(outputs[i].device, copy=True) for i, each in backward.incoming.items()]
+        incoming = [each.to(outputs[i].device, copy=True) for i, each in cotangents.items()]
 
         def pull(*given: Tensor) -> tuple[Tensor, ...]:
-            return backward.pull(args, outputs, given)
+            sent = dict(zip(cotangents, given, strict=True))
+            return tuple(vjp(outputs, sent, requiring_grad(args)))
 
         # AOTAutograd, which torch.compile uses, has compiled the backward with the forward.
-        nodes = (outputs[position].grad_fn for position in backward.incoming)
+        nodes = (outputs[position].grad_fn for position in cotangents)
         is_compiled = any(node and node.name() == "CompiledFunctionBackward" for node in nodes)
         if self.backend is None or is_compiled:
             return pull(*incoming)
