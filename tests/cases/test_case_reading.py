@@ -25,7 +25,7 @@ def case(tmp_path):
 
 
 def compared(folder, **options):
-    cases.run(outcome := Outcome(), folder, Options(**options))
+    cases.run_on_cases(outcome := Outcome(), folder, Options(**options))
     return outcome
 
 

@@ -143,7 +143,7 @@ def compare(
         if expected is None:
             from . import cases
 
-            cases.run(outcome, Path(actual), options)
+            cases.run_on_cases(outcome, Path(actual), options)
         else:
             run(outcome, Path(actual), Path(expected), options)
 

@@ -22,7 +22,7 @@ class Arguments(NamedTuple):
     kwargs: Mapping[str, Any] = {}
 
 
-def unpack(saved: Saved, path: Path) -> Arguments:
+def unpack_arguments(saved: Saved, path: Path) -> Arguments:
     content = saved.content
     if isinstance(content, list | tuple):
         content = dict(enumerate(content))

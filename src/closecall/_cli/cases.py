@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from .._output.html.page import Page
 
 
-def run(outcome: Outcome, given: Path, options: Options) -> None:
+def run_on_cases(outcome: Outcome, given: Path, options: Options) -> None:
     folders: list[Path] = []
     with outcome.using(given):
-        folders = _folders(given)
+        folders = _case_folders(given)
     for name in ("dtype", "shape", "precision"):
         if folders and (value := getattr(options, name)) is not None:
             outcome.add_problem(value, f"--{name} is for two files or folders; a case has its own")
@@ -41,11 +41,11 @@ def run(outcome: Outcome, given: Path, options: Options) -> None:
     page = open_page(outcome, options.html, [given], str(given), has_program)
     for folder in counted(folders, len(folders), "case"):
         with outcome.using(folder):
-            _add(outcome, folder, read_case(folder), page)
+            _add_case(outcome, folder, read_case(folder), page)
     save_page(outcome, options.html, page)
 
 
-def _folders(given: Path) -> list[Path]:
+def _case_folders(given: Path) -> list[Path]:
     try:
         if given.name == MANIFEST and given.is_file():
             return [given.parent]
@@ -64,10 +64,10 @@ def _folders(given: Path) -> list[Path]:
     return sorted(folders, key=natural)
 
 
-def _add(outcome: Outcome, folder: Path, case: Case, page: "Page | None") -> None:
+def _add_case(outcome: Outcome, folder: Path, case: Case, page: "Page | None") -> None:
     """The verdict is the stored one, which had the program to go by."""
     observed, due = case.part("observed"), case.part("exact") or case.part("expected")
-    key = _telling_output(case, observed, due)
+    key = _named_output(case, observed, due)
     sides = None if key is None else Sides(observed[key], due[key])
     entry = Entry(
         str(folder),
@@ -80,18 +80,18 @@ def _add(outcome: Outcome, folder: Path, case: Case, page: "Page | None") -> Non
     if page:
         field: Callable[[], ErrorField] | None = None
         if key and sides and sides.size:
-            field = partial(_field, case, key, sides)
+            field = partial(_case_field, case, key, sides)
         page.offer(len(outcome.entries) - 1, entry, field)
 
 
-def _telling_output(case: Case, observed: dict[str, Array], due: dict[str, Array]) -> str | None:
+def _named_output(case: Case, observed: dict[str, Array], due: dict[str, Array]) -> str | None:
     """The one that the verdict names, or else the first. None if its shapes differ."""
     named = case.verdict.where.output if case.verdict.where else None
     key = next((each for each in case.outputs if label(each.path) == named), case.outputs[0]).key
     return key if key in observed and key in due and observed[key].shape == due[key].shape else None
 
 
-def _field(case: Case, key: str, sides: Sides) -> "ErrorField":
+def _case_field(case: Case, key: str, sides: Sides) -> "ErrorField":
     from .._output.html.errors import of_arrays, of_difference
 
     observed: Array = case.part("observed")[key]

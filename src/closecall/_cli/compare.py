@@ -41,7 +41,7 @@ def run(outcome: Outcome, actual: Path, expected: Path, options: Options) -> Non
     pairs = dumps.file_pairs(outcome, actual, expected)
     inputs = [actual, expected, *(path for pair in pairs for path in pair)]
     page = open_page(outcome, options.html, inputs, f"{actual} against {expected}", False)
-    comparison = _Comparison(outcome, contract, raw, page)
+    comparison = _FileComparison(outcome, contract, raw, page)
     for pair in counted(pairs, len(pairs), "file"):
         try:
             comparison.add_files(*pair)
@@ -65,7 +65,7 @@ def _raw(outcome: Outcome, options: Options, is_for_one_pair: bool) -> Raw | Non
 
 
 @dataclass(frozen=True)
-class _Comparison:
+class _FileComparison:
     outcome: Outcome
     contract: Precision
     raw: Raw | None

@@ -12,7 +12,7 @@ from .._output.results.outcome import Outcome
 from .._output.results.writing import printable
 
 # About two screens. The JSON and the page list everything.
-_MAX_ROWS, _MAX_TOLD = 40, 3
+_MAX_ROWS, _MAX_IN_FULL = 40, 3
 
 
 def as_text(outcome: Outcome) -> str:
@@ -20,13 +20,13 @@ def as_text(outcome: Outcome) -> str:
     if len(entries) == 1:
         # Beside a problem, it would not be clear which array this is.
         name = [printable(entries[0].test)] if outcome.problems else []
-        lines = [*name, *_told(entries[0])]
+        lines = [*name, *_in_full(entries[0])]
     else:
         lines = list(_overview(entries)) if entries else []
     return "".join(f"{line.rstrip()}\n" for line in lines)
 
 
-def _told(entry: Entry) -> Iterator[str]:
+def _in_full(entry: Entry) -> Iterator[str]:
     agreement = entry.extras["agreement"]
     yield from map(printable, str(entry.verdict).split("\n"))
     for label, text in words.rows(agreement, entry.verdict.kind):
@@ -52,10 +52,10 @@ def _overview(entries: list[Entry]) -> Iterator[str]:
     yield from _aligned([("verdict", "bits", "array"), *table], "<><")
     if len(listed) < len(entries):
         yield f"  and {count(len(entries) - len(listed), 'more array')}"
-    for place in sorted(failed[:_MAX_TOLD]):
+    for place in sorted(failed[:_MAX_IN_FULL]):
         yield f"\n{printable(entries[place].test)}"
         yield from _told(entries[place])
-    if len(listed) < len(entries) or len(failed) > _MAX_TOLD:
+    if len(listed) < len(entries) or len(failed) > _MAX_IN_FULL:
         yield "\n--html FILE draws the errors, and --json has every array in full."
 
 

@@ -79,7 +79,7 @@ def array_pairs(
         sides = []
         for dump, key in ((actual, got), (expected, due)):
             with outcome.using(dump.path):
-                sides.append(_Side(dump, key, as_array(dump.leaves[key], dump.name(key))))
+                sides.append(_DumpedArray(dump, key, as_array(dump.leaves[key], dump.name(key))))
         if len(sides) == 2:
             sides = _as_floats(sides, raw, is_alone) if raw else sides
             arrays = [side.fitted(outcome, other, raw) for side, other in (sides, sides[::-1])]
@@ -104,12 +104,12 @@ def _as_floats(sides: list["_Side"], raw: Raw, is_alone: bool) -> list["_Side"]:
 
 
 @dataclass(frozen=True)
-class _Side:
+class _DumpedArray:
     dump: Dump
     key: Key
     array: Array
 
-    def fitted(self, outcome: Outcome, other: "_Side", raw: Raw | None) -> Array | None:
+    def fitted(self, outcome: Outcome, other: "_DumpedArray", raw: Raw | None) -> Array | None:
         """A file can lose its shape or its dtype. That is no fault of the kernel that made it."""
         with outcome.using(self.dump.path):
             self._refuse_raw_bits(other)
@@ -117,7 +117,7 @@ class _Side:
             return self._shaped_like(other) if is_flat else self.array
         return None
 
-    def _shaped_like(self, other: "_Side") -> Array:
+    def _shaped_like(self, other: "_DumpedArray") -> Array:
         is_longer_raw = other.dump.format == "raw" and self.array.size > other.array.size
         if self.array.size == other.array.size:
             return self.array.reshape(other.array.shape)
@@ -129,7 +129,7 @@ class _Side:
             " or have another dtype"
         )
 
-    def _refuse_raw_bits(self, other: "_Side") -> None:
+    def _refuse_raw_bits(self, other: "_DumpedArray") -> None:
         mine, theirs = self.array.dtype, other.array.dtype
         if is_bits(self.array) and format_of(theirs) and mine.itemsize == theirs.itemsize:
             raise InputError(

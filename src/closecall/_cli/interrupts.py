@@ -17,20 +17,20 @@ from types import FrameType
 
 from .._core.progress import make_room
 
-MESSAGE = "interrupted"
-_STATUS = 130  # what a shell gives for a command that Ctrl-C ended
+_INTERRUPTED = "interrupted"
+_INTERRUPTED_STATUS = 130  # what a shell gives for a command that Ctrl-C ended
 # The parts of PyTorch that are imported late take about two seconds.
 _PATIENCE_SECONDS, _RETRY_SECONDS = 10.0, 0.05
 
 
 @contextmanager
-def heard_reliably() -> Iterator[None]:
+def deferred_during_imports() -> Iterator[None]:
     """Ends in KeyboardInterrupt after a Ctrl-C, unless the work inside was given that itself."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    handler = _Handler()
+    handler = _InterruptHandler()
     signal.signal(signal.SIGINT, handler)
     try:
         yield
@@ -42,7 +42,7 @@ def heard_reliably() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-class _Handler:
+class _InterruptHandler:
     def __init__(self) -> None:
         self.retry: threading.Timer | None = None  # while a Ctrl-C waits
         self._deadline = 0.0
@@ -56,8 +56,8 @@ class _Handler:
         modules = _being_imported(frame)
         if "torch" in modules:
             make_room()
-            print(f"closecall: {MESSAGE}", file=sys.stderr, flush=True)
-            os._exit(_STATUS)
+            print(f"closecall: {_INTERRUPTED}", file=sys.stderr, flush=True)
+            os._exit(_INTERRUPTED_STATUS)
         if not modules or time.monotonic() > self._deadline:
             raise KeyboardInterrupt
         self.retry = threading.Timer(_RETRY_SECONDS, _interrupt, [threading.get_ident()])

@@ -63,10 +63,10 @@ def _judge_files(
 
     given, reported = arguments.Arguments(), len(outcome.problems)
     with outcome.using(actual):
-        output = outputs.unpack(tensors.load(actual), actual)
+        output = outputs.unpack_output(tensors.load(actual), actual)
     if inputs is not None:
         with outcome.using(inputs):
-            given = arguments.unpack(tensors.load(inputs), inputs)
+            given = arguments.unpack_arguments(tensors.load(inputs), inputs)
     with outcome.using(reference):
         function = references.load(reference)
     if len(outcome.problems) > reported:

@@ -72,7 +72,7 @@ def _locate(
     imported: dict[Path, ModuleType] = {}
     if inputs is not None:
         with outcome.using(inputs):
-            given = arguments.unpack(tensors.load(inputs), inputs)
+            given = arguments.unpack_arguments(tensors.load(inputs), inputs)
     with outcome.using(reference):
         function = references.load(reference, imported=imported)
     with outcome.using(under_test.name):

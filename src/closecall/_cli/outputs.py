@@ -21,20 +21,20 @@ from .._core.errors import InputError
 from .._core.tree import substitute
 from .._program.tensors import to_tensor
 
-Result = dict[tree.Path, Tensor]
+Tensors = dict[tree.Path, Tensor]
 
 # NumPy has no bfloat16 or float8, so they are often saved through a view as one of these.
 _RAW_BITS = (torch.int16, torch.uint16, torch.int8, torch.uint8)
 
 
 @dataclass(frozen=True)
-class Output:
+class SavedOutput:
     content: Any
     path: Path
     format: str
 
     @cached_property
-    def tensors(self) -> Result:
+    def tensors(self) -> Tensors:
         return {
             at: to_tensor(leaf, f"{tree.label(at)!r} in {self.path}" if at else str(self.path))
             for at, leaf in tree.flatten(self.content).items()
@@ -55,7 +55,7 @@ class Output:
     def _is_unordered(self) -> bool:
         return self.format == "safetensors" and isinstance(self.content, Mapping)
 
-    def matched(self, expected: Result) -> "Output":
+    def matched(self, expected: Tensors) -> "SavedOutput":
         named = any(isinstance(key, str) for at in expected for key in at)
         output = self
         if self._is_unordered and not named and len(self.tensors) == len(expected):
@@ -64,7 +64,7 @@ class Output:
             output.refuse_raw_bits(expected)
         return output
 
-    def _by_shape(self, expected: Result) -> tuple[Tensor, ...]:
+    def _by_shape(self, expected: Tensors) -> tuple[Tensor, ...]:
         def trait(tensor: Tensor) -> object:
             return tensor.shape, tensor.is_floating_point()
 
@@ -77,7 +77,7 @@ class Output:
             " it; name them '0', '1', ... in the order of the reference's outputs"
         )
 
-    def refuse_raw_bits(self, expected: Result) -> None:
+    def refuse_raw_bits(self, expected: Tensors) -> None:
         paired = tree.align(self.tensors, list(expected))
         for got, due in zip(paired, expected.values(), strict=True):
             if got.dtype in _RAW_BITS and due.is_floating_point() and due.itemsize == got.itemsize:
@@ -87,14 +87,14 @@ class Output:
                 )
 
 
-def unpack(saved: Saved, path: Path) -> Output:
+def unpack_output(saved: Saved, path: Path) -> SavedOutput:
     content = saved.content
     if isinstance(content, Mapping):
         if len(content) == 1:  # a lone array's name may be only what the format demanded
             (content,) = content.values()
         elif all(position(key) is not None for key in content):
             content = tuple(content[key] for key in sorted(content, key=lambda k: position(k) or 0))
-    output = Output(content, path, saved.format)
+    output = SavedOutput(content, path, saved.format)
     if not output.tensors:
         raise InputError(f"{path} holds no arrays")
     if saved.format == "pt":

@@ -12,7 +12,7 @@ from .._output.results.writing import STDOUT, write_whole
 _LISTS = {"cases": (case_list, "class"), "deselect": (deselect_list, "file")}
 
 
-def write(command: str, files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
+def write_files(command: str, files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
     """Write the files, and return the text for standard output."""
     texts = {}
     for option, (lister, lacking) in _LISTS.items():

@@ -44,9 +44,9 @@ class Reports:
                     self._check(inputs)
                     warnings = self._against_baseline(work, outcome)
                     if warnings is not None and (self.files or not self.as_json):
-                        from .report_texts import write
+                        from .report_texts import write_files
 
-                        text = write(self.command, self.files, outcome, warnings)
+                        text = write_files(self.command, self.files, outcome, warnings)
             except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
                 outcome.add_crash(error)
             stdout.write(outcome.as_json() if self.as_json else text)

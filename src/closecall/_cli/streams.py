@@ -10,7 +10,7 @@ import typer
 
 from .._core.progress import Progress, make_room
 from .._output.results.writing import printable
-from .interrupts import MESSAGE, heard_reliably
+from .interrupts import _INTERRUPTED, deferred_during_imports
 
 _STDOUT, _STDERR = 1, 2
 
@@ -31,10 +31,10 @@ def reserve_stdout() -> Iterator[StringIO]:
     sys.stdout = sys.stderr
     report = StringIO()
     try:
-        with heard_reliably(), Progress():
+        with deferred_during_imports(), Progress():
             yield report
     except KeyboardInterrupt:
-        warn(MESSAGE)
+        warn(_INTERRUPTED)
         raise  # Typer gives it the status 130
     with (
         suppress(BrokenPipeError),  # as under `| head`

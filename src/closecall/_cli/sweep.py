@@ -94,9 +94,9 @@ def sweep(
     unusable input; 3 an internal error.
     """
     from .reports import Reports
-    from .sweep_run import Options, run
+    from .sweep_run import SweepOptions, run
 
-    options = Options(
+    options = SweepOptions(
         device, backend, ops, dtypes, gradients, samples, only, precision, timeout, shard
     )
     files = {"markdown": markdown, "cases": cases, "deselect": deselect, "overrides": overrides}

@@ -34,7 +34,7 @@ _INTERNAL_ERROR = 3  # as an exit status; the results are then kept
 
 
 @dataclass(frozen=True)
-class Options:
+class SweepOptions:
     device: str
     backend: str | None
     ops: str | None
@@ -80,7 +80,7 @@ def _names(option: str, text: str | None) -> tuple[str, ...] | None:
 
 
 def run(
-    options: Options, reports: Reports, scheduler: str | None, workers: int | None, fresh: bool
+    options: SweepOptions, reports: Reports, scheduler: str | None, workers: int | None, fresh: bool
 ) -> int:
     journals: list[Journal] = []
 
