@@ -127,7 +127,7 @@ def test_without_torch_there_is_one_message(run):
 
 
 def test_an_internal_error_exits_3(run):
-    broken = python_with("import closecall._cli.references as part; part.split = None")
+    broken = python_with("import closecall._cli.judge as part; part.split_reference = None")
     done = run(*JUDGE, "--json", command=broken)
     (problem,) = json.loads(done.stdout)["problems"]
     assert done.returncode == 3

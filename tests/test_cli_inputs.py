@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from closecall._cli import judge, references
+from closecall._cli import judge
 from closecall._output.results.outcome import Outcome
 
 X, W = torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0))
@@ -24,7 +24,7 @@ def run(tmp_path, monkeypatch):
     torch.save(X, "x.pt")
 
     def run(source, actual, inputs="x.pt", reference="ref.py:f"):
-        file = references.split(reference)[0]
+        file = judge.split_reference(reference)[0]
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(source, encoding="utf-8")
         if not isinstance(actual, str):
@@ -137,8 +137,11 @@ def test_an_output_that_is_not_numbers_is_named(run, actual, message):
 
 
 def test_a_drive_letter_stays_with_its_path():
-    assert references.split(r"C:\work\ref.py:net.head") == (Path(r"C:\work\ref.py"), "net.head")
-    assert references.split("ref.py::f") == (Path("ref.py"), "f")
+    assert judge.split_reference(r"C:\work\ref.py:net.head") == (
+        Path(r"C:\work\ref.py"),
+        "net.head",
+    )
+    assert judge.split_reference("ref.py::f") == (Path("ref.py"), "f")
 
 
 def test_a_module_instance_takes_the_names_of_its_forward(run):

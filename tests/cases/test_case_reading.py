@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from closecall._cli import cases, judge
+from closecall._cli import compare, judge
 from closecall._cli.compare import Options
 from closecall._output.cases import storage
 from closecall._output.cases.storage import read_case
@@ -25,7 +25,7 @@ def case(tmp_path):
 
 
 def compared(folder, **options):
-    cases.run_on_cases(outcome := Outcome(), folder, Options(**options))
+    compare.run_on_cases(outcome := Outcome(), folder, Options(**options))
     return outcome
 
 

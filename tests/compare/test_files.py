@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from closecall import InputError
-from closecall._cli.tensors import load
+from closecall._cli.saved_call import load
 
 X = np.arange(600, dtype=np.float32).reshape(20, 30) / 7
 

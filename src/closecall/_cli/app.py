@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work only when it runs, so --help is quick."""
 
+import gc
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -8,11 +9,19 @@ from typing import Annotated, NoReturn
 import typer
 
 from .._output.results.outcome import Outcome
-from .options import HtmlOption, JsonOption, PrecisionOption
-from .streams import reserve_stdout, warn
-from .sweep import sweep
-from .triage import triage
-from .usage import Command
+from .._workflows.sweep.plan import DEFAULT_PRECISION
+from .console import reserve_stdout, warn
+from .options import (
+    BaselineOption,
+    CasesOption,
+    Command,
+    DeselectOption,
+    HtmlOption,
+    JsonOption,
+    MarkdownOption,
+    OverridesOption,
+    PrecisionOption,
+)
 
 # No Rich markup, so that a user's text such as "x[bold]" is printed as it was typed.
 app = typer.Typer(
@@ -134,23 +143,49 @@ def compare(
 
     Exit status: 0 all are rounding; 1 any other verdict; 2 an unusable input; 3 an internal error.
     """
-    from .comparison_text import as_text
+    from .compare import Options, as_text, run, run_on_cases
 
     def work(outcome: Outcome) -> None:
-        from .compare import Options, run
-
         options = Options(dtype, shape, precision, _path(html))
         if expected is None:
-            from . import cases
-
-            cases.run_on_cases(outcome, Path(actual), options)
+            run_on_cases(outcome, Path(actual), options)
         else:
             run(outcome, Path(actual), Path(expected), options)
 
     _run(work, as_json, as_text)
 
 
-app.command(cls=Command)(triage)
+@app.command(cls=Command)
+def triage(
+    logs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[LOG]...",
+            help="Logs, JUnit XML, pasted text, closecall's JSON results, or folders and archives"
+            " of them. With none, or with -, standard input.",
+        ),
+    ] = None,
+    baseline: BaselineOption = None,
+    markdown: MarkdownOption = None,
+    cases: CasesOption = None,
+    deselect: DeselectOption = None,
+    overrides: OverridesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Sort the failures in logs into probable causes.
+
+    It prints a table. To print one of the files below instead, give - as its name.
+
+    Exit status: 0 no failure; 1 any failure (with --baseline, a new or worse one); 2 an unusable
+    input; 3 an internal error.
+    """
+    # Triage makes many small objects and no cycles; looking for some takes a tenth of its time.
+    gc.set_threshold(100_000)
+    from .reports import Reports
+    from .triage import run
+
+    files = {"markdown": markdown, "cases": cases, "deselect": deselect, "overrides": overrides}
+    raise typer.Exit(run(logs or [], Reports.of("triage", baseline, as_json, **files)))
 
 
 @app.command(cls=Command)
@@ -200,14 +235,102 @@ def locate(
     """
 
     def work(outcome: Outcome) -> None:
-        from .locate import UnderTest, run
+        from .judge import UnderTest, run_locate
 
-        run(outcome, UnderTest(actual, backend, device), reference, _path(inputs), precision, save)
+        run_locate(
+            outcome, UnderTest(actual, backend, device), reference, _path(inputs), precision, save
+        )
 
     _run(work, as_json)
 
 
-app.command()(sweep)
+@app.command()
+def sweep(
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="The device under test, such as cuda.")
+    ] = "cpu",
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The compiler under test: inductor, onnxruntime, iree, or module:function for a"
+            " function like torch.compile.",
+        ),
+    ] = None,
+    ops: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="OpInfo names, such as addmm,linear. If left out, all."),
+    ] = None,
+    dtypes: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="Such as float16,bfloat16. If left out, float32."),
+    ] = None,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Check the backward pass too.")
+    ] = False,
+    samples: Annotated[
+        str,
+        typer.Option(
+            metavar="N|all", help="How many of OpInfo's samples to take for each op and dtype."
+        ),
+    ] = "20",
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="TEST", help="Run one sample alone, such as sum/float32/long."),
+    ] = None,
+    precision: PrecisionOption = DEFAULT_PRECISION,
+    timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="After this long a kernel counts as hung. If left out, 60; or 300 for the three"
+            " named compilers.",
+        ),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Processes on this machine. If left out, one a core, as memory allows.",
+        ),
+    ] = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run on this Dask cluster, not on this machine."),
+    ] = None,
+    shard: Annotated[
+        str,
+        typer.Option(
+            metavar="I/N", help="Run part I of N. closecall triage merges the --json results."
+        ),
+    ] = "1/1",
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Do not resume an interrupted sweep; start over.")
+    ] = False,
+    baseline: BaselineOption = None,
+    markdown: MarkdownOption = None,
+    cases: CasesOption = None,
+    deselect: DeselectOption = None,
+    overrides: OverridesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Judge every PyTorch operator on a device or a compiler.
+
+    It prints the failures by root cause. To print one of the files below instead, give - as its
+    name.
+
+    Exit status: 0 all is rounding; 1 any other verdict (with --baseline, a new or worse one); 2 an
+    unusable input; 3 an internal error.
+    """
+    from .reports import Reports
+    from .sweep import SweepOptions, run
+
+    options = SweepOptions(
+        device, backend, ops, dtypes, gradients, samples, only, precision, timeout, shard
+    )
+    files = {"markdown": markdown, "cases": cases, "deselect": deselect, "overrides": overrides}
+    reports = Reports.of("sweep", baseline, as_json, **files)
+    raise typer.Exit(run(options, reports, scheduler, workers, fresh))
 
 
 def _run(

@@ -13,7 +13,7 @@ from .._core.errors import InputError
 from .._core.formats import format_of
 from .._core.importing import require_torch
 from .._output.results.outcome import Outcome
-from .streams import warn
+from .console import warn
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def load(path: Path, raw: Raw | None) -> Dump:
 
 def _read_pt(path: Path) -> Any:
     require_torch(f"reading {path}")
-    from .checkpoints import read_mapped
+    from .pt_files import read_mapped
 
     return read_mapped(path)
 
@@ -89,7 +89,7 @@ def array_pairs(
                 yield ArrayPair(test, key, arrays[0], arrays[1])
 
 
-def _as_floats(sides: list["_Side"], raw: Raw, is_alone: bool) -> list["_Side"]:
+def _as_floats(sides: list["_DumpedArray"], raw: Raw, is_alone: bool) -> list["_DumpedArray"]:
     """Real integers that were read as floats would pass for rounding when they are off by one."""
     is_meant = is_alone and raw.is_for_one_pair
     if all(side.array.dtype.kind in "biu" for side in sides) and not is_meant:

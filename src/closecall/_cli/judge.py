@@ -1,18 +1,19 @@
-"""`closecall judge`: a saved output, a reference in a file, and its saved inputs."""
+"""`closecall judge` and `closecall locate`: the commands that run a reference from a file."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._core.errors import InputError
-from .._core.importing import require_torch
+from .._core.importing import from_file, require_torch
+from .._output.cases.folders import check_free
 from .._output.results.entry import Entry
 from .._output.results.outcome import Outcome
 from .._precision import parse_precision
 from .._verdict import Verdict, render
-from . import references
-from .checks import check_options
 from .pages import open_page, save_page
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def run(
     folder = check_options(outcome, reference, precision, save)
     if outcome.problems:
         return
-    read = filter(None, [actual, inputs, references.split(reference)[0]])
+    read = filter(None, [actual, inputs, split_reference(reference)[0]])
     page = open_page(outcome, html, read, f"{actual} against {reference}", has_program=True)
     assessment = None
     with outcome.using(None):
@@ -59,22 +60,22 @@ def _judge_files(
 ) -> "Assessment | None":
     from .._program.capture.isolation import Call
     from .._workflows.judge import judge
-    from . import arguments, outputs, tensors
+    from . import saved_call
 
-    given, reported = arguments.Arguments(), len(outcome.problems)
+    given, reported = saved_call.Arguments(), len(outcome.problems)
     with outcome.using(actual):
-        output = outputs.unpack_output(tensors.load(actual), actual)
+        output = saved_call.unpack_output(saved_call.load(actual), actual)
     if inputs is not None:
         with outcome.using(inputs):
-            given = arguments.unpack_arguments(tensors.load(inputs), inputs)
+            given = saved_call.unpack_arguments(saved_call.load(inputs), inputs)
     with outcome.using(reference):
-        function = references.load(reference)
+        function = load_reference(reference)
     if len(outcome.problems) > reported:
         return None
     at_fault: object = inputs
     assessment = None
     try:
-        args, kwargs = arguments.match(given, function, inputs)
+        args, kwargs = saved_call.match(given, function, inputs)
         call = Call(function, args, dict(kwargs), seed=0)
         if output.is_in_doubt:
             at_fault = reference
@@ -111,3 +112,123 @@ def _field(assessment: "Assessment", verdict: Verdict) -> "ErrorField":
             assessment.problem.trace.program.outputs[index].shape,
         )
     return replace(field, output=labels[index])
+
+
+class UnderTest(NamedTuple):
+    actual: str | None
+    backend: str | None
+    device: str | None
+
+    @property
+    def name(self) -> str:
+        given = [each for each in self if each is not None]
+        if len(given) != 1:
+            raise InputError(
+                "say what is under test with just one of ACTUAL (file.py:name), --backend and"
+                " --device"
+            )
+        return given[0]
+
+    def load(self, imported: dict[Path, ModuleType]) -> Any:
+        from .._workflows.backends import backend_named
+
+        if self.actual is not None:
+            return load_reference(self.actual, "ACTUAL", imported)
+        return self.device if self.backend is None else backend_named(self.backend)
+
+
+def run_locate(
+    outcome: Outcome,
+    under_test: UnderTest,
+    reference: str,
+    inputs: Path | None,
+    precision: str | None,
+    save: str | None,
+) -> None:
+    with outcome.using(under_test.actual):
+        if under_test.name == under_test.actual:
+            split_reference(under_test.name, "ACTUAL")
+    folder = check_options(outcome, reference, precision, save)
+    if outcome.problems:
+        return
+    with outcome.using(None):
+        require_torch("locating")
+        _locate(outcome, under_test, reference, inputs, precision, folder)
+
+
+def _locate(
+    outcome: Outcome,
+    under_test: UnderTest,
+    reference: str,
+    inputs: Path | None,
+    precision: str | None,
+    folder: Path | None,
+) -> None:
+    from .._program.capture.isolation import Call
+    from .._workflows.locate.locate import locate
+    from . import saved_call
+
+    given = saved_call.Arguments()
+    imported: dict[Path, ModuleType] = {}
+    if inputs is not None:
+        with outcome.using(inputs):
+            given = saved_call.unpack_arguments(saved_call.load(inputs), inputs)
+    with outcome.using(reference):
+        function = load_reference(reference, imported=imported)
+    with outcome.using(under_test.name):
+        actual = under_test.load(imported)
+    if outcome.problems:
+        return
+    with outcome.using(inputs):
+        args, kwargs = saved_call.match(given, function, inputs)
+    if outcome.problems:
+        return
+    with outcome.using(under_test.name):
+        try:
+            finding = locate(
+                actual, Call(function, args, dict(kwargs), 0), parse_precision(precision), folder
+            )
+        except SystemExit as error:  # its status would pass for a verdict
+            raise InputError(f"a model called sys.exit({error.code!r})") from error
+        outcome.entries.append(Entry(under_test.name, verdict := render(finding)))
+        if "save_error" in verdict.evidence:
+            outcome.add_problem(folder, verdict.evidence["save_error"])
+
+
+def split_reference(text: str, option: str = "--reference") -> tuple[Path, str]:
+    """At the last colon, so that a drive letter stays with its path."""
+    file, _, name = text.rpartition(":")
+    if not file or not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"{option} must look like file.py:name, not '{text}'")
+    return Path(file.removesuffix(":")), name  # pytest's habit is file.py::name
+
+
+def load_reference(
+    text: str, option: str = "--reference", imported: dict[Path, ModuleType] | None = None
+) -> Callable[..., Any]:
+    path, name = split_reference(text, option)
+    if not path.is_file():
+        reason = "is a folder, not a Python file" if path.is_dir() else "does not exist"
+        raise InputError(f"{path} {reason}; {option} takes file.py:name")
+    found = from_file(path, name, imported)
+    if isinstance(found, type):
+        raise InputError(
+            f"{name} in {path} is a class; name an instance, as made by `model = {name}(...)`"
+        )
+    if not callable(found):
+        raise InputError(f"{name} in {path} is a {type(found).__name__}, not a function or Module")
+    reference: Callable[..., Any] = found
+    return reference
+
+
+def check_options(
+    outcome: Outcome, reference: str, precision: str | None, save: str | None
+) -> Path | None:
+    """These checks are quick, so they come before torch's import. Gives the folder to save in."""
+    with outcome.using(precision):
+        parse_precision(precision)
+    with outcome.using(reference):
+        split_reference(reference)
+    with outcome.using(save):
+        return None if save is None else check_free(save)
+    return None

@@ -1,8 +1,9 @@
 """Options that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from .._precision import NAMES
 
@@ -45,3 +46,23 @@ OverridesOption = Annotated[
         metavar="FILE", help="Write a toleranceOverride for each swept op that is right but noisy."
     ),
 ]
+
+
+class Command(TyperCommand):
+    """Typer's releases dress a metavar each in their own way, as in `{ACTUAL}` or `LOG <str>`."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*(argument.metavar for argument in self._of_kind("argument", ctx)), "[OPTIONS]"]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        arguments = [
+            (each.metavar.strip("[]."), each.help) for each in self._of_kind("argument", ctx)
+        ]
+        options = [each.get_help_record(ctx) for each in self._of_kind("option", ctx)]
+        for title, rows in (("Arguments", arguments), ("Options", options)):
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+    def _of_kind(self, kind: str, ctx: Any) -> list[Any]:
+        return [each for each in self.get_params(ctx) if each.param_type_name == kind]

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._core.errors import InputError
+from .._messages.registry import count
 from .._output.results.baseline import CHANGE, against_baseline
+from .._output.results.exports import case_list, deselect_list, override_list
 from .._output.results.outcome import Outcome
-from .._output.results.writing import STDOUT
+from .._output.results.overview import as_markdown, as_table, overview
+from .._output.results.writing import STDOUT, write_whole
 from .._triage.triage import read_result
-from .streams import reserve_stdout, warn
+from .console import reserve_stdout, warn
 
 # Fills the outcome, and returns warnings; or None if a problem kept it from starting.
 Work = Callable[[Outcome], list[str] | None]
+# Each list's writer, and what it needs to know of a test.
+_LISTS = {"cases": (case_list, "class"), "deselect": (deselect_list, "file")}
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,6 @@ class Reports:
                     self._check(inputs)
                     warnings = self._against_baseline(work, outcome)
                     if warnings is not None and (self.files or not self.as_json):
-                        from .report_texts import write_files
-
                         text = write_files(self.command, self.files, outcome, warnings)
             except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
                 outcome.add_crash(error)
@@ -82,3 +85,28 @@ class Reports:
             # What is missing from logs that could not all be read may still be failing.
             outcome.fixed = [] if outcome.problems else gone
         return warnings
+
+
+def write_files(command: str, files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
+    """Write the files, and return the text for standard output."""
+    texts = {}
+    for option, (lister, lacking) in _LISTS.items():
+        if option in files:
+            texts[option], left_out = lister(outcome.entries)
+            if left_out:
+                tests = f"{count(len(left_out), 'test')} whose {lacking} is not in the logs"
+                warnings.append(f"--{option} leaves out {tests}, such as {left_out[0]}")
+    if "overrides" in files:
+        texts["overrides"] = override_list(outcome.entries)
+    told = overview(outcome)
+    if "markdown" in files:
+        remarks = [*(problem.message for problem in outcome.problems), *warnings]
+        texts["markdown"] = as_markdown(told, remarks, command)
+    table = as_table(told)
+    for option, file in files.items():
+        if file == STDOUT:
+            table = texts[option]
+        else:
+            with outcome.using(file):
+                write_whole(Path(file), texts[option])
+    return table

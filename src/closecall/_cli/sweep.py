@@ -1,104 +1,121 @@
-"""`closecall sweep`: its options. The work is imported only when it runs."""
+"""`closecall sweep`: check the options, run the sweep, and report on it."""
 
-from typing import Annotated
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
 
-import typer
-
-from .._workflows.sweep.plan import DEFAULT_PRECISION
-from .options import (
-    BaselineOption,
-    CasesOption,
-    DeselectOption,
-    JsonOption,
-    MarkdownOption,
-    OverridesOption,
-    PrecisionOption,
+from .._core.errors import InputError
+from .._core.progress import Progress
+from .._output.results.exports import overrides
+from .._output.results.grouping import group
+from .._output.results.outcome import Outcome
+from .._output.results.root_causes import with_root_causes
+from .._output.results.writing import STDOUT
+from .._precision import parse_precision
+from .._workflows.sweep.cluster import cluster_workers
+from .._workflows.sweep.plan import (
+    DEFAULT_PRECISION,
+    SampleId,
+    Shard,
+    SweepPlan,
+    Target,
+    dtype_named,
 )
+from .._workflows.sweep.processes import local_workers
+from .._workflows.sweep.sweep import Journal, Sweep
+from .console import warn
+from .reports import Reports
+
+# A kernel takes milliseconds. A compiler's first program takes up to a minute on a busy machine.
+_TIMEOUT, _COMPILER_TIMEOUT = 60.0, 300.0
+_MAX_TIMEOUT = 86_400  # timers overflow far beyond this
+_INTERNAL_ERROR = 3  # as an exit status; the results are then kept
 
 
-def sweep(
-    device: Annotated[
-        str, typer.Option(metavar="NAME", help="The device under test, such as cuda.")
-    ] = "cpu",
-    backend: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The compiler under test: inductor, onnxruntime, iree, or module:function for a"
-            " function like torch.compile.",
-        ),
-    ] = None,
-    ops: Annotated[
-        str | None,
-        typer.Option(metavar="A,B", help="OpInfo names, such as addmm,linear. If left out, all."),
-    ] = None,
-    dtypes: Annotated[
-        str | None,
-        typer.Option(metavar="A,B", help="Such as float16,bfloat16. If left out, float32."),
-    ] = None,
-    gradients: Annotated[
-        bool, typer.Option("--gradients", help="Check the backward pass too.")
-    ] = False,
-    samples: Annotated[
-        str,
-        typer.Option(
-            metavar="N|all", help="How many of OpInfo's samples to take for each op and dtype."
-        ),
-    ] = "20",
-    only: Annotated[
-        str | None,
-        typer.Option(metavar="TEST", help="Run one sample alone, such as sum/float32/long."),
-    ] = None,
-    precision: PrecisionOption = DEFAULT_PRECISION,
-    timeout: Annotated[
-        float | None,
-        typer.Option(
-            metavar="SECONDS",
-            help="After this long a kernel counts as hung. If left out, 60; or 300 for the three"
-            " named compilers.",
-        ),
-    ] = None,
-    workers: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N",
-            help="Processes on this machine. If left out, one a core, as memory allows.",
-        ),
-    ] = None,
-    scheduler: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Run on this Dask cluster, not on this machine."),
-    ] = None,
-    shard: Annotated[
-        str,
-        typer.Option(
-            metavar="I/N", help="Run part I of N. closecall triage merges the --json results."
-        ),
-    ] = "1/1",
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Do not resume an interrupted sweep; start over.")
-    ] = False,
-    baseline: BaselineOption = None,
-    markdown: MarkdownOption = None,
-    cases: CasesOption = None,
-    deselect: DeselectOption = None,
-    overrides: OverridesOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Judge every PyTorch operator on a device or a compiler.
+@dataclass(frozen=True)
+class SweepOptions:
+    device: str
+    backend: str | None
+    ops: str | None
+    dtypes: str | None
+    gradients: bool
+    samples: str
+    only: str | None
+    precision: str | None
+    timeout: float | None
+    shard: str
 
-    It prints the failures by root cause. To print one of the files below instead, give - as its
-    name.
+    def plan(self) -> SweepPlan:
+        parse_precision(self.precision)
+        is_compiler = self.backend is not None and ":" not in self.backend
+        usual = _COMPILER_TIMEOUT if is_compiler else _TIMEOUT
+        timeout = usual if self.timeout is None else self.timeout
+        if math.isnan(timeout) or not 0 < timeout <= _MAX_TIMEOUT:
+            raise InputError(f"--timeout takes seconds, up to {_MAX_TIMEOUT:,}; not {timeout:g}")
+        target = Target(self.device, self.backend, self.precision or DEFAULT_PRECISION, timeout)
+        if self.only is not None:
+            if self.ops or self.dtypes or Shard.parse(self.shard).parts > 1:
+                raise InputError("--only names its own op and dtype, and cannot be sharded")
+            only = SampleId.parse(self.only)
+            if self.gradients and not only.backward:
+                raise InputError("--only runs one pass; for the backward, end it with /backward")
+            return SweepPlan(target, None, (only.dtype,), only.backward, None, Shard(), only)
+        if self.samples != "all" and not (self.samples.isdecimal() and int(self.samples)):
+            raise InputError(f"--samples takes a number above 0, or all; not {self.samples!r}")
+        dtypes = tuple(
+            dict.fromkeys(map(dtype_named, _names("dtypes", self.dtypes) or ["float32"]))
+        )
+        count = None if self.samples == "all" else int(self.samples)
+        ops, shard = _names("ops", self.ops), Shard.parse(self.shard)
+        return SweepPlan(target, ops, dtypes, self.gradients, count, shard, None)
 
-    Exit status: 0 all is rounding; 1 any other verdict (with --baseline, a new or worse one); 2 an
-    unusable input; 3 an internal error.
-    """
-    from .reports import Reports
-    from .sweep_run import SweepOptions, run
 
-    options = SweepOptions(
-        device, backend, ops, dtypes, gradients, samples, only, precision, timeout, shard
-    )
-    files = {"markdown": markdown, "cases": cases, "deselect": deselect, "overrides": overrides}
-    reports = Reports.of("sweep", baseline, as_json, **files)
-    raise typer.Exit(run(options, reports, scheduler, workers, fresh))
+def _names(option: str, text: str | None) -> tuple[str, ...] | None:
+    if text is None:
+        return None
+    if not (names := tuple(text.replace(",", " ").split())):
+        raise InputError(f"--{option} is empty; give names with commas between them")
+    return names
+
+
+def run(
+    options: SweepOptions, reports: Reports, scheduler: str | None, workers: int | None, fresh: bool
+) -> int:
+    journals: list[Journal] = []
+
+    def work(outcome: Outcome) -> list[str] | None:
+        plan = options.plan()
+        if workers is not None and (scheduler is not None or workers < 1):
+            raise InputError("--workers takes a number above 0, and is not for a --scheduler")
+        _check_writable(reports)
+        if outcome.problems:
+            return None
+        pool = (
+            cluster_workers(plan.target, scheduler)
+            if scheduler
+            else local_workers(plan.target, workers)
+        )
+        with Progress() as progress, pool as started:
+            journals.append(Sweep(plan, started, progress.show, warn).run(outcome, fresh))
+        outcome.entries, outcome.groups = group(with_root_causes(outcome.entries))
+        outcome.overrides = overrides(outcome.entries)
+        return []
+
+    try:
+        status = reports.run(work)
+    except KeyboardInterrupt:
+        warn("run the same command again to resume")
+        raise
+    if journals and status != _INTERNAL_ERROR:
+        journals[0].remove()
+    return status
+
+
+def _check_writable(reports: Reports) -> None:
+    """Now, and not after an hour's work."""
+    for option, file in reports.files.items():
+        path = Path(file)
+        place = path if path.exists() else path.resolve().parent
+        if file != STDOUT and (path.is_dir() or not os.access(place, os.W_OK)):
+            raise InputError(f"--{option}: {file} cannot be written; does its folder exist?")

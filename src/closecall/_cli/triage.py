@@ -1,47 +1,18 @@
-"""`closecall triage`: its options. The work is imported only when it runs."""
+"""`closecall triage`: read the logs, and report on them."""
 
-import gc
-from typing import Annotated
+import sys
 
-import typer
-
-from .options import (
-    BaselineOption,
-    CasesOption,
-    DeselectOption,
-    JsonOption,
-    MarkdownOption,
-    OverridesOption,
-)
+from .._core.errors import InputError
+from .._output.results.outcome import Outcome
+from .._triage.sources import STDIN
+from .._triage.triage import triage
+from .reports import Reports
 
 
-def triage(
-    logs: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[LOG]...",
-            help="Logs, JUnit XML, pasted text, closecall's JSON results, or folders and archives"
-            " of them. With none, or with -, standard input.",
-        ),
-    ] = None,
-    baseline: BaselineOption = None,
-    markdown: MarkdownOption = None,
-    cases: CasesOption = None,
-    deselect: DeselectOption = None,
-    overrides: OverridesOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Sort the failures in logs into probable causes.
+def run(logs: list[str], reports: Reports) -> int:
+    def work(outcome: Outcome) -> list[str]:
+        if not logs and (sys.stdin is None or sys.stdin.isatty()):
+            raise InputError("name a log, or pipe one in; to paste one, give - as its name")
+        return triage(logs or [STDIN], outcome, reports.paths)
 
-    It prints a table. To print one of the files below instead, give - as its name.
-
-    Exit status: 0 no failure; 1 any failure (with --baseline, a new or worse one); 2 an unusable
-    input; 3 an internal error.
-    """
-    # Triage makes many small objects and no cycles; looking for some takes a tenth of its time.
-    gc.set_threshold(100_000)
-    from .reports import Reports
-    from .triage_run import run
-
-    files = {"markdown": markdown, "cases": cases, "deselect": deselect, "overrides": overrides}
-    raise typer.Exit(run(logs or [], Reports.of("triage", baseline, as_json, **files)))
+    return reports.run(work, logs)

@@ -1,6 +1,9 @@
 """The tensors of a .pt file as arrays that lie in the file, so that none is loaded whole."""
 
+import pickle
+import re
 import sys
+import warnings
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +16,7 @@ import torch
 from .._arrays.convert import Array, dtype_named
 from .._arrays.io.files import data_offset
 from .._arrays.windows import FileMapping
-from .tensors import read_pt
+from .._core.errors import InputError
 
 
 class _NotPlain(Exception):
@@ -64,3 +67,29 @@ def _array(tensor: torch.Tensor, mapping: FileMapping, sizes: dict[int, int]) ->
     start = offset + int(tensor.storage_offset()) * tensor.itemsize
     strides = [step * tensor.itemsize for step in tensor.stride()]
     return mapping.array(start, dtype, tuple(tensor.shape), strides=strides)
+
+
+def read_pt(path: Path, device: str = "cpu") -> Any:
+    """Strides, aliasing and requires_grad come back as they were saved."""
+    try:
+        with (
+            path.open("rb") as file,  # given a path, torch.load would go by its suffix
+            warnings.catch_warnings(action="ignore"),
+            # What topk, sort, svd and the like return: tuples with names, and no code.
+            torch.serialization.safe_globals(list(torch.return_types.all_return_types)),
+        ):
+            return torch.load(file, map_location=device, weights_only=True)
+    except pickle.UnpicklingError as error:
+        # torch's own message advises weights_only=False, which is not on offer here.
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        if not named:
+            raise InputError(
+                f"{path} cannot be read without running it as a pickle; if it is not damaged,"
+                " save it again with torch.save and its default pickle_protocol"
+            ) from None
+        advice = "save only tensors, numbers and strings, in plain lists, tuples and dicts"
+        if named[1].startswith("numpy."):
+            advice = "convert NumPy's arrays and numbers with torch.as_tensor, or use np.savez"
+        raise InputError(
+            f"{path} holds a Python object ({named[1]}), and unpickling it could run code; {advice}"
+        ) from None
