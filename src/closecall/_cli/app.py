@@ -1,16 +1,15 @@
 """The commands and their options. Each imports its work only when it runs, so --help is quick."""
 
 import gc
-from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from .._output.results.outcome import Outcome
 from .._workflows.sweep.plan import DEFAULT_PRECISION
-from .console import reserve_stdout, warn
+from .console import run_command
 from .options import (
     BaselineOption,
     CasesOption,
@@ -100,7 +99,7 @@ def judge(
 
         run(outcome, Path(actual), reference, _path(inputs), precision, _path(html), save)
 
-    _run(work, as_json)
+    run_command(work, as_json)
 
 
 @app.command(cls=Command)
@@ -152,7 +151,7 @@ def compare(
         else:
             run(outcome, Path(actual), Path(expected), options)
 
-    _run(work, as_json, as_text)
+    run_command(work, as_json, as_text)
 
 
 @app.command(cls=Command)
@@ -241,7 +240,7 @@ def locate(
             outcome, UnderTest(actual, backend, device), reference, _path(inputs), precision, save
         )
 
-    _run(work, as_json)
+    run_command(work, as_json)
 
 
 @app.command()
@@ -331,23 +330,6 @@ def sweep(
     files = {"markdown": markdown, "cases": cases, "deselect": deselect, "overrides": overrides}
     reports = Reports.of("sweep", baseline, as_json, **files)
     raise typer.Exit(run(options, reports, scheduler, workers, fresh))
-
-
-def _run(
-    work: Callable[[Outcome], None],
-    as_json: bool,
-    as_text: Callable[[Outcome], str] = Outcome.as_text,
-) -> NoReturn:
-    outcome = Outcome()
-    with reserve_stdout() as stdout:
-        try:
-            work(outcome)
-        except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
-            outcome.add_crash(error)
-        stdout.write(outcome.as_json() if as_json else as_text(outcome))
-    for problem in outcome.problems:
-        warn(problem.message)
-    raise typer.Exit(outcome.status)
 
 
 def _path(text: str | None) -> Path | None:

@@ -1,4 +1,4 @@
-"""Keep standard output for the report, whatever the user's code prints; and hear Ctrl-C."""
+"""What every command does with the console: its report, its warnings, and Ctrl-C."""
 
 import _thread  # noqa: PLC2701 - the standard library's
 import os
@@ -7,14 +7,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import StringIO
 from types import FrameType
+from typing import NoReturn
 
 import typer
 
 from .._core.progress import Progress, make_room
+from .._output.results.outcome import Outcome
 from .._output.results.writing import printable
 
 _STDOUT, _STDERR = 1, 2
@@ -22,6 +24,24 @@ _INTERRUPTED = "interrupted"
 _INTERRUPTED_STATUS = 130  # what a shell gives for a command that Ctrl-C ended
 # The parts of PyTorch that are imported late take about two seconds.
 _PATIENCE_SECONDS, _RETRY_SECONDS = 10.0, 0.05
+
+
+def run_command(
+    work: Callable[[Outcome], None],
+    as_json: bool,
+    as_text: Callable[[Outcome], str] = Outcome.as_text,
+) -> NoReturn:
+    """Print whatever the work found, even if it then failed, and exit with its status."""
+    outcome = Outcome()
+    with reserve_stdout() as stdout:
+        try:
+            work(outcome)
+        except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
+            outcome.add_crash(error)
+        stdout.write(outcome.as_json() if as_json else as_text(outcome))
+    for problem in outcome.problems:
+        warn(problem.message)
+    raise typer.Exit(outcome.status)
 
 
 @contextmanager
@@ -40,7 +60,7 @@ def reserve_stdout() -> Iterator[StringIO]:
     sys.stdout = sys.stderr
     report = StringIO()
     try:
-        with deferred_during_imports(), Progress():
+        with _interrupts_deferred_in_imports(), Progress():
             yield report
     except KeyboardInterrupt:
         warn(_INTERRUPTED)
@@ -57,15 +77,14 @@ def warn(message: str) -> None:
     typer.echo(f"closecall: {printable(message)}", err=True)
 
 
-# Ctrl-C that is not lost.
-#
-# Parts of PyTorch swallow any exception while they are imported, and are then left half built. So
-# Ctrl-C waits for the end of an import. PyTorch's own comes before any work, and is not waited for.
-
-
 @contextmanager
-def deferred_during_imports() -> Iterator[None]:
-    """Ends in KeyboardInterrupt after a Ctrl-C, unless the work inside was given that itself."""
+def _interrupts_deferred_in_imports() -> Iterator[None]:
+    """Ends in KeyboardInterrupt after a Ctrl-C, unless the work inside was given that itself.
+
+    Parts of PyTorch swallow any exception while they are imported, and are then left half built.
+    So Ctrl-C waits for the end of an import. PyTorch's own comes before any work, and is not
+    waited for.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield

@@ -30,7 +30,7 @@ def run(
     html: Path | None = None,
     save: str | None = None,
 ) -> None:
-    folder = check_options(outcome, reference, precision, save)
+    folder = _check_options(outcome, reference, precision, save)
     if outcome.problems:
         return
     read = filter(None, [actual, inputs, split_reference(reference)[0]])
@@ -41,12 +41,10 @@ def run(
         assessment = _judge_files(outcome, actual, reference, inputs, precision, folder)
     if page and outcome.entries:
         (entry,) = outcome.entries
-        is_drawable = assessment and assessment.measurement
-        page.offer(
-            0,
-            entry,
-            partial(_field, assessment, entry.verdict) if assessment and is_drawable else None,
-        )
+        field = None
+        if assessment and assessment.measurement:
+            field = partial(_field, assessment, entry.verdict)
+        page.offer(0, entry, field)
     save_page(outcome, html, page)
 
 
@@ -58,26 +56,23 @@ def _judge_files(
     precision: str | None,
     folder: Path | None,
 ) -> "Assessment | None":
-    from .._program.capture.isolation import Call
     from .._workflows.judge import judge
     from . import saved_call
 
-    given, reported = saved_call.Arguments(), len(outcome.problems)
+    reported = len(outcome.problems)
     with outcome.using(actual):
-        output = saved_call.unpack_output(saved_call.load(actual), actual)
-    if inputs is not None:
-        with outcome.using(inputs):
-            given = saved_call.unpack_arguments(saved_call.load(inputs), inputs)
+        output = saved_call.load_output(actual)
+    with outcome.using(inputs):
+        given = saved_call.load_arguments(inputs)
     with outcome.using(reference):
-        function = load_reference(reference)
+        function = _load_reference(reference)
     if len(outcome.problems) > reported:
         return None
     at_fault: object = inputs
     assessment = None
     try:
-        args, kwargs = saved_call.match(given, function, inputs)
-        call = Call(function, args, dict(kwargs), seed=0)
-        if output.is_in_doubt:
+        call = saved_call.bind(given, function, inputs)
+        if output.is_ambiguous:
             at_fault = reference
             expected, _ = call.run("the reference")
             at_fault = actual
@@ -90,9 +85,7 @@ def _judge_files(
     except SystemExit as error:  # its status would pass for a verdict
         outcome.add_problem(reference, f"the reference called sys.exit({error.code!r})")
     else:
-        outcome.entries.append(Entry(str(actual), verdict, output.dtype))
-        if "save_error" in verdict.evidence:
-            outcome.add_problem(folder, verdict.evidence["save_error"])
+        _add_entry(outcome, Entry(str(actual), verdict, output.dtype), folder)
     return assessment
 
 
@@ -133,7 +126,7 @@ class UnderTest(NamedTuple):
         from .._workflows.backends import backend_named
 
         if self.actual is not None:
-            return load_reference(self.actual, "ACTUAL", imported)
+            return _load_reference(self.actual, "ACTUAL", imported)
         return self.device if self.backend is None else backend_named(self.backend)
 
 
@@ -148,7 +141,7 @@ def run_locate(
     with outcome.using(under_test.actual):
         if under_test.name == under_test.actual:
             split_reference(under_test.name, "ACTUAL")
-    folder = check_options(outcome, reference, precision, save)
+    folder = _check_options(outcome, reference, precision, save)
     if outcome.problems:
         return
     with outcome.using(None):
@@ -164,35 +157,34 @@ def _locate(
     precision: str | None,
     folder: Path | None,
 ) -> None:
-    from .._program.capture.isolation import Call
     from .._workflows.locate.locate import locate
     from . import saved_call
 
-    given = saved_call.Arguments()
     imported: dict[Path, ModuleType] = {}
-    if inputs is not None:
-        with outcome.using(inputs):
-            given = saved_call.unpack_arguments(saved_call.load(inputs), inputs)
+    with outcome.using(inputs):
+        given = saved_call.load_arguments(inputs)
     with outcome.using(reference):
-        function = load_reference(reference, imported=imported)
+        function = _load_reference(reference, imported=imported)
     with outcome.using(under_test.name):
         actual = under_test.load(imported)
     if outcome.problems:
         return
     with outcome.using(inputs):
-        args, kwargs = saved_call.match(given, function, inputs)
+        call = saved_call.bind(given, function, inputs)
     if outcome.problems:
         return
     with outcome.using(under_test.name):
         try:
-            finding = locate(
-                actual, Call(function, args, dict(kwargs), 0), parse_precision(precision), folder
-            )
+            finding = locate(actual, call, parse_precision(precision), folder)
         except SystemExit as error:  # its status would pass for a verdict
             raise InputError(f"a model called sys.exit({error.code!r})") from error
-        outcome.entries.append(Entry(under_test.name, verdict := render(finding)))
-        if "save_error" in verdict.evidence:
-            outcome.add_problem(folder, verdict.evidence["save_error"])
+        _add_entry(outcome, Entry(under_test.name, render(finding)), folder)
+
+
+def _add_entry(outcome: Outcome, entry: Entry, folder: Path | None) -> None:
+    outcome.entries.append(entry)
+    if "save_error" in entry.verdict.evidence:
+        outcome.add_problem(folder, entry.verdict.evidence["save_error"])
 
 
 def split_reference(text: str, option: str = "--reference") -> tuple[Path, str]:
@@ -203,7 +195,7 @@ def split_reference(text: str, option: str = "--reference") -> tuple[Path, str]:
     return Path(file.removesuffix(":")), name  # pytest's habit is file.py::name
 
 
-def load_reference(
+def _load_reference(
     text: str, option: str = "--reference", imported: dict[Path, ModuleType] | None = None
 ) -> Callable[..., Any]:
     path, name = split_reference(text, option)
@@ -221,7 +213,7 @@ def load_reference(
     return reference
 
 
-def check_options(
+def _check_options(
     outcome: Outcome, reference: str, precision: str | None, save: str | None
 ) -> Path | None:
     """These checks are quick, so they come before torch's import. Gives the folder to save in."""

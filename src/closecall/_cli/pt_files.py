@@ -1,4 +1,4 @@
-"""The tensors of a .pt file as arrays that lie in the file, so that none is loaded whole."""
+"""Read a .pt file without running it: as tensors, or as arrays that stay in the file."""
 
 import pickle
 import re

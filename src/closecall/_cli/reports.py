@@ -49,7 +49,7 @@ class Reports:
                     self._check(inputs)
                     warnings = self._against_baseline(work, outcome)
                     if warnings is not None and (self.files or not self.as_json):
-                        text = write_files(self.command, self.files, outcome, warnings)
+                        text = _write_files(self.command, self.files, outcome, warnings)
             except Exception as error:  # noqa: BLE001 - reported, with an exit status of its own
                 outcome.add_crash(error)
             stdout.write(outcome.as_json() if self.as_json else text)
@@ -87,7 +87,7 @@ class Reports:
         return warnings
 
 
-def write_files(command: str, files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
+def _write_files(command: str, files: dict[str, str], outcome: Outcome, warnings: list[str]) -> str:
     """Write the files, and return the text for standard output."""
     texts = {}
     for option, (lister, lacking) in _LISTS.items():
@@ -98,11 +98,11 @@ def write_files(command: str, files: dict[str, str], outcome: Outcome, warnings:
                 warnings.append(f"--{option} leaves out {tests}, such as {left_out[0]}")
     if "overrides" in files:
         texts["overrides"] = override_list(outcome.entries)
-    told = overview(outcome)
+    summary = overview(outcome)
     if "markdown" in files:
         remarks = [*(problem.message for problem in outcome.problems), *warnings]
-        texts["markdown"] = as_markdown(told, remarks, command)
-    table = as_table(told)
+        texts["markdown"] = as_markdown(summary, remarks, command)
+    table = as_table(summary)
     for option, file in files.items():
         if file == STDOUT:
             table = texts[option]

@@ -1,4 +1,4 @@
-"""Files as the tensors that a PyTorch reference takes."""
+"""The files of a saved call: --inputs as the reference's arguments, and ACTUAL as its outputs."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,12 +14,13 @@ from torch import Tensor
 
 from .._arrays.convert import Array
 from .._arrays.io import files
-from .._arrays.io.files import Saved, position
+from .._arrays.io.files import position
 from .._arrays.io.pairing import listing
 from .._core import tree
 from .._core.errors import InputError
 from .._core.progress import Progress
 from .._core.tree import substitute
+from .._program.capture.isolation import Call
 from .._program.tensors import to_tensor
 from .pt_files import read_pt
 
@@ -35,7 +36,7 @@ def load(path: Path) -> files.Saved:
         return files.load(path, read_pt)
 
 
-def as_tensor(array: Array, name: str) -> torch.Tensor:
+def _as_tensor(array: Array, name: str) -> torch.Tensor:
     """Column-major order is kept, since a kernel's arithmetic may depend on the layout."""
     if np.isfortran(array):
         return to_tensor(array.T, name).permute(*reversed(range(array.ndim)))
@@ -47,7 +48,10 @@ class Arguments(NamedTuple):
     kwargs: Mapping[str, Any] = {}
 
 
-def unpack_arguments(saved: Saved, path: Path) -> Arguments:
+def load_arguments(path: Path | None) -> Arguments:
+    if path is None:
+        return Arguments()
+    saved = load(path)
     content = saved.content
     if isinstance(content, list | tuple):
         content = dict(enumerate(content))
@@ -76,7 +80,7 @@ def _is_setting(array: Array) -> bool:
 
 
 def _tensor(array: Array, key: object, path: Path) -> torch.Tensor:
-    return as_tensor(array, f"{key!r} in {path}" if isinstance(key, str) else str(path))
+    return _as_tensor(array, f"{key!r} in {path}" if isinstance(key, str) else str(path))
 
 
 def _is_recorded_call(content: Mapping[Any, Any]) -> bool:
@@ -88,7 +92,7 @@ def _is_recorded_call(content: Mapping[Any, Any]) -> bool:
     )
 
 
-def match(given: Arguments, reference: Callable[..., Any], path: Path | None) -> Arguments:
+def bind(given: Arguments, reference: Callable[..., Any], path: Path | None) -> Call:
     """Fit the arguments to the reference's parameters. Names are never paired by guesswork."""
     function = reference.forward if isinstance(reference, torch.nn.Module) else reference
     try:
@@ -100,22 +104,21 @@ def match(given: Arguments, reference: Callable[..., Any], path: Path | None) ->
     # A .safetensors file must name even a lone array, so that name may mean nothing.
     if not args and len(kwargs) == 1 and not kwargs.keys() & signature.parameters.keys():
         lone = Arguments(tuple(kwargs.values()))
-        if _misfit(signature, lone) is None:
-            return lone
+        if _binding_error(signature, lone) is None:
+            return Call(reference, lone.args, {}, seed=0)
     for parameter in parameters[len(args) :]:
         if parameter.kind != parameter.POSITIONAL_ONLY or parameter.name not in kwargs:
             break
         args.append(kwargs.pop(parameter.name))
-    matched = Arguments(tuple(args), kwargs)
-    if (reason := _misfit(signature, matched)) is None:
-        return matched
-    takes = f"the reference takes ({', '.join(map(_written, parameters))})"
+    if (reason := _binding_error(signature, Arguments(tuple(args), kwargs))) is None:
+        return Call(reference, tuple(args), kwargs, seed=0)
+    takes = f"the reference takes ({', '.join(map(_bare_parameter, parameters))})"
     if path is None:
         raise InputError(f"{takes}; give its arguments with --inputs FILE")
-    raise InputError(f"{path} holds {_holding(given)}, but {takes}: {reason}")
+    raise InputError(f"{path} holds {_contents(given)}, but {takes}: {reason}")
 
 
-def _misfit(signature: inspect.Signature, arguments: Arguments) -> str | None:
+def _binding_error(signature: inspect.Signature, arguments: Arguments) -> str | None:
     try:
         signature.bind(*arguments.args, **arguments.kwargs)
     except TypeError as error:
@@ -123,26 +126,25 @@ def _misfit(signature: inspect.Signature, arguments: Arguments) -> str | None:
     return None
 
 
-def _written(parameter: inspect.Parameter) -> str:
+def _bare_parameter(parameter: inspect.Parameter) -> str:
     """Without annotation or default, either of which can fill a screen."""
     bare = str(parameter.replace(annotation=parameter.empty, default=parameter.empty))
     return bare if parameter.default is parameter.empty else f"{bare}=..."
 
 
-def _holding(given: Arguments) -> str:
+def _contents(given: Arguments) -> str:
     amount = len(given.args)
     unnamed = f"{amount} unnamed value{'' if amount == 1 else 's'}" if amount else ""
     return " and ".join(filter(None, [unnamed, listing(list(given.kwargs))])) or "nothing"
 
 
-# Turn the content of ACTUAL into outputs that pair with the reference's.
-#
-# A file can lose what a result had: the order of its parts, or their dtype. Judged as it is,
-# a correct result would then be called a bug.
-
-
 @dataclass(frozen=True)
 class SavedOutput:
+    """A file can lose what a result had: the order of its parts, or their dtype.
+
+    Judged as it is, a correct result would then be called a bug.
+    """
+
     content: Any
     path: Path
     format: str
@@ -161,7 +163,7 @@ class SavedOutput:
         return names.pop() if len(names) == 1 else None
 
     @property
-    def is_in_doubt(self) -> bool:
+    def is_ambiguous(self) -> bool:
         """Whether it takes the reference's own result to make sense of this one."""
         return self._is_unordered or any(t.dtype in _RAW_BITS for t in self.tensors.values())
 
@@ -201,7 +203,8 @@ class SavedOutput:
                 )
 
 
-def unpack_output(saved: Saved, path: Path) -> SavedOutput:
+def load_output(path: Path) -> SavedOutput:
+    saved = load(path)
     content = saved.content
     if isinstance(content, Mapping):
         if len(content) == 1:  # a lone array's name may be only what the format demanded

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from .._workflows.sweep.plan import (
     Target,
     dtype_named,
 )
-from .._workflows.sweep.processes import local_workers
+from .._workflows.sweep.processes import Workers, local_workers
 from .._workflows.sweep.sweep import Journal, Sweep
 from .console import warn
 from .reports import Reports
@@ -91,12 +92,7 @@ def run(
         _check_writable(reports)
         if outcome.problems:
             return None
-        pool = (
-            cluster_workers(plan.target, scheduler)
-            if scheduler
-            else local_workers(plan.target, workers)
-        )
-        with Progress() as progress, pool as started:
+        with Progress() as progress, _workers(plan.target, scheduler, workers) as started:
             journals.append(Sweep(plan, started, progress.show, warn).run(outcome, fresh))
         outcome.entries, outcome.groups = group(with_root_causes(outcome.entries))
         outcome.overrides = overrides(outcome.entries)
@@ -110,6 +106,12 @@ def run(
     if journals and status != _INTERNAL_ERROR:
         journals[0].remove()
     return status
+
+
+def _workers(
+    target: Target, scheduler: str | None, count: int | None
+) -> AbstractContextManager[Workers]:
+    return cluster_workers(target, scheduler) if scheduler else local_workers(target, count)
 
 
 def _check_writable(reports: Reports) -> None:
