@@ -1,15 +1,16 @@
-"""The command as a user runs it. Each run is a process, so the rarer cases are tested apart."""
+"""The command as a user runs it. Only what needs a process of its own gets one."""
 
 import json
-import os
 import re
 import subprocess
 import sys
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
+from command_line import in_process
 
 from closecall import Verdict
 
@@ -36,29 +37,33 @@ def run(tmp_path):
     x, weight = rng.standard_normal((2, 64, 64), np.float32)
     np.savez(tmp_path / "in.npz", weight=weight, x=x)
     np.save(tmp_path / "out.npy", x @ weight)
-    (tmp_path / "ref.py").write_text(NOISY)
+    (tmp_path / "ref.py").write_text("project = lambda x, weight: x @ weight")
 
-    def run(*args, command=MODULE, **env):
-        done = subprocess.run(
-            [*command, *args], cwd=tmp_path, capture_output=True, text=True, env=os.environ | env
-        )
+    return partial(in_process, cwd=tmp_path)
+
+
+@pytest.fixture
+def spawn(run, tmp_path):
+    def spawn(*args, command=MODULE):
+        done = subprocess.run([*command, *args], cwd=tmp_path, capture_output=True, text=True)
         assert "Traceback" not in done.stderr
         return done
 
-    return run
+    return spawn
 
 
 def python_with(prelude):
     return sys.executable, "-c", f"{prelude}; from closecall.__main__ import main; main()"
 
 
-def test_version_from_the_installed_script(run):
-    done = run("--version", command=[Path(sys.executable).with_name("closecall")])
+def test_version_from_the_installed_script(spawn):
+    done = spawn("--version", command=[Path(sys.executable).with_name("closecall")])
     assert (done.returncode, done.stdout) == (0, f"closecall {version('closecall')}\n")
 
 
-def test_a_pass_is_only_json_though_the_reference_prints(run):
-    done = run(*JUDGE, "--json")
+def test_a_pass_is_only_json_though_the_reference_prints(spawn, tmp_path):
+    (tmp_path / "ref.py").write_text(NOISY)
+    done = spawn(*JUDGE, "--json")
     report = json.loads(done.stdout)
     assert done.returncode == 0
     assert list(report) == KEYS
@@ -89,7 +94,7 @@ def test_the_report_keeps_a_users_text_on_any_console(run, tmp_path):
     name = "[/bold] é"
     (tmp_path / "ref.py").write_text(f"project = lambda x, weight: {{{name!a}: x @ weight}}")
     np.save(tmp_path / "out.npy", -np.load(tmp_path / "out.npy"))
-    done = run(*JUDGE, PYTHONIOENCODING="ascii")
+    done = run(*JUDGE, encoding="ascii")
     assert done.returncode == 1
     assert done.stdout.startswith("closecall: bug, sign")
     assert r"[/bold] \xe9" in done.stdout
@@ -119,16 +124,30 @@ def test_a_wrong_option_exits_2(run, args, message):
     assert message in done.stderr
 
 
-def test_without_torch_there_is_one_message(run):
-    done = run(*JUDGE, command=python_with("import sys; sys.modules['torch'] = None"))
+def test_without_torch_there_is_one_message(spawn):
+    done = spawn(*JUDGE, command=python_with("import sys; sys.modules['torch'] = None"))
     assert (done.returncode, done.stdout) == (2, "")
     message = "closecall: judging needs PyTorch, which is not installed: pip install torch\n"
     assert done.stderr == message
 
 
-def test_an_internal_error_exits_3(run):
-    broken = python_with("import closecall._cli.judge as part; part.split_reference = None")
-    done = run(*JUDGE, "--json", command=broken)
+@pytest.mark.parametrize(
+    ("args", "absent"),
+    [
+        (["--help"], ["numpy", "torch"]),
+        (["triage", "passed.log"], ["numpy", "torch"]),
+        (["compare", "out.npy", "out.npy"], ["torch"]),
+    ],
+)
+def test_a_light_command_needs_no_heavy_library(spawn, tmp_path, args, absent):
+    (tmp_path / "passed.log").write_text("===== 1 passed in 0.1s =====")
+    without = python_with(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    assert spawn(*args, command=without).returncode == 0
+
+
+def test_an_internal_error_exits_3(run, monkeypatch):
+    monkeypatch.setattr("closecall._cli.judge.split_reference", None)
+    done = run(*JUDGE, "--json")
     (problem,) = json.loads(done.stdout)["problems"]
     assert done.returncode == 3
     assert re.match(r"internal error at closecall/\S+\.py:\d+ \(TypeError", problem["message"])

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from command_line import forget_modules
 from safetensors.torch import save_file
 
 from closecall._cli import judge
@@ -34,9 +35,7 @@ def run(tmp_path, monkeypatch):
         return result.message if outcome.problems else result.verdict.kind
 
     yield run
-    for name, module in list(sys.modules.items()):
-        if str(vars(module or sys).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
+    forget_modules(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -137,10 +136,8 @@ def test_an_output_that_is_not_numbers_is_named(run, actual, message):
 
 
 def test_a_drive_letter_stays_with_its_path():
-    assert judge.split_reference(r"C:\work\ref.py:net.head") == (
-        Path(r"C:\work\ref.py"),
-        "net.head",
-    )
+    file = r"C:\work\ref.py"
+    assert judge.split_reference(f"{file}:net.head") == (Path(file), "net.head")
     assert judge.split_reference("ref.py::f") == (Path("ref.py"), "f")
 
 

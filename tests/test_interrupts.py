@@ -18,10 +18,6 @@ import time
 
 def slow(x):
     time.sleep(600 * x.ndim)
-
-def pause(x):
-    time.sleep(1.5)
-    return x
 """
 DEAF_LIBRARY = """
 import signal
@@ -31,7 +27,6 @@ except BaseException:
     pass
 """
 SLOW = ("--reference", "ref.py:slow", "--inputs", "x.npy")
-PAUSE = ("judge", "x.npy", "--reference", "ref.py:pause", "--inputs", "x.npy")
 # Each command, with outputs to write, and what its line says while it is busy.
 BUSY = {
     "judge": (("x.npy", *SLOW, "--html", "a.html", "--save", "case"), "running the reference"),
@@ -68,8 +63,8 @@ def start(tmp_path):
 
     yield start
     for child in children:
-        child.kill()
-        child.communicate()
+        with child:
+            child.kill()
     os.close(screen)
     os.close(terminal)
     for name in ("a.bin", "b.bin"):
@@ -108,11 +103,20 @@ def test_ctrl_c_is_not_lost_in_an_import(start, tmp_path):
     assert shown(screen).endswith("closecall: interrupted\r\n")
 
 
+def kept_waiting(child):
+    """Its exit status and standard error, after enough time at work to show its progress."""
+    child.stdin.write(b"a line of a log\n" * 100_000)  # more than a pipe holds, so it is reading
+    time.sleep(1.5)
+    child.stdin.write(b"===== 1 passed in 0.1s =====\n")
+    _, stderr = child.communicate(timeout=PATIENCE_S)
+    return child.returncode, stderr
+
+
 def test_nothing_is_shown_without_a_terminal(start):
-    child, _ = start(*PAUSE, stderr=subprocess.PIPE)
-    assert (child.wait(PATIENCE_S), child.stderr.read()) == (0, b"")
+    child, _ = start("triage", "-", stderr=subprocess.PIPE)
+    assert kept_waiting(child) == (0, b"")
 
 
 def test_nothing_is_shown_under_pytest(start):
-    child, screen = start(*PAUSE, under_pytest=True)
-    assert (child.wait(PATIENCE_S), shown(screen)) == (0, "")
+    child, screen = start("triage", "-", under_pytest=True)
+    assert (kept_waiting(child), shown(screen)) == ((0, None), "")

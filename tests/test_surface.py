@@ -14,6 +14,7 @@ import sys
 
 import numpy as np
 import pytest
+from command_line import in_process
 
 import closecall
 
@@ -90,7 +91,10 @@ def run(tmp_path):
     (tmp_path / "passed.log").write_text("===== 1 passed in 0.1s =====")
 
     def run(command):
-        arguments = [sys.executable, "-m", *command.split()]
+        program, *words = command.split()
+        if program == "closecall":
+            return in_process(*words, cwd=tmp_path)
+        arguments = [sys.executable, "-m", program, *words]
         return subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
 
     return run

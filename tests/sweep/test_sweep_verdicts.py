@@ -5,31 +5,26 @@ import sys
 
 import pytest
 import torch
-from sweep_tools import backend
+from sweep_tools import Inline, backend
 
 from closecall._output.results.outcome import parse_verdict
 from closecall._workflows.sweep.entries import entry_of
 from closecall._workflows.sweep.plan import SampleId, Target
 from closecall._workflows.sweep.worker import samples
-from closecall._workflows.sweep.worker.checking import SampleCheck
 from closecall._workflows.sweep.worker.large_samples import _BUILDERS
-from closecall._workflows.sweep.worker.system import LoadedBackend, SystemUnderTest
+from closecall._workflows.sweep.worker.system import LoadedBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def told(name, sample):
+def checked(name, sample):
     target = Target("cpu", name and backend(name), "auto", 60)
-    reply = {}
-    SampleCheck(
-        SystemUnderTest.of(target), lambda **news: reply.update(news), lambda step: None
-    ).run(sample)
-    return target, reply
+    return target, Inline(target).ask({"ask": "check", "sample": sample})
 
 
 def entry(name, text):
     sample = SampleId.parse(text)
-    target, reply = told(name, sample)
+    target, reply = checked(name, sample)
     return entry_of(reply, sample, sample.op, target).to_dict()
 
 
@@ -91,7 +86,7 @@ def test_a_tolerance_is_derived_only_where_the_default_would_fail():
     [("empty_like/float32/0", "uninitialised"), ("jiterator_unary/float32/0", "cannot run it")],
 )
 def test_a_sample_with_no_answer_is_left_out(sample, reason):
-    assert reason in told(None, SampleId.parse(sample))[1]["left_out"]
+    assert reason in checked(None, SampleId.parse(sample))[1]["left_out"]
 
 
 @pytest.mark.parametrize("op", _BUILDERS)
@@ -127,7 +122,7 @@ def test_a_kernel_may_change_only_the_arguments_that_pytorch_does():
 
 
 def test_other_random_numbers_excuse_only_the_values():
-    assert "random" in told("other_draws", SampleId.parse("bernoulli/float32/3"))[1]["left_out"]
+    assert "random" in checked("other_draws", SampleId.parse("bernoulli/float32/3"))[1]["left_out"]
     found = entry("other_draws", "randn_like/float32/1")
     assert found["cause"] == "non-finite" and "worst:     nan" in str(parse_verdict(found))
 
@@ -137,10 +132,8 @@ def test_an_override_of_a_cpu_kernel_is_not_its_own_reference(tmp_path):
         "import torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
         "library.impl('tanh', torch.sigmoid, 'CPU')\nbackend = lambda function: function\n"
     )
-    under_test, reply = SystemUnderTest.of(Target("cpu", f"{port}:backend", "auto", 60)), {}
-    SampleCheck(under_test, lambda **news: reply.update(news), str).run(
-        SampleId.parse("tanh/float32/0")
-    )
+    worker = Inline(Target("cpu", f"{port}:backend", "auto", 60))
+    reply = worker.ask({"ask": "check", "sample": SampleId.parse("tanh/float32/0")})
     assert (reply["verdict"]["kind"], reply["shared"]) == ("bug", False)
     assert torch.zeros(1).tanh() == 0
 
