@@ -13,10 +13,15 @@ from closecall import judge
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 
 
-def check(reference, *args):
-    """Pass the reference's own result, and find one element that is made a quarter too large."""
+def check(reference, *args, max_ulps=20):
+    """Pass the reference's own result, and find one element that is made a quarter too large.
+
+    The pass must be sharp too: these short programs are resolved to under 10 ulp.
+    """
     verdict = judge(reference, reference, args)
     assert verdict.kind == "rounding", verdict
+    eps = torch.finfo(reference(*(arg.clone() for arg in args)).dtype).eps
+    assert eps / 4 < verdict.resolution < max_ulps * eps, verdict
 
     def faulty(*args):
         result = reference(*args).detach().clone(memory_format=torch.contiguous_format)
@@ -49,7 +54,8 @@ def test_a_function_in_each_float_dtype(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_complex_outputs(dtype):
-    check(lambda a, b: torch.fft.fft(a @ b.conj()), *torch.randn(2, 16, 16, dtype=dtype))
+    a, b = torch.randn(2, 16, 16, dtype=dtype)
+    check(lambda a, b: torch.fft.fft(a @ b.conj()), a, b, max_ulps=70)  # the FFT's rule is loose
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
