@@ -1,6 +1,5 @@
-"""The verdict as data and as text, and the package's surface."""
+"""The verdict as data and as text."""
 
-import json
 import pickle
 import subprocess
 import sys
@@ -10,8 +9,6 @@ import pytest
 
 from closecall import Tolerance, Verdict, compare
 from closecall._core.finding import Where
-
-ATTRIBUTES = "kind cause confidence where resolution tolerance precision summary evidence"
 
 
 @pytest.fixture
@@ -25,14 +22,6 @@ def bug():
 @pytest.mark.parametrize("kind", ["rounding", "precision-loss", "bug", "ill-posed", "undecided"])
 def test_only_rounding_is_true(kind):
     assert bool(Verdict(kind=kind)) == (kind == "rounding")
-
-
-def test_the_dict_has_the_attributes_as_plain_json(bug):
-    plain = bug.to_dict()
-    assert list(plain) == ATTRIBUTES.split()
-    assert json.loads(json.dumps(plain)) == plain
-    unknown = dict.fromkeys(["module", "op", "file", "line"])
-    assert plain["where"] == {"output": "logits", "ranges": [[2, 2], [7, 7]], **unknown}
 
 
 def test_non_finite_numbers_become_strings():
