@@ -52,7 +52,7 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """`message_id` names a function in `_messages`, which puts `facts` into words.
+    """`message_id` names the entry in `_messages` that puts `facts` into words.
 
     The facts become a verdict's `evidence`. One that is a finding itself becomes its summary.
     """

@@ -3,25 +3,30 @@
 import math
 
 from .precision_loss import proof, step_name
-from .registry import Facts, Wording, count, message, number
+from .registry import Facts, Wording, add_templates, count, message, number
 
-
-@message
-def other_gelu(facts: Facts) -> Wording:
-    return Wording(
-        f"GELU is computed in its {facts['used']} form, and the reference uses {facts['due']}:"
-        f" {proof(facts)}.",
+add_templates(
+    other_gelu=Wording(
+        "GELU is computed in its {used} form, and the reference uses {due}: {proof}.",
         "Use the same form on both sides (the `approximate` argument in PyTorch).",
-    )
-
-
-@message
-def misplaced_epsilon(facts: Facts) -> Wording:
-    return Wording(
-        f"The epsilon is added {facts['used']} the square root, and the reference adds it"
-        f" {facts['due']}: {proof(facts)}.",
+    ),
+    misplaced_epsilon=Wording(
+        "The epsilon is added {used} the square root, and the reference adds it {due}: {proof}.",
         "Add it in the same place on both sides.",
-    )
+    ),
+    small_values_zeroed=Wording(
+        "Every value up to {below:number} has become zero; the rest is right.",
+        "Look for a threshold, a clamp or an early exit for small values.",
+    ),
+    wrong_count=Wording(
+        "The kernel divides by {used:,} where the reference divides by {due:,}: {proof}.",
+        "Check the divisor there: N or N - 1 (`correction` in torch.var, `ddof` in NumPy).",
+    ),
+    mask_off_by_one=Wording(
+        "The edge of a mask is off by one along the last dimension: {proof}.",
+        "Check < against <= there, and whether a window counts its own position.",
+    ),
+)
 
 
 @message
@@ -47,14 +52,6 @@ def miscounted_terms(facts: Facts) -> Wording:
 
 
 @message
-def small_values_zeroed(facts: Facts) -> Wording:
-    return Wording(
-        f"Every value up to {number(facts['below'])} has become zero; the rest is right.",
-        "Look for a threshold, a clamp or an early exit for small values.",
-    )
-
-
-@message
 def wrong_constant(facts: Facts) -> Wording:
     """The factor is a fit, good to a few percent of its distance from 1, or to 1e-3 near 0."""
     factor, due = facts["factor"], facts["due"]
@@ -74,15 +71,6 @@ def wrong_constant(facts: Facts) -> Wording:
         what = f"The result of the {step_name(facts)} is {text} times what it should be"
     return Wording(
         f"{what}: {proof(facts)}.", "Check the constants there: an epsilon, a scale, N or N - 1."
-    )
-
-
-@message
-def wrong_count(facts: Facts) -> Wording:
-    return Wording(
-        f"The kernel divides by {facts['used']:,} where the reference divides by"
-        f" {facts['due']:,}: {proof(facts)}.",
-        "Check the divisor there: N or N - 1 (`correction` in torch.var, `ddof` in NumPy).",
     )
 
 
@@ -136,12 +124,4 @@ def swapped_values(facts: Facts) -> Wording:
     return Wording(
         f"Two {what}, each of shape {facts['shape']}, have changed places: {proof(facts)}.",
         f"Check the order in which the kernel takes the {what}.",
-    )
-
-
-@message
-def mask_off_by_one(facts: Facts) -> Wording:
-    return Wording(
-        f"The edge of a mask is off by one along the last dimension: {proof(facts)}.",
-        "Check < against <= there, and whether a window counts its own position.",
     )

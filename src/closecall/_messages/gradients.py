@@ -1,6 +1,6 @@
 """What the gradient checker says."""
 
-from .registry import MESSAGES, Facts, Wording, count, message, number, share
+from .registry import MESSAGES, Facts, Wording, add_templates, count, message, number, phrase, share
 
 _ORDINALS = {2: "second-order ", 3: "third-order "}
 
@@ -12,7 +12,8 @@ def _derivative(facts: Facts) -> str:
     return f"{_ORDINALS.get(len(modes), '')}derivative ({' over '.join(reversed(modes))})"
 
 
-def _subject(facts: Facts) -> str:
+@phrase
+def subject(facts: Facts) -> str:
     owner = f" for input {facts['input']!r}" if "input" in facts else ""
     return f"The {_derivative(facts)}{owner}"
 
@@ -34,27 +35,96 @@ def on_its_side(words: Wording, facts: Facts) -> Wording:
 @message
 def right_gradient(facts: Facts) -> Wording:
     if facts["zero"]:
-        return Wording(f"{_subject(facts)} is zero, and so are the finite differences.")
+        return Wording(f"{subject(facts)} is zero, and so are the finite differences.")
     source = "the exact replay" if facts["replayed"] else "the function"
-    return Wording(f"{_subject(facts)} matches finite differences of {source}.")
+    return Wording(f"{subject(facts)} matches finite differences of {source}.")
 
 
-@message
-def nothing_to_differentiate(facts: Facts) -> Wording:
-    return Wording("The inputs or the outputs are empty, and the derivative runs.")
-
-
-@message
-def unordered_gradient(facts: Facts) -> Wording:
-    return Wording(
-        f"{_subject(facts)} is right, and varies between runs only within rounding.",
-        f"Keep the kernel. For gradcheck, pass nondet_tol={facts['nondet_tol']:.2g}.",
-    )
+add_templates(
+    nothing_to_differentiate=Wording(
+        "The inputs or the outputs are empty, and the derivative runs."
+    ),
+    unordered_gradient=Wording(
+        "{subject} is right, and varies between runs only within rounding.",
+        "Keep the kernel. For gradcheck, pass nondet_tol={nondet_tol:.2g}.",
+    ),
+    zero_gradient=Wording(
+        "It is all zeros, although the function depends on this input.",
+        "Look for a detach(), a backward that returns None, or a saved tensor left unfilled.",
+    ),
+    transposed_jacobian=Wording(
+        "It is that of the transposed Jacobian.",
+        "Look for a missing or extra transpose.",
+    ),
+    wrong_spot=Wording(
+        "It is worst at the place below; others may be wrong too.",
+        "Check the mask and the index arithmetic there.",
+    ),
+    stray_gradient=Wording(
+        "{subject} is NaN or infinite, although the function is smooth here.",
+        "Look for 0 * inf, 0 / 0 or an overflow, also in the branch that where() does not take.",
+    ),
+    racy_derivative=Wording(
+        "{subject} differs by {spread:number} among {runs} runs, which is more than rounding.",
+        "Look for a missing atomic or barrier, or memory that is read before it is written.",
+    ),
+    rare_fault=Wording(
+        "{subject} was wrong in one run out of many, and right when that was repeated.",
+        "Look for a missing atomic or barrier, or memory that is read before it is written.",
+    ),
+    overwrites_seed=Wording(
+        "The backward pass writes into its incoming gradient, which other branches may share.",
+        "Write the result to a new tensor.",
+    ),
+    not_linear=Wording(
+        "{subject} does not grow in step with the incoming gradient.",
+        "Look for a clamp on the incoming gradient, or a term that ignores it.",
+    ),
+    not_reentrant=Wording(
+        "{subject} changes in a second backward pass through the same graph.",
+        "Do not write to what the forward pass saved.",
+    ),
+    gradient_of_nothing=Wording(
+        "{subject} is not zero, although the function's inputs or outputs are empty.",
+        "Look for a division by the size, or a buffer that only a non-empty launch fills.",
+    ),
+    outputs_left_out=Wording("Not checked, since they do not require grad: outputs {names}."),
+    narrowing_cast=Wording(
+        "A value is cast to {format} and back.",
+        "Drop the cast; or allow it with Precision(intermediates='{format}').",
+    ),
+    few_digits=Wording(
+        "The result is right only to the digits of {format}.",
+        "Look for a {format} constant, an added epsilon or a short series there.",
+    ),
+    random_function=Wording(
+        "The function gives other values on each run, although the generators are seeded again.",
+        "Draw from torch's default generator, or pass the random values in. If nothing should be"
+        " random, the forward pass has a race or keeps state.",
+    ),
+    edge_of_function=Wording(
+        "The input lies on the edge of the function's domain: the smallest step leaves it.",
+        "Move the inputs away from that edge, such as a root or a log of 0.",
+    ),
+    too_steep=Wording(
+        "{subject} is not finite, and the true one is undefined or beyond {format}.",
+        "Choose inputs at which the function is less steep.",
+    ),
+    blunt_differences=Wording(
+        "The function's own rounding hides its slope here, so a wrong gradient would pass too.",
+        "Use a wider dtype, or inputs at which the output changes more for its size.",
+    ),
+    formula_holds=Wording("The derivative as a whole is right, to within {resolution:share}."),
+    found_nearby=Wording(
+        "The given input is at a kink, so this was found at a point very near it."
+    ),
+    not_on_cpu=Wording("The same check does not run on the CPU ({reason})."),
+)
 
 
 @message
 def wrong_gradient(facts: Facts) -> Wording:
-    summary = f"{_subject(facts)} is wrong."
+    summary = f"{subject(facts)} is wrong."
     if "pattern" not in facts:
         return Wording(summary, "Look for a missing term, a stray detach(), or an overwritten sum.")
     pattern = MESSAGES[facts["pattern"]["finding"]]({**facts["pattern"], "where": facts["where"]})
@@ -65,34 +135,11 @@ def wrong_gradient(facts: Facts) -> Wording:
 
 
 @message
-def zero_gradient(facts: Facts) -> Wording:
-    return Wording(
-        "It is all zeros, although the function depends on this input.",
-        "Look for a detach(), a backward that returns None, or a saved tensor left unfilled.",
-    )
-
-
-@message
-def transposed_jacobian(facts: Facts) -> Wording:
-    return Wording(
-        "It is that of the transposed Jacobian.", "Look for a missing or extra transpose."
-    )
-
-
-@message
 def wrong_stretch(facts: Facts) -> Wording:
     order = " in row-major order" if facts["is_flat"] else ""
     return Wording(
         f"The error is confined to elements {facts['first']}..{facts['last']}{order}.",
         "Check the index arithmetic and the mask of the block that holds them.",
-    )
-
-
-@message
-def wrong_spot(facts: Facts) -> Wording:
-    return Wording(
-        "It is worst at the place below; others may be wrong too.",
-        "Check the mask and the index arithmetic there.",
     )
 
 
@@ -113,78 +160,16 @@ def no_subgradient(facts: Facts) -> Wording:
     )
 
 
-@message
-def stray_gradient(facts: Facts) -> Wording:
-    return Wording(
-        f"{_subject(facts)} is NaN or infinite, although the function is smooth here.",
-        "Look for 0 * inf, 0 / 0 or an overflow, also in the branch that where() does not take.",
-    )
-
-
-@message
-def racy_derivative(facts: Facts) -> Wording:
-    return Wording(
-        f"{_subject(facts)} differs by {number(facts['spread'])} among {facts['runs']} runs,"
-        " which is more than rounding.",
-        "Look for a missing atomic or barrier, or memory that is read before it is written.",
-    )
-
-
 def _changes(facts: Facts) -> str:
     return f"raises ({facts['raised']})" if "raised" in facts else "changes"
 
 
 @message
-def rare_fault(facts: Facts) -> Wording:
-    return Wording(
-        f"{_subject(facts)} was wrong in one run out of many, and right when that was repeated.",
-        "Look for a missing atomic or barrier, or memory that is read before it is written.",
-    )
-
-
-@message
-def overwrites_seed(facts: Facts) -> Wording:
-    return Wording(
-        "The backward pass writes into its incoming gradient, which other branches may share.",
-        "Write the result to a new tensor.",
-    )
-
-
-@message
-def not_linear(facts: Facts) -> Wording:
-    return Wording(
-        f"{_subject(facts)} does not grow in step with the incoming gradient.",
-        "Look for a clamp on the incoming gradient, or a term that ignores it.",
-    )
-
-
-@message
-def not_reentrant(facts: Facts) -> Wording:
-    return Wording(
-        f"{_subject(facts)} changes in a second backward pass through the same graph.",
-        "Do not write to what the forward pass saved.",
-    )
-
-
-@message
 def unused_output(facts: Facts) -> Wording:
     return Wording(
-        f"{_subject(facts)} {_changes(facts)} when only the first output is used.",
+        f"{subject(facts)} {_changes(facts)} when only the first output is used.",
         "Take an incoming gradient of None as zeros.",
     )
-
-
-@message
-def gradient_of_nothing(facts: Facts) -> Wording:
-    return Wording(
-        f"{_subject(facts)} is not zero, although the function's inputs or outputs are empty.",
-        "Look for a division by the size, or a buffer that only a non-empty launch fills.",
-    )
-
-
-@message
-def outputs_left_out(facts: Facts) -> Wording:
-    return Wording(f"Not checked, since they do not require grad: outputs {facts['names']}.")
 
 
 @message
@@ -197,16 +182,8 @@ def parameters_left_out(facts: Facts) -> Wording:
 def ignored_strides(facts: Facts) -> Wording:
     seed = "incoming gradient" if facts["modes"][-1] == "reverse" else "tangent"
     return Wording(
-        f"{_subject(facts)} {_changes(facts)} when the {seed} is {facts['layout']}.",
+        f"{subject(facts)} {_changes(facts)} when the {seed} is {facts['layout']}.",
         f"Call .contiguous() on the {seed}, or pass its strides to the kernel.",
-    )
-
-
-@message
-def narrowing_cast(facts: Facts) -> Wording:
-    return Wording(
-        f"A value is cast to {facts['format']} and back.",
-        f"Drop the cast; or allow it with Precision(intermediates='{facts['format']}').",
     )
 
 
@@ -221,45 +198,11 @@ def narrow_noise(facts: Facts) -> Wording:
 
 
 @message
-def few_digits(facts: Facts) -> Wording:
-    return Wording(
-        f"The result is right only to the digits of {facts['format']}.",
-        f"Look for a {facts['format']} constant, an added epsilon or a short series there.",
-    )
-
-
-@message
-def random_function(facts: Facts) -> Wording:
-    return Wording(
-        "The function gives other values on each run, although the generators are seeded again.",
-        "Draw from torch's default generator, or pass the random values in. If nothing should be"
-        " random, the forward pass has a race or keeps state.",
-    )
-
-
-@message
 def not_finite_here(facts: Facts) -> Wording:
     name = _pass_name(facts["modes"][:-1])
     return Wording(
         f"The {name} itself gives NaN or infinity at this input, so it has no derivative here.",
         "Choose inputs inside the function's domain and range.",
-    )
-
-
-@message
-def edge_of_function(facts: Facts) -> Wording:
-    return Wording(
-        "The input lies on the edge of the function's domain: the smallest step leaves it.",
-        "Move the inputs away from that edge, such as a root or a log of 0.",
-    )
-
-
-@message
-def too_steep(facts: Facts) -> Wording:
-    return Wording(
-        f"{_subject(facts)} is not finite, and the true one is undefined or beyond"
-        f" {facts['format']}.",
-        "Choose inputs at which the function is less steep.",
     )
 
 
@@ -276,30 +219,7 @@ def kink(facts: Facts) -> Wording:
 
 
 @message
-def blunt_differences(facts: Facts) -> Wording:
-    return Wording(
-        "The function's own rounding hides its slope here, so a wrong gradient would pass too.",
-        "Use a wider dtype, or inputs at which the output changes more for its size.",
-    )
-
-
-@message
-def formula_holds(facts: Facts) -> Wording:
-    return Wording(f"The derivative as a whole is right, to within {share(facts['resolution'])}.")
-
-
-@message
-def found_nearby(facts: Facts) -> Wording:
-    return Wording("The given input is at a kink, so this was found at a point very near it.")
-
-
-@message
 def on_cpu(facts: Facts) -> Wording:
     if facts["shares"]:
         return Wording("The CPU shares this failure, so it is not the device's.")
     return Wording(f"The CPU does not share this failure: there the verdict is {facts['kind']}.")
-
-
-@message
-def not_on_cpu(facts: Facts) -> Wording:
-    return Wording(f"The same check does not run on the CPU ({facts['reason']}).")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from .registry import Facts, Wording, count, message, share, short_path
+from .registry import Facts, Wording, add_templates, count, message, share, short_path
 
 _MAX_LAYERS, _MAX_CULPRITS, _MAX_NAMES = 12, 8, 3
 _INDENT = "\n" + " " * 13  # under a row's text
@@ -127,36 +127,24 @@ def other_weights(facts: Facts) -> Wording:
     )
 
 
-@message
-def overwrites_input(facts: Facts) -> Wording:
-    return Wording(
+add_templates(
+    overwrites_input=Wording(
         "It writes to its input, which the reference leaves alone and the model uses again.",
         "Work on a copy, or drop inplace=True.",
-    )
-
-
-@message
-def no_gradient(facts: Facts) -> Wording:
-    return Wording(
+    ),
+    no_gradient=Wording(
         "Its backward gives no gradient where the reference's gives one.",
         "Look for a detach(), .data or no_grad(), or a backward that returns None.",
-    )
-
-
-@message
-def surplus_gradient(facts: Facts) -> Wording:
-    return Wording(
+    ),
+    surplus_gradient=Wording(
         "Its backward gives a gradient where the reference's gives none.",
         "Look for a detach() or no_grad() that only the reference has.",
-    )
-
-
-@message
-def other_draws(facts: Facts) -> Wording:
-    return Wording(
+    ),
+    other_draws=Wording(
         "This module draws random numbers, and the two models seem to draw different ones.",
         "Call eval() on both models, or have them draw alike.",
-    )
+    ),
+)
 
 
 # Notes beside a verdict
@@ -190,9 +178,15 @@ def nearly_cancels(facts: Facts) -> Wording:
     )
 
 
-@message
-def ended_early(facts: Facts) -> Wording:
-    return Wording(f"Later layers were not judged: on actual's values, {facts['reason']}.")
+add_templates(
+    ended_early=Wording("Later layers were not judged: on actual's values, {reason}."),
+    reference_shares_it=Wording(
+        "The reference gives the same bits here, so look at a kernel or a global switch."
+    ),
+    narrower_model=Wording(
+        "The weights of actual are {dtype}, so the reference's were cast alike."
+    ),
+)
 
 
 @message
@@ -204,20 +198,6 @@ def backward_left_out(facts: Facts) -> Wording:
 @message
 def not_settled(facts: Facts) -> Wording:
     return Wording(f"Not settled for {_names(facts['modules'])}. {facts['why']}")
-
-
-@message
-def reference_shares_it(facts: Facts) -> Wording:
-    return Wording(
-        "The reference gives the same bits here, so look at a kernel or a global switch."
-    )
-
-
-@message
-def narrower_model(facts: Facts) -> Wording:
-    return Wording(
-        f"The weights of actual are {facts['dtype']}, so the reference's were cast alike."
-    )
 
 
 @message

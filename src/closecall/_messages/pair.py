@@ -1,10 +1,18 @@
 """What is said about the two sides of a test's comparison."""
 
 import math
-import re
 from collections.abc import Iterator
 
-from .registry import BEYOND_MEASURE, Facts, Wording, message, number, share, short_path
+from .registry import (
+    BEYOND_MEASURE,
+    Facts,
+    Wording,
+    add_templates,
+    message,
+    number,
+    share,
+    short_path,
+)
 
 # The odds of a failure are estimated from one seed, so they are given in few and wide steps.
 _ALWAYS, _OFTEN, _SELDOM = 0.95, 0.095, 1e-3
@@ -60,12 +68,6 @@ def override_row(dtype: str, tolerance: Facts) -> str:
     return f"toleranceOverride({{torch.{dtype}: tol({limits})}})"
 
 
-def for_a_test(advice: str) -> str:
-    """A test declares its contract with a flag, and has no argument for it."""
-    advice = re.sub(r"; or \w+ it with Precision\(.*\)", "", advice)
-    return re.sub(r"precision='(tf32|cuda|strict)'", r"--closecall-precision=\1", advice)
-
-
 @message
 def both_right(facts: Facts) -> Wording:
     bound = facts["present"].get("bound")
@@ -76,28 +78,33 @@ def both_right(facts: Facts) -> Wording:
     )
 
 
-@message
-def near_tie(facts: Facts) -> Wording:
-    return Wording(
+add_templates(
+    near_tie=Wording(
         "The sides differ only where rounding may tip a tie either way.",
         "No tolerance suits a jump. Compare the values before it, or let a few elements differ.",
-    )
-
-
-@message
-def no_tolerance_helps(facts: Facts) -> Wording:
-    return Wording(
+    ),
+    no_tolerance_helps=Wording(
         "The sides agree but for NaN or overflow, which these inputs really give.",
         "Keep the inputs inside the function's domain, or pass equal_nan=True if NaN is meant.",
-    )
-
-
-@message
-def lossy_cast(facts: Facts) -> Wording:
-    return Wording(
-        f"The code casts {facts['from']} data to {facts['format']}, which gives the error.",
+    ),
+    lossy_cast=Wording(
+        "The code casts {from} data to {format}, which gives the error.",
         "Drop that cast. If it is meant, give the test inputs in that dtype, or use autocast.",
-    )
+    ),
+    quantised=Wording(
+        "The sides differ only by casts to {format}, which move the result by {gap:share}.",
+        "Give the reference the same quantised values, and the test can be tight.",
+    ),
+    own_draws=Wording(
+        "The sides differ, and one has random numbers that the other was not seen to get.",
+        "Copy every weight across, switch dropout off, or seed both sides alike.",
+    ),
+    unstable_formula=Wording(
+        "The mathematics is the same, but one side loses {times:number} times more to rounding than"
+        " it needs to.",
+        "Look on the lossy side for a difference of nearly equal numbers, or a long running sum.",
+    ),
+)
 
 
 @message
@@ -108,32 +115,6 @@ def other_mathematics(facts: Facts) -> Wording:
         f"The two sides compute different things: their exact results differ {size}.{hint}",
         "Compare the formulas where they part. If one is meant to approximate the other, its"
         " method must set the tolerance.",
-    )
-
-
-@message
-def quantised(facts: Facts) -> Wording:
-    return Wording(
-        f"The sides differ only by casts to {facts['format']}, which move the result by"
-        f" {share(facts['gap'])}.",
-        "Give the reference the same quantised values, and the test can be tight.",
-    )
-
-
-@message
-def own_draws(facts: Facts) -> Wording:
-    return Wording(
-        "The sides differ, and one has random numbers that the other was not seen to get.",
-        "Copy every weight across, switch dropout off, or seed both sides alike.",
-    )
-
-
-@message
-def unstable_formula(facts: Facts) -> Wording:
-    return Wording(
-        f"The mathematics is the same, but one side loses {number(facts['times'])} times more"
-        " to rounding than it needs to.",
-        "Look on the lossy side for a difference of nearly equal numbers, or a long running sum.",
     )
 
 
@@ -155,9 +136,21 @@ def arrays_only(facts: Facts) -> Wording:
     return Wording(f"Judged from the two arrays alone, since {reason}.")
 
 
-@message
-def slightly_other_mathematics(facts: Facts) -> Wording:
-    return Wording(f"The exact results differ by {share(facts['gap'])}, too little to matter here.")
+add_templates(
+    slightly_other_mathematics=Wording(
+        "The exact results differ by {gap:share}, too little to matter here."
+    ),
+    narrow_inputs=Wording("The test runs {side} in {dtype}, so that is allowed."),
+    noisier_formula=Wording("One formula loses {times:number} times more than the other may."),
+    partly_opaque=Wording("Part of {side} ran outside PyTorch, and was taken as right."),
+    expected_differs=Wording(
+        "This describes expected against the formula of actual. If expected is the side to trust,"
+        " the fault is the opposite one, in that formula."
+    ),
+    own_tensors=Wording(
+        "Each side starts from tensors that the other lacks; those may be what differs."
+    ),
+)
 
 
 @message
@@ -166,31 +159,3 @@ def declared_cast(facts: Facts) -> Wording:
     return Wording(
         f"The test asks for {facts['dtype']} (first used at {place}), so that is allowed."
     )
-
-
-@message
-def narrow_inputs(facts: Facts) -> Wording:
-    return Wording(f"The test runs {facts['side']} in {facts['dtype']}, so that is allowed.")
-
-
-@message
-def noisier_formula(facts: Facts) -> Wording:
-    return Wording(f"One formula loses {number(facts['times'])} times more than the other may.")
-
-
-@message
-def partly_opaque(facts: Facts) -> Wording:
-    return Wording(f"Part of {facts['side']} ran outside PyTorch, and was taken as right.")
-
-
-@message
-def expected_differs(facts: Facts) -> Wording:
-    return Wording(
-        "This describes expected against the formula of actual. If expected is the side to"
-        " trust, the fault is the opposite one, in that formula."
-    )
-
-
-@message
-def own_tensors(facts: Facts) -> Wording:
-    return Wording("Each side starts from tensors that the other lacks; those may be what differs.")

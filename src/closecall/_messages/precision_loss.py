@@ -1,6 +1,6 @@
 """What the judge says about lost precision, and about faults that it cannot trace to a step."""
 
-from .registry import Facts, Wording, count, message
+from .registry import Facts, Wording, add_templates, count, message, phrase
 
 _TF32_SWITCHES = {
     "matmul": "torch.backends.cuda.matmul.allow_tf32 = False",
@@ -17,6 +17,7 @@ def step_name(facts: Facts) -> str:
     return str(_STEPS.get(facts["step"], facts["step"] or "step"))
 
 
+@phrase
 def proof(facts: Facts) -> str:
     if "explained" in facts:
         return f"replaying that gives {min(facts['explained'], 0.999):.1%} of the error"
@@ -28,6 +29,16 @@ def proof(facts: Facts) -> str:
     if "correlation" in facts:
         return f"a replay of that has the error's size, and correlates {facts['correlation']:.2f}"
     return "the error has that size and shape, but no replay matched it exactly"
+
+
+def _contract(name: str, facts: Facts) -> str:
+    """A test declares its contract with a flag, and has no argument for it."""
+    return f"--closecall-precision={name}" if "sides" in facts else f"precision={name!r}"
+
+
+def _or_declare(verb: str, fields: str, facts: Facts) -> str:
+    """The flag takes only names."""
+    return "" if "sides" in facts else f"; or {verb} it with Precision({fields})"
 
 
 def _unless_absent(advice: str, facts: Facts) -> str:
@@ -43,11 +54,12 @@ def narrow_operands(facts: Facts) -> Wording:
     name = "TF32" if format == "tf32" else format
     if format == "tf32":
         switches = " and ".join(_TF32_SWITCHES[each] for each in products)
-        advice = f"Set {switches} ({OTHER_STACKS}); or keep it and pass precision='tf32'."
+        advice = f"Set {switches} ({OTHER_STACKS}); or keep it and pass {_contract('tf32', facts)}."
     elif format.startswith("bfloat16"):
+        otherwise = _or_declare("keep", f"matmul_operands={format!r}", facts)
         advice = (
             "Check autocast, torch.set_float32_matmul_precision, ONEDNN_DEFAULT_FPMATH_MODE and"
-            f" JAX's precision; or keep it with Precision(matmul_operands='{format}')."
+            f" JAX's precision{otherwise}."
         )
     else:
         advice = f"Look for autocast, or a cast to {format} before the product."
@@ -90,12 +102,12 @@ def matrix_unit(facts: Facts) -> Wording:
     if facts["habit"] == "toward-zero":
         return Wording(
             "The error fits a product whose sum is rounded toward zero, as on tensor cores.",
-            "If this ran on a GPU, pass precision='cuda'.",
+            f"If this ran on a GPU, pass {_contract('cuda', facts)}.",
         )
     return Wording(
         f"The error fits a product whose partial sums are stored in {facts['format']}.",
         "Set torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction (or bf16) to False;"
-        " or keep it and pass precision='cuda'.",
+        f" or keep it and pass {_contract('cuda', facts)}.",
     )
 
 
@@ -103,17 +115,56 @@ def matrix_unit(facts: Facts) -> Wording:
 def flushed_inside(facts: Facts) -> Wording:
     return Wording(
         "The error fits subnormal inputs or steps being taken as zero.",
-        "Turn off flush-to-zero, or allow it with Precision(flush_to_zero=True).",
+        f"Turn off flush-to-zero{_or_declare('allow', 'flush_to_zero=True', facts)}.",
     )
 
 
-@message
-def loss_shared(facts: Facts) -> Wording:
-    return Wording(
-        f"The reference's own {facts['format']} kernel makes the same error, which float64 does"
-        f" not: both seem to work in {facts['format']} inside.",
+add_templates(
+    loss_shared=Wording(
+        "The reference's own {format} kernel makes the same error, which float64 does not: both"
+        " seem to work in {format} inside.",
         "Cast to float32 around this op, on both sides.",
-    )
+    ),
+    truncated_store=Wording(
+        "The output is the exact result truncated to {format}, and not rounded.",
+        "Convert with round-to-nearest, not by dropping the low bits.",
+    ),
+    other_algebra=Wording(
+        "The output is right to a few ulp of its large elements, but its small ones have lost"
+        " digits that the reference's formula keeps.",
+        "If the kernel's formula is meant to differ, write the reference in that form.",
+    ),
+    wrong_choice=Wording(
+        "At {amount:count place}, the index is repeated or points at a value that does not tie with"
+        " the right one.",
+        "Check the comparison, and how partial results carry their indices.",
+    ),
+    other_tie=Wording(
+        "The indices point at equal values, but not at the first of them, as PyTorch's do.",
+        "Break ties toward the lower index; or, if any will do, judge the values.",
+    ),
+    cancelling_formula=Wording(
+        "The kernel seems to compute {formula}, which cancels: {proof}.",
+        "Use a form that does not subtract nearly equal numbers, as the reference does.",
+    ),
+    unexplained=Wording(
+        "The error is beyond rounding, and no loss of precision looks like it.",
+        "Compare the two formulas; judge the steps one at a time to find where they part.",
+    ),
+    wrong_integers=Wording(
+        "Whole-number results differ, and no rounding before them can account for that.",
+        "Look at the inputs of the first wrong element; check for overflow and rounding modes.",
+    ),
+    not_real=Wording(
+        "The output has imaginary parts, where a real result was expected.",
+        "Check the output's dtype, and look for a missing abs() or .real.",
+    ),
+    race=Wording(
+        "{runs} runs on the same input differ from each other by more than rounding.",
+        "Look for a missing barrier or atomic, memory that is read before it is written, or a"
+        " random generator of the kernel's own.",
+    ),
+)
 
 
 @message
@@ -126,83 +177,9 @@ def kernel_overflows(facts: Facts) -> Wording:
 
 
 @message
-def truncated_store(facts: Facts) -> Wording:
-    return Wording(
-        f"The output is the exact result truncated to {facts['format']}, and not rounded.",
-        "Convert with round-to-nearest, not by dropping the low bits.",
-    )
-
-
-@message
-def other_algebra(facts: Facts) -> Wording:
-    return Wording(
-        "The output is right to a few ulp of its large elements, but its small ones have lost"
-        " digits that the reference's formula keeps.",
-        "If the kernel's formula is meant to differ, write the reference in that form.",
-    )
-
-
-@message
-def wrong_choice(facts: Facts) -> Wording:
-    return Wording(
-        f"At {count(facts['amount'], 'place')}, the index is repeated or points at a value that"
-        " does not tie with the right one.",
-        "Check the comparison, and how partial results carry their indices.",
-    )
-
-
-@message
-def other_tie(facts: Facts) -> Wording:
-    return Wording(
-        "The indices point at equal values, but not at the first of them, as PyTorch's do.",
-        "Break ties toward the lower index; or, if any will do, judge the values.",
-    )
-
-
-@message
 def fast_math(facts: Facts) -> Wording:
+    otherwise = _or_declare("allow", "math_library='fast'", facts)
     return Wording(
         "The error fits approximate elementary functions, but no replay matched it exactly.",
-        "Build without fast math to confirm it; or allow it with Precision(math_library='fast').",
-    )
-
-
-@message
-def cancelling_formula(facts: Facts) -> Wording:
-    return Wording(
-        f"The kernel seems to compute {facts['formula']}, which cancels: {proof(facts)}.",
-        "Use a form that does not subtract nearly equal numbers, as the reference does.",
-    )
-
-
-@message
-def unexplained(facts: Facts) -> Wording:
-    return Wording(
-        "The error is beyond rounding, and no loss of precision looks like it.",
-        "Compare the two formulas; judge the steps one at a time to find where they part.",
-    )
-
-
-@message
-def wrong_integers(facts: Facts) -> Wording:
-    return Wording(
-        "Whole-number results differ, and no rounding before them can account for that.",
-        "Look at the inputs of the first wrong element; check for overflow and rounding modes.",
-    )
-
-
-@message
-def not_real(facts: Facts) -> Wording:
-    return Wording(
-        "The output has imaginary parts, where a real result was expected.",
-        "Check the output's dtype, and look for a missing abs() or .real.",
-    )
-
-
-@message
-def race(facts: Facts) -> Wording:
-    return Wording(
-        f"{facts['runs']} runs on the same input differ from each other by more than rounding.",
-        "Look for a missing barrier or atomic, memory that is read before it is written, or a"
-        " random generator of the kernel's own.",
+        f"Build without fast math to confirm it{otherwise}.",
     )

@@ -2,8 +2,10 @@
 
 import math
 import re
+import string
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +22,47 @@ class Wording(NamedTuple):
 
 
 MESSAGES: dict[str, Callable[[Facts], Wording]] = {}
+_PHRASES: dict[str, Callable[[Facts], str]] = {}
 
 
 def message(function: Callable[[Facts], Wording]) -> Callable[[Facts], Wording]:
     """Register the wording for the findings whose `message_id` is this function's name."""
     MESSAGES[function.__name__] = function
     return function
+
+
+def add_templates(**templates: Wording) -> None:
+    """The same for words that need no logic. They are format strings, filled in from the facts.
+
+    Beside Python's own, there are the formats `{x:share}`, `{x:number}`, `{x:list}` and
+    `{x:count noun}`. A field may also name a `@phrase`.
+    """
+    MESSAGES.update({name: partial(_filled_in, each) for name, each in templates.items()})
+
+
+def phrase(function: Callable[[Facts], str]) -> Callable[[Facts], str]:
+    _PHRASES[function.__name__] = function
+    return function
+
+
+def _filled_in(template: Wording, facts: Facts) -> Wording:
+    summary, advice = (_Formatter().vformat(text or "", (), facts) for text in template)
+    return Wording(summary, advice or None)
+
+
+class _Formatter(string.Formatter):
+    def get_value(self, key: Any, args: Any, facts: Facts) -> Any:
+        return _PHRASES[key](facts) if key in _PHRASES else facts[key]
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        name, _, noun = format_spec.partition(" ")
+        named: dict[str, Callable[[Any], str]] = {
+            "share": share,
+            "number": number,
+            "list": ", ".join,
+            "count": partial(count, noun=noun),
+        }
+        return named[name](value) if name in named else format(value, format_spec)
 
 
 def number(value: complex, digits: int = 2) -> str:

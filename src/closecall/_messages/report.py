@@ -69,8 +69,7 @@ def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
         yield from locate.graph_rows(evidence)
     for note in evidence.get("notes", [])[:_MAX_NOTES]:
         yield "note", _words(note, None).summary
-    advice = _words(evidence, verdict["where"]).advice
-    yield "next", pair.for_a_test(advice) if advice and "sides" in evidence else advice
+    yield "next", _words(evidence, verdict["where"]).advice
 
 
 def _place(where: Facts, noun: str) -> str:
