@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from .._core.finding import WORST_FIRST
-from .registry import MESSAGES, Facts, Wording, count, message, number
+from .registry import MESSAGES, Facts, Wording, add_templates, count, message, number
 
 _CAUTION = {
     "rounding": "for these two arrays only; other inputs may need more",
@@ -34,9 +34,20 @@ def within_ulp(facts: Facts) -> Wording:
     return Wording(f"{found}; {limit}.", f"For a firm answer and a tolerance, {_judge(facts)}.")
 
 
-@message
-def equal_integers(facts: Facts) -> Wording:
-    return Wording("The arrays are equal; for integers and booleans the limit is 0 ulp.")
+add_templates(
+    equal_integers=Wording("The arrays are equal; for integers and booleans the limit is 0 ulp."),
+    nothing_finite=Wording(
+        "Both arrays hold only NaN or infinity, so their agreement shows nothing.",
+        "Test with inputs that give finite results.",
+    ),
+    integers_differ=Wording(
+        "The integers differ by more than 1, with no simple pattern.",
+        "Look for overflow, a narrower integer type, or another rule for division or ties.",
+    ),
+    integer_ties=Wording(
+        "If these are indices of nearly equal floats, both may be right; judge can tell."
+    ),
+)
 
 
 @message
@@ -46,14 +57,6 @@ def unpaired_arrays(facts: Facts) -> Wording:
     return Wording(
         f"The file {', and '.join(filter(None, [lacks, adds]))}.",
         "Save the same arrays from both sides, under the same names.",
-    )
-
-
-@message
-def nothing_finite(facts: Facts) -> Wording:
-    return Wording(
-        "Both arrays hold only NaN or infinity, so their agreement shows nothing.",
-        "Test with inputs that give finite results.",
     )
 
 
@@ -99,21 +102,6 @@ def integers_off_by_one(facts: Facts) -> Wording:
     return Wording(
         "The values that differ do so by 1, as when a float lies near a threshold or a tie.",
         f"If they come from floats, {_judge(facts)}; otherwise this is a bug.",
-    )
-
-
-@message
-def integers_differ(facts: Facts) -> Wording:
-    return Wording(
-        "The integers differ by more than 1, with no simple pattern.",
-        "Look for overflow, a narrower integer type, or another rule for division or ties.",
-    )
-
-
-@message
-def integer_ties(facts: Facts) -> Wording:
-    return Wording(
-        "If these are indices of nearly equal floats, both may be right; judge can tell."
     )
 
 

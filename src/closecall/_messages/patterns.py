@@ -4,7 +4,7 @@ import cmath
 from collections.abc import Sequence
 from typing import Any
 
-from .registry import Facts, Wording, count, message, number
+from .registry import Facts, Wording, add_templates, count, message, number
 
 # Shapes
 
@@ -21,12 +21,37 @@ def wrong_shape(facts: Facts) -> Wording:
     return Wording(f"The output has the shape {actual}, where {expected} was expected.", advice)
 
 
-@message
-def wrong_structure(facts: Facts) -> Wording:
-    return Wording(
-        f"The result has {facts['mismatch']}.",
+add_templates(
+    wrong_structure=Wording(
+        "The result has {mismatch}.",
         "Return the same outputs from both sides, in the same order or under the same names.",
-    )
+    ),
+    all_zeros=Wording(
+        "The output is all zeros.",
+        "Check that the kernel ran, wrote to this buffer, and finished before it was read.",
+    ),
+    subnormals_flushed=Wording(
+        "Only subnormals are wrong: {amount:count value} below {tiny:number} became zero.",
+        "Turn off flush-to-zero (-ftz, fast math, torch.set_flush_denormal), or allow it with"
+        " Precision(flush_to_zero=True).",
+    ),
+    wrong_sign=Wording(
+        "The output is the expected result with the opposite sign.",
+        "Look for swapped operands of a subtraction, or another sign convention.",
+    ),
+    conjugated=Wording(
+        "The output is the complex conjugate of the expected result.",
+        "Look for a missing or extra conj(), or a lazy conjugate bit that the kernel ignores.",
+    ),
+    flipped=Wording(
+        "The output is the expected result reversed along dimension {axis}.",
+        "Check the direction of the index, or of the sort, along that dimension.",
+    ),
+    reordered=Wording(
+        "The output holds the right values, but {amount:,} are in the wrong places.",
+        "Check the output's index arithmetic. If the order is unspecified, sort both sides.",
+    ),
+)
 
 
 # Values
@@ -51,24 +76,6 @@ def stray_non_finite(facts: Facts) -> Wording:
 
 
 @message
-def all_zeros(facts: Facts) -> Wording:
-    return Wording(
-        "The output is all zeros.",
-        "Check that the kernel ran, wrote to this buffer, and finished before it was read.",
-    )
-
-
-@message
-def subnormals_flushed(facts: Facts) -> Wording:
-    return Wording(
-        f"Only subnormals are wrong: {count(facts['amount'], 'value')} below"
-        f" {number(facts['tiny'])} became zero.",
-        "Turn off flush-to-zero (-ftz, fast math, torch.set_flush_denormal), or allow it with"
-        " Precision(flush_to_zero=True).",
-    )
-
-
-@message
 def on_narrow_grid(facts: Facts) -> Wording:
     grid = facts["grid"]
     size = "one rounding" if facts["once"] else "several roundings"
@@ -80,22 +87,6 @@ def on_narrow_grid(facts: Facts) -> Wording:
 
 
 # Relations
-
-
-@message
-def wrong_sign(facts: Facts) -> Wording:
-    return Wording(
-        "The output is the expected result with the opposite sign.",
-        "Look for swapped operands of a subtraction, or another sign convention.",
-    )
-
-
-@message
-def conjugated(facts: Facts) -> Wording:
-    return Wording(
-        "The output is the complex conjugate of the expected result.",
-        "Look for a missing or extra conj(), or a lazy conjugate bit that the kernel ignores.",
-    )
 
 
 _STRIDES = "Check the strides: the kernel may assume a contiguous tensor, or another layout."
@@ -124,27 +115,11 @@ def adjoint(facts: Facts) -> Wording:
 
 
 @message
-def flipped(facts: Facts) -> Wording:
-    return Wording(
-        f"The output is the expected result reversed along dimension {facts['axis']}.",
-        "Check the direction of the index, or of the sort, along that dimension.",
-    )
-
-
-@message
 def shifted(facts: Facts) -> Wording:
     axis = "in row-major order" if facts["axis"] is None else f"along dimension {facts['axis']}"
     return Wording(
         f"The output is the expected result shifted by {facts['step']:+} {axis}.",
         "Look for an index that is off, a wrong padding, or an ignored storage offset.",
-    )
-
-
-@message
-def reordered(facts: Facts) -> Wording:
-    return Wording(
-        f"The output holds the right values, but {facts['amount']:,} are in the wrong places.",
-        "Check the output's index arithmetic. If the order is unspecified, sort both sides.",
     )
 
 
