@@ -1,32 +1,6 @@
-"""The one place that turns findings into words."""
+"""The one place that turns findings into words. Importing a module registers its messages."""
 
-from . import (
-    bugs,
-    compare,
-    gradients,
-    judge,
-    pair,
-    patterns,
-    plugin,
-    precision_loss,
-    sweep,
-    triage,
-    triage_gradients,
-)
+from . import causes, compare, gradients, judge, patterns, plugin, sweep, triage, triage_gradients  # noqa: F401
 from .report import report, summary
 
-__all__ = [
-    "bugs",
-    "compare",
-    "gradients",
-    "judge",
-    "pair",
-    "patterns",
-    "plugin",
-    "precision_loss",
-    "report",
-    "summary",
-    "sweep",
-    "triage",
-    "triage_gradients",
-]
+__all__ = ["report", "summary"]

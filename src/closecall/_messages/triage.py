@@ -1,6 +1,6 @@
 """What can be said of a failure from its message alone."""
 
-from .precision_loss import OTHER_STACKS
+from .causes import OTHER_STACKS
 from .registry import Facts, Wording, count, message, number, share
 
 JUDGE_SAVED = "closecall judge actual.npy --reference reference.py:function --inputs inputs.npz"
