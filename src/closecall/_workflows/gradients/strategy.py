@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._core.errors import InputError, TraceError
 from ..._core.finding import Finding
 from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operand_cut
+from ..._core.thresholds import MAX_RESIDUAL
 from ..._precision import Precision
 from ..._program.tensors import finite, norm
 from . import exact_replay
@@ -22,9 +23,8 @@ from .space import RandomDirections, ShapeChanged
 # Calibrated: an analytic derivative is within a rounding or two, at four sigma. Beyond that its
 # noise is measured. A replayed one can be off only by a constant that was rounded.
 _NATIVE_EPS, _REPLAYED_EPS = 2.0, 0.5
-# Calibrated: a replay stands for the function if it follows a step of 3% to within a third of the
-# change.
-_TEST_STEP, _FOLLOWED = 2.0**-5, 0.3
+# Calibrated: a replay stands for the function if it explains the change over a step this long.
+_TEST_STEP = 2.0**-5
 # Calibrated: saturated steps keep one rounding error over any short span, which no table sees. This
 # is a hundredth of what a typical float32 constant is off by.
 _LOCKED_IN = 2e-10
@@ -202,7 +202,7 @@ def _follows(replay: ExactReplay, native: Prober) -> bool:
     exact = replace(native, values=replay)
     replayed = exact.path(finite(moved))(1) - exact.centre
     noise = _NATIVE_EPS * native.value_format.eps * norm(native.centre)
-    return norm(finite(change - replayed)) <= _FOLLOWED * norm(finite(change)) + noise
+    return norm(finite(change - replayed)) <= MAX_RESIDUAL * norm(finite(change)) + noise
 
 
 def _noise_of(format: Format, noise: NoiseTable) -> Finding:
