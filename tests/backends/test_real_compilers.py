@@ -12,6 +12,9 @@ def network():
     return model.eval().requires_grad_(False), torch.randn(4, 8)
 
 
+pytestmark = pytest.mark.slow
+
+
 @pytest.mark.parametrize("name", ["onnxruntime", "iree"])
 def test_a_sound_compiler_is_not_blamed(name):
     model, x = network()

@@ -33,6 +33,7 @@ def test_a_wrong_fold_is_a_bug():
     assert judge(folded(model, x, eps=0.02), model, x).kind == "bug"
 
 
+@pytest.mark.slow
 def test_onnx_runtime_is_not_blamed_for_its_fold():
     verdict = locate("onnxruntime", *conv_and_norm())
     assert verdict, verdict

@@ -26,6 +26,7 @@ def loaded(example):
         pytest.skip(f"could not download {MODEL}: {error}")
 
 
+@pytest.mark.slow
 def test_onnx_runtime_is_rounding(example, loaded):
     verdict = judge(example.through_onnx_runtime(*loaded), *loaded)
     assert verdict.kind == "rounding", verdict
