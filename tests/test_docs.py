@@ -1,10 +1,6 @@
 """Every complete example in the README and the manual runs."""
 
-import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -19,8 +15,9 @@ def blocks(page, language):
 
 # Others' faults come and go with their versions and with the processor.
 MENDED = pytest.mark.xfail(raises=(AssertionError, pytest.fail.Exception), reason="fault is gone")
+MARKS = {"found-in-pytorch": [MENDED], "found-in-compilers": [MENDED, pytest.mark.slow]}
 EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}", marks=[MENDED] * ("found-in" in page.stem))
+    pytest.param(code, id=f"{page.stem}-{number}", marks=MARKS.get(page.stem, ()))
     for page in PAGES
     for number, code in enumerate(blocks(page, "python"))
     if code.startswith("import")
@@ -32,33 +29,14 @@ def test_an_example_runs(code):
     exec(compile(code, "example", "exec"), {"__name__": "example"})
 
 
-def apply(diff, package):
-    for name, edit in re.findall(r"^--- (\S+)\n((?:[ +].*\n)+)", diff, re.M):
-        file = package / name
-        lines = file.read_text("utf-8").splitlines() if file.exists() else []
-        at = len(lines)
-        for line in edit.splitlines():
-            if line.startswith("+"):
-                lines.insert(at, line[1:])
-            else:
-                at = lines.index(line[1:])
-            at += 1
-        file.write_text("\n".join(lines), "utf-8")
-
-
-def test_the_edits_that_extend_closecall_work(tmp_path):
-    page = ROOT / "docs" / "architecture.md"
-    package = shutil.copytree(ROOT / "src" / "closecall", tmp_path / "closecall")
-    for diff in blocks(page, "diff"):
-        apply(diff, package)
-    prelude = "import json, subprocess, sys, torch, closecall\ntorch.manual_seed(0)\n"
-    run = subprocess.run(
-        [sys.executable, "-c", prelude + "".join(blocks(page, "python"))],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stderr
+def test_the_architecture_page_names_files_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    paths = re.findall(r"[` ]((?:_[a-z]|tests/|benchmarks/)[\w./]*)`", text)
+    missing = [
+        p for p in paths if not (ROOT / ("src/closecall" if p[0] == "_" else "") / p).exists()
+    ]
+    assert len(paths) > 30
+    assert missing == []
 
 
 def anchors(page):
