@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from triage_tools import answers, command, failed, only, read, read_text, torch_message
+from triage_tools import answers, failed, only, read, read_text, torch_message
 
 from closecall._output.results.overview import as_markdown, as_table, overview
 from closecall._triage import prefilter, sources
@@ -52,14 +52,14 @@ def test_a_bad_file_is_named_and_the_others_are_read(tmp_path, content, cause):
     assert ([entry.test for entry in outcome.entries], outcome.status) == (["t.py::test_a"], 2)
 
 
-def test_the_command_reports_a_missing_file_and_the_rest(tmp_path):
+def test_the_command_reports_a_missing_file_and_the_rest(command, tmp_path):
     status, printed, errors = command(tmp_path / "gone.log", "-", "--json", stdin=FAILURE)
     assert status == 2
     assert "gone.log cannot be read" in errors
     assert [len(json.loads(printed)[key]) for key in ("failures", "problems")] == [1, 1]
 
 
-def test_an_empty_log_is_a_warning():
+def test_an_empty_log_is_a_warning(command):
     status, printed, errors = command()
     assert (status, printed) == (0, "No failures.\n")
     assert "warning: standard input is empty" in errors
@@ -84,11 +84,12 @@ def test_one_bad_member_does_not_hide_the_others():
 
 
 def test_limits_refuse_and_say_so(monkeypatch):
-    monkeypatch.setattr(prefilter, "MAX_LINE", 1 << 20)
+    monkeypatch.setattr(prefilter, "MAX_LINE", 1 << 19)
     monkeypatch.setattr(sources, "ALWAYS_ALLOWED", 1 << 20)
+    monkeypatch.setattr(sources, "MAX_RATIO", 100)
     for content, cause in (
-        (FAILURE + b"a" * (2 << 20), "has a line of more than"),
-        (gzip.compress(FAILURE + b"\n" * (4 << 20)), "unpacks to more than"),
+        (FAILURE + b"a" * (1 << 20), "has a line of more than"),
+        (gzip.compress(FAILURE + (b"a" * 999 + b"\n") * 4000), "unpacks to more than"),
     ):
         outcome = read_text(content)
         assert cause in outcome.problems[0].message

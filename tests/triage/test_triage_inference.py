@@ -5,7 +5,6 @@ import pytest
 import torch
 from triage_tools import failed, only, torch_message
 
-from closecall._output.results.entry import TestId, dtype_of, op_of
 from closecall._triage.infer.stats import ulps_in
 from closecall._triage.message import PrintedFloat
 
@@ -137,5 +136,5 @@ def test_steps_survive_short_printing_or_are_unknown(text, steps):
     ],
 )
 def test_a_name_gives_op_device_and_dtype(name, op, device, dtype):
-    test = TestId.parse(name)
-    assert (op_of(test), test.device, dtype_of(test)) == (op, device, dtype)
+    entry = only(f"___ {name} ___\nE   ValueError: bad\n")
+    assert (entry.op, entry.device, entry.dtype) == (op, device, dtype)

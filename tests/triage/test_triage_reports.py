@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from markdown_it import MarkdownIt
-from triage_tools import PLAIN_ENVIRONMENT, command, failed, read, read_text, torch_message
+from triage_tools import PLAIN_ENVIRONMENT, failed, read, read_text, torch_message
 
 from closecall._core.finding import Tolerance, Where
 from closecall._output.results.baseline import against_baseline
@@ -125,7 +125,7 @@ def test_an_undecided_failure_that_grows_tenfold_is_worse():
     assert changes == ["same", "worse"]
 
 
-def test_with_a_baseline_only_news_shows_and_fails(tmp_path):
+def test_with_a_baseline_only_news_shows_and_fails(command, tmp_path):
     baseline = tmp_path / "baseline.json"
     earlier = read_text(opinfo("flip", GROSS) + opinfo("roll", GROSS) + NEAR)
     baseline.write_text(earlier.as_json(), "utf-16")
@@ -194,7 +194,7 @@ def test_markdown_fits_an_issue_however_many_failures():
     assert len(as_markdown(overview(read_text(log)))) < 65_536
 
 
-def test_pytest_accepts_the_deselect_list(logs, tmp_path):
+def test_pytest_accepts_the_deselect_list(command, logs, tmp_path):
     files = {option: tmp_path / option for option in ("deselect", "cases", "markdown")}
     options = [each for option, file in files.items() for each in (f"--{option}", file)]
     status, printed, _ = command(logs / "xdist.log", *options)
@@ -215,14 +215,16 @@ def test_pytest_accepts_the_deselect_list(logs, tmp_path):
         (["--baseline", "LOG"], "is not valid JSON"),
     ],
 )
-def test_a_bad_option_is_refused_and_the_log_is_kept(tmp_path, options, complaint):
+def test_a_bad_option_is_refused_and_the_log_is_kept(command, tmp_path, options, complaint):
     (log := tmp_path / "run.log").write_text(GROSS)
     status, _, errors = command(log, *(each.replace("LOG", str(log)) for each in options))
     assert (status, complaint in errors, log.read_text()) == (2, True, GROSS)
 
 
-def test_triage_imports_neither_torch_nor_numpy(logs):
-    arguments = [sys.executable, "-X", "importtime", "-m", "closecall", "triage", logs / "auto.log"]
-    imported = subprocess.run(arguments, capture_output=True, text=True, check=False).stderr
-    names = {line.rpartition("|")[2].strip() for line in imported.splitlines()}
+def test_a_piped_log_needs_neither_torch_nor_numpy(logs):
+    arguments = [sys.executable, "-X", "importtime", "-m", "closecall", "triage"]
+    log = (logs / "auto.log").read_bytes()
+    done = subprocess.run(arguments, input=log, capture_output=True, check=False)
+    assert (done.returncode, done.stdout[:11]) == (1, b"23 failures")
+    names = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
     assert names & {"closecall._triage.triage", "numpy", "torch"} == {"closecall._triage.triage"}

@@ -1,6 +1,7 @@
 """One log, as terminals, CI systems, archives and people save it."""
 
 import bz2
+import functools
 import gzip
 import html
 import io
@@ -11,9 +12,14 @@ import tarfile
 import zipfile
 
 import pytest
-from triage_tools import answers, command, only, read, read_text, torch_message
+from triage_tools import answers, only, read, read_text, torch_message
 
 from closecall._triage import prefilter, scanner
+
+
+@functools.cache
+def as_written(log):
+    return answers(read(log))
 
 
 def prefixed(prefix):
@@ -46,16 +52,6 @@ SAVED = {
     "trimmed": lambda text: re.sub(r"(?m)^ +| +$", "", text),
     "single spaces": lambda text: re.sub(" +", " ", text),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
-    "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
-    "utf-16 appended": lambda text: b"started\r\n" + text.encode("utf-16-le"),
-    "a code page": lambda text: f"Größe\n{text}".encode("cp1252"),
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "bzip2": lambda text: bz2.compress(text.encode()),
-    "xz": lambda text: lzma.compress(text.encode()),
-    "zip": zipped,
-    "tar": tarred,
     "GitHub Actions": prefixed("2026-01-02T03:04:05.6789012Z "),
     "gh run view": prefixed("test (3.11)\tRun pytest\t2026-01-02T03:04:05.6789012Z "),
     "Jenkins": prefixed("[2026-01-02T03:04:05.678Z] "),
@@ -70,19 +66,39 @@ SAVED = {
     "pasted twice": lambda text: text + text,
     "after a long build": lambda text: BUILD + text,
 }
+# These are undone before any line is read, so one style of log is enough.
+PACKED = {
+    "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-16 appended": lambda text: b"started\r\n" + text.encode("utf-16-le"),
+    "a code page": lambda text: f"Größe\n{text}".encode("cp1252"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zip": zipped,
+    "tar": tarred,
+}
 
 
 @pytest.mark.parametrize("style", ["auto", "native", "line"])
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 def test_it_gives_the_same(logs, save, style):
     log = logs / f"{style}.log"
-    assert answers(read_text(save(log.read_text("utf-8")))) == answers(read(log))
+    assert answers(read_text(save(log.read_text("utf-8")))) == as_written(log)
+
+
+@pytest.mark.parametrize("pack", PACKED.values(), ids=PACKED)
+def test_it_gives_the_same_encoded_or_packed(logs, pack):
+    log = logs / "line.log"
+    assert answers(read_text(pack(log.read_text("utf-8")))) == as_written(log)
 
 
 @pytest.mark.parametrize("name", ["crlf", "utf-16", "utf-8 with a mark", "gzip", "zip"])
 def test_junit_gives_the_same(logs, name):
     report = logs / "junit.xml"
-    assert answers(read_text(SAVED[name](report.read_text("utf-8")))) == answers(read(report))
+    saved = (SAVED | PACKED)[name](report.read_text("utf-8"))
+    assert answers(read_text(saved)) == answers(read(report))
 
 
 APPROX = "FAILED t.py::test_mean[größe] - assert 0.75 == 0.5 ± 5.0e-07\n"
@@ -164,7 +180,7 @@ def test_a_cut_copy_of_a_message_is_the_same_failure():
     assert len(only(f"{message[:120]}\n\nThe whole of it:\n\n{message}").figures) == 6
 
 
-def test_a_folder_and_standard_input_are_read(logs, tmp_path):
+def test_a_folder_and_standard_input_are_read(command, logs, tmp_path):
     (tmp_path / "job" / ".git").mkdir(parents=True)
     (tmp_path / "job" / ".git" / "index").write_bytes(bytes(100))
     (tmp_path / "job" / "run.log").write_bytes((logs / "opinfo.log").read_bytes())
@@ -181,6 +197,21 @@ def test_skipping_to_cues_loses_nothing(logs, style, monkeypatch):
     sifted = answers(read(log))
     monkeypatch.setattr(scanner.LogScanner, "wants_next_line", lambda _: True)
     assert sifted == answers(read(log))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Mismatched elements: 3 / 64 (4.7%)",
+        "Mismatch: 12.5%",
+        "(mismatch 12.5%)",
+        "Jacobian mismatch for output 0 with respect to input 0,",
+        "Tensors failed to compare as equal!",
+        "Expected near equality of these values. Contents does not match.",
+    ],
+)
+def test_a_message_that_stands_alone_is_found_late_in_a_log(message):
+    assert answers(read_text(BUILD[:31_000] + message)) == answers(read_text(message)) != []
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])

@@ -1,8 +1,6 @@
-"""Triage in this process, or as the command."""
+"""Triage in this process, and messages to give it."""
 
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -47,17 +45,6 @@ def answers(outcome):
         )
         for entry in outcome.entries
     )
-
-
-def command(*arguments, stdin=b""):
-    done = subprocess.run(
-        [sys.executable, "-m", "closecall", "triage", *map(os.fspath, arguments)],
-        input=stdin,
-        capture_output=True,
-        env=PLAIN_ENVIRONMENT,
-        check=False,
-    )
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
 def torch_message(count, total, largest, relative, atol=1e-05, rtol=1.3e-06, at=((3,), (5,))):

@@ -1,5 +1,6 @@
 """Run the failing suites in the current folder in every style, importing torch only once."""
 
+import gc
 import os
 import sys
 import unittest
@@ -25,12 +26,15 @@ RUNS = {
     "opinfo": ["test_ops.py", "--tb=native"],
 }
 
+gc.disable()
 sys.path.insert(0, ".")
 with Path("unittest.log").open("w") as log:
     suite = unittest.defaultTestLoader.loadTestsFromName("test_ops")
     unittest.TextTestRunner(log, verbosity=2).run(suite)
 for name, arguments in RUNS.items():
+    gc.freeze()  # each run ends with full collections, which would walk all of torch
     with Path(f"{name}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
         pytest.main([*arguments, "-p", "no:cacheprovider"])
         sys.stdout.flush()
+os._exit(0)  # spares a second of tearing torch down
