@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 
-from closecall._plugin import generators
+from closecall._plugin import random_state
 
 
 def draw():
@@ -11,7 +11,7 @@ def draw():
 
 def test_a_state_is_read_anew_after_each_draw_and_gives_the_same_draws():
     draw()
-    starts = [(generators.read({}), draw()) for _ in range(3)]
+    starts = [(random_state.read({}), draw()) for _ in range(3)]
     for state, drawn in starts:
-        generators.restore(state, {}, None)
+        random_state.restore(state, {}, None)
         assert draw() == drawn

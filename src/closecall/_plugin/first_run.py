@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._core.errors import describe
-from . import generators
-from .digests import digests_of
-from .rerun import blame
+from . import random_state
+from .random_state import Start, Starts
+from .rerun.failure import Stack, chain_of, digests_of, failing_stacks, may_be_numerical
 from .results import Results
 from .settings import Settings
-from .starts import Start, Starts
 
 if TYPE_CHECKING:
     from .reporting import Reporting
@@ -31,14 +30,14 @@ OUTPUT = "closecall"
 @dataclass(frozen=True)
 class Failure:
     key: str
-    stacks: list[blame.Stack]
+    stacks: list[Stack]
     message: str
     digests: dict[str, float]
 
     @classmethod
     def of(cls, key: str, error: BaseException) -> "Failure":
-        message = "\n".join(map(str, blame.chain_of(error)))
-        return cls(key, blame.failing_stacks(error), message, digests_of(error))
+        message = "\n".join(map(str, chain_of(error)))
+        return cls(key, failing_stacks(error), message, digests_of(error))
 
     def is_at(self, other: "Failure") -> bool:
         """Outer frames may be those of plugins that only the first run has."""
@@ -87,10 +86,10 @@ class FirstRun:
         if not ("torch" in sys.modules or "numpy" in sys.modules):
             return
         test = Test(item, self._starts.current, call.duration)
-        test.start.seed = generators.last_seed()
+        test.start.seed = random_state.last_seed()
         if report.passed and not (self._passed and self._passed[-1].item is item):
             self._passed.append(test)
-        elif report.failed and call.excinfo and blame.may_be_numerical(call.excinfo.value):
+        elif report.failed and call.excinfo and may_be_numerical(call.excinfo.value):
             setattr(report, KEY, key := next(self._keys))
             self._failures.append((report, test, Failure.of(key, call.excinfo.value)))
 

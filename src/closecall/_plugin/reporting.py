@@ -1,6 +1,8 @@
 """Put the verdicts under the failures, in a closing summary, in JSON and in JUnit's XML."""
 
 import pickle
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,16 +11,20 @@ from xml.etree import ElementTree
 import pytest
 from _pytest.junitxml import bin_xml_escape, xml_key  # noqa: PLC2701
 
+from .._core.finding import severity
 from .._messages.plugin import short_report
+from .._messages.registry import count, short_path
 from .._output.results.entry import Entry
-from .._output.results.grouping import group
+from .._output.results.grouping import group, members_of
 from .._output.results.outcome import Outcome
 from .._output.results.writing import printable, write_whole
 from .._verdict import render
-from . import summary
 from .first_run import KEY, OUTPUT
 from .results import Results
 from .settings import Settings
+
+_MAX_TESTS = 25  # of one group, or of one finding of the audit; the JSON has them all
+_AUDIT_ORDER = ("hides-fault", "too-loose", "flaky")
 
 
 class Reporting:
@@ -76,23 +82,23 @@ class Reporting:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         audit = self._results if self._settings.audits else None
-        if lines := list(summary.lines(self._outcome, audit)):
+        if lines := list(_summary(self._outcome, audit)):
             terminalreporter.section("closecall summary")
             for line in lines:
                 terminalreporter.write_line(printable(line))
 
     def _entry(self, report: pytest.TestReport) -> Entry:
-        from . import failures
+        from . import verdicts
 
         key, trouble = getattr(report, KEY, None), getattr(report, "closecall_trouble", None)
         if found := self._results.verdicts.get(key or ""):
             return found
         if trouble:
-            finding = failures.undecided("plugin_crashed", reason=trouble)
+            finding = verdicts.undecided("plugin_crashed", reason=trouble)
         elif key:
-            finding = failures.undecided("not_reached", reason=self._results.stopped)
+            finding = verdicts.undecided("not_reached", reason=self._results.stopped)
         else:
-            finding = failures.undecided("no_comparison")
+            finding = verdicts.undecided("no_comparison")
         return Entry(report.nodeid, render(finding), figures={}, failed=True)
 
 
@@ -126,3 +132,57 @@ def _add_properties(case: ElementTree.Element, entry: Entry) -> None:
         if value is not None:
             attributes = {"name": f"closecall_{name}", "value": bin_xml_escape(value)}
             ElementTree.SubElement(properties, "property", attributes)
+
+
+def _summary(outcome: Outcome, audit: Results | None) -> Iterator[str]:
+    judged = [
+        each for each in outcome.entries if each.verdict.evidence["finding"] != "no_comparison"
+    ]
+    if judged:
+        kinds = Counter(entry.verdict.kind for entry in judged)
+        tally = ", ".join(f"{kinds[kind]} {kind}" for kind in sorted(kinds, key=severity))
+        yield f"{count(len(judged), 'numerical failure')}: {tally}"
+    for name, members in members_of(judged).items():
+        yield f"{name} ({len(members)})"
+        yield from _first([f"{_name(entry)}: {_gist(entry)}" for entry in members])
+    if others := len(outcome.entries) - len(judged):
+        yield f"{count(others, 'failure')} not judged: no numerical comparison that closecall knows"
+    if audit:
+        yield from _audit_lines(audit)
+    yield from (f"closecall: {problem.message}" for problem in outcome.problems)
+
+
+def _name(entry: Entry) -> str:
+    return f"{entry.test} {entry.extras.get('subtest', '')}".rstrip()
+
+
+def _gist(entry: Entry) -> str:
+    verdict = entry.verdict
+    if verdict and verdict.tolerance and "present" in verdict.evidence:
+        return f"use rtol={verdict.tolerance.rtol:.2g}, atol={verdict.tolerance.atol:.2g}"
+    return verdict.summary
+
+
+def _audit_lines(results: Results) -> Iterator[str]:
+    found = count(len(results.audit), "finding")
+    yield f"audit: {found} in {count(results.audited, 'passing comparison')}"
+    if results.not_audited:
+        yield (
+            f"audit: {count(results.not_audited, 'passing test')} left unfinished;"
+            " raise --closecall-audit-seconds or --closecall-memory"
+        )
+    for finding in _AUDIT_ORDER:
+        if entries := [each for each in results.audit if each.extras["finding"] == finding]:
+            yield f"{finding} ({len(entries)})"
+            yield from _first([_audit_line(entry) for entry in entries])
+
+
+def _audit_line(entry: Entry) -> str:
+    place = f"{short_path(entry.extras['file'])}:{entry.extras['line']}"
+    return f"{entry.test} ({place}): {entry.extras['remark']}"
+
+
+def _first(texts: list[str]) -> Iterator[str]:
+    yield from (f"  {text}" for text in texts[:_MAX_TESTS])
+    if len(texts) > _MAX_TESTS:
+        yield f"  and {len(texts) - _MAX_TESTS:,} more"

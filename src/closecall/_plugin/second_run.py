@@ -16,15 +16,14 @@ from _pytest.runner import runtestprotocol  # noqa: PLC2701
 from .._core.budget import OverBudget
 from .._core.errors import describe
 from .._core.finding import Finding
-from . import audit, failures, saving
+from . import audit, verdicts
 from .first_run import Failure, Test
-from .own_code import own_code_of
 from .progress import Progress
+from .random_state import Starts
 from .rerun.listener import Check, Listener
 from .rerun.patching import patch
 from .results import Results
 from .settings import Settings
-from .starts import Starts
 from .watchdog import Watchdog, default_memory
 
 # Subtests report through these while the test runs.
@@ -91,8 +90,8 @@ class SecondRun:
             self._tear_down(test.item.session, following)
             exceeded = "time"
         for failure in self._waiting:
-            finding = self._over(exceeded) if exceeded else failures.gone(self._instead)
-            self._results.verdicts[failure.key] = failures.entry(test.item.nodeid, failure, finding)
+            finding = self._over(exceeded) if exceeded else verdicts.gone(self._instead)
+            self._results.verdicts[failure.key] = verdicts.entry(test.item.nodeid, failure, finding)
         self._waiting = []
 
     def _audit(self, test: Test, following: pytest.Item | None, seconds: float) -> None:
@@ -125,7 +124,7 @@ class SecondRun:
                     patch(stack, owner, "seed", lambda _: self._starts.seed_again)
             # So that a failed `==` is explained in the same words as before.
             next(stack.enter_context(closing(assertion.pytest_runtest_protocol(item))))
-            stack.enter_context(self._listener.listening(own_code_of(item), str(item.path)))
+            stack.enter_context(self._listener.listening(item))
             with suppress(OverBudget):  # it may strike between two phases
                 runtestprotocol(item, log=False, nextitem=following)
         self._tear_down(item.session, following)
@@ -159,22 +158,22 @@ class SecondRun:
             self._instead = self._instead or describe(error)
             return
         self._waiting.remove(first)
-        checks = failures.behind(self._listener, again)
+        checks = verdicts.behind(self._listener, again)
         self._listener.forget()
         try:
             with self._watchdog.guarding():
-                finding, check = failures.judge(checks, self._listener, first, again)
+                finding, check = verdicts.judge(checks, self._listener, first, again)
         except OverBudget:
             finding, check = self._over(self._watchdog.exceeded), next(iter(checks), None)
         if check:
-            finding = saving.saved(finding, check, item.nodeid, self._settings, self._watchdog)
-        self._results.verdicts[first.key] = failures.entry(item.nodeid, first, finding, check)
+            finding = verdicts.saved(finding, check, item.nodeid, self._settings, self._watchdog)
+        self._results.verdicts[first.key] = verdicts.entry(item.nodeid, first, finding, check)
         if self._waiting:  # further subtests
             self._watchdog.start(self._settings.seconds, from_here=False)
 
     def _over(self, what: str | None) -> Finding:
         amount = self._watchdog.memory / 1e9 if what == "memory" else self._settings.seconds
-        return failures.undecided("over_budget", what=what, amount=amount)
+        return verdicts.undecided("over_budget", what=what, amount=amount)
 
     def _mute(self, stack: ExitStack) -> None:
         silent = pytest.PytestPluginManager()  # it has the hooks, and nothing that answers them

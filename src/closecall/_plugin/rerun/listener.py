@@ -13,11 +13,10 @@ from ..._core.finding import Finding
 from ..._precision import PrecisionSpec
 from ..._workflows.pair.comparison import Comparison, History, Operand
 from ..._workflows.pair.judge import judge_comparison
-from . import statements
-from .blame import Place, stack_places
+from . import failure
+from .failure import Place, stack_places
 
 if TYPE_CHECKING:
-    from ..._program.capture.sources import IsOwn
     from .recording import Recording
 
 # One assertion may fail on every parameter of a model. Each check keeps a copy of both sides.
@@ -63,31 +62,31 @@ class Listener:
         """Only libraries that the tests have loaded are listened to."""
         with ExitStack() as stack:
             if "numpy" in sys.modules:
-                from . import numpy_checks, python_checks
+                from . import numpy_checks
 
                 numpy_checks.install(stack, self)
-                python_checks.install(stack, self)
+                numpy_checks.install_for_numbers(stack, self)
             if "torch" in sys.modules:
-                from . import exits, gradchecks, torch_checks
+                from . import gradchecks, torch_checks
 
-                exits.watch_exits(stack, self.current)
-                exits.spare_exporters(stack, self.paused)
+                torch_checks.watch_exits(stack, self.current)
+                torch_checks.spare_exporters(stack, self.paused)
                 torch_checks.install(stack, self)
                 gradchecks.install(stack, self)
             yield
 
     @contextmanager
-    def listening(self, is_own: "IsOwn", test_file: str) -> Iterator[None]:
+    def listening(self, item: Any) -> Iterator[None]:
         with ExitStack() as stack:
             if "torch" in sys.modules:
                 from ..._program.settings import settings_kept
-                from .autocasts import Autocasts
+                from .declared_casts import Autocasts, own_code_of
                 from .recording import Recording
                 from .torch_checks import Observer
 
                 stack.enter_context(settings_kept())
-                (autocasts := Autocasts()).follow(stack, test_file)
-                self.recording = Recording(is_own, Observer(self), autocasts)
+                (autocasts := Autocasts()).follow(stack, str(item.path))
+                self.recording = Recording(own_code_of(item), Observer(self), autocasts)
                 stack.enter_context(self.recording.running())
             self._is_listening, self.trouble = True, None
             try:
@@ -148,7 +147,7 @@ class Listener:
     def heard(self, check: Check, passed: bool) -> None:
         if not passed:
             # In a loop, only the last turn's assertion can be the one that ends the test.
-            is_assertion = statements.is_assertion(*check.places[0]) if check.places else True
+            is_assertion = failure.is_assertion(*check.places[0]) if check.places else True
             while is_assertion and self.failed and _is_earlier_turn(self.failed[-1], check):
                 self.failed.pop()
             self.failed.append(check)

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._core.budget import checkpoint
+from ..._core.errors import InputError
 from ..._core.formats import Format, coarsest, finest, format_of
 from ..._core.tree import instances, leaves
 from ..._precision import Precision, loosest
@@ -21,9 +23,9 @@ from ..._program.capture.sources import IsOwn, Sources
 from ..._program.ir import Op, Value, now, op_name
 from ..._program.queries import ends_of
 from ..._program.settings import observed_precision
+from ..._program.tensors import to_tensor
 from ..._workflows.pair.comparison import History, Operand
-from .autocasts import Autocasts
-from .copies import Copies
+from .declared_casts import Autocasts
 
 # Gets an op that has just run, with its arguments and its result.
 Observer = Callable[[Op, tuple[Any, ...], dict[str, Any], Any], None]
@@ -32,6 +34,8 @@ Observer = Callable[[Op, tuple[Any, ...], dict[str, Any], Any], None]
 # tape. It takes a tenth of a second, and so does writing this many bytes.
 _BYTES_BETWEEN_COLLECTIONS, _OPS_BETWEEN_PRUNINGS = 2**29, 4096
 _LIFTED = 8  # more arrays than most kernels take
+# The two sides of a comparison, and of the one before it. Each keeps its whole tape alive.
+_RECENT = 4
 
 
 class Recording(Recorder):
@@ -206,3 +210,50 @@ def _is_plain(item: Any) -> bool:
         return False
     is_wrapper = compat.is_python_subclass(item) or not compat.has_storage(item)
     return item.layout == torch.strided and not is_wrapper and not compat.is_zero_tensor(item)
+
+
+class Copies:
+    def __init__(self) -> None:
+        self._recent: deque[tuple[Any, Value]] = deque(maxlen=_RECENT)
+
+    def note(self, data: Any, value: Value) -> None:
+        """`data`, a tensor or a number, holds `value` and has left PyTorch."""
+        if value.node is not None:
+            self._recent.appendleft((data, value))
+
+    def origin_of(self, compared: Any, memory: Memory) -> Value | None:
+        view = _as_view_of_tensor(compared) if isinstance(compared, np.ndarray) else None
+        if view is not None and memory.knows(view):
+            return memory.read(view)
+        try:
+            tensor = to_tensor(compared, "a compared value")
+        except (InputError, TypeError, RuntimeError):
+            return None
+        for entry in self._recent:
+            if _holds(to_tensor(entry[0], "a copied value"), tensor):
+                return entry[1]
+        return None
+
+
+def _as_view_of_tensor(array: np.ndarray[Any, Any]) -> Tensor | None:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, Tensor) or str(owner.dtype) != f"torch.{array.dtype}":
+        return None
+    size, storage = array.itemsize, owner.untyped_storage()
+    start = array.__array_interface__["data"][0] - storage.data_ptr()
+    if any(step < 0 or step % size for step in (*array.strides, start)):
+        return None
+    return owner.as_strided(array.shape, [step // size for step in array.strides], start // size)
+
+
+def _holds(original: Tensor, copy: Tensor) -> bool:
+    """The same values in the same order, though perhaps in another shape or a wider dtype."""
+    if original.numel() != copy.numel() or original.is_complex() != copy.is_complex():
+        return False
+    if original.is_floating_point() != copy.is_floating_point():
+        return False
+    first, second = original.flatten().to(copy.dtype), copy.flatten()
+    is_wider = copy.dtype.itemsize >= original.dtype.itemsize or not original.ndim
+    return is_wider and bool(((first == second) | (torch.isnan(first) & second.isnan())).all())

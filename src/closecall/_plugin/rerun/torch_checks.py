@@ -2,8 +2,9 @@
 
 import re
 import sys
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial, wraps
 from pathlib import PurePath
 from types import FrameType
 from typing import Any
@@ -13,17 +14,23 @@ from torch import Tensor
 
 from ..._arrays.compare.pair import wrong_shape
 from ..._core.finding import Finding
-from ..._core.tree import label
+from ..._core.tree import instances, label
 from ..._program import compat
 from ..._program.ir import Op, argument, op_name
 from ..._workflows.pair.comparison import Operand
-from .blame import user_frames
+from .failure import user_frames
 from .listener import Listener
 from .patching import Function, patch, rebind
+from .recording import Recording
 
 _comparison = compat.comparisons()
 _SIZES = ("abs", "linalg_vector_norm")
 _CHECKING = re.compile(r"test|check|assert|compar|close|err|diff", re.I)
+Current = Callable[[], Recording | None]  # None while nothing is being recorded
+
+# PyTorch reads data pointers for its own ends, as in deepcopy. These hand them on.
+_HANDS_OVER = ("__array__", "__cuda_array_interface__")
+_EXPORTERS = (("torch.onnx", "export"), ("torch.export", "export"), ("torch.jit", "freeze"))
 
 
 def install(stack: ExitStack, listener: Listener) -> None:
@@ -123,3 +130,63 @@ def _is_checking(frame: FrameType | None) -> bool:
 def _are_two_results(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     is_pair = not kwargs and all(isinstance(each, Tensor) for each in args)
     return is_pair and args[0].shape == args[1].shape and args[0].is_floating_point()
+
+
+# Hear data leave PyTorch, which no ATen op announces.
+#
+# A function mode would hear it too. But it changes what torch.compile builds and switches off fused
+# fast paths, and the second run must be like the first.
+
+
+def watch_exits(stack: ExitStack, current: Current) -> None:
+    for name in ("numpy", "data_ptr", "__dlpack__", "tolist"):
+        patch(stack, Tensor, name, lambda method: _exit(method, current))
+    if graph := compat.inductor_graph_class():
+        patch(stack, graph, "__call__", lambda run: _compiled(run, current))
+
+
+def spare_exporters(stack: ExitStack, paused: Callable[[], AbstractContextManager[None]]) -> None:
+    """They trace a model themselves, and what they give runs outside PyTorch."""
+
+    def unrecorded(export: Function) -> Function:
+        @wraps(export)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with paused():
+                return export(*args, **kwargs)
+
+        return call
+
+    found = [getattr(sys.modules.get(module), name, None) for module, name in _EXPORTERS]
+    rebind(stack, {export: unrecorded(export) for export in found if export})
+
+
+def _exit(method: Function, current: Current) -> Function:
+    name = method.__name__
+
+    @wraps(method)
+    def leave(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (recording := current()) is None:
+            return method(tensor, *args, **kwargs)
+        caller = sys._getframe(1)
+        is_internal = caller.f_globals.get("__name__", "").startswith("torch.")
+        if name == "data_ptr" and is_internal and caller.f_code.co_name not in _HANDS_OVER:
+            return method(tensor, *args, **kwargs)
+        if kwargs.get("force"):  # these steps must be on the tape
+            tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+        with compat.no_dispatch_modes():
+            result = method(tensor, *args, **kwargs)
+            value = recording.read_out(tensor) if name == "tolist" else recording.expose(tensor)
+            if value is not None and name != "data_ptr":
+                recording.copies.note(tensor.detach(), value)
+        return result
+
+    return leave
+
+
+def _compiled(run: Function, current: Current) -> Function:
+    def call(graph: Any, inputs: Any) -> Any:
+        if (recording := current()) is None:
+            return run(graph, inputs)
+        return recording.opaque_call(instances(inputs, Tensor), lambda: run(graph, inputs))
+
+    return call

@@ -1,16 +1,19 @@
-"""Who switched autocast on. It reads as off inside a dispatch mode, so its blocks are followed."""
+"""Which narrowing casts a test has asked for: those in its own code, and its autocast blocks."""
 
 import inspect
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import PurePath
+from types import CodeType
 from typing import Any
 
+import pytest
 import torch
 
 from ..._program import compat
-from .blame import user_frames
+from .failure import user_frames
 from .patching import Function, patch
 
 _LAUNCHERS = ("__main__", "runpy")
@@ -58,3 +61,33 @@ def _file_of_block() -> str:
     tests = (frame for frame in frames if frame.f_globals.get("__name__") not in _LAUNCHERS)
     plain = (frame for frame in tests if not frame.f_code.co_flags & inspect.CO_GENERATOR)
     return next((frame.f_code.co_filename for frame in [*plain, *frames]), "")
+
+
+def own_code_of(item: pytest.Item) -> Callable[[CodeType], bool]:
+    """The test function, the methods of its class, its fixtures, and what is nested in those.
+
+    Another function in the same file may well be the kernel under test.
+    """
+    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    functions = [each.func for stack in definitions.values() for each in stack]
+    functions += [getattr(item, "function", None)]
+    for cls in getattr(getattr(item, "cls", None), "__mro__", ()):
+        functions += vars(cls).values()
+    roots = {_root(code) for code in map(_code_of, functions) if code}
+
+    def is_own(code: CodeType) -> bool:
+        # PyTorch's device tests are moved to a class of their own, and wrapped.
+        is_a_test = code.co_filename == str(item.path) and _root(code)[1].lower().startswith("test")
+        return is_a_test or _root(code) in roots
+
+    return is_own
+
+
+def _code_of(function: Any) -> CodeType | None:
+    with suppress(ValueError, AttributeError):
+        return inspect.unwrap(function).__code__  # type: ignore[no-any-return]
+    return None
+
+
+def _root(code: CodeType) -> tuple[str, str]:
+    return code.co_filename, code.co_qualname.partition(".")[0]

@@ -1,23 +1,29 @@
-"""From a failure that has come back, or has not, to its entry in the report."""
+"""From a failure that has come back to its verdict, and its saved case."""
 
 import re
 import traceback
 from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from .._arrays.convert import to_numpy
 from .._arrays.numerics import widen
-from .._core.errors import describe
+from .._core.budget import OverBudget
+from .._core.errors import InputError, describe
 from .._core.finding import Finding, combine, worst
 from .._core.thresholds import SAME_SIZE, is_clearly_larger
+from .._messages import cases as words
+from .._output.cases.folders import name_for
 from .._output.results.entry import Entry
 from .._triage.parsers import figures_in
 from .._verdict import render
 from .._workflows.pair.comparison import Comparison
-from .digests import change_in_one_side
 from .first_run import Failure
-from .rerun.blame import Place, Stack, is_upper_bound, line_behind
+from .rerun.failure import Place, Stack, change_in_one_side, is_upper_bound, line_behind
 from .rerun.listener import Check, Listener
+from .settings import Settings
+from .watchdog import Watchdog
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
@@ -114,3 +120,30 @@ def entry(test: str, failure: Failure, finding: Finding, check: Check | None = N
         figures = used | figures
     about: dict[str, Any] = check.about if check else {}
     return Entry(test, render(finding), figures=figures, failed=True, **about)
+
+
+def saved(
+    finding: Finding, check: Check, test: str, settings: Settings, watchdog: Watchdog
+) -> Finding:
+    """A verdict with no contract is about the second run itself, and not about its numbers."""
+    if settings.save is None or finding.contract is None:
+        return finding
+    from .._output.cases.storage import try_saving
+
+    folder = settings.save / name_for(test)
+    return try_saving(finding, partial(_save, folder, finding, check, test, settings, watchdog))
+
+
+def _save(
+    folder: Path, finding: Finding, check: Check, test: str, settings: Settings, watchdog: Watchdog
+) -> Path:
+    from .._workflows.pair.cases import save_comparison
+
+    if check.comparison is None:
+        raise InputError(words.NOT_TWO_ARRAYS)
+    watchdog.start(settings.seconds, from_here=False)
+    try:
+        with watchdog.guarding():
+            return save_comparison(folder, finding, check.comparison, settings.precision, test)
+    except OverBudget:
+        raise InputError(words.over_budget(watchdog.exceeded)) from None

@@ -1,0 +1,222 @@
+"""Where a test failed, what it held, and which lines fed the statement that failed."""
+
+import ast
+import linecache
+import math
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+_Code = ast.stmt | ast.expr
+_LIBRARIES = ("torch", "numpy", "closecall", "unittest", "_pytest", "pluggy", "contextlib")
+_COMPARING_MODULES = ("torch.testing._comparison", "torch.autograd.gradcheck", "numpy.testing")
+_COMPARING_CODE = re.compile(
+    r"close|almost|approx|gradcheck|array_equal|\.equal\b|abs\b|\bnorm\(|(err|diff|dist)\w*\(", re.I
+)
+_COMPARING_WORDS = re.compile(r"not close|not equal!|Mismatch|allclose|isclose|tensor\(|array\(")
+_UPPER_BOUND = re.compile(r"<|assertLess")
+# A frame with more arrays than this is no small test, and they would take long to add up.
+_MAX_ARRAYS = 32
+
+
+def lines_behind(file: str, line: int) -> set[int]:
+    return {n for each in _behind(file, line) for n in _lines(each)}
+
+
+def code_behind(file: str, line: int) -> str:
+    return "\n".join(map(ast.unparse, _behind(file, line)))
+
+
+def is_assertion(file: str, line: int) -> bool:
+    """Whether a comparison in this statement ends the test if it fails, and is not just kept."""
+    statement = next(reversed(_around(file, line)), None)
+    if statement is None or any(isinstance(node, ast.ListComp) for node in ast.walk(statement)):
+        return False
+    return isinstance(statement, ast.Assert | ast.Expr) and not _written(statement)
+
+
+def fails_outright(file: str, line: int) -> bool:
+    """Whether the statement tests nothing itself: a `raise`, a `fail(...)` or `assert False`."""
+    statement = next(reversed(_around(file, line)), None)
+    if isinstance(statement, ast.Assert):
+        return isinstance(statement.test, ast.Constant)
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return ast.unparse(statement.value.func).endswith("fail")
+    return statement is None or isinstance(statement, ast.Raise | ast.With)
+
+
+def _behind(file: str, line: int) -> list[_Code]:
+    """The statement, the conditions that led to it, and the assignments that those read."""
+    if not (around := _around(file, line)):
+        return []
+    statement = around[-1]
+    scope = next((each for each in around[::-1] if isinstance(each, ast.FunctionDef)), around[0])
+    earlier = [
+        each for each in ast.walk(scope) if isinstance(each, ast.stmt) and each.lineno < line
+    ]
+    found: list[_Code] = [statement.test if isinstance(statement, ast.Assert) else statement]
+    if fails_outright(file, line):
+        found = [*[each.test for each in around[:-1] if isinstance(each, ast.If)][-1:]]
+        found += [each.test for each in earlier if isinstance(each, ast.If) and _leaves(each)]
+    names = {name for each in found for name in _names(each, ast.Load)}
+    for each in sorted(earlier, key=lambda each: -each.lineno):
+        if written := _written(each) & names:
+            found.append(each)
+            names = names - written | set(_names(each, ast.Load))
+    return found
+
+
+def _leaves(condition: ast.If) -> bool:
+    """As in `if allclose(a, b): return`."""
+    return isinstance(condition.body[-1], ast.Return | ast.Continue)
+
+
+def _written(statement: ast.stmt) -> set[str]:
+    match statement:
+        case ast.Assign() | ast.AugAssign() | ast.AnnAssign():
+            return set(_names(statement, ast.Store))
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
+            return {name}
+    return set()
+
+
+def _names(tree: ast.AST, use: type) -> Iterator[str]:
+    names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+    return (name.id for name in names if isinstance(name.ctx, use))
+
+
+def _lines(code: _Code) -> range:
+    return range(code.lineno, (code.end_lineno or code.lineno) + 1)
+
+
+def _around(file: str, line: int) -> list[ast.stmt]:
+    """The statements that hold a line, outermost first."""
+    return [each for each in _statements(file) if line in _lines(each)]
+
+
+@lru_cache(maxsize=8)
+def _statements(file: str) -> list[ast.stmt]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):  # it was edited meanwhile
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+Stack = list[Place]  # the user's frames, innermost first
+
+
+def user_frames() -> Iterator[FrameType]:
+    """Those that are running now, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not _is_library(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def stack_places() -> Stack:
+    return [Place(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames()]
+
+
+def _is_library(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The user's frames that it came through, innermost first."""
+    return [pair for pair in traceback.walk_tb(error.__traceback__) if not _is_library(pair[0])][
+        ::-1
+    ]
+
+
+def _stack_of(error: BaseException) -> Stack:
+    return [Place(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The exception, and those that it only passes on."""
+    chain, pending = [], [error]
+    while pending:
+        if (each := pending.pop(0)) in chain:
+            continue
+        chain.append(each)
+        stack = _stack_of(each)
+        passes_on = each.__context__ and (not stack or fails_outright(*stack[0]))
+        pending += filter(None, [each.__cause__ or (each.__context__ if passes_on else None)])
+        pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return chain
+
+
+def failing_stacks(error: BaseException) -> list[Stack]:
+    return [stack for stack in map(_stack_of, chain_of(error)) if stack]
+
+
+def may_be_numerical(error: BaseException) -> bool:
+    """Whether a second run is worth its time and its side effects."""
+    chain = chain_of(error)
+    frames = (frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__))
+    if any(str(frame.f_globals.get("__name__")).startswith(_COMPARING_MODULES) for frame in frames):
+        return True
+    # pytest.fail raises no Exception.
+    failures = [e for e in chain if isinstance(e, AssertionError) or not isinstance(e, Exception)]
+    code = (code_behind(*stack[0]) for stack in map(_stack_of, failures) if stack)
+    return any(_COMPARING_WORDS.search(str(each)) for each in failures) or any(
+        map(_COMPARING_CODE.search, code)
+    )
+
+
+def line_behind(check: Sequence[Place], failure: Stack) -> Place | None:
+    """The line through which a comparison with this call stack fed the statement that failed."""
+    (file, line), callers = failure[0], failure[1:]
+    lines = lines_behind(file, line) | {line}
+    for depth, place in enumerate(check):
+        is_same_call = check[depth + 1 :][: len(callers)] == callers
+        if place.file == file and place.line in lines and is_same_call:
+            return place
+    return None
+
+
+def is_upper_bound(failure: Stack) -> bool:
+    """As in `assert error < 1e-3`, and unlike `assert difference > 0.1`."""
+    return bool(_UPPER_BOUND.search(code_behind(*failure[0])))
+
+
+def digest(array: Any) -> float | None:
+    """The sum of the magnitudes, for a tensor or an array of floats."""
+    with suppress(Exception):  # anything may pose as an array
+        if hasattr(array, "detach") and array.is_floating_point():
+            return float(array.detach().cpu().abs().sum(dtype=sys.modules["torch"].float64))
+        if hasattr(array, "__array_interface__") and array.dtype.kind == "f":
+            return float(abs(array).sum(dtype=float))
+    return None
+
+
+def digests_of(error: BaseException) -> dict[str, float]:
+    """By variable. pytest keeps the operands of a failed `assert` in variables of its own."""
+    frames = frames_of(error)
+    names = frames[0][0].f_locals if frames else {}
+    arrays = [(name, item) for name, item in names.items() if hasattr(type(item), "dtype")]
+    found = {name: digest(item) for name, item in arrays[-_MAX_ARRAYS:]}
+    return {name: total for name, total in found.items() if total is not None}
+
+
+def change_in_one_side(first: dict[str, float], again: dict[str, float], sides: list[Any]) -> float:
+    """How far one side moved between the runs, if the other stayed, so that the inputs did too."""
+    changes = []
+    for total in map(digest, sides):
+        name = next((name for name in again if again[name] == total and name in first), None)
+        if name is None:
+            return 0.0
+        changes.append(abs(first[name] - again[name]) if math.isfinite(first[name]) else math.inf)
+    return 0.0 if min(changes) else max(changes)
