@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -117,7 +118,9 @@ def rms_norm(folder, unwrap):
     start, peak = time.perf_counter(), 0
     process = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
     while process.poll() is None:
-        peak = max(peak, process.memory_info().rss / 1e9)
+        with suppress(psutil.Error):  # one has just ended
+            both = process, *process.children()
+            peak = max(peak, sum(each.memory_info().rss for each in both) / 1e9)
         time.sleep(0.02)
     (found,) = json.loads((folder / "report.json").read_text())["failures"]
     print(f"{found['kind']}, {found['cause']}: {found['summary']}")

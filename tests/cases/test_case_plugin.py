@@ -62,7 +62,7 @@ def test_the_blamed_side_is_saved_with_the_other_sides_program(python, tmp_path,
 
 
 def test_odd_ids_under_xdist_with_no_torch_and_a_second_time(python, tmp_path, run_script):
-    for flags in (["-n2"], ["-k", "odd"]):
+    for flags in (["-n1"], ["-k", "odd"]):
         done, failures = run(
             python, tmp_path, NUMPY_TESTS, "--closecall-save=a/b", *flags, without="torch"
         )

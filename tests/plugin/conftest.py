@@ -6,11 +6,20 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 collect_ignore = ["samples"]
+
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "COLUMNS": "200",
+    # Other plugins would double the time that each process takes to start.
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTEST_ADDOPTS": "-p closecall -p xdist",
+}
 
 
 @dataclass
@@ -37,6 +46,12 @@ class Run:
         return self.output.splitlines()[-1].strip("= ").partition(" in ")[0]
 
 
+@pytest.fixture
+def few_plugins(monkeypatch):
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(scope="session")
 def run_samples(tmp_path_factory):
     def run(*arguments, flagged=True):
@@ -46,7 +61,7 @@ def run_samples(tmp_path_factory):
         done = subprocess.run(
             [sys.executable, "-m", "pytest", "--tb=short", *flags, *arguments],
             cwd=folder,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "COLUMNS": "200"},
+            env=os.environ | ENVIRONMENT,
             capture_output=True,
             text=True,
             check=False,
@@ -54,3 +69,10 @@ def run_samples(tmp_path_factory):
         return Run(done.returncode, done.stdout + done.stderr, folder)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def torch_run(run_samples):
+    """One run for all that needs PyTorch, since each imports it twice."""
+    files = "test_verdicts.py", "test_passing.py", *(["test_jax.py"] if find_spec("jax") else [])
+    return run_samples(*files, "--closecall-audit", "--junitxml=junit.xml")

@@ -1,9 +1,9 @@
 import pytest
 
 
-@pytest.fixture(scope="module")
-def run(run_samples):
-    return run_samples("test_passing.py", "--closecall-audit")
+@pytest.fixture
+def run(torch_run):
+    return torch_run
 
 
 def test_it_finds_what_is_there_and_nothing_else(run):
@@ -13,7 +13,7 @@ def test_it_finds_what_is_there_and_nothing_else(run):
         "test_hides_fault": "hides-fault",
         "test_flaky": "flaky",
     }
-    assert (run.status, run.report["failures"]) == (0, [])
+    assert not run.audit.keys() & run.failures.keys()
     assert "audit: 4 findings in 10 passing comparisons" in run.output
 
 
@@ -24,6 +24,17 @@ def test_it_says_what_would_pass_and_what_to_use(run):
     assert loose["tolerance"]["atol"] < 1e-3
 
 
+def test_it_says_which_tests_died_or_had_other_data_and_stays_green(run_samples):
+    run = run_samples("test_audit_trouble.py", "--closecall-audit")
+    assert (run.status, run.tally) == (0, "2 passed")
+    assert "test_aborts: its second run ended the process" in run.output
+    assert "test_unseeded: its second run had other values in DATA" in run.output
+    assert "had other values in DATA" in run.audit["test_unseeded"]["remark"]
+    assert "unfinished" not in run.output
+
+
 def test_it_says_how_many_tests_its_budget_did_not_reach(run_samples):
-    run = run_samples("test_passing.py", "--closecall-audit", "--closecall-audit-seconds=1e-9")
-    assert run.status == 0 and "10 passing tests left unfinished" in run.output
+    run = run_samples(
+        "test_audit_trouble.py", "--closecall-audit", "--closecall-audit-seconds=1e-9"
+    )
+    assert run.status == 0 and "2 passing tests left unfinished" in run.output

@@ -1,4 +1,4 @@
-import os
+from xml.etree import ElementTree
 
 import pytest
 
@@ -39,10 +39,9 @@ def test_later_failures_are_still_judged(run):
 
 def test_only_numerical_failures_run_twice_and_each_run_is_torn_down(run):
     assert sorted((run.folder / "teardowns.txt").read_text().split()) == [
+        *["test_after_all_that"] * 2,
         "test_expected_to_fail",
-        *["test_grows"] * 2,
         "test_not_numerical",
-        *["test_sleeps"] * 2,
     ]
     assert run.failures["test_not_numerical"]["kind"] == "undecided"
     assert "1 failure not judged" in run.output
@@ -52,13 +51,17 @@ def test_a_tests_text_cannot_steer_the_terminal(run):
     assert "\x1b" not in run.output and r"\x1b[31mrun" in run.output
 
 
-@pytest.mark.skipif(os.name != "posix", reason="only POSIX lets the plugin outlive a crash")
-def test_a_crash_of_the_interpreter_leaves_the_report_and_the_status(run_samples):
-    run = run_samples("test_crash.py", "--junitxml=junit.xml")
-    assert (run.status, run.tally) == (1, "2 failed")
-    assert "crashed the process (SIGSEGV)" in run.failures["test_reads_a_null_pointer"]["summary"]
-    assert "SIGSEGV" not in run.failures["test_judged_before_the_crash"]["summary"]
-    assert (run.folder / "junit.xml").read_text().count("<failure") == 2
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_second_run_that_ends_its_process_costs_only_its_own_verdict(run_samples, workers):
+    run = run_samples("test_crash.py", "--junitxml=junit.xml", f"-n{workers}")
+    assert (run.status, run.tally) == (1, "4 failed")
+    assert len(list(ElementTree.parse(run.folder / "junit.xml").iter("failure"))) == 4
+    before, exits, crashes, after = run.failures.values()
+    assert [each["kind"] for each in (before, exits, crashes, after)] == [
+        *("bug", "undecided", "undecided", "bug")
+    ]
+    assert "ended the process (exit status 0)" in exits["summary"]
+    assert "ended the process" in crashes["summary"] and crashes["summary"] in run.output
 
 
 def test_stopping_at_the_first_failure(run_samples):
@@ -80,16 +83,17 @@ def test_the_plugin_loads_nothing_heavy(run_samples, flagged):
         ("--closecall-json=test_imports.py", "is Python source"),
     ],
 )
-def test_a_bad_flag_is_refused_before_any_test_runs(run_samples, flag, words):
-    run = run_samples("test_imports.py", flag)
-    assert run.status == pytest.ExitCode.USAGE_ERROR and words in run.output
+def test_a_bad_flag_is_refused_before_any_test_runs(tmp_path, capsys, flag, words):
+    assert pytest.main([str(tmp_path), "--closecall", flag]) == pytest.ExitCode.USAGE_ERROR
+    assert words in capsys.readouterr().err
 
 
-def test_a_setting_without_the_flag_is_refused_only_if_it_was_typed(run_samples):
-    run = run_samples("test_imports.py", "--closecall-precision=tf32", flagged=False)
-    assert run.status == pytest.ExitCode.USAGE_ERROR and "without --closecall" in run.output
-    configured = "-o", "addopts=--closecall-precision=tf32"
-    assert run_samples("test_imports.py", *configured, flagged=False).status == 0
+def test_a_setting_without_the_flag_is_refused_only_if_it_was_typed(tmp_path, capsys):
+    flag = "--closecall-precision=tf32"
+    assert pytest.main([str(tmp_path), flag]) == pytest.ExitCode.USAGE_ERROR
+    assert "without --closecall" in capsys.readouterr().err
+    status = pytest.main([str(tmp_path), "-o", f"addopts={flag}"])
+    assert status == pytest.ExitCode.NO_TESTS_COLLECTED
 
 
 def test_a_report_that_cannot_be_written_leaves_the_status_alone(run_samples):

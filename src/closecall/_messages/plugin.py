@@ -11,6 +11,7 @@ _ONE_LINE = (
     "plugin_crashed",
     "not_reached",
 )
+DIED_SAVING = "the process ended while the case was being written"
 
 
 def short_report(verdict: Facts) -> str | None:
@@ -22,7 +23,8 @@ def short_report(verdict: Facts) -> str | None:
 def did_not_come_back(facts: Facts) -> Wording:
     if facts["instead"]:
         return Wording(
-            f"While being recorded, the test failed in another way ({facts['instead']})."
+            f"While being recorded, the test failed in another way ({facts['instead']})"
+            f"{_lacking(facts.get('lacks', []))}."
         )
     return Wording(
         "The failure did not come back in a second run: look for a race, uninitialised memory,"
@@ -55,6 +57,29 @@ def plugin_crashed(facts: Facts) -> Wording:
 @message
 def not_reached(facts: Facts) -> Wording:
     return Wording(f"It was not judged: {facts['reason'] or 'the test run ended early'}.")
+
+
+def died(ending: str) -> str:
+    return f"its second run ended the process ({ending})"
+
+
+def too_much(what: str) -> str:
+    return f"it took too much {what}"
+
+
+def could_not_start(ending: str, last_line: str) -> str:
+    said = f": {last_line.rstrip('.')}" if last_line else ""
+    return f"pytest did not start a second time, in a new process ({ending}{said})"
+
+
+def not_collected(lacks: list[str]) -> str:
+    return (
+        f"a second collection did not find this test{_lacking(lacks) or '; its id may be random'}"
+    )
+
+
+def _lacking(lacks: list[str]) -> str:
+    return f"; the second run's process could not load {', '.join(lacks)}" if lacks else ""
 
 
 @message
@@ -98,6 +123,18 @@ def gradcheck_disagrees(facts: Facts) -> Wording:
 @message
 def other_figures(facts: Facts) -> Wording:
     return Wording("The second run, which was judged, failed with other figures than the first.")
+
+
+@message
+def other_inputs(facts: Facts) -> Wording:
+    return Wording(
+        f"The second run, which was judged, had other values in {', '.join(facts['names'])} than"
+        " the first: look for an unseeded generator, or a test that changes them."
+    )
+
+
+def had_other_inputs(names: list[str]) -> str:
+    return f"its second run had other values in {', '.join(names)}"
 
 
 def audit_remark(facts: Facts) -> str:

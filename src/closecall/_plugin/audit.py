@@ -1,7 +1,7 @@
 """What is wrong with a comparison that passes: it hides a fault, sees too little, or is flaky."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,36 +16,39 @@ from .._verdict import render
 from .._workflows.pair.comparison import Comparison
 from .rerun.listener import Check
 
-if TYPE_CHECKING:
-    from .first_run import Test
-
-# Too loose: it passes faults this many times larger than a derived tolerance would, and checks
-# under a third of the dtype's digits. Four digits are enough even for float64.
+# Calibrated: too loose if it passes faults this many times larger than a derived tolerance would,
+# and checks under a third of the dtype's digits. Four digits are enough even for float64.
 _LOOSE_TIMES, _CHECKED_SHARE, _FINE_ENOUGH = 10, 1 / 3, 1e-4
-# The chance is a rough estimate, so only a large one is worth a remark.
+# Calibrated: the chance is a rough estimate, so only a large one is worth a remark.
 _FLAKY_CHANCE = 0.05
+# Budget: a loop makes the same comparison many times, and the first few speak for it.
+_PER_LINE = 3
 
 
-def in_turns(tests: list["Test"]) -> list["Test"]:
-    """Every function gets a turn before any gets a second, in case the budget runs out."""
-    turns: Counter[str] = Counter()
+class Audit:
+    """Of one test."""
 
-    def turn(test: "Test") -> int:
-        function = test.item.nodeid.partition("[")[0]
-        turns[function] += 1
-        return turns[function]
+    def __init__(self, test: str, precision: PrecisionSpec) -> None:
+        self._test, self._precision = test, precision
+        self.counts: Counter[object] = Counter()  # comparisons examined, by line
+        self.entries: dict[object, Entry] = {}  # the first of each flaw on each line
 
-    return sorted(tests, key=turn)
+    def examine(self, check: Check) -> None:
+        line = *check.places[:2], check.about.get("dtype")
+        if self.counts[line] < _PER_LINE and _is_of_floats(check):
+            self.counts[line] += 1
+            if entry := _remark(self._test, check, self._precision):
+                self.entries.setdefault((line, entry.extras["finding"]), entry)
 
 
-def is_of_floats(check: Check) -> bool:
+def _is_of_floats(check: Check) -> bool:
     if check.comparison is None:
         return True
     data = [each.data for each in check.comparison.operands]
     return any(isinstance(each, float) or format_of(getattr(each, "dtype", None)) for each in data)
 
 
-def remark(test: str, check: Check, precision: PrecisionSpec) -> Entry | None:
+def _remark(test: str, check: Check, precision: PrecisionSpec) -> Entry | None:
     comparison = check.comparison
     found = _looseness(comparison) if comparison else {}
     if found.get("is_identical") and not _may_be_loose(found):

@@ -4,7 +4,10 @@ from __future__ import annotations  # so that an old pytest can at least load it
 
 import pytest
 
+from . import CHILD
+
 _OLDEST_PYTEST = 8  # the first to require a pluggy with `wrapper=True` hooks
+_SWITCHES = ("closecall", "closecall_json", "closecall_audit", "closecall_save")
 _SETTINGS = [f"--closecall-{name}" for name in ("precision", "seconds", "audit-seconds", "memory")]
 
 
@@ -53,23 +56,35 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--closecall-memory",
         metavar="GB",
         type=float,
-        help="Memory that a second run and its analysis may add to the process. Default: 80%% of"
+        help="Memory that a second run and its analysis may add to their process. Default: 80%% of"
         " what is free, shared among xdist's workers.",
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if _is_on(early_config, early_config.known_args_namespace):
+        from .first_run import invocation_of
+
+        invocation_of(early_config)
+
+
 def pytest_configure(config: pytest.Config) -> None:
-    option = config.option
-    if option.closecall or option.closecall_json or option.closecall_audit or option.closecall_save:
-        if int(pytest.__version__.partition(".")[0]) < _OLDEST_PYTEST:
-            raise pytest.UsageError(
-                f"--closecall needs pytest {_OLDEST_PYTEST} or later, not {pytest.__version__}"
-            )
-        from .settings import register
+    if _is_on(config, config.option):
+        from .first_run import register
 
         register(config)
-        return
-    # In a configuration file these may wait for a run with the flag. Typed, they are a slip.
-    for typed in config.invocation_params.args:
-        if (flag := str(typed).partition("=")[0]) in _SETTINGS:
-            raise pytest.UsageError(f"{flag} does nothing without --closecall")
+    elif not config.pluginmanager.has_plugin(CHILD):
+        # In a configuration file these may wait for a run with the flag. Typed, they are a slip.
+        for typed in config.invocation_params.args:
+            if (flag := str(typed).partition("=")[0]) in _SETTINGS:
+                raise pytest.UsageError(f"{flag} does nothing without --closecall")
+
+
+def _is_on(config: pytest.Config, options: object) -> bool:
+    is_asked_for = any(getattr(options, name, None) for name in _SWITCHES)
+    if is_asked_for and int(pytest.__version__.partition(".")[0]) < _OLDEST_PYTEST:
+        raise pytest.UsageError(
+            f"--closecall needs pytest {_OLDEST_PYTEST} or later, not {pytest.__version__}"
+        )
+    return is_asked_for and not config.pluginmanager.has_plugin(CHILD)

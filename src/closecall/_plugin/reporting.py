@@ -18,11 +18,10 @@ from .._output.results.entry import Entry
 from .._output.results.grouping import group, members_of
 from .._output.results.outcome import Outcome
 from .._output.results.writing import printable, write_whole
-from .._verdict import render
-from .first_run import KEY, OUTPUT
-from .results import Results
-from .settings import Settings
+from .protocol import RerunResults, Settings, entry_for, undecided
 
+# Attributes of a report, which xdist carries over, and the key of a worker's results.
+KEY, TROUBLE, WORKER_OUTPUT = "closecall_key", "closecall_trouble", "closecall"
 _MAX_TESTS = 25  # of one group, or of one finding of the audit; the JSON has them all
 _AUDIT_ORDER = ("hides-fault", "too-loose", "flaky")
 
@@ -33,20 +32,13 @@ class Reporting:
     def __init__(self, config: pytest.Config, settings: Settings) -> None:
         self._config, self._settings = config, settings
         self._failed: list[tuple[pytest.TestReport, Any]] = []  # each with its JUnit test case
-        self._results = Results()
+        self.results = RerunResults()
         self._outcome = Outcome()
-
-    def add(self, results: Results) -> None:
-        self._results.verdicts |= results.verdicts
-        self._results.audit += results.audit
-        self._results.audited += results.audited
-        self._results.not_audited += results.not_audited
-        self._results.stopped = self._results.stopped or results.stopped
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        if sent := getattr(node, "workeroutput", {}).pop(OUTPUT, None):
-            self.add(pickle.loads(sent))
+        if sent := getattr(node, "workeroutput", {}).pop(WORKER_OUTPUT, None):
+            self.results.add(pickle.loads(sent))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.failed or report.when != "call":
@@ -67,7 +59,7 @@ class Reporting:
         try:
             entries = [_placed(self._entry(report), report) for report, _ in self._failed]
             outcome.entries, outcome.groups = group(entries)
-            outcome.audit = [entry.to_dict() for entry in self._results.audit]
+            outcome.audit = [entry.to_dict() for entry in self.results.audit]
             for (report, case), entry in zip(self._failed, outcome.entries, strict=True):
                 _add_section(report, entry)
                 if case:
@@ -81,25 +73,23 @@ class Reporting:
                 write_whole(path, outcome.as_json())
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        audit = self._results if self._settings.audits else None
+        audit = self.results if self._settings.audits else None
         if lines := list(_summary(self._outcome, audit)):
             terminalreporter.section("closecall summary")
             for line in lines:
                 terminalreporter.write_line(printable(line))
 
     def _entry(self, report: pytest.TestReport) -> Entry:
-        from . import verdicts
-
-        key, trouble = getattr(report, KEY, None), getattr(report, "closecall_trouble", None)
-        if found := self._results.verdicts.get(key or ""):
+        key, trouble = getattr(report, KEY, None), getattr(report, TROUBLE, None)
+        if found := self.results.verdicts.get(key or ""):
             return found
         if trouble:
-            finding = verdicts.undecided("plugin_crashed", reason=trouble)
+            finding = undecided("plugin_crashed", reason=trouble)
         elif key:
-            finding = verdicts.undecided("not_reached", reason=self._results.stopped)
+            finding = undecided("not_reached", reason=self.results.stopped)
         else:
-            finding = verdicts.undecided("no_comparison")
-        return Entry(report.nodeid, render(finding), figures={}, failed=True)
+            finding = undecided("no_comparison")
+        return entry_for(report.nodeid, "", finding)
 
 
 def _placed(entry: Entry, report: pytest.TestReport) -> Entry:
@@ -134,7 +124,7 @@ def _add_properties(case: ElementTree.Element, entry: Entry) -> None:
             ElementTree.SubElement(properties, "property", attributes)
 
 
-def _summary(outcome: Outcome, audit: Results | None) -> Iterator[str]:
+def _summary(outcome: Outcome, audit: RerunResults | None) -> Iterator[str]:
     judged = [
         each for each in outcome.entries if each.verdict.evidence["finding"] != "no_comparison"
     ]
@@ -163,14 +153,15 @@ def _gist(entry: Entry) -> str:
     return verdict.summary
 
 
-def _audit_lines(results: Results) -> Iterator[str]:
+def _audit_lines(results: RerunResults) -> Iterator[str]:
     found = count(len(results.audit), "finding")
     yield f"audit: {found} in {count(results.audited, 'passing comparison')}"
-    if results.not_audited:
-        yield (
-            f"audit: {count(results.not_audited, 'passing test')} left unfinished;"
-            " raise --closecall-audit-seconds or --closecall-memory"
-        )
+    if unfinished := max(0, results.passed - results.finished):
+        why = results.stopped or "raise --closecall-audit-seconds or --closecall-memory"
+        yield f"audit: {count(unfinished, 'passing test')} left unfinished; {why}"
+    if results.audit_notes:
+        yield f"audit: {count(len(results.audit_notes), 'test')} did not run as the first time"
+        yield from _first(results.audit_notes)
     for finding in _AUDIT_ORDER:
         if entries := [each for each in results.audit if each.extras["finding"] == finding]:
             yield f"{finding} ({len(entries)})"

@@ -1,157 +1,234 @@
-"""Run tests again, out of sight of pytest's reports, and judge what they compare."""
+"""In the child: run tests again, out of sight of pytest's reports, and judge what they compare."""
 
 import gc
+import math
+import os
 import sys
-import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic  # by name, so that a test that mocks the clock leaves it alone
 from typing import Any
 
+import psutil
 import pytest
 from _pytest import assertion  # noqa: PLC2701
 from _pytest.runner import runtestprotocol  # noqa: PLC2701
 
+from .._core import budget
 from .._core.budget import OverBudget
-from .._core.errors import describe
+from .._core.errors import InputError, describe
 from .._core.finding import Finding
+from .._messages import cases as case_words
+from .._messages import plugin as words
 from . import audit, verdicts
-from .first_run import Failure, Test
-from .progress import Progress
-from .random_state import Starts
+from .protocol import Channel, RerunJob, RerunResults, Step, address_of, over_budget, undecided
+from .random_state import StartStates
+from .rerun import numpy_checks
+from .rerun.checksums import changed, input_checksums
+from .rerun.failure import Failure
 from .rerun.listener import Check, Listener
 from .rerun.patching import patch
-from .results import Results
-from .settings import Settings
-from .watchdog import Watchdog, default_memory
 
 # Subtests report through these while the test runs.
 _MUTED = ("pytest_runtest_logreport", "pytest_exception_interact")
-# A loop makes the same comparison many times. The first few speak for it.
-_AUDITS_PER_LINE = 3
+# Budget: the supervisor kills at this times the memory, so that a checkpoint usually comes first.
+_KILLED_AT = 1.1
+_RSS_SECONDS = 0.05  # between two looks at the memory, which cost as much as a small op
+# Garbage of less than this share of the budget is not worth a collection of its own.
+_NOTABLE_SHARE = 0.02
+
+
+class _RerunBudget:
+    """Stops work at a checkpoint, so that fixtures are torn down. Other work gets killed."""
+
+    def __init__(self, memory: float, channel: Channel) -> None:
+        self.exceeded: str | None = None  # "time" or "memory"
+        self._memory, self._channel, self._process = memory, channel, psutil.Process()
+        self._test = self._base = self._used = 0
+        self._deadline = self._next_look = 0.0
+
+    def begin(self, test: int, seconds: float) -> None:
+        self._test, self._base, self._used = test, self._process.memory_info().rss, 0
+        self.renew(seconds)
+
+    def renew(self, seconds: float) -> None:
+        """More time for the same test. Its memory is still counted from its beginning."""
+        self.exceeded, self._deadline = None, monotonic() + seconds
+        self.announce(seconds)
+
+    def announce(self, seconds: float) -> None:
+        max_rss = self._base + _KILLED_AT * self._memory
+        self._channel.send(Step(os.getpid(), self._test, seconds, max_rss))
+
+    @property
+    def has_grown(self) -> bool:
+        return self._process.memory_info().rss - self._base > _NOTABLE_SHARE * self._memory
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        budget.guards.append(self._guard)
+        try:
+            yield
+        finally:
+            budget.guards.remove(self._guard)
+
+    def _guard(self, nbytes: int) -> None:
+        if self.exceeded:  # what is unwinding may clean up
+            return
+        if (now := monotonic()) >= self._next_look:
+            self._used = self._process.memory_info().rss - self._base
+            self._next_look = now + _RSS_SECONDS
+        if self._used + nbytes > self._memory:
+            self.exceeded = "memory"
+        elif now > self._deadline:
+            self.exceeded = "time"
+        if self.exceeded:
+            raise OverBudget
 
 
 class SecondRun:
     def __init__(
         self,
-        config: pytest.Config,
-        settings: Settings,
-        starts: Starts,
-        results: Results,
-        give_up: Callable[[str], None],
+        session: pytest.Session,
+        job: RerunJob,
+        states: StartStates,
+        channel: Channel,
+        lacks: list[str],
     ) -> None:
-        self._config, self._settings = config, settings
-        self._starts, self._results = starts, results
-        workers = getattr(config, "workerinput", {}).get("workercount", 1)
-        self._watchdog = Watchdog(settings.memory or default_memory(workers), give_up)
-        self._listener = Listener(settings.precision)
+        self._session, self._job, self._settings = session, job, job.settings
+        self._states, self._channel, self._lacks = states, channel, lacks
+        self._budget = _RerunBudget(job.memory, channel)
+        self._listener = Listener(job.settings.precision)
+        self._test = job.tests[0]
         self._waiting: list[Failure] = []
         self._instead: str | None = None  # what the test raised, if not what it did before
-        self._audited: Counter[object] = Counter()
+        self._other_inputs: list[str] = []
 
-    def run(self, failed: list[Test], passed: list[Test]) -> None:
+    def run(self) -> None:
+        found = {address_of(item): item for item in self._session.items}
+        items = [found.get(test.address) for test in self._job.tests]
+        audit_ends = math.inf
         with ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            self._mute(stack)
-            self._config.pluginmanager.register(self, "closecall-second-run")
-            stack.callback(self._config.pluginmanager.unregister, self)
-            stack.enter_context(self._listener.installed())
-            stack.enter_context(self._watchdog.running())
-            progress = stack.enter_context(Progress(self._config))
-            for test, following in self._with_next(failed, stack):
-                progress.show("judging", test.item.nodeid, len(failed))
-                self._judge(test, following)
-            deadline = time.monotonic() + self._settings.audit_seconds
-            self._results.not_audited = len(passed)
-            for test, following in self._with_next(audit.in_turns(passed), stack):
-                if (left := deadline - time.monotonic()) <= 0:
+            self._install(stack)
+            # pytest keeps the fixtures that the next test shares, so an early end must free them.
+            stack.callback(self._tear_down)
+            runs = zip(self._job.tests, items, [*items[1:], None], strict=True)
+            for index, (self._test, item, following) in enumerate(runs):
+                if not self._test.failures:
+                    audit_ends = min(audit_ends, monotonic() + self._job.audit_seconds)
+                if (left := audit_ends - monotonic()) <= 0:
                     break
-                progress.show("auditing", test.item.nodeid, len(passed))
-                self._audit(test, following, min(left, self._settings.seconds))
+                self._budget.begin(index, min(left, self._settings.seconds))
+                if item is None:
+                    self._report_missing()
+                elif self._test.failures:
+                    self._judge(item, following)
+                else:
+                    self._audit(item, following)
+            self._budget.begin(len(items), self._settings.seconds)
 
-    def _with_next(self, tests: list[Test], stack: ExitStack) -> Iterator[tuple[Test, Any]]:
-        """pytest keeps the fixtures that the next test shares, so an early end must free them."""
-        if tests:
-            stack.callback(self._tear_down, tests[0].item.session, None)
-        return zip(tests, [*(test.item for test in tests[1:]), None], strict=False)
+    def _install(self, stack: ExitStack) -> None:
+        config = self._session.config
+        config.pluginmanager.register(self)
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        silent = pytest.PytestPluginManager()  # it has the hooks, and nothing that answers them
+        for name in _MUTED:
+            for relay in (config.pluginmanager.hook, config.hook):
+                patch(stack, relay, name, lambda _: getattr(silent.hook, name))  # noqa: B023
+        numpy_checks.install(stack, self._listener)
+        if torch := sys.modules.get("torch"):
+            from .rerun import gradchecks, torch_checks
 
-    def _tear_down(self, session: pytest.Session, following: pytest.Item | None) -> None:
-        # The first run has reported any error that this can raise.
-        with suppress(Exception, pytest.fail.Exception):
-            session._setupstate.teardown_exact(following)  # noqa: SLF001
+            torch_checks.install(stack, self._listener)
+            gradchecks.install(stack, self._listener)
+            for owner in (torch, torch.random):  # it would draw a new one from the system
+                patch(stack, owner, "seed", lambda _: self._states.seed_again)
 
-    def _judge(self, test: Test, following: pytest.Item | None) -> None:
-        self._waiting, self._instead = list(test.failures), None
-        if test.seconds < self._settings.seconds:
-            self._run(test, following, self._settings.seconds)
-            exceeded = self._watchdog.exceeded
-        else:
-            self._tear_down(test.item.session, following)
-            exceeded = "time"
-        for failure in self._waiting:
-            finding = self._over(exceeded) if exceeded else verdicts.gone(self._instead)
-            self._results.verdicts[failure.key] = verdicts.entry(test.item.nodeid, failure, finding)
-        self._waiting = []
+    def _report_missing(self) -> None:
+        reason = words.not_collected(self._lacks)
+        for failure in self._test.failures:
+            self._send(failure, undecided("not_reached", reason=reason))
+        if not self._test.failures:
+            note = f"{self._test.nodeid}: {reason}"
+            self._channel.send(RerunResults(audit_notes=[note], finished=1))
 
-    def _audit(self, test: Test, following: pytest.Item | None, seconds: float) -> None:
-        self._audited.clear()
-        found: dict[object, Any] = {}
+    def _judge(self, item: pytest.Item, following: pytest.Item | None) -> None:
+        self._waiting = list(self._test.failures)
+        self._run(item, following)
+        gone = undecided("did_not_come_back", instead=self._instead)
+        if self._instead and self._lacks:
+            gone = gone.with_facts(lacks=self._lacks)
+        while self._waiting:
+            self._send(self._waiting.pop(), self._over_budget() if self._budget.exceeded else gone)
 
-        def look_at(check: Check) -> None:
-            line = *check.places[:2], check.about.get("dtype")
-            if self._audited[line] < _AUDITS_PER_LINE and audit.is_of_floats(check):
-                self._audited[line] += 1
-                entry = audit.remark(test.item.nodeid, check, self._settings.precision)
-                self._results.audited += 1
-                if entry and (key := (line, entry.extras["finding"])) not in found:
-                    found[key] = entry
+    def _audit(self, item: pytest.Item, following: pytest.Item | None) -> None:
+        examined = audit.Audit(self._test.nodeid, self._settings.precision)
+        self._listener.on_pass = examined.examine
+        self._run(item, following)
+        results = RerunResults(
+            audit=list(examined.entries.values()),
+            audited=examined.counts.total(),
+            finished=int(not self._budget.exceeded),
+        )
+        if self._other_inputs:
+            remark = words.had_other_inputs(self._other_inputs)
+            results.audit_notes.append(f"{self._test.nodeid}: {remark}")
+            for entry in results.audit:
+                entry.extras["remark"] += f" But {remark}."
+        self._channel.send(results)
 
-        self._listener.on_pass = look_at
-        self._run(test, following, seconds)
-        self._results.audit += found.values()
-        self._results.not_audited -= not self._watchdog.exceeded
-
-    def _run(self, test: Test, following: pytest.Item | None, seconds: float) -> None:
-        item = test.item
-        if getattr(item, "cls", None) and vars(item).pop("_instance", None) is not None:
-            vars(item)["_obj"] = None  # so that it gets a new `self`
-        self._starts.begin(item, test.start)
-        self._watchdog.start(seconds)
+    def _run(self, item: pytest.Item, following: pytest.Item | None) -> None:
+        self._instead, self._other_inputs = None, []
+        self._states.begin(item, self._test.start)
         with ExitStack() as stack:
-            if torch := sys.modules.get("torch"):
-                for owner in (torch, torch.random):  # it would draw a new one from the system
-                    patch(stack, owner, "seed", lambda _: self._starts.seed_again)
             # So that a failed `==` is explained in the same words as before.
             next(stack.enter_context(closing(assertion.pytest_runtest_protocol(item))))
-            stack.enter_context(self._listener.listening(item))
-            with suppress(OverBudget):  # it may strike between two phases
-                runtestprotocol(item, log=False, nextitem=following)
-        self._tear_down(item.session, following)
+            recording = None
+            if "torch" in self._job.libraries:
+                from .rerun import torch_checks
+
+                recording = stack.enter_context(torch_checks.recording(self._listener, item))
+            stack.enter_context(self._listener.listening(recording))
+            runtestprotocol(item, log=False, nextitem=following)
+        del recording
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):
             vars(sys).pop(name, None)  # they would keep the test's tensors
-        if self._watchdog.has_grown:
+        if self._budget.has_grown:
             gc.collect()
+
+    def _tear_down(self) -> None:
+        # The first run has reported any error that this can raise.
+        with suppress(Exception, pytest.fail.Exception):
+            self._session._setupstate.teardown_exact(None)  # noqa: SLF001
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self) -> Generator[None, Any, Any]:
-        with self._watchdog.guarding():
+        with self._budget.enforced():
             return (yield)
 
     pytest_runtest_call = pytest_runtest_setup
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self) -> None:
+        self._budget.announce(self._settings.seconds)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """Fixtures are still in place here, and the failed comparison is the last one heard."""
+        """Fixtures are still in place here, and the failed comparison is the latest."""
         with self._listener.paused():
             report = yield
-            if call.excinfo and call.when != "teardown" and not self._watchdog.exceeded:
-                self._failed_again(item, call.excinfo.value)
+            if call.when == "call":
+                self._other_inputs = changed(self._test.inputs, input_checksums(item))
+            if call.excinfo and call.when != "teardown" and not self._budget.exceeded:
+                self._failed_again(call.excinfo.value)
         return report
 
-    def _failed_again(self, item: pytest.Item, error: BaseException) -> None:
+    def _failed_again(self, error: BaseException) -> None:
         again = Failure.of("", error)
         first = next((each for each in self._waiting if each.is_at(again)), None)
         if first is None:
@@ -161,22 +238,43 @@ class SecondRun:
         checks = verdicts.behind(self._listener, again)
         self._listener.forget()
         try:
-            with self._watchdog.guarding():
-                finding, check = verdicts.judge(checks, self._listener, first, again)
+            with self._budget.enforced():
+                finding, check = verdicts.judge(checks, self._listener)
+                if check:
+                    finding = verdicts.for_first_run(
+                        finding, check, first, again, self._other_inputs
+                    )
         except OverBudget:
-            finding, check = self._over(self._watchdog.exceeded), next(iter(checks), None)
-        if check:
-            finding = verdicts.saved(finding, check, item.nodeid, self._settings, self._watchdog)
-        self._results.verdicts[first.key] = verdicts.entry(item.nodeid, first, finding, check)
+            finding, check = self._over_budget(), next(iter(checks), None)
+        # A verdict with no contract is about the second run itself, and not about its numbers.
+        if check and self._settings.save and finding.contract is not None:
+            from .._output.cases.storage import try_saving
+
+            # It is replaced below, unless saving ends the process.
+            self._send(first, finding.with_facts(save_error=words.DIED_SAVING), check)
+            finding = try_saving(finding, partial(self._save, self._settings.save, finding, check))
+        self._send(first, finding, check)
         if self._waiting:  # further subtests
-            self._watchdog.start(self._settings.seconds, from_here=False)
+            self._budget.renew(self._settings.seconds)
 
-    def _over(self, what: str | None) -> Finding:
-        amount = self._watchdog.memory / 1e9 if what == "memory" else self._settings.seconds
-        return verdicts.undecided("over_budget", what=what, amount=amount)
+    def _save(self, parent: Path, finding: Finding, check: Check) -> Path:
+        from .._output.cases.folders import name_for
+        from .._workflows.pair.cases import save_comparison
 
-    def _mute(self, stack: ExitStack) -> None:
-        silent = pytest.PytestPluginManager()  # it has the hooks, and nothing that answers them
-        for name in _MUTED:
-            for relay in (self._config.pluginmanager.hook, self._config.hook):
-                patch(stack, relay, name, lambda _: getattr(silent.hook, name))  # noqa: B023
+        if check.comparison is None:
+            raise InputError(case_words.NOT_TWO_ARRAYS)
+        test, precision = self._test.nodeid, self._settings.precision
+        self._budget.renew(self._settings.seconds)
+        try:
+            with self._budget.enforced():
+                folder = parent / name_for(test)
+                return save_comparison(folder, finding, check.comparison, precision, test)
+        except OverBudget:
+            raise InputError(case_words.over_budget(self._budget.exceeded)) from None
+
+    def _over_budget(self) -> Finding:
+        return over_budget(self._budget.exceeded, self._settings.seconds, self._job.memory)
+
+    def _send(self, failure: Failure, finding: Finding, check: Check | None = None) -> None:
+        entry = verdicts.entry(self._test.nodeid, failure, finding, check)
+        self._channel.send(RerunResults({failure.key: entry}))

@@ -1,39 +1,25 @@
-"""From a failure that has come back to its verdict, and its saved case."""
+"""From a failure that has come back to its verdict."""
 
+import math
 import re
 import traceback
 from collections.abc import Iterable
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from .._arrays.convert import to_numpy
 from .._arrays.numerics import widen
-from .._core.budget import OverBudget
-from .._core.errors import InputError, describe
+from .._core.errors import describe
 from .._core.finding import Finding, combine, worst
 from .._core.thresholds import SAME_SIZE, is_clearly_larger
-from .._messages import cases as words
-from .._output.cases.folders import name_for
 from .._output.results.entry import Entry
 from .._triage.parsers import figures_in
-from .._verdict import render
 from .._workflows.pair.comparison import Comparison
-from .first_run import Failure
-from .rerun.failure import Place, Stack, change_in_one_side, is_upper_bound, line_behind
+from .protocol import entry_for, undecided
+from .rerun.failure import Failure, Place, Stack, change_in_one_side, is_upper_bound, line_behind
 from .rerun.listener import Check, Listener
-from .settings import Settings
-from .watchdog import Watchdog
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
-
-
-def undecided(message_id: str, **facts: Any) -> Finding:
-    return Finding("undecided", None, message_id, facts)
-
-
-def gone(instead: str | None) -> Finding:
-    return undecided("did_not_come_back", instead=instead)
 
 
 def behind(listener: Listener, failure: Failure) -> list[Check]:
@@ -59,9 +45,7 @@ def _by_line(checks: Iterable[Check], stacks: list[Stack]) -> list[list[Check]]:
     return list(found.values())
 
 
-def judge(
-    checks: list[Check], listener: Listener, first: Failure, again: Failure
-) -> tuple[Finding, Check | None]:
+def judge(checks: list[Check], listener: Listener) -> tuple[Finding, Check | None]:
     """The worst verdict, and the check that has it."""
     if not checks:
         if listener.trouble:
@@ -84,23 +68,31 @@ def judge(
     finding = combine(findings, _loosest_first)  # one assertion has one tolerance
     if finding.tolerance and "op" in check.about:
         finding = finding.with_facts(override=check.about["dtype"])
-    return _as_of_the_first_run(finding, check, first, again), check
+    return finding, check
 
 
 def _loosest_first(finding: Finding) -> float:
     return -finding.tolerance.atol if finding.tolerance else 0.0
 
 
-def _as_of_the_first_run(finding: Finding, check: Check, first: Failure, again: Failure) -> Finding:
-    """The verdict is on the second run. A race may have struck in the first alone."""
+def for_first_run(
+    finding: Finding, check: Check, first: Failure, again: Failure, other_inputs: list[str]
+) -> Finding:
+    """The verdict is on the second run. The first may have had a race, or other data."""
+    if finding.message_id == "plugin_crashed":
+        return finding
     if finding.passes and check.comparison and _one_side_moved(check.comparison, first, again):
         return undecided("came_back_smaller")
-    if _ADDRESS.sub("", first.message) == _ADDRESS.sub("", again.message):
-        return finding
     before, now = (figures_in(each.message).get("max_abs") for each in (first, again))
-    if finding.passes and before is not None and now is not None and is_clearly_larger(before, now):
-        return undecided("came_back_smaller")
-    if before is not None and before == now:
+    is_same_text = _ADDRESS.sub("", first.message) == _ADDRESS.sub("", again.message)
+    if before is not None and now is not None:
+        if before == now and (math.isfinite(before) or not other_inputs):
+            return finding
+        if finding.passes and not is_same_text and is_clearly_larger(before, now):
+            return undecided("came_back_smaller")
+    if other_inputs:
+        return finding.with_note("other_inputs", names=other_inputs, casts_doubt=finding.passes)
+    if is_same_text and repr(first.digests) == repr(again.digests):  # as text, for NaN
         return finding
     return finding.with_note("other_figures", casts_doubt=finding.passes)
 
@@ -114,36 +106,10 @@ def _one_side_moved(comparison: Comparison, first: Failure, again: Failure) -> b
 
 
 def entry(test: str, failure: Failure, finding: Finding, check: Check | None = None) -> Entry:
-    figures: dict[str, Any] = figures_in(failure.message)
-    if check and check.comparison:
-        used = {"rtol": check.comparison.rtol, "atol": check.comparison.atol}
-        figures = used | figures
-    about: dict[str, Any] = check.about if check else {}
-    return Entry(test, render(finding), figures=figures, failed=True, **about)
-
-
-def saved(
-    finding: Finding, check: Check, test: str, settings: Settings, watchdog: Watchdog
-) -> Finding:
-    """A verdict with no contract is about the second run itself, and not about its numbers."""
-    if settings.save is None or finding.contract is None:
-        return finding
-    from .._output.cases.storage import try_saving
-
-    folder = settings.save / name_for(test)
-    return try_saving(finding, partial(_save, folder, finding, check, test, settings, watchdog))
-
-
-def _save(
-    folder: Path, finding: Finding, check: Check, test: str, settings: Settings, watchdog: Watchdog
-) -> Path:
-    from .._workflows.pair.cases import save_comparison
-
-    if check.comparison is None:
-        raise InputError(words.NOT_TWO_ARRAYS)
-    watchdog.start(settings.seconds, from_here=False)
-    try:
-        with watchdog.guarding():
-            return save_comparison(folder, finding, check.comparison, settings.precision, test)
-    except OverBudget:
-        raise InputError(words.over_budget(watchdog.exceeded)) from None
+    plain = entry_for(test, failure.message, finding)
+    if check is None:
+        return plain
+    comparison = check.comparison
+    used: Any = {"rtol": comparison.rtol, "atol": comparison.atol} if comparison else {}
+    about: dict[str, Any] = check.about
+    return replace(plain, figures=used | plain.figures, **about)

@@ -1,27 +1,20 @@
 """Tests that behave differently the second time, in a file that has no use for torch."""
 
 import time
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from runs import is_second_run
 
-RUNS = Counter()
 ONES = np.ones(64, np.float32)
 NEXT = np.nextafter(ONES, 2)
-
-
-def is_second_run(name):
-    RUNS[name] += 1
-    return RUNS[name] > 1
 
 
 @pytest.fixture
 def logged(request):
     yield
-    time.sleep(0.1)
     with Path("teardowns.txt").open("a") as log:
         print(request.node.name, file=log)
 
@@ -31,7 +24,7 @@ def test_fails_once():
 
 
 def test_sees_one_run_of_the_other():
-    assert RUNS["once"] == 1
+    assert Path("once.runs").read_text() == "."
 
 
 def test_race_in_the_first_run():
@@ -44,17 +37,16 @@ def test_raises():
     assert_allclose(ONES, NEXT, rtol=0)
 
 
-def test_sleeps(logged):
+def test_sleeps():
     time.sleep(600 * is_second_run("sleeps"))
     assert_allclose(ONES, NEXT, rtol=0)
 
 
-def test_grows(logged):
-    blocks = []
-    while RUNS["grows"] and len(blocks) < 200:
+def test_grows():
+    blocks, grows = [], is_second_run("grows")
+    while grows and len(blocks) < 100:
         blocks.append(np.ones(2**20))
-        time.sleep(0.005)
-    RUNS["grows"] += 1
+        time.sleep(0.02)
     assert_allclose(ONES, NEXT, rtol=0)
 
 
@@ -71,5 +63,5 @@ def test_expected_to_fail(logged):
     assert_allclose(ONES, NEXT, rtol=0)
 
 
-def test_after_all_that():
+def test_after_all_that(logged):
     assert_allclose(ONES, NEXT, rtol=0)

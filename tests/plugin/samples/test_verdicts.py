@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 import under_test as k
 from numpy.testing import assert_allclose, assert_almost_equal
+from runs import is_second_run
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 CALLS = itertools.count()
 SHARED = np.random.default_rng()
+AT_IMPORT = torch.randn(16, 1024) * random.uniform(1, 2) * np.random.uniform(1, 2)
 EXACTLY = {"rtol": 0, "atol": 0}
 
 
@@ -46,6 +48,10 @@ def test_rounding_unseeded(weight):
     x = torch.from_numpy(SHARED.standard_normal((16, 1024), np.float32))
     x *= random.uniform(1, 2) * np.random.uniform(1, 2)
     assert_close(k.serial_matmul(x, weight), x @ weight, **EXACTLY)
+
+
+def test_rounding_drawn_at_import(weight):
+    assert_close(k.serial_matmul(AT_IMPORT, weight), AT_IMPORT @ weight, **EXACTLY)
 
 
 def test_rounding_numpy_copies(operands):
@@ -261,9 +267,16 @@ def test_undecided_in_the_handler(operands):
         assert operands[0].shape == operands[1].shape
 
 
-def test_undecided_first_call(operands):
+def test_bug_first_call(operands):
     actual = k.serial_matmul(*operands)
     if next(CALLS) == 0:
+        actual[0] = 0
+    assert torch.allclose(actual, torch.mm(*operands), **EXACTLY)
+
+
+def test_undecided_race(operands):
+    actual = k.serial_matmul(*operands)
+    if not is_second_run("race"):
         actual[0] = 0
     assert torch.allclose(actual, torch.mm(*operands), **EXACTLY)
 

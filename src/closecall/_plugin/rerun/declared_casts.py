@@ -34,22 +34,22 @@ class Autocasts:
         patch(stack, torch.autocast, "__exit__", self._left)
 
     def _entered(self, test_file: str, enter: Function) -> Function:
-        def heard(block: Any) -> Any:
+        def wrapper(block: Any) -> Any:
             if not torch.compiler.is_compiling():
                 file = _file_of_block()
                 is_tests = file == test_file or PurePath(file).name == "conftest.py"
                 self._blocks.append((compat.autocast_dtype(block), is_tests))
             return enter(block)
 
-        return heard
+        return wrapper
 
     def _left(self, leave: Function) -> Function:
-        def heard(block: Any, *args: Any) -> Any:
+        def wrapper(block: Any, *args: Any) -> Any:
             if not torch.compiler.is_compiling():
                 del self._blocks[-1:]
             return leave(block, *args)
 
-        return heard
+        return wrapper
 
 
 def _file_of_block() -> str:

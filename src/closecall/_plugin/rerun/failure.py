@@ -6,8 +6,9 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -24,11 +25,139 @@ _UPPER_BOUND = re.compile(r"<|assertLess")
 _MAX_ARRAYS = 32
 
 
-def lines_behind(file: str, line: int) -> set[int]:
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+Stack = list[Place]  # the user's frames, innermost first
+
+
+@dataclass(frozen=True)
+class Failure:
+    key: str
+    stacks: list[Stack]
+    message: str
+    digests: dict[str, float]  # `allclose` prints no figures to compare two runs by
+
+    @classmethod
+    def of(cls, key: str, error: BaseException) -> "Failure":
+        chain = _chain_of(error)
+        stacks = [stack for stack in map(_stack_of, chain) if stack]
+        return cls(key, stacks, "\n".join(map(str, chain)), _digests_of(error))
+
+    def is_at(self, other: "Failure") -> bool:
+        """Outer frames may be those of plugins that only the first run has."""
+        return [stack[:1] for stack in self.stacks] == [stack[:1] for stack in other.stacks]
+
+
+def user_frames() -> Iterator[FrameType]:
+    """Those that are running now, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not is_library(frame.f_globals):
+            yield frame
+        frame = frame.f_back
+
+
+def stack_places() -> Stack:
+    return [Place(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames()]
+
+
+def is_library(names: Mapping[str, Any]) -> bool:
+    """Of a module's globals."""
+    return str(names.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
+def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The user's frames that it came through, innermost first."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in frames if not is_library(frame.f_globals)][::-1]
+
+
+def _stack_of(error: BaseException) -> Stack:
+    return [Place(frame.f_code.co_filename, line) for frame, line in _frames_of(error)]
+
+
+def _chain_of(error: BaseException) -> list[BaseException]:
+    """The exception, and those that it only passes on."""
+    chain, pending = [], [error]
+    while pending:
+        if (each := pending.pop(0)) in chain:
+            continue
+        chain.append(each)
+        stack = _stack_of(each)
+        passes_on = each.__context__ and (not stack or _fails_outright(*stack[0]))
+        pending += filter(None, [each.__cause__ or (each.__context__ if passes_on else None)])
+        pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+    return chain
+
+
+def may_be_numerical(error: BaseException) -> bool:
+    """Whether a second run is worth its time and its side effects."""
+    chain = _chain_of(error)
+    frames = (frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__))
+    if any(str(frame.f_globals.get("__name__")).startswith(_COMPARING_MODULES) for frame in frames):
+        return True
+    # pytest.fail raises no Exception.
+    failures = [e for e in chain if isinstance(e, AssertionError) or not isinstance(e, Exception)]
+    code = (_code_behind(*stack[0]) for stack in map(_stack_of, failures) if stack)
+    return any(_COMPARING_WORDS.search(str(each)) for each in failures) or any(
+        map(_COMPARING_CODE.search, code)
+    )
+
+
+def line_behind(check: Sequence[Place], failure: Stack) -> Place | None:
+    """The line through which a comparison with this call stack fed the statement that failed."""
+    (file, line), callers = failure[0], failure[1:]
+    lines = _lines_behind(file, line) | {line}
+    for depth, place in enumerate(check):
+        is_same_call = check[depth + 1 :][: len(callers)] == callers
+        if place.file == file and place.line in lines and is_same_call:
+            return place
+    return None
+
+
+def is_upper_bound(failure: Stack) -> bool:
+    """As in `assert error < 1e-3`, and unlike `assert difference > 0.1`."""
+    return bool(_UPPER_BOUND.search(_code_behind(*failure[0])))
+
+
+def _digest(array: Any) -> float | None:
+    """The sum of the magnitudes, for a tensor or an array of floats."""
+    with suppress(Exception):  # anything may pose as an array
+        if hasattr(array, "detach") and array.is_floating_point():
+            return float(array.detach().cpu().abs().sum(dtype=sys.modules["torch"].float64))
+        if hasattr(array, "__array_interface__") and array.dtype.kind == "f":
+            return float(abs(array).sum(dtype=float))
+    return None
+
+
+def _digests_of(error: BaseException) -> dict[str, float]:
+    """By variable. pytest keeps the operands of a failed `assert` in variables of its own."""
+    frames = _frames_of(error)
+    names = frames[0][0].f_locals if frames else {}
+    arrays = [(name, item) for name, item in names.items() if hasattr(type(item), "dtype")]
+    found = {name: _digest(item) for name, item in arrays[-_MAX_ARRAYS:]}
+    return {name: total for name, total in found.items() if total is not None}
+
+
+def change_in_one_side(first: dict[str, float], again: dict[str, float], sides: list[Any]) -> float:
+    """How far one side moved between the runs, if the other stayed, so that the inputs did too."""
+    changes = []
+    for total in map(_digest, sides):
+        name = next((name for name in again if again[name] == total and name in first), None)
+        if name is None:
+            return 0.0
+        changes.append(abs(first[name] - again[name]) if math.isfinite(first[name]) else math.inf)
+    return 0.0 if min(changes) else max(changes)
+
+
+def _lines_behind(file: str, line: int) -> set[int]:
     return {n for each in _behind(file, line) for n in _lines(each)}
 
 
-def code_behind(file: str, line: int) -> str:
+def _code_behind(file: str, line: int) -> str:
     return "\n".join(map(ast.unparse, _behind(file, line)))
 
 
@@ -40,7 +169,7 @@ def is_assertion(file: str, line: int) -> bool:
     return isinstance(statement, ast.Assert | ast.Expr) and not _written(statement)
 
 
-def fails_outright(file: str, line: int) -> bool:
+def _fails_outright(file: str, line: int) -> bool:
     """Whether the statement tests nothing itself: a `raise`, a `fail(...)` or `assert False`."""
     statement = next(reversed(_around(file, line)), None)
     if isinstance(statement, ast.Assert):
@@ -60,7 +189,7 @@ def _behind(file: str, line: int) -> list[_Code]:
         each for each in ast.walk(scope) if isinstance(each, ast.stmt) and each.lineno < line
     ]
     found: list[_Code] = [statement.test if isinstance(statement, ast.Assert) else statement]
-    if fails_outright(file, line):
+    if _fails_outright(file, line):
         found = [*[each.test for each in around[:-1] if isinstance(each, ast.If)][-1:]]
         found += [each.test for each in earlier if isinstance(each, ast.If) and _leaves(each)]
     names = {name for each in found for name in _names(each, ast.Load)}
@@ -106,117 +235,3 @@ def _statements(file: str) -> list[ast.stmt]:
     except (SyntaxError, ValueError):  # it was edited meanwhile
         return []
     return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
-
-
-class Place(NamedTuple):
-    file: str
-    line: int
-
-
-Stack = list[Place]  # the user's frames, innermost first
-
-
-def user_frames() -> Iterator[FrameType]:
-    """Those that are running now, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not _is_library(frame):
-            yield frame
-        frame = frame.f_back
-
-
-def stack_places() -> Stack:
-    return [Place(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames()]
-
-
-def _is_library(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
-
-
-def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
-    """The user's frames that it came through, innermost first."""
-    return [pair for pair in traceback.walk_tb(error.__traceback__) if not _is_library(pair[0])][
-        ::-1
-    ]
-
-
-def _stack_of(error: BaseException) -> Stack:
-    return [Place(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
-
-
-def chain_of(error: BaseException) -> list[BaseException]:
-    """The exception, and those that it only passes on."""
-    chain, pending = [], [error]
-    while pending:
-        if (each := pending.pop(0)) in chain:
-            continue
-        chain.append(each)
-        stack = _stack_of(each)
-        passes_on = each.__context__ and (not stack or fails_outright(*stack[0]))
-        pending += filter(None, [each.__cause__ or (each.__context__ if passes_on else None)])
-        pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-    return chain
-
-
-def failing_stacks(error: BaseException) -> list[Stack]:
-    return [stack for stack in map(_stack_of, chain_of(error)) if stack]
-
-
-def may_be_numerical(error: BaseException) -> bool:
-    """Whether a second run is worth its time and its side effects."""
-    chain = chain_of(error)
-    frames = (frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__))
-    if any(str(frame.f_globals.get("__name__")).startswith(_COMPARING_MODULES) for frame in frames):
-        return True
-    # pytest.fail raises no Exception.
-    failures = [e for e in chain if isinstance(e, AssertionError) or not isinstance(e, Exception)]
-    code = (code_behind(*stack[0]) for stack in map(_stack_of, failures) if stack)
-    return any(_COMPARING_WORDS.search(str(each)) for each in failures) or any(
-        map(_COMPARING_CODE.search, code)
-    )
-
-
-def line_behind(check: Sequence[Place], failure: Stack) -> Place | None:
-    """The line through which a comparison with this call stack fed the statement that failed."""
-    (file, line), callers = failure[0], failure[1:]
-    lines = lines_behind(file, line) | {line}
-    for depth, place in enumerate(check):
-        is_same_call = check[depth + 1 :][: len(callers)] == callers
-        if place.file == file and place.line in lines and is_same_call:
-            return place
-    return None
-
-
-def is_upper_bound(failure: Stack) -> bool:
-    """As in `assert error < 1e-3`, and unlike `assert difference > 0.1`."""
-    return bool(_UPPER_BOUND.search(code_behind(*failure[0])))
-
-
-def digest(array: Any) -> float | None:
-    """The sum of the magnitudes, for a tensor or an array of floats."""
-    with suppress(Exception):  # anything may pose as an array
-        if hasattr(array, "detach") and array.is_floating_point():
-            return float(array.detach().cpu().abs().sum(dtype=sys.modules["torch"].float64))
-        if hasattr(array, "__array_interface__") and array.dtype.kind == "f":
-            return float(abs(array).sum(dtype=float))
-    return None
-
-
-def digests_of(error: BaseException) -> dict[str, float]:
-    """By variable. pytest keeps the operands of a failed `assert` in variables of its own."""
-    frames = frames_of(error)
-    names = frames[0][0].f_locals if frames else {}
-    arrays = [(name, item) for name, item in names.items() if hasattr(type(item), "dtype")]
-    found = {name: digest(item) for name, item in arrays[-_MAX_ARRAYS:]}
-    return {name: total for name, total in found.items() if total is not None}
-
-
-def change_in_one_side(first: dict[str, float], again: dict[str, float], sides: list[Any]) -> float:
-    """How far one side moved between the runs, if the other stayed, so that the inputs did too."""
-    changes = []
-    for total in map(digest, sides):
-        name = next((name for name in again if again[name] == total and name in first), None)
-        if name is None:
-            return 0.0
-        changes.append(abs(first[name] - again[name]) if math.isfinite(first[name]) else math.inf)
-    return 0.0 if min(changes) else max(changes)

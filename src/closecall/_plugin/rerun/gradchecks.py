@@ -25,18 +25,18 @@ from .patching import Function, patch
 
 # The failures that rounding can cause. Others are about vmap, dtypes or undefined gradients.
 _NUMERICAL = ("Jacobian mismatch", "Jacobian computed with forward mode mismatch", "not reentrant")
-# The atol that just passes on this seed, times this, is suggested. It is looked for in decades.
+# Calibrated: this times the atol that just passes is suggested. It is looked for in decades.
 _ROOM, _DECADES = 4.0, 6
 
 
 def install(stack: ExitStack, listener: Listener) -> None:
     # Both functions end in this one, however they were imported.
     module = sys.modules["torch.autograd.gradcheck"]
-    patch(stack, module, "_gradcheck_helper", partial(_listened_to, listener))
+    patch(stack, module, "_gradcheck_helper", partial(_intercepted, listener))
 
 
-def _listened_to(listener: Listener, check: Function) -> Function:
-    def heard(**given: Any) -> Any:
+def _intercepted(listener: Listener, check: Function) -> Function:
+    def wrapper(**given: Any) -> Any:
         __tracebackhide__ = True
         if not listener.is_listening:
             return check(**given)
@@ -52,7 +52,7 @@ def _listened_to(listener: Listener, check: Function) -> Function:
             _tell(listener, partial(_judge, check, given, second, None), given, True)
         return result
 
-    return heard
+    return wrapper
 
 
 def _tell(
@@ -61,12 +61,12 @@ def _tell(
     given: dict[str, Any],
     passed: bool,
 ) -> None:
-    with listener.taking_down():
+    with listener.catching_errors():
         if not passed:
             finding = judge(listener.precision)
             judge = lambda _: finding  # noqa: E731
         about = about_of(next(iter(_checked(given["inputs"])), None))
-        listener.heard(Check(judge, stack_places(), object(), about=about), passed)
+        listener.add(Check(judge, stack_places(), object(), about=about), passed)
 
 
 def _checked(inputs: Any) -> list[torch.Tensor]:
@@ -164,7 +164,7 @@ def of_its_arguments(function: Function, inputs: tuple[Any, ...]) -> Function:
             for each, data in zip(held, before, strict=True):
                 each.data = data
 
-    class Through(torch.autograd.Function):
+    class OfArguments(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *values: Tensor) -> tuple[Tensor, ...]:
             ctx.save_for_backward(*values)
@@ -177,7 +177,7 @@ def of_its_arguments(function: Function, inputs: tuple[Any, ...]) -> Function:
                 return torch.autograd.grad(outputs, held, seeds, allow_unused=True)
 
     def through(*args: Any) -> Any:
-        return Through.apply(  # type: ignore[no-untyped-call]
+        return OfArguments.apply(  # type: ignore[no-untyped-call]
             *(arg for arg, each in zip(args, inputs, strict=True) if _varies(each))
         )
 

@@ -1,4 +1,4 @@
-"""Hear the comparisons that a test makes, and keep those that may be why it fails."""
+"""Intercept the comparisons that a test makes, and keep those that may be why it fails."""
 
 import sys
 from collections import deque
@@ -46,7 +46,7 @@ class Listener:
         # Sizes of differences, as in `(a - b).abs()`, which the test may go on to bound.
         self.guesses: deque[Check] = deque(maxlen=2)
         self.on_pass: Callable[[Check], None] | None = None
-        self.trouble: str | None = None  # why a comparison could not be taken down
+        self.trouble: str | None = None  # why a comparison could not be recorded
         self._is_listening = False
 
     @property
@@ -58,42 +58,13 @@ class Listener:
         return self.recording if is_on else None
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Only libraries that the tests have loaded are listened to."""
-        with ExitStack() as stack:
-            if "numpy" in sys.modules:
-                from . import numpy_checks
-
-                numpy_checks.install(stack, self)
-                numpy_checks.install_for_numbers(stack, self)
-            if "torch" in sys.modules:
-                from . import gradchecks, torch_checks
-
-                torch_checks.watch_exits(stack, self.current)
-                torch_checks.spare_exporters(stack, self.paused)
-                torch_checks.install(stack, self)
-                gradchecks.install(stack, self)
+    def listening(self, recording: "Recording | None") -> Iterator[None]:
+        self._is_listening, self.recording, self.trouble = True, recording, None
+        try:
             yield
-
-    @contextmanager
-    def listening(self, item: Any) -> Iterator[None]:
-        with ExitStack() as stack:
-            if "torch" in sys.modules:
-                from ..._program.settings import settings_kept
-                from .declared_casts import Autocasts, own_code_of
-                from .recording import Recording
-                from .torch_checks import Observer
-
-                stack.enter_context(settings_kept())
-                (autocasts := Autocasts()).follow(stack, str(item.path))
-                self.recording = Recording(own_code_of(item), Observer(self), autocasts)
-                stack.enter_context(self.recording.running())
-            self._is_listening, self.trouble = True, None
-            try:
-                yield
-            finally:
-                self._is_listening, self.recording = False, None
-                self.forget()
+        finally:
+            self._is_listening, self.recording = False, None
+            self.forget()
 
     def forget(self) -> None:
         self.failed.clear()
@@ -109,7 +80,7 @@ class Listener:
             self._is_listening = before
 
     @contextmanager
-    def taking_down(self) -> Iterator[None]:
+    def catching_errors(self) -> Iterator[None]:
         """A fault of ours must not pass for one of the test's."""
         try:
             with self.paused():
@@ -121,12 +92,12 @@ class Listener:
         self, values: tuple[Any, Any], passed: bool, call: object = None, **how: Any
     ) -> None:
         """`how` holds the fields of a `Comparison`."""
-        with self.taking_down():
+        with self.catching_errors():
             # `equal(x, x)` is a way to look for NaN.
             if (self.on_pass or not passed) and values[0] is not values[1]:
-                self.heard(self.check_of(self.operands(values), call, **how), passed)
+                self.add(self.check_of(self.operands(values), call, **how), passed)
             if self.recording and passed:
-                self.recording.close_round()
+                self.recording.forget_history()
 
     def operands(self, values: tuple[Any, Any]) -> tuple[Operand, Operand]:
         take = self.recording.operand if self.recording else Operand
@@ -138,13 +109,13 @@ class Listener:
         judge, about = partial(judge_comparison, comparison), about_of(operands[0].data)
         return Check(judge, stack_places(), call, comparison, about)
 
-    def settled(self, finding: Finding, data: Any, call: object) -> None:
+    def mismatched(self, finding: Finding, data: Any, call: object) -> None:
         """A comparison has failed before it came to the values."""
         finding = finding.under(self.precision.declared)
         check = Check(lambda _: finding, stack_places(), call, about=about_of(data))
-        self.heard(check, passed=False)
+        self.add(check, passed=False)
 
-    def heard(self, check: Check, passed: bool) -> None:
+    def add(self, check: Check, passed: bool) -> None:
         if not passed:
             # In a loop, only the last turn's assertion can be the one that ends the test.
             is_assertion = failure.is_assertion(*check.places[0]) if check.places else True

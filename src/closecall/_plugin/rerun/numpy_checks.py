@@ -1,4 +1,4 @@
-"""NumPy's assert_allclose and its relatives, and their namesakes in JAX."""
+"""NumPy's assert_allclose and its relatives, their namesakes in JAX, and Python's own checks."""
 
 import inspect
 import math
@@ -21,7 +21,7 @@ from .patching import Function, patch, rebind
 Given = dict[str, Any]  # a call's arguments by name
 Allows = Callable[[Given], Given]
 _MISMATCH = re.compile(r"(shapes|dtypes) .* mismatch")
-# pytest's documented defaults for approx, and unittest's for assertAlmostEqual.
+# Cited: pytest's documented defaults for approx, and unittest's for assertAlmostEqual.
 _REL, _ABS, _PLACES = 1e-6, 1e-12, 7
 
 
@@ -56,19 +56,20 @@ _ALLOWS: dict[Function, Allows] = {
 
 
 def install(stack: ExitStack, listener: Listener) -> None:
+    _install_for_numbers(stack, listener)
     # Not under its other names, by which JAX's own code calls it on values that are being traced.
     if jax_numpy := sys.modules.get("jax.numpy"):
         for namesake in (np.allclose, np.isclose, np.array_equal):
-            listened_to = partial(_listened_to, listener, _ALLOWS[namesake])
-            patch(stack, jax_numpy, namesake.__name__, listened_to)
-    rebind(stack, {each: _listened_to(listener, allows, each) for each, allows in _ALLOWS.items()})
+            intercepted = partial(_intercepted, listener, _ALLOWS[namesake])
+            patch(stack, jax_numpy, namesake.__name__, intercepted)
+    rebind(stack, {each: _intercepted(listener, allows, each) for each, allows in _ALLOWS.items()})
 
 
-def _listened_to(listener: Listener, allows: Allows, function: Function) -> Function:
+def _intercepted(listener: Listener, allows: Allows, function: Function) -> Function:
     signature, raises = inspect.signature(function), function.__name__.startswith("assert")
 
     def tell(args: Any, kwargs: Any, passed: Callable[[], bool], message: str = "") -> None:
-        with listener.taking_down():
+        with listener.catching_errors():
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             first, second = map(as_array, list(bound.arguments.values())[:2])
@@ -79,13 +80,13 @@ def _listened_to(listener: Listener, allows: Allows, function: Function) -> Func
                 finding = Finding("undecided", None, "not_about_values", reason)
                 is_shape = mismatch[1] == "shapes"
                 finding = wrong_shape(first.shape, second.shape) if is_shape else finding
-                listener.settled(finding, first, object())
+                listener.mismatched(finding, first, object())
             else:
                 how = allows(bound.arguments)
                 listener.compared((first, second), passed(), object() if raises else None, **how)
 
     @wraps(function)
-    def heard(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if not listener.is_listening:
             return function(*args, **kwargs)
@@ -98,7 +99,7 @@ def _listened_to(listener: Listener, allows: Allows, function: Function) -> Func
         tell(args, kwargs, lambda: raises or bool(np.all(result)))
         return result
 
-    return heard
+    return wrapper
 
 
 def as_array(given: Any) -> Any:
@@ -109,7 +110,8 @@ def as_array(given: Any) -> Any:
     return None if array.dtype.kind in "OSUMm" else array
 
 
-def install_for_numbers(stack: ExitStack, listener: Listener) -> None:
+def _install_for_numbers(stack: ExitStack, listener: Listener) -> None:
+    """pytest.approx, assertAlmostEqual and math.isclose."""
     base: type = type(pytest.approx(0.0)).__mro__[1]
     kinds: list[type] = base.__subclasses__()
     for kind in kinds:
@@ -121,14 +123,14 @@ def install_for_numbers(stack: ExitStack, listener: Listener) -> None:
 def _tell(
     listener: Listener, first: Any, second: Any, passed: bool, rtol: float, atol: float
 ) -> None:
-    with listener.taking_down():
+    with listener.catching_errors():
         values = as_array(first), as_array(second)
         if all(each is not None for each in values):
             listener.compared(values, passed, rtol=rtol, atol=atol, equal_nan=False)
 
 
 def _approx(listener: Listener, equals: Function) -> Function:
-    def heard(approx: Any, actual: Any) -> Any:
+    def wrapper(approx: Any, actual: Any) -> Any:
         # pytest compares each element again to explain a failure.
         if not listener.is_listening or sys._getframe(1).f_globals["__name__"].startswith(
             "_pytest"
@@ -141,11 +143,11 @@ def _approx(listener: Listener, equals: Function) -> Function:
         _tell(listener, actual, approx.expected, bool(result), rel, atol)
         return result
 
-    return heard
+    return wrapper
 
 
 def _almost_equal(listener: Listener, check: Function) -> Function:
-    def heard(
+    def wrapper(
         case: Any, first: Any, second: Any, places: Any = None, msg: Any = None, delta: Any = None
     ) -> None:
         __tracebackhide__ = True
@@ -159,15 +161,15 @@ def _almost_equal(listener: Listener, check: Function) -> Function:
                 half_digit = 0.5 * 10.0 ** -(_PLACES if places is None else places)
                 _tell(listener, first, second, passed, 0.0, half_digit if delta is None else delta)
 
-    return heard
+    return wrapper
 
 
 def _isclose(listener: Listener, isclose: Function) -> Function:
     @wraps(isclose)
-    def heard(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
+    def wrapper(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
         result = isclose(a, b, rel_tol=rel_tol, abs_tol=abs_tol)
         if listener.is_listening:
             _tell(listener, a, b, result, rel_tol, abs_tol)
         return result
 
-    return heard
+    return wrapper

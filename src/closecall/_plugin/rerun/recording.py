@@ -31,10 +31,10 @@ from .declared_casts import Autocasts
 Observer = Callable[[Op, tuple[Any, ...], dict[str, Any], Any], None]
 
 # Nodes and values refer to each other, so only the cycle collector frees the data in a dead
-# tape. It takes a tenth of a second, and so does writing this many bytes.
+# trace. It takes a tenth of a second, and so does writing this many bytes.
 _BYTES_BETWEEN_COLLECTIONS, _OPS_BETWEEN_PRUNINGS = 2**29, 4096
 _LIFTED = 8  # more arrays than most kernels take
-# The two sides of a comparison, and of the one before it. Each keeps its whole tape alive.
+# The two sides of a comparison, and of the one before it. Each keeps its whole trace alive.
 _RECENT = 4
 
 
@@ -61,9 +61,6 @@ class Recording(Recorder):
     @property
     def is_on(self) -> bool:
         return self in compat.dispatch_modes()
-
-    def running(self) -> AbstractContextManager[None]:
-        return compat.entered_for_good(self)  # a test may be interrupted
 
     def paused(self) -> AbstractContextManager[Any]:
         return compat.no_dispatch_modes()
@@ -101,8 +98,8 @@ class Recording(Recorder):
         observed = loosest(self._observed, observed_precision(self.devices))
         return History(observed, self._fed, tuple(self._float_reads), list(self.decisions))
 
-    def close_round(self) -> None:
-        """A comparison has passed. What led up to it must not keep its tape alive."""
+    def forget_history(self) -> None:
+        """A comparison has passed. What led up to it must not keep its trace alive."""
         self.decisions.clear()
         self.has_exposed_floats = False
 
@@ -187,9 +184,9 @@ class Recording(Recorder):
         if not op.is_view:
             self._bytes += sum(each.nbytes for each in leaves(result) if _is_plain(each))
         if self._bytes > _BYTES_BETWEEN_COLLECTIONS or not self._ops % _OPS_BETWEEN_PRUNINGS:
-            self.let_go()
+            self._prune()
 
-    def let_go(self) -> None:
+    def _prune(self) -> None:
         self.memory.prune()
         if self._bytes > _BYTES_BETWEEN_COLLECTIONS:
             self._bytes = 0

@@ -1,14 +1,15 @@
-"""assert_close, TestCase.assertEqual, allclose, isclose, equal, and `(a - b).abs()`."""
+"""Intercept PyTorch's comparisons, and the calls by which data leaves PyTorch."""
 
 import re
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -17,7 +18,9 @@ from ..._core.finding import Finding
 from ..._core.tree import instances, label
 from ..._program import compat
 from ..._program.ir import Op, argument, op_name
+from ..._program.settings import settings_kept
 from ..._workflows.pair.comparison import Operand
+from .declared_casts import Autocasts, own_code_of
 from .failure import user_frames
 from .listener import Listener
 from .patching import Function, patch, rebind
@@ -26,8 +29,6 @@ from .recording import Recording
 _comparison = compat.comparisons()
 _SIZES = ("abs", "linalg_vector_norm")
 _CHECKING = re.compile(r"test|check|assert|compar|close|err|diff", re.I)
-Current = Callable[[], Recording | None]  # None while nothing is being recorded
-
 # PyTorch reads data pointers for its own ends, as in deepcopy. These hand them on.
 _HANDS_OVER = ("__array__", "__cuda_array_interface__")
 _EXPORTERS = (("torch.onnx", "export"), ("torch.export", "export"), ("torch.jit", "freeze"))
@@ -39,10 +40,28 @@ def install(stack: ExitStack, listener: Listener) -> None:
         patch(stack, pair, "compare", partial(_pair_compare, listener))
     patch(stack, Tensor, "isclose", partial(_isclose, listener))
     rebind(stack, {torch.isclose: _isclose(listener, torch.isclose)})
+    # No ATen op announces that data leaves. A function mode would see it, but changes what
+    # torch.compile builds and switches off fused fast paths, and both runs must be alike.
+    for name in ("numpy", "data_ptr", "__dlpack__", "tolist"):
+        patch(stack, Tensor, name, partial(_exit, listener))
+    if graph := compat.inductor_graph_class():
+        patch(stack, graph, "__call__", partial(_compiled, listener))
+    found = [getattr(sys.modules.get(module), name, None) for module, name in _EXPORTERS]
+    rebind(stack, {export: _unrecorded(listener, export) for export in found if export})
+
+
+@contextmanager
+def recording(listener: Listener, item: pytest.Item) -> Iterator[Recording]:
+    with ExitStack() as stack:
+        stack.enter_context(settings_kept())
+        (autocasts := Autocasts()).follow(stack, str(item.path))
+        recording = Recording(own_code_of(item), _OpObserver(listener), autocasts)
+        stack.enter_context(compat.entered_for_good(recording))  # a test may be interrupted
+        yield recording
 
 
 def _pair_compare(listener: Listener, compare: Function) -> Function:
-    def heard(pair: Any) -> None:
+    def wrapper(pair: Any) -> None:
         __tracebackhide__ = True
         if not listener.is_listening:
             compare(pair)
@@ -55,13 +74,13 @@ def _pair_compare(listener: Listener, compare: Function) -> Function:
                 compare(pair)
         except _comparison.ErrorMeta as failure:
             if finding := _not_about_values(failure.msg, *values):
-                listener.settled(finding, values[0], call)
+                listener.mismatched(finding, values[0], call)
             else:
                 listener.compared(values, False, call, **how)
             raise
         listener.compared(values, True, call, **how)
 
-    return heard
+    return wrapper
 
 
 def _not_about_values(message: str, actual: Any, expected: Any) -> Finding | None:
@@ -75,21 +94,21 @@ def _not_about_values(message: str, actual: Any, expected: Any) -> Finding | Non
 
 
 def _isclose(listener: Listener, isclose: Function) -> Function:
-    def heard(
+    def wrapper(
         input: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
     ) -> Any:
         result = isclose(input, other, rtol, atol, equal_nan)
         if not torch.compiler.is_compiling() and listener.current():
-            with listener.taking_down():
+            with listener.catching_errors():
                 how = {"rtol": rtol, "atol": atol, "equal_nan": equal_nan}
                 listener.compared((input, other), bool(result.all()), **how)
         return result
 
-    return heard
+    return wrapper
 
 
-class Observer:
-    """Hears the comparisons that are ATen ops."""
+class _OpObserver:
+    """Sees the comparisons that are ATen ops."""
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -105,10 +124,10 @@ class Observer:
         elif name == "sub" and listener.on_pass is None and _are_two_results(args, kwargs):
             self._difference = None
             if _is_checking(next(user_frames(), None)):
-                with listener.taking_down():
+                with listener.catching_errors():
                     self._difference = result, listener.operands((args[0], args[1]))
         elif name in _SIZES and self._difference and self._difference[0].is_set_to(args[0]):
-            with listener.taking_down():
+            with listener.catching_errors():
                 operands, self._difference = self._difference[1], None
                 check = listener.check_of(operands, None, equal_nan=False)
                 listener.guesses.append(check)
@@ -132,46 +151,29 @@ def _are_two_results(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return is_pair and args[0].shape == args[1].shape and args[0].is_floating_point()
 
 
-# Hear data leave PyTorch, which no ATen op announces.
-#
-# A function mode would hear it too. But it changes what torch.compile builds and switches off fused
-# fast paths, and the second run must be like the first.
+def _unrecorded(listener: Listener, export: Function) -> Function:
+    """An exporter traces a model itself, and what it gives runs outside PyTorch."""
+
+    @wraps(export)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with listener.paused():
+            return export(*args, **kwargs)
+
+    return call
 
 
-def watch_exits(stack: ExitStack, current: Current) -> None:
-    for name in ("numpy", "data_ptr", "__dlpack__", "tolist"):
-        patch(stack, Tensor, name, lambda method: _exit(method, current))
-    if graph := compat.inductor_graph_class():
-        patch(stack, graph, "__call__", lambda run: _compiled(run, current))
-
-
-def spare_exporters(stack: ExitStack, paused: Callable[[], AbstractContextManager[None]]) -> None:
-    """They trace a model themselves, and what they give runs outside PyTorch."""
-
-    def unrecorded(export: Function) -> Function:
-        @wraps(export)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with paused():
-                return export(*args, **kwargs)
-
-        return call
-
-    found = [getattr(sys.modules.get(module), name, None) for module, name in _EXPORTERS]
-    rebind(stack, {export: unrecorded(export) for export in found if export})
-
-
-def _exit(method: Function, current: Current) -> Function:
+def _exit(listener: Listener, method: Function) -> Function:
     name = method.__name__
 
     @wraps(method)
     def leave(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or (recording := current()) is None:
+        if torch.compiler.is_compiling() or (recording := listener.current()) is None:
             return method(tensor, *args, **kwargs)
         caller = sys._getframe(1)
         is_internal = caller.f_globals.get("__name__", "").startswith("torch.")
         if name == "data_ptr" and is_internal and caller.f_code.co_name not in _HANDS_OVER:
             return method(tensor, *args, **kwargs)
-        if kwargs.get("force"):  # these steps must be on the tape
+        if kwargs.get("force"):  # these steps must be on the trace
             tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         with compat.no_dispatch_modes():
             result = method(tensor, *args, **kwargs)
@@ -183,9 +185,9 @@ def _exit(method: Function, current: Current) -> Function:
     return leave
 
 
-def _compiled(run: Function, current: Current) -> Function:
+def _compiled(listener: Listener, run: Function) -> Function:
     def call(graph: Any, inputs: Any) -> Any:
-        if (recording := current()) is None:
+        if (recording := listener.current()) is None:
             return run(graph, inputs)
         return recording.opaque_call(instances(inputs, Tensor), lambda: run(graph, inputs))
 
