@@ -1,5 +1,6 @@
 """`closecall triage`: read the logs, and report on them."""
 
+import gc
 import sys
 
 from .._core.errors import InputError
@@ -15,4 +16,5 @@ def run(logs: list[str], reports: Reports) -> int:
             raise InputError("name a log, or pipe one in; to paste one, give - as its name")
         return triage(logs or [STDIN], outcome, reports.paths)
 
+    gc.freeze()  # collecting among the imports, now and at exit, is a tenth of a short run
     return reports.run(work, logs)
