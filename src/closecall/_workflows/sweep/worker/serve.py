@@ -1,6 +1,7 @@
 """Answer one request a line, and send each fact at once, in case the next step crashes."""
 
 import faulthandler
+import gc
 import json
 import os
 import sys
@@ -40,6 +41,7 @@ class Server:
 
     @cached_property
     def _under_test(self) -> "SystemUnderTest":
+        gc.disable()  # looking for cycles among new modules takes a quarter of the start
         try:
             from .system import SystemUnderTest
         except ImportError as error:
@@ -47,6 +49,8 @@ class Server:
                 f"a sweep needs PyTorch's OpInfo, which cannot be imported ({describe(error)})."
                 " Install closecall with its extra, as in: pip install '.[sweep]'"
             ) from error
+        finally:
+            gc.enable()
         return SystemUnderTest.of(self._target)
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
