@@ -1,16 +1,44 @@
 """Run a command in this process, which spares it the seconds of importing PyTorch."""
 
 import gc
+import json
 import os
 import sys
 import tempfile
-from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
+import warnings
+from contextlib import ExitStack, chdir, nullcontext, redirect_stderr, redirect_stdout
 from subprocess import CompletedProcess
 from unittest import mock
 
 import pytest
 
 from closecall._cli.app import app
+from closecall._workflows.sweep.worker.serve import Server
+
+
+class InlineWorker(Server):
+    """A sweep's real worker without its process, and so with no timeout."""
+
+    def __init__(self, target):
+        super().__init__(target, channel=None)
+
+    def send(self, **fields):
+        self.reply |= json.loads(json.dumps(fields))
+
+    def step(self, name):
+        self.send(step=name)
+
+    def ask(self, request):
+        self.reply = {}
+        with warnings.catch_warnings(action="ignore"):
+            self.send(**self.answer(request), done=True)
+        return self.reply
+
+    def ask_each(self, request):
+        return {"inline": self.ask(request)}
+
+    def ask_all(self, requests):
+        return enumerate(map(self.ask, requests))
 
 
 def in_process(*words, cwd, encoding="utf-8"):
@@ -21,6 +49,7 @@ def in_process(*words, cwd, encoding="utf-8"):
         stderr = stack.enter_context(redirect_stderr(_captured(stack, 2, encoding)))
         stack.enter_context(chdir(cwd))
         stack.enter_context(mock.patch.multiple(sys, path=list(sys.path), argv=["closecall"]))
+        stack.enter_context(mock.patch("closecall._cli.sweep.local_workers", _inline_workers))
         stack.callback(gc.set_threshold, *gc.get_threshold())
         stack.callback(forget_modules, cwd)
         with pytest.raises(SystemExit) as ended:
@@ -34,6 +63,10 @@ def forget_modules(folder):
     for name, module in list(sys.modules.items()):
         if str(vars(module or sys).get("__file__")).startswith(str(folder)):
             del sys.modules[name]
+
+
+def _inline_workers(target, count):
+    return nullcontext(InlineWorker(target))
 
 
 def _captured(stack, descriptor, encoding):

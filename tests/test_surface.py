@@ -194,8 +194,8 @@ def test_a_baseline(run, tmp_path):
 
 
 def test_what_a_sweep_writes(run, tmp_path):
-    (tmp_path / "port.py").write_text(PORT)
-    done = run("closecall sweep --backend port:nudged --ops exp,sum,empty_like --workers 1 --json")
+    (tmp_path / "nudge.py").write_text(PORT)
+    done = run("closecall sweep --backend nudge:nudged --ops exp,sum,empty_like --workers 1 --json")
     result = json.loads(done.stdout)
     assert (done.returncode, set(result)) == (1, names(f"{RESULT} left_out overrides"))
     swept = f"{ENTRY} variant sample backward backend arguments primitives"

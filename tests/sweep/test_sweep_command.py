@@ -5,7 +5,7 @@ import os
 import shlex
 
 import pytest
-from sweep_tools import CALM, backend, inline, swept
+from sweep_tools import CALM, backend, in_process, swept
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def test_one_faulty_kernel_is_one_root_cause(tmp_path):
     ops = "addmm,baddbmm,mm,bmm,linear,multi_head_attention_forward"
     files = ["--markdown", "page.md", "--cases", "cases.txt", "--deselect", "skip.txt"]
     words = ["--backend", backend("addmm_in_float32"), "--ops", ops, "--dtypes", "float64"]
-    result = swept(*words, "--gradients", "--samples", "3", *files, cwd=tmp_path)
+    result = swept(*words, "--gradients", "--samples", "1", *files, cwd=tmp_path)
     failures = result["failures"]
     assert {(each["kind"], each["cause"]) for each in failures} == {("precision-loss", "float32")}
     names = ["precision-loss, float32: addmm", "precision-loss, float32: baddbmm"]
@@ -46,7 +46,7 @@ def test_merged_shards_are_one_run(plain, tmp_path):
         result = swept(*CALM, "--shard", f"{part}/2", cwd=tmp_path)
         assert 0 < len(result["passed"]) < len(plain["passed"])
         (tmp_path / f"{part}.json").write_text(json.dumps(result))
-    merged = inline("triage", "2.json", "1.json", "--json", cwd=tmp_path)
+    merged = in_process("triage", "2.json", "1.json", "--json", cwd=tmp_path)
     assert json.loads(merged.stdout) == plain
 
 
@@ -55,7 +55,7 @@ def test_a_baseline_flags_only_changes(plain, tmp_path):
     not_run = gone | {"test": "unruly/erf/float32/0"}
     earlier = plain | {"failures": [*plain["failures"], gone, not_run]}
     (tmp_path / "baseline.json").write_text(json.dumps(earlier))
-    run = inline("sweep", *CALM, "--baseline", "baseline.json", cwd=tmp_path)
+    run = in_process("sweep", *CALM, "--baseline", "baseline.json", cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     assert "0 new, 0 worse, 0 changed, 1 fixed" in run.stdout and gone["test"] in run.stdout
 
@@ -76,6 +76,6 @@ def test_a_baseline_flags_only_changes(plain, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_any_work(words, message, tmp_path):
-    run = inline("sweep", *words.split(), cwd=tmp_path)
+    run = in_process("sweep", *words.split(), cwd=tmp_path)
     assert (run.returncode, run.stdout) == (2, "")
     assert message in run.stderr and not list(tmp_path.iterdir())

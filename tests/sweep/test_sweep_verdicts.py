@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from sweep_tools import Inline, backend
+from sweep_tools import InlineWorker, backend
 
 from closecall._output.results.outcome import parse_verdict
 from closecall._workflows.sweep.entries import entry_of
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def checked(name, sample):
     target = Target("cpu", name and backend(name), "auto", 60)
-    return target, Inline(target).ask({"ask": "check", "sample": sample})
+    return target, InlineWorker(target).ask({"ask": "check", "sample": sample})
 
 
 def entry(name, text):
@@ -132,7 +132,7 @@ def test_an_override_of_a_cpu_kernel_is_not_its_own_reference(tmp_path):
         "import torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
         "library.impl('tanh', torch.sigmoid, 'CPU')\nbackend = lambda function: function\n"
     )
-    worker = Inline(Target("cpu", f"{port}:backend", "auto", 60))
+    worker = InlineWorker(Target("cpu", f"{port}:backend", "auto", 60))
     reply = worker.ask({"ask": "check", "sample": SampleId.parse("tanh/float32/0")})
     assert (reply["verdict"]["kind"], reply["shared"]) == ("bug", False)
     assert torch.zeros(1).tanh() == 0

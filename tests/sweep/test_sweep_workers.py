@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
-from sweep_tools import CALM, CLOSECALL, TESTS, backend, in_process, result_of, spawned, swept
+from sweep_tools import CALM, CLOSECALL, TESTS, backend, result_of, spawned, swept
 
 # Every Python process of the sweep imports this as it starts.
 SITECUSTOMIZE = """
@@ -152,7 +152,7 @@ def test_another_device(tmp_path):
     )
     words = ["--device", "toy", "--backend", "port:eager", "--ops", "tanh,tensor_split,ones,t"]
     words += ["--gradients", "--workers", "1", "--json"]
-    result = result_of(in_process("sweep", *words, cwd=tmp_path))
+    result = result_of(spawned("sweep", *words, cwd=tmp_path))
     assert [group["name"] for group in result["groups"]] == ["bug, scale: tanh_backward"]
     assert result["failures"][0]["device"] == "toy" and len(result["passed"]) > 10
 
