@@ -139,7 +139,7 @@ def _contents(given: Arguments) -> str:
 
 
 @dataclass(frozen=True)
-class SavedOutput:
+class ActualOutput:
     """A file can lose what a result had: the order of its parts, or their dtype.
 
     Judged as it is, a correct result would then be called a bug.
@@ -171,7 +171,7 @@ class SavedOutput:
     def _is_unordered(self) -> bool:
         return self.format == "safetensors" and isinstance(self.content, Mapping)
 
-    def matched(self, expected: Tensors) -> "SavedOutput":
+    def matched(self, expected: Tensors) -> "ActualOutput":
         named = any(isinstance(key, str) for at in expected for key in at)
         output = self
         if self._is_unordered and not named and len(self.tensors) == len(expected):
@@ -203,7 +203,7 @@ class SavedOutput:
                 )
 
 
-def load_output(path: Path) -> SavedOutput:
+def load_output(path: Path) -> ActualOutput:
     saved = load(path)
     content = saved.content
     if isinstance(content, Mapping):
@@ -211,7 +211,7 @@ def load_output(path: Path) -> SavedOutput:
             (content,) = content.values()
         elif all(position(key) is not None for key in content):
             content = tuple(content[key] for key in sorted(content, key=lambda k: position(k) or 0))
-    output = SavedOutput(content, path, saved.format)
+    output = ActualOutput(content, path, saved.format)
     if not output.tensors:
         raise InputError(f"{path} holds no arrays")
     if saved.format == "pt":
