@@ -20,7 +20,7 @@ def test_one_faulty_kernel_is_one_root_cause(tmp_path):
     ops = "addmm,baddbmm,mm,bmm,linear,multi_head_attention_forward"
     files = ["--markdown", "page.md", "--cases", "cases.txt", "--deselect", "skip.txt"]
     words = ["--backend", backend("addmm_in_float32"), "--ops", ops, "--dtypes", "float64"]
-    result = swept(*words, "--gradients", "--samples", "1", *files, cwd=tmp_path)
+    result = swept(*words, "--gradients", "--samples", "3", *files, cwd=tmp_path)
     failures = result["failures"]
     assert {(each["kind"], each["cause"]) for each in failures} == {("precision-loss", "float32")}
     names = ["precision-loss, float32: addmm", "precision-loss, float32: baddbmm"]

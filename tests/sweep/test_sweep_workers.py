@@ -144,6 +144,7 @@ def test_a_cluster_of_the_teams_own(plain, tmp_path):
         assert not [child for worker in workers for child in worker.children()]
 
 
+@pytest.mark.slow
 def test_another_device(tmp_path):
     (tmp_path / "port.py").write_text(
         f"import sys\nsys.path.append({str(TESTS)!r})\n"
