@@ -5,6 +5,7 @@ import pytest
 import torch
 from gradient_kernels import opaque, outcome, tampered, variable
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from closecall import assert_gradients, judge_gradients
 
@@ -112,3 +113,23 @@ def test_detect_fails_a_check_that_is_too_blunt():
     assert_gradients(sine, x)
     with pytest.raises(AssertionError, match="detect asks for"):
         assert_gradients(sine, x, detect=1e-4)
+
+
+class NoisyCosine(TorchDispatchMode):
+    """A device whose cosine is up to 20% off, except in float64."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten.cos.default and result.dtype != torch.float64:
+            result.mul_(1 + 0.2 * torch.arange(result.numel()).square().sin().view_as(result))
+        return result
+
+
+def test_a_branch_that_rounding_could_flip_excuses_no_wrong_kernel():
+    def entropy(x):  # Categorical checks that the probabilities add up to 1
+        return torch.distributions.Categorical(probs=x.sin().view(-1, 64).softmax(-1)).entropy()
+
+    x = torch.randn(512, requires_grad=True)
+    assert judge_gradients(entropy, x)
+    with NoisyCosine():
+        assert judge_gradients(entropy, x).kind == "bug"

@@ -11,7 +11,7 @@ from ..._analysis import validity
 from ..._analysis.diagnose.failure import place
 from ..._analysis.pipeline import Assessment, Policy
 from ..._analysis.problem import Problem
-from ..._core.errors import InputError, TooLarge, TraceError
+from ..._core.errors import InputError, TraceError
 from ..._core.finding import Finding
 from ..._core.formats import FLOAT64, FORMATS, Format, coarsest, format_of
 from ..._precision import Precision, PrecisionSpec
@@ -48,7 +48,8 @@ class ExactReplay:
         ends = _narrowest_outputs(self.trace.program)
         originals = iter(self.trace.program.nodes)
         widened = rewrite(self.trace.program, lambda node: self._widen(node, ends[next(originals)]))
-        ideal = replace(self.trace, program=widened, call=None)
+        # The outputs are the recorded run's own, so no branch can have gone another way.
+        ideal = replace(self.trace, program=widened, call=None, decisions=[])
         observed = dict(zip(ideal.paths, ideal.outputs, strict=True))
         self._assessment = Assessment(
             Problem(ideal, observed, PrecisionSpec(self.contract)), _POLICY
@@ -148,10 +149,11 @@ def _record(
     try:
         with torch.enable_grad():
             trace = record(Call(function, tuple(tensors), {}, 0), set())
-        if trace.reads_floats or trace.program.has("opaque"):
-            return None
-        return ExactReplay(trace, arguments, results, contract)
-    except TooLarge:
-        raise
     except (InputError, TraceError):
+        return None
+    if trace.reads_floats or trace.program.has("opaque"):
+        return None
+    try:
+        return ExactReplay(trace, arguments, results, contract)
+    except TraceError:
         return None
