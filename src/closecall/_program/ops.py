@@ -99,6 +99,8 @@ DEPENDS_ON_DTYPE = _ops("nextafter hash_tensor")
 MATMULS = _ops("mm bmm")
 SUMS = MATMULS | {"sum"}  # each result has the same number of terms
 RUNNING_SUMS = SUMS | _ops("cumsum index_add scatter_add")  # a narrow accumulator can be simulated
+# After a sum, these may still work on its accumulator.
+KEEPS_ACCUMULATOR = SCALINGS | _ops("neg masked_fill reshape squeeze detach clone")
 REDUCTIONS = EXTREMES | _ops("sum prod")
 ALONG_ONE_DIM = SPLITS | _ops("slice cat cumsum")
 PUTS = _ops("index_put _index_put_impl _unsafe_index_put put")  # sums, if they accumulate

@@ -99,6 +99,7 @@ def _of_all_runs(findings: list[Finding]) -> Finding:
 
 def _share_one_fault(findings: list[Finding]) -> bool:
     """A steady fault under a harmless change of order has the same size in sigma each time."""
+    findings = [each for each in findings if "traceback" not in each.facts]  # these show nothing
     sizes = [each.facts.get("rms_z", 0.0) for each in findings]
     same_place = len({(each.kind, each.cause, each.where) for each in findings}) == 1
     return same_place and max(sizes) - min(sizes) <= 1

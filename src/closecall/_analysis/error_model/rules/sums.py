@@ -30,7 +30,6 @@ BINADES = 4
 CHANCE_SIGMAS = 4
 # Cited: a loop keeps from one SSE register to four of AVX-512 of running sums side by side.
 _MIN_WAYS, _MAX_WAYS = 4, 64
-_CONSTANT_MULTIPLES = ops.SCALINGS | ops.RESHAPES | ops.COPIES | {"neg", "masked_fill"}
 Change = Callable[[Tensor], Tensor]
 # The size of each result, had the terms been changed first.
 AddUp = Callable[[Change], Tensor]
@@ -139,7 +138,7 @@ def addition(op: OpContext) -> RoundingError:
 def _terms_behind(value: Value) -> int:
     """The length of the sum that this value is, or is a constant multiple of."""
     node = value.node
-    while node is not None and node.name in _CONSTANT_MULTIPLES:
+    while node is not None and node.name in ops.KEEPS_ACCUMULATOR:
         floats = [each for each in node.inputs if each.is_float]
         node = floats[0].node if len(floats) == 1 else None
     return sum_length(node) if node and node.name == "sum" else 0
