@@ -91,8 +91,10 @@ class ExactReplay:
             raise TraceError("the recorded ops do not reproduce it")
         finding = self._cast(error) or self._assessment.finding
         is_vague = finding.kind == "bug" and not finding.firm
-        if not finding.is_fault or finding.cause == "non-finite":
+        if finding.kind == "undecided" or finding.cause == "non-finite":
             return None
+        if not finding.is_fault:  # excused, but too far off for the replay to stand in for it
+            raise TraceError("the recorded run differs from its replay")
         if is_vague and error < _UNEXPLAINED_EPS * own.eps:
             return None
         return finding.at(output=self.results.specs[index].name)
