@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .registry import Facts, Wording, message
+from .registry import Facts, Wording, add_templates, message
 
 UNINITIALISED = "uninitialised output"
 NO_OUTPUT = "no tensor or number returned"
@@ -36,14 +36,32 @@ def _in_frame(facts: Facts) -> str:
     return f", in {facts['frame']}" if "frame" in facts else ""
 
 
-@message
-def kernel_missing(facts: Facts) -> Wording:
-    return Wording(f"It is not supported: {facts['headline']}", "Add the kernel, or skip the op.")
-
-
-@message
-def kernel_raised(facts: Facts) -> Wording:
-    return Wording(f"It raised {facts['headline']}", "Mend that first: no numbers were compared.")
+add_templates(
+    kernel_missing=Wording(
+        "It is not supported: {headline}",
+        "Add the kernel, or skip the op.",
+    ),
+    kernel_raised=Wording(
+        "It raised {headline}",
+        "Mend that first: no numbers were compared.",
+    ),
+    wrong_dtype=Wording(
+        "The result is {found}, where PyTorch gives {wanted}.",
+        "Look for a cast, or a step that lacks this dtype.",
+    ),
+    seen_in_primitive=Wording(
+        "The figures are those of {op} alone, which accounts for the sample's error."
+    ),
+    no_tensor=Wording("The back end gave a {type} in place of a tensor."),
+    writes_argument=Wording(
+        "It changes its tensor argument {position}, which PyTorch leaves alone.",
+        "Look for an in-place step, or an output that shares the input's memory.",
+    ),
+    detached=Wording(
+        "Its result has no gradient, although its input requires one.",
+        "Give the op a backward, or look for a detach.",
+    ),
+)
 
 
 @message
@@ -68,40 +86,4 @@ def judge_stopped(facts: Facts) -> Wording:
     return Wording(
         f"The kernel finished, but the process stopped while its result was judged ({how}).",
         f"{_ALONE}. If it stops again, please report it.",
-    )
-
-
-@message
-def wrong_dtype(facts: Facts) -> Wording:
-    return Wording(
-        f"The result is {facts['found']}, where PyTorch gives {facts['wanted']}.",
-        "Look for a cast, or a step that lacks this dtype.",
-    )
-
-
-@message
-def seen_in_primitive(facts: Facts) -> Wording:
-    return Wording(
-        f"The figures are those of {facts['op']} alone, which accounts for the sample's error."
-    )
-
-
-@message
-def no_tensor(facts: Facts) -> Wording:
-    return Wording(f"The back end gave a {facts['type']} in place of a tensor.")
-
-
-@message
-def writes_argument(facts: Facts) -> Wording:
-    return Wording(
-        f"It changes its tensor argument {facts['position']}, which PyTorch leaves alone.",
-        "Look for an in-place step, or an output that shares the input's memory.",
-    )
-
-
-@message
-def detached(facts: Facts) -> Wording:
-    return Wording(
-        "Its result has no gradient, although its input requires one.",
-        "Give the op a backward, or look for a detach.",
     )

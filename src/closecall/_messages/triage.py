@@ -1,7 +1,7 @@
 """What can be said of a failure from its message alone."""
 
 from .causes import OTHER_STACKS
-from .registry import Facts, Wording, count, message, number, share
+from .registry import Facts, Wording, add_templates, message, number, share
 
 JUDGE_SAVED = "closecall judge actual.npy --reference reference.py:function --inputs inputs.npz"
 
@@ -29,22 +29,50 @@ def log_no_numbers(facts: Facts) -> Wording:
     return Wording(f"The message has no numbers to go by: {facts['headline']}", to_decide(facts))
 
 
-@message
-def log_unread(facts: Facts) -> Wording:
-    return Wording(
-        f"The log shows a failure in a form that closecall cannot read: {facts['headline']}",
+add_templates(
+    log_unread=Wording(
+        "The log shows a failure in a form that closecall cannot read: {headline}",
         "Read the log itself, or triage the runner's JUnit XML (pytest --junitxml=report.xml).",
-    )
-
-
-@message
-def log_exception(facts: Facts) -> Wording:
-    return Wording(f"The test raised {facts['headline']}")
-
-
-@message
-def log_unsupported(facts: Facts) -> Wording:
-    return Wording(f"A kernel or a feature is missing: {facts['headline']}")
+    ),
+    log_exception=Wording("The test raised {headline}"),
+    log_unsupported=Wording("A kernel or a feature is missing: {headline}"),
+    log_narrow_values=Wording(
+        "The {stored} results are {format} numbers in all {shown:count printed place}, and the"
+        " expected values are not.",
+        "Look for a cast to {format}, or a kernel that lacks {stored}.",
+    ),
+    log_flushed=Wording(
+        "The failing results are zero where subnormal {stored} values were expected.",
+        "Check the device's flush-to-zero mode.",
+    ),
+    log_garbage=Wording(
+        "The results are subnormals such as {example:number}: the bits of an address or an integer,"
+        " not of a computed value.",
+        "Look for an output that is never written, or is read after it was freed.",
+    ),
+    log_both_non_finite=Wording(
+        "Both results are NaN or infinite, so the comparison shows nothing.",
+        "Test with inputs that give finite results.",
+    ),
+    log_no_mismatch=Wording(
+        "The check failed, yet its message finds no difference: the data changed in between.",
+        "Look for a missing synchronisation, or memory that is written after it was returned.",
+    ),
+    log_long_sum_lead=Wording(
+        "About {ulp:number} ulp of float32 is what a long or cancelling sum gives, and what a wrong"
+        " epsilon gives."
+    ),
+    log_steps_lead=Wording(
+        "The largest error may be only {steps:count step} of {unit}; a large relative error is"
+        " usual where results cancel."
+    ),
+    log_outlier_lead=Wording(
+        "Few elements are far off: an edge case or a race, or else a tie or a threshold."
+    ),
+    log_near_miss_lead=Wording(
+        "It misses the tolerance by a factor under 2, as both rounding and small bugs do."
+    ),
+)
 
 
 @message
@@ -90,28 +118,11 @@ def log_rounding(facts: Facts) -> Wording:
 
 
 @message
-def log_narrow_values(facts: Facts) -> Wording:
-    return Wording(
-        f"The {facts['stored']} results are {facts['format']} numbers in all"
-        f" {count(facts['shown'], 'printed place')}, and the expected values are not.",
-        f"Look for a cast to {facts['format']}, or a kernel that lacks {facts['stored']}.",
-    )
-
-
-@message
 def log_narrow_size(facts: Facts) -> Wording:
     return Wording(
         f"The {facts['stored']} results are off by up to {share(facts['relative'])},"
         f" which is what rounding to {_name(facts['format'])} gives.",
         to_decide(facts, "To find the step"),
-    )
-
-
-@message
-def log_flushed(facts: Facts) -> Wording:
-    return Wording(
-        f"The failing results are zero where subnormal {facts['stored']} values were expected.",
-        "Check the device's flush-to-zero mode.",
     )
 
 
@@ -127,15 +138,6 @@ def log_relation(facts: Facts) -> Wording:
     }[facts["relation"]]
     text = f"All {facts['shown']:,} failing values that are printed are {found}."
     return Wording(text, to_decide(facts, "To find the step"))
-
-
-@message
-def log_garbage(facts: Facts) -> Wording:
-    return Wording(
-        f"The results are subnormals such as {number(facts['example'])}: the bits of an address"
-        " or an integer, not of a computed value.",
-        "Look for an output that is never written, or is read after it was freed.",
-    )
 
 
 @message
@@ -188,14 +190,6 @@ def log_non_finite(facts: Facts) -> Wording:
     return Wording(text, to_decide(facts, "To find where it arises"))
 
 
-@message
-def log_both_non_finite(facts: Facts) -> Wording:
-    return Wording(
-        "Both results are NaN or infinite, so the comparison shows nothing.",
-        "Test with inputs that give finite results.",
-    )
-
-
 # Too little evidence, and leads
 
 
@@ -217,14 +211,6 @@ def log_undecided(facts: Facts) -> Wording:
 
 
 @message
-def log_no_mismatch(facts: Facts) -> Wording:
-    return Wording(
-        "The check failed, yet its message finds no difference: the data changed in between.",
-        "Look for a missing synchronisation, or memory that is written after it was returned.",
-    )
-
-
-@message
 def log_integer_ties(facts: Facts) -> Wording:
     return Wording(
         f"Integers differ by up to {facts['largest']:,}; if they are indices or quantised floats,"
@@ -243,33 +229,3 @@ def log_size_lead(facts: Facts) -> Wording:
     switch = 'PyTorch: torch.backends.fp32_precision = "ieee"'
     tensorflow = "TensorFlow: enable_tensor_float_32_execution(False)"
     return Wording(f"{text} or float16. Try without TF32 ({switch}; {OTHER_STACKS}; {tensorflow}).")
-
-
-@message
-def log_long_sum_lead(facts: Facts) -> Wording:
-    return Wording(
-        f"About {number(facts['ulp'])} ulp of float32 is what a long or cancelling sum gives,"
-        " and what a wrong epsilon gives."
-    )
-
-
-@message
-def log_steps_lead(facts: Facts) -> Wording:
-    return Wording(
-        f"The largest error may be only {count(facts['steps'], 'step')} of {facts['unit']};"
-        " a large relative error is usual where results cancel."
-    )
-
-
-@message
-def log_outlier_lead(facts: Facts) -> Wording:
-    return Wording(
-        "Few elements are far off: an edge case or a race, or else a tie or a threshold."
-    )
-
-
-@message
-def log_near_miss_lead(facts: Facts) -> Wording:
-    return Wording(
-        "It misses the tolerance by a factor under 2, as both rounding and small bugs do."
-    )

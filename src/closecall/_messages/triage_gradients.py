@@ -1,6 +1,6 @@
 """What can be said of a failed gradient check from its message alone."""
 
-from .registry import Facts, Wording, count, message, number
+from .registry import Facts, Wording, add_templates, count, message, number
 from .triage import to_decide
 
 
@@ -31,13 +31,17 @@ def log_coarse_differences(facts: Facts) -> Wording:
     )
 
 
-@message
-def log_difference_noise(facts: Facts) -> Wording:
-    return Wording(
-        f"The error is within the noise of a {facts['unit']} difference with a step of"
-        f" {number(facts['step'])}, which would hide a small fault too.",
+add_templates(
+    log_difference_noise=Wording(
+        "The error is within the noise of a {unit} difference with a step of {step:number}, which"
+        " would hide a small fault too.",
         "To decide, run it in float64: JAX_ENABLE_X64=1, with float64 inputs.",
-    )
+    ),
+    log_gradient_non_finite=Wording(
+        "The analytical Jacobian holds NaN or infinity, and the numerical one is finite.",
+        "Look for 0 * inf or 0 / 0 in the backward.",
+    ),
+)
 
 
 @message
@@ -98,14 +102,6 @@ def log_jacobian_non_finite(facts: Facts) -> Wording:
     return Wording(
         f"{which} NaN or infinity, so the check decides nothing.",
         "Run the sample on the CPU: if its forward is finite there, this forward is at fault.",
-    )
-
-
-@message
-def log_gradient_non_finite(facts: Facts) -> Wording:
-    return Wording(
-        "The analytical Jacobian holds NaN or infinity, and the numerical one is finite.",
-        "Look for 0 * inf or 0 / 0 in the backward.",
     )
 
 
