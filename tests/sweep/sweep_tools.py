@@ -3,11 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from command_line import in_process
+
 TESTS = Path(__file__).parents[1]
-sys.path.append(str(TESTS))
-
-from command_line import InlineWorker, in_process  # noqa: E402, F401 - for the tests beside this
-
 BACKENDS = Path(__file__).with_name("faulty_backends.py")
 CLOSECALL = [sys.executable, "-m", "closecall"]
 

@@ -5,7 +5,8 @@ import os
 import shlex
 
 import pytest
-from sweep_tools import CALM, backend, in_process, swept
+from command_line import in_process
+from sweep_tools import CALM, backend, swept
 
 
 @pytest.fixture(scope="module")

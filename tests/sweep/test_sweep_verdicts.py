@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from sweep_tools import InlineWorker, backend
+from command_line import InlineWorker
+from sweep_tools import backend
 
 from closecall._output.results.outcome import parse_verdict
 from closecall._workflows.sweep.entries import entry_of

@@ -18,6 +18,7 @@ CLEARLY_BEYOND = 2.0
 LOW_RESOLUTION = 0.5
 
 # With no program to go by, as in `compare` and triage. All are in ulp.
+
 # Calibrated: float32 and wider keep sums in their own format, and two orders of n terms differ by
 # about 0.2 sqrt(n) ulp RMS. So 32 is 6 sigma for 700 terms in a row, and 512 for 180,000.
 WIDE_ROUNDING, WIDE_MEAN_ROUNDING, BEYOND_WIDE_ROUNDING = 32, 8, 512
