@@ -31,11 +31,14 @@ from executions import (
     radix_2_fft,
     running_logsumexp,
     running_product,
+    sequential,
     tf32_matmul,
     toward_zero_matmul,
 )
 
 aten = torch.ops.aten
+
+FLOAT32 = ("float32",)
 
 
 def weights(x, *shape):
@@ -134,6 +137,12 @@ def division_remainder(op, to_integer):
     return case(in_float32(lambda x: op(x, DIVISORS)), by_formula)
 
 
+def equal_terms(add_up):
+    """Each loses the same to a running sum, so that the errors do not average out."""
+    kernels = lambda x: add_up(x.repeat(1, 256)), lambda x: sequential(x.repeat(1, 256), torch.add)
+    return case(*kernels, on=ONE_SIGNED, settings=FLOAT32, shape=(128, 1))
+
+
 def fft(x):
     return radix_2_fft(as_complex(x), x.dtype)
 
@@ -156,8 +165,6 @@ def symmetric(x):
     matrices = x.reshape(-1, 8, 8)
     return matrices.tril() + matrices.tril(-1).mT
 
-
-FLOAT32 = ("float32",)
 
 ROUNDING_CASES = {
     # Correctly rounded arithmetic
@@ -215,6 +222,7 @@ ROUNDING_CASES = {
     # Sums, scans and products
     "sum": summed(lambda x: rows(x, 2, -1).sum(-1), shape=(128, 256)),
     "sum, long": summed(lambda x: x.sum(1), shape=(128, 1024)),
+    "sum, equal terms": equal_terms(lambda x: x.sum(1)),
     "add, to a sum": summed(lambda x: x.sum(1) + x.new_full([len(x)], 300), shape=(256, 64)),
     "cumsum": summed(lambda x: x.cumsum(1), shape=(128, 64)),
     "prod": case(
@@ -226,6 +234,7 @@ ROUNDING_CASES = {
     "_fft_c2r": case(in_float32(lambda x: torch.fft.irfft(x[:, :33])), inverse_real_fft),
     # Matrix products
     "mm": summed(lambda x: x @ weights(x, 256, 8)),
+    "mm, equal terms": equal_terms(lambda x: x @ x.new_ones(256, 1)),
     "mm, tf32": matrix_unit("tf32", tf32_matmul, partial(tf32_matmul, rounding=torch.trunc)),
     "mm, toward zero": matrix_unit(
         "toward_zero", toward_zero_matmul, reference=lambda a, b: a.float() @ b.float()
@@ -240,6 +249,7 @@ ROUNDING_CASES = {
     ),
     # Scatters
     "index_add": scattered(lambda x: empty(x, 4).index_add(1, BINS, x)),
+    "index_add, equal terms": equal_terms(lambda x: empty(x, 1).index_add(1, 0 * BINS, x)),
     "scatter_add": scattered(lambda x: empty(x, 4).scatter_add(1, bins(x), x)),
     "scatter_reduce": scattered(
         lambda x: empty(x, 4).scatter_reduce(1, bins(x), x, "sum"), rule_of="scatter_add"
@@ -320,6 +330,7 @@ def normalised(x):
 PROGRAMS = {
     "norm": normalised,
     "softmax": lambda x: (x * other(x) / 4).exp() / x.exp().sum(1, keepdim=True),
+    "scalar": lambda x: (x * other(x)).mean() * x - x.sum(0),
     "constants": lambda x: x * 1.1 / 3 + 0.1,
     "transposes": lambda x: (x * other(x) * row_sizes(x)).T.reshape(-1, 2, 4).sum(1) / 3,
     "shared value": lambda x: (y := x * other(x)) * y - y,

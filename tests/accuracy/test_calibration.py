@@ -35,6 +35,7 @@ OUT_OF_BAND = {
     "linalg_inv_ex-*": (0.24, "every entry is given an error relative to the matrix's norm"),
     "_upsample_bilinear2d_aa-*": (0.24, "every coordinate is given the error of the largest"),
     "mm, tf32-*-one_signed-*": (1.85, "truncation is one shared error, and is given two sigma"),
+    "*m, equal terms-*-quick": (7.8, "the quick rules for sum and mm leave out bias, by design"),
     "mm, narrow partial sums-*-zero_mean-quick": (29, "the quick rule leaves these sums out"),
     "mm, narrow partial sums-*-one_signed-quick": (1.7, "the quick rule leaves these sums out"),
 }
