@@ -55,7 +55,8 @@ def test_a_function_in_each_float_dtype(dtype):
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
 def test_complex_outputs(dtype):
     a, b = torch.randn(2, 16, 16, dtype=dtype)
-    check(lambda a, b: torch.fft.fft(a @ b.conj()), a, b, max_ulps=70)  # the FFT's rule is loose
+    # The rules for the FFT and for complex products are loose.
+    check(lambda a, b: torch.fft.fft(a @ b.conj()) * (0.1 + 0.3j), a, b, max_ulps=70)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
@@ -208,7 +209,10 @@ def test_keyword_arguments_reach_both_sides():
 
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (0, 3)], ids=str)
 def test_scalar_and_empty_outputs(shape):
-    assert judge(torch.exp, torch.exp, torch.randn(shape))
+    def two_steps(x):
+        return (x / 3).exp()
+
+    assert judge(two_steps, two_steps, torch.randn(shape))
 
 
 @pytest.mark.parametrize("function", [torch.log, torch.sqrt, torch.tanh, torch.square, torch.relu])
