@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from .._core.formats import FLOAT64, Format, coarsest, format_of
-from .._program.ir import Node, Program, Value
+from .._program.ir import Node, Program, Value, cast, ends_of, narrows
 from .._program.lower import rewrite
-from .._program.queries import cast, ends_of, narrows
 from .._program.tensors import torch_dtype
 
 

@@ -14,9 +14,8 @@ from .._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of
 from .._program import ops
 from .._program.chunks import chunks
 from .._program.execute import Override, Results, evaluate, run_exact
-from .._program.ir import Node, Program, Source, Value
+from .._program.ir import Node, Program, Source, Value, is_inexact
 from .._program.lower import lower
-from .._program.queries import is_inexact
 from .._program.settings import replaying
 from .._program.tensors import distance, finite, is_float, widen
 from .error_model.assignment import constant_positions

@@ -13,9 +13,8 @@ from .._core.errors import TooLarge, TraceError, describe
 from .._core.finding import Finding, Where
 from .._program.capture.trace import Trace
 from . import claims
-from .measure.measurement import Measurement
-from .measure.outputs import measure, pair_outputs, wrong_dtype
-from .problem import Problem
+from .measure.measurement import Measurement, measure
+from .problem import Problem, pair_outputs, wrong_dtype
 from .tolerance.derive import against_the_reference
 
 

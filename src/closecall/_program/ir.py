@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
@@ -11,7 +11,7 @@ import torch
 
 from .._core.formats import FLOAT64, Format, format_of
 from .._core.tree import instances, leaf_type, substitute
-from . import compat
+from . import compat, ops
 from .compat import Op as Op
 
 # input: an argument or a parameter. constant: a buffer, a table or a frozen decision.
@@ -19,6 +19,9 @@ from .compat import Op as Op
 Role = Literal["input", "constant", "random", "opaque"]
 
 _serial_numbers = itertools.count()
+_PASSES_VALUES_ON = (
+    ops.MOVES | ops.SATURATING | ops.CASTS | ops.STRIDED_RESHAPES | {ops.REINTERPRET}
+)
 
 
 @leaf_type
@@ -201,3 +204,62 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128
     return torch.float64 if dtype.is_floating_point else dtype
+
+
+def only_moves(node: Node) -> bool:
+    """Whether its result holds its input's values, rearranged or cast."""
+    return node.name in _PASSES_VALUES_ON
+
+
+def is_arithmetic(node: Node) -> bool:
+    return bool(node.inputs) and not only_moves(node)
+
+
+def source_of(node: Node) -> Value | None:
+    """The one tensor whose values a node passes on."""
+    floats = [each for each in node.inputs if each.is_float]
+    if node.name == "copy":
+        return node.inputs[-1]
+    return floats[0] if only_moves(node) and len(floats) == 1 else None
+
+
+def ends_of(value: Value) -> Iterator[Value]:
+    """The value, and those before it back to the last arithmetic."""
+    step: Value | None = value
+    while step is not None:
+        yield step
+        step = source_of(step.node) if step.node else None
+
+
+def narrows(node: Node) -> bool:
+    if node.name not in ops.CASTS:
+        return False
+    before, after = (format_of(each.dtype) for each in (node.inputs[-1], node.results[0]))
+    return bool(before and after and after.eps > before.eps)
+
+
+def cast(value: Value, dtype: torch.dtype) -> Value:
+    if value.dtype == dtype:
+        return value
+    source = Source("_to_copy", is_declared=True)
+    node = Node(torch.ops.aten._to_copy.default, (value,), {"dtype": dtype}, source)
+    return node.add_output(value.shape, dtype)
+
+
+def sum_length(node: Node) -> int:
+    """How many terms may go into one result of an op in `ops.RUNNING_SUMS`."""
+    if node.name in ops.MATMULS:
+        return node.inputs[0].shape[-1]
+    if node.name == "sum":
+        return node.inputs[0].size // max(node.results[0].size, 1)
+    terms = node.inputs[-1].shape
+    return terms[node.get("dim")] if terms else 1
+
+
+def values_of(program: Program) -> set[Value]:
+    return {*program.consumers, *program.outputs}
+
+
+def is_inexact(number: object) -> bool:
+    """Counts, and fractions such as 0.5 down to 1/256, are written exactly."""
+    return isinstance(number, float) and math.isfinite(number) and number * 2**8 % 1 != 0

@@ -12,8 +12,7 @@ from ..._core.formats import FLOAT32, Format
 from ..._core.thresholds import explains
 from ..._core.tree import substitute
 from ..._program import ops
-from ..._program.ir import Node, argument
-from ..._program.queries import sum_length
+from ..._program.ir import Node, argument, sum_length
 from ..error_model.assignment import constant_positions, rounded, with_rounded
 from ..error_model.noise import round_to
 from ..error_model.rules.matmul import operand_format

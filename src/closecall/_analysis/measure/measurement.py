@@ -16,13 +16,16 @@ from ..._arrays.compare.sampling import DifferenceSampler
 from ..._arrays.convert import Array, as_array
 from ..._arrays.windows import Window, within
 from ..._core.budget import require
-from ..._core.formats import format_of
+from ..._core.formats import Format, coarsest, format_of
 from ..._precision import Precision
+from ..._program.capture.trace import Trace
 from ..._program.chunks import Chunk, chunks
-from ..._program.ir import Program
+from ..._program.ir import Node, Program, Source, Value
+from ..._program.lower import lower
 from ..._program.settings import replaying
 from ..._program.tensors import widen
 from ..error_model.estimate import ErrorEstimate
+from ..error_model.rules import is_primitive
 from . import sampling
 from .bottlenecks import without_bottlenecks
 from .bound import ErrorBound, Score, element_limit
@@ -34,6 +37,7 @@ _POINTS = 2**13
 _SEEN_SIGMAS = 3.0
 # Budget: diagnosing every element takes about 160 bytes each. A larger output is sampled.
 _MAX_WHOLE = 2**20
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -293,3 +297,32 @@ def sampler_for(actual: Tensor, reference_output: Tensor | None) -> DifferenceSa
     return DifferenceSampler(
         as_array(actual, "actual"), as_array(stand_in, "the reference's result")
     )
+
+
+def measure(
+    trace: Trace, actual: list[Tensor], own: list[Tensor] | None, contract: Precision
+) -> Measurement:
+    with replaying():
+        program = lower(_with_output_dtypes(trace.program, actual), is_primitive)
+        formats = [format_of(value.dtype) for value in program.outputs]
+        config = AnalysisConfig.of(program, contract, formats, trace.seed)
+        return Measurement.of(program, actual, own, config)
+
+
+def _with_output_dtypes(program: Program, actual: list[Tensor]) -> Program:
+    """A reference may return the wide dtype that it worked in, and the kernel its inputs'."""
+    given = [format_of(leaf.dtype) for leaf in program.leaves if leaf.role == "input"]
+    narrowest = coarsest(*[each for each in given if each]) if any(given) else None
+
+    def cast(value: Value, tensor: Tensor) -> Value:
+        due, found = format_of(value.dtype), format_of(tensor.dtype)
+        if not (narrowest and due and found) or not _is_between(narrowest, found, due):
+            return value
+        node = Node(aten._to_copy.default, (value,), {"dtype": tensor.dtype}, Source("_to_copy"))
+        return node.add_output(value.shape, tensor.dtype)
+
+    return Program(list(map(cast, program.outputs, actual)))
+
+
+def _is_between(narrowest: Format, found: Format, due: Format) -> bool:
+    return narrowest.fraction_bits <= found.fraction_bits < due.fraction_bits

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._analysis.measure.measurement import Measurement
-from ..._analysis.measure.outputs import comparable, measure
-from ..._analysis.problem import Outputs, Problem
+from ..._analysis.measure.measurement import Measurement, measure
+from ..._analysis.problem import Outputs, Problem, comparable
 from ..._arrays.convert import Array, to_numpy
 from ..._core.errors import TraceError
 from ..._core.finding import Finding

@@ -18,10 +18,8 @@ from ..._core.tree import instances, leaves
 from ..._precision import Precision, loosest
 from ..._program import compat, ops
 from ..._program.capture.memory import Memory
-from ..._program.capture.recorder import Recorder
-from ..._program.capture.sources import IsOwn, Sources
-from ..._program.ir import Op, Value, now, op_name
-from ..._program.queries import ends_of
+from ..._program.capture.recorder import IsOwn, Recorder, Sources
+from ..._program.ir import Op, Value, ends_of, now, op_name
 from ..._program.settings import observed_precision
 from ..._program.tensors import to_tensor
 from ..._workflows.pair.comparison import History, Operand

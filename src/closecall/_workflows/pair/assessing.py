@@ -8,9 +8,8 @@ import torch
 
 from ..._analysis.casts import Casts, with_inputs_cast, without_losses
 from ..._analysis.measure.measurement import Measurement, ResidualStats
-from ..._analysis.measure.outputs import comparable
 from ..._analysis.pipeline import Assessment, Policy
-from ..._analysis.problem import Problem
+from ..._analysis.problem import Problem, comparable
 from ..._analysis.tolerance import derive
 from ..._core.finding import Finding, Where, combine
 from ..._core.formats import FORMATS, Format, coarsest, dtype_name, round_up

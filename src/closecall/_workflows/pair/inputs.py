@@ -11,9 +11,17 @@ from dataclasses import replace
 from ..._core.formats import Format, format_of
 from ..._program import ops
 from ..._program.execute import evaluate_as_recorded
-from ..._program.ir import Node, Program, Value
+from ..._program.ir import (
+    Node,
+    Program,
+    Value,
+    ends_of,
+    is_arithmetic,
+    narrows,
+    only_moves,
+    values_of,
+)
 from ..._program.lower import rewrite
-from ..._program.queries import ends_of, is_arithmetic, narrows, only_moves, values_of
 from ..._program.schemas import is_pointwise
 from .sides import Side
 

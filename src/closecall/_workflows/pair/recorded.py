@@ -14,8 +14,7 @@ from ..._core.finding import Finding
 from ..._core.formats import Format, coarsest, dtype_name, format_of
 from ..._core.thresholds import CLEARLY_BEYOND
 from ..._precision import PrecisionSpec
-from ..._program.ir import Node, Program, Source, Value
-from ..._program.queries import ends_of, values_of
+from ..._program.ir import Node, Program, Source, Value, ends_of, values_of
 from ..._program.settings import settings_kept
 from ..._program.tensors import finite
 from .assessing import PairContext, SideFinding, conclude, where_of

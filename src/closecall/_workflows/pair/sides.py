@@ -11,9 +11,19 @@ from ..._analysis.casts import Casts
 from ..._core.formats import FLOAT64, Format, coarsest, format_of
 from ..._program import ops
 from ..._program.execute import evaluate_as_recorded
-from ..._program.ir import Program, RandomDraw, Source, Value, call
+from ..._program.ir import (
+    Program,
+    RandomDraw,
+    Source,
+    Value,
+    call,
+    cast,
+    ends_of,
+    is_arithmetic,
+    is_inexact,
+    values_of,
+)
 from ..._program.lower import rewrite
-from ..._program.queries import cast, ends_of, is_arithmetic, is_inexact, values_of
 from ..._program.tensors import finite, to_tensor, widen
 from .comparison import NAMES, Comparison, Operand
 

@@ -17,8 +17,7 @@ from ..._core.formats import FLOAT64, Format, coarsest, format_of
 from ..._core.thresholds import explains
 from ..._program import ops
 from ..._program.execute import Results, evaluate, run_exact
-from ..._program.ir import Node, Program, Value
-from ..._program.queries import sum_length
+from ..._program.ir import Node, Program, Value, sum_length
 from ..._program.settings import replaying
 from ..._program.tensors import distance, finite, widen
 from .assessing import PairContext, SideFinding

@@ -13,8 +13,7 @@ from ...._core.finding import Finding
 from ...._core.formats import FORMATS, Format
 from ...._core.tree import leaves, substitute
 from ...._program import ops
-from ...._program.ir import Node, argument
-from ...._program.queries import sum_length
+from ...._program.ir import Node, argument, sum_length
 from ...._program.tensors import torch_dtype
 from ...error_model.rules import rule_for
 from ...error_model.rules.sums import as_rows, average, scattered_sum

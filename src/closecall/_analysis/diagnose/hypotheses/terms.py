@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ...._core.finding import Finding
 from ...._program import ops
-from ...._program.ir import Node, argument
-from ...._program.queries import sum_length
+from ...._program.ir import Node, argument, sum_length
 from ...._program.tensors import finite
 from ...error_model.rules.sums import as_rows
 from ..failure import FailedOutput, Hypothesis, Series, distinct, kinds_of, place, unchanged

@@ -13,8 +13,7 @@ from ...._core.tree import substitute
 from ...._program import ops
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.execute import run
-from ...._program.ir import Value
-from ...._program.queries import sum_length
+from ...._program.ir import Value, sum_length
 from ...._program.tensors import finite, is_float
 from ..noise import rounding, ulp, unit
 from .registry import OpContext, RoundingError, error_model

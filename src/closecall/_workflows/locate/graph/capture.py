@@ -22,7 +22,7 @@ from ...._core.errors import TraceError, describe
 from ...._core.tree import flatten, instances
 from ...._program import compat, ops, schemas
 from ...._program.capture.isolation import Call, Copier, held_by, isolated
-from ...._program.capture.sources import Sources
+from ...._program.capture.recorder import Sources
 from ...._program.ir import Op, Source, argument, op_name
 from .fx_graphs import FxCall, as_fx_call, caller
 from .subgraph import RETURNED, GraphNode, GraphValue, Subgraph

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from ...._core.tree import Path
 from ...._program import compat
-from ...._program.capture.sources import Sources
+from ...._program.capture.recorder import Sources
 from ...._program.ir import Op, Source
 
 

@@ -17,8 +17,7 @@ from ...._core.tree import substitute
 from ...._precision import Precision, PrecisionSpec
 from ...._program.capture.recorder import Recorder
 from ...._program.capture.trace import Trace
-from ...._program.ir import Node, Program, Source, Value
-from ...._program.queries import is_arithmetic
+from ...._program.ir import Node, Program, Source, Value, is_arithmetic
 from ...._program.tensors import same_bits
 from .calls import Edge, ModuleCall
 

@@ -12,8 +12,7 @@ from ...._core.finding import Finding
 from ...._core.progress import Progress
 from ...._program import compat
 from ...._program.capture.recorder import Recorder
-from ...._program.ir import Program, Value
-from ...._program.queries import values_of
+from ...._program.ir import Program, Value, values_of
 from ...._program.tensors import same_bits
 from ..disk_store import Stored
 from .calls import ROOT, Edge, ModuleCall

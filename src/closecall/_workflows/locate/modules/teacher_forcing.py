@@ -21,8 +21,7 @@ from ...._program import compat, ops
 from ...._program.backward import autograd_nodes, vjp_or_none
 from ...._program.capture.recorder import Recorder
 from ...._program.capture.trace import EXIT_METHODS
-from ...._program.ir import Program, Value
-from ...._program.queries import only_moves
+from ...._program.ir import Program, Value, only_moves
 from ...._program.tensors import is_float, same_bits
 from .calls import ROOT, Edge, ModuleCall, Run
 from .models import Model, tensors_of
