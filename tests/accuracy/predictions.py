@@ -12,6 +12,7 @@ from closecall._analysis.measure.bound import ErrorBound
 from closecall._core.formats import format_of
 from closecall._program.capture.isolation import Call
 from closecall._program.capture.trace import record
+from closecall._program.decompositions import DECOMPOSITIONS as DECOMPOSITIONS
 from closecall._program.lower import lower
 from closecall._program.settings import replaying
 
@@ -49,3 +50,7 @@ class Prediction:
             (estimate,) = estimate_errors(self._program, self._contract, plan, 0)
             bound = ErrorBound(estimate, format_of(output.dtype), output.size)
         return Predicted(bound.exact, bound.sigma, estimate.sigma)
+
+
+def recorded_ops(function, x):
+    return {node.name for node in record(Call(function, (x,), {}, 0), set()).program.nodes}

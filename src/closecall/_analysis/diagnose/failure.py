@@ -38,9 +38,10 @@ class Hypothesis:
 
     finding: Finding
     changes: Mapping[Node, Change]
-    # Its errors depend on the order of the work, so only their size and shape may match.
+    # The rest are for losses of precision, which no replay may repeat bit for bit.
+    # Its errors depend on the order of the work, so that their size and shape may be match enough.
     is_chaotic: bool = False
-    repeats_exactly: bool = False  # so a partial match is no match
+    repeats_exactly: bool = False  # so a correlation with the error is not enough
     # Deep in a model, rounding repeats itself only in part. This gives the n-th other outcome.
     redraw: Callable[[int], Mapping[Node, Change]] | None = None
     log_choices: float = 0.0  # of the number of hypotheses among which it was the best fit
@@ -189,7 +190,7 @@ def kinds_of(nodes: list[Node]) -> list[list[Node]]:
 
 
 def sites(nodes: list[Node]) -> Iterator[list[Node]]:
-    """Each kind of node together, and then each node alone."""
+    """Where a fault may be: at each kind of node together, and then at each node alone."""
     kinds = kinds_of(nodes)
     yield from kinds
     yield from ([node] for node in nodes if [node] not in kinds)

@@ -1,7 +1,8 @@
 """Fused ops written out in primitives, where torch's own decomposition is missing or unfit.
 
 Each function is the mathematics in the noisiest order that a correct kernel may use. It runs
-on float64 meta tensors, and takes the op's arguments by their names in its schema.
+on float64 meta tensors, and may decline its arguments by raising. It takes those that it wants by
+their names in the op's schema, except that `self` is `x`; `registry` has the other synonyms.
 """
 
 from . import attention, elementwise, matmul, reductions

@@ -108,6 +108,7 @@ def erf(op: OpContext) -> RoundingError:
 
 @error_model("erfc")
 def erfc(op: OpContext) -> RoundingError:
+    """A polynomial times exp(-x^2). The polynomial rounds about as an exponent of 2 would."""
     return _through_exp(op, op.inputs[0].clamp_min(0) ** 2 + 2)
 
 
