@@ -7,7 +7,7 @@
 constants. FILE gathers the first verdict that each constant moves, over any number of runs.
 
 All the constants that have moved nothing so far are scaled together, and bisected only if the
-verdict moves. So a run takes about three times as long as usual, and misses a constant whose
+verdict moves. So a run takes some five times as long as usual, and misses a constant whose
 effect another one cancels. A constant that moves nothing at --factor 100 either has no case to
 speak for it: write one, or delete the constant.
 """
@@ -16,6 +16,7 @@ import argparse
 import functools
 import json
 import os
+import random
 import sys
 from contextlib import contextmanager
 from importlib import import_module
@@ -106,7 +107,7 @@ def read(path):
 def watch(path, factor):
     for each in CALIBRATED.values():  # all of them, before any looks for its importers
         import_module(each.module)
-    is_inside = False
+    is_inside, order = False, random.Random(0)
 
     def watching(function):
         @functools.wraps(function)
@@ -119,6 +120,7 @@ def watch(path, factor):
                 usual = fields_of(result := call())
                 for each in (1 / factor, factor):
                     names = sorted(CALIBRATED.keys() - read(path).keys())
+                    order.shuffle(names)  # so that two which only act together are soon parted
                     for row in moves(call, usual, names, each) if names else ():
                         with path.open("a") as file:
                             print(json.dumps(row), file=file)
