@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import sys
 import threading
 from collections.abc import Generator
@@ -31,7 +32,7 @@ _OVERRIDES = {
 
 def main(folder: Path) -> None:
     invocation: Invocation = pickle.loads((folder / INVOCATION).read_bytes())
-    threading.Thread(target=_end_with, args=(invocation.pid,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(invocation.pid, folder), daemon=True).start()
     child = _ChildPlugin(folder, invocation)
     # pytest-cov erases its data files before options can be overridden.
     args = ["--no-cov"] * ("no_cov" in invocation.options) + invocation.args
@@ -91,9 +92,10 @@ class _ChildPlugin:
         yield
 
 
-def _end_with(parent: int) -> NoReturn:
+def _end_with(parent: int, folder: Path) -> NoReturn:
     with suppress(psutil.Error):
         psutil.Process(parent).wait()
+    shutil.rmtree(folder, ignore_errors=True)
     _exit(1)
 
 
