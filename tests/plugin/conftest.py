@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -74,5 +73,5 @@ def run_samples(tmp_path_factory):
 @pytest.fixture(scope="session")
 def torch_run(run_samples):
     """One run for all that needs PyTorch, since each imports it twice."""
-    files = "test_verdicts.py", "test_passing.py", *(["test_jax.py"] if find_spec("jax") else [])
+    files = "test_verdicts.py", "test_passing.py"
     return run_samples(*files, "--closecall-audit", "--junitxml=junit.xml")

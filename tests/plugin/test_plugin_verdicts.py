@@ -28,8 +28,7 @@ def test_the_kind_is_the_one_in_the_name(run, name):
 
 
 def test_the_second_run_has_the_inputs_of_the_first(run):
-    ours = [each for each in run.failures.values() if each["test"].startswith("test_verdicts")]
-    notes = (note for each in ours for note in each["evidence"].get("notes", []))
+    notes = (note for each in run.failures.values() for note in each["evidence"].get("notes", []))
     assert not {"other_figures", "other_inputs"} & {note["finding"] for note in notes}
 
 
@@ -124,7 +123,9 @@ def test_a_loop_keeps_only_what_its_last_comparison_needs(run_samples):
     assert run.failures["test_loop"]["kind"] == "bug"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(find_spec("jax") is None, reason="JAX is not installed")
-def test_jax_arrays_and_comparisons(run):
+def test_jax_arrays_and_comparisons(run_samples):
+    run = run_samples("test_jax.py")
     assert run.failures["test_matmul"]["kind"] == "rounding"
     assert run.failures["test_gelu"]["cause"] == "formula"
