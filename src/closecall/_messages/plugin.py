@@ -1,7 +1,7 @@
 """What the pytest plugin says about a second run, a gradient check and an audit."""
 
 from .pair import present_row
-from .registry import Facts, Wording, fault, message
+from .registry import Facts, Wording, add_templates, fault, message
 
 # The analysis did not happen, so there is no more to say than one line.
 _ONE_LINE = (
@@ -32,12 +32,34 @@ def did_not_come_back(facts: Facts) -> Wording:
     )
 
 
-@message
-def came_back_smaller(facts: Facts) -> Wording:
-    return Wording(
+add_templates(
+    came_back_smaller=Wording(
         "The second run differed only by rounding, but the first by far more: look for a race,"
         " uninitialised memory or a fault in a first call."
-    )
+    ),
+    plugin_crashed=Wording("The analysis crashed ({reason}); please report it."),
+    no_comparison=Wording("It did not fail on a numerical comparison that closecall knows."),
+    gradients_unchecked=Wording(
+        "The derivatives could not be checked ({reason}).",
+        "Call closecall.judge_gradients on the function to see more.",
+    ),
+    coarse_differences=Wording(
+        "The derivatives are right; it is gradcheck's finite differences that are off.",
+        "Pass eps={eps:g}, atol={atol:g}; or use closecall.assert_gradients, which needs no"
+        " tolerance.",
+    ),
+    gradcheck_disagrees=Wording(
+        "No fault was found in the derivatives, yet gradcheck fails at every step that was tried.",
+        "Look for random draws, for state that the function keeps, or for inputs that overlap.",
+    ),
+    other_figures=Wording(
+        "The second run, which was judged, failed with other figures than the first."
+    ),
+    other_inputs=Wording(
+        "The second run, which was judged, had other values in {names:list} than the first: look"
+        " for an unseeded generator, or a test that changes them."
+    ),
+)
 
 
 @message
@@ -47,11 +69,6 @@ def over_budget(facts: Facts) -> Wording:
         f"The second run and its analysis need over {facts['amount']:.3g} {unit};"
         f" raise --closecall-{flag}."
     )
-
-
-@message
-def plugin_crashed(facts: Facts) -> Wording:
-    return Wording(f"The analysis crashed ({facts['reason']}); please report it.")
 
 
 @message
@@ -83,53 +100,10 @@ def _lacking(lacks: list[str]) -> str:
 
 
 @message
-def no_comparison(facts: Facts) -> Wording:
-    return Wording("It did not fail on a numerical comparison that closecall knows.")
-
-
-@message
 def not_about_values(facts: Facts) -> Wording:
     return Wording(
         f"The check failed on something that rounding cannot cause: {facts['reason'].rstrip('.')}.",
         "Mend that first; no tolerance will help.",
-    )
-
-
-@message
-def gradients_unchecked(facts: Facts) -> Wording:
-    return Wording(
-        f"The derivatives could not be checked ({facts['reason']}).",
-        "Call closecall.judge_gradients on the function to see more.",
-    )
-
-
-@message
-def coarse_differences(facts: Facts) -> Wording:
-    return Wording(
-        "The derivatives are right; it is gradcheck's finite differences that are off.",
-        f"Pass eps={facts['eps']:g}, atol={facts['atol']:g}; or use closecall.assert_gradients,"
-        " which needs no tolerance.",
-    )
-
-
-@message
-def gradcheck_disagrees(facts: Facts) -> Wording:
-    return Wording(
-        "No fault was found in the derivatives, yet gradcheck fails at every step that was tried.",
-        "Look for random draws, for state that the function keeps, or for inputs that overlap.",
-    )
-
-
-@message
-def other_figures(facts: Facts) -> Wording:
-    return Wording("The second run, which was judged, failed with other figures than the first.")
-
-
-@message
-def other_inputs(facts: Facts) -> Wording:
-    return Wording(
-        f"The second run, which was judged, had other values in {', '.join(facts['names'])} than"
-        " the first: look for an unseeded generator, or a test that changes them."
     )
 
 
