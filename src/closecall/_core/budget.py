@@ -27,7 +27,7 @@ class OverBudget(BaseException):
     """Not an Exception, so that no handler on the way takes it for an ordinary failure."""
 
 
-# The plugin's watchdog adds its own limits here.
+# The plugin adds its own limits here.
 guards: list[Callable[[int], None]] = []
 
 

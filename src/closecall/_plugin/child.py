@@ -80,6 +80,10 @@ class _ChildPlugin:
         job: RerunJob = pickle.loads((self._folder / JOB).read_bytes())
         for name in job.libraries:
             import_module(name)
+        if job.torch_settings:
+            from .._program.settings import apply_settings
+
+            apply_settings(job.torch_settings)
         states = StartStates(self._invocation.at_import)
         session.config.pluginmanager.register(states)
         SecondRun(session, job, states, self._channel, self._lacks).run()

@@ -73,6 +73,7 @@ class RerunJob:
     libraries: list[str]  # a test may import one only when it runs, too late to intercept it
     memory: float
     audit_seconds: float  # those that are left
+    torch_settings: list[Any] | None = None  # as the first run left them, such as TF32's switch
 
 
 @dataclass(frozen=True)

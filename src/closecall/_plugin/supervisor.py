@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -120,6 +121,10 @@ class Supervisor:
     def _start(self, tests: list[RerunTest], folder: Path) -> subprocess.Popen[bytes]:
         invocation, libraries = self._invocation, [n for n in _LIBRARIES if n in sys.modules]
         job = RerunJob(self._settings, tests, libraries, self._memory, self._audit_seconds_left())
+        if "torch" in libraries:
+            from .._program.settings import read_settings
+
+            job = replace(job, torch_settings=read_settings())
         (folder / INVOCATION).write_bytes(pickle.dumps(invocation))
         (folder / JOB).write_bytes(pickle.dumps(job))
         flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode

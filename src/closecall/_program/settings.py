@@ -54,15 +54,23 @@ def _read(getter: Callable[[], Any]) -> Any:
         return None
 
 
+def read_settings() -> list[Any]:
+    return [_read(getter) for getter, _ in _SETTINGS]
+
+
+def apply_settings(values: list[Any]) -> None:
+    for (getter, setter), value in zip(_SETTINGS, values, strict=True):
+        if value is not None and _read(getter) != value:
+            setter(value)
+
+
 @contextmanager
 def settings_kept() -> Iterator[None]:
-    before = [_read(getter) for getter, _ in _SETTINGS]
+    before = read_settings()
     try:
         yield
     finally:
-        for (getter, setter), value in zip(_SETTINGS, before, strict=True):
-            if value is not None and _read(getter) != value:
-                setter(value)
+        apply_settings(before)
 
 
 @contextmanager

@@ -296,6 +296,17 @@ def test_ill_posed_nan_on_both_sides():
     assert_close(x.sqrt(), x**0.5)
 
 
+def test_bug_that_leaves_a_switch_on():
+    if not is_second_run("switch"):
+        torch.backends.cudnn.benchmark = True
+    assert_close(torch.ones(4), 2 * torch.ones(4))
+
+
+def test_bug_under_a_switch_that_was_left_on(operands):
+    kernel = k.short_matmul if torch.backends.cudnn.benchmark else torch.mm
+    assert_close(kernel(*operands), torch.mm(*operands))
+
+
 def test_undecided_dtype(operands):
     assert_close(torch.mm(*operands).double(), torch.mm(*operands))
 
