@@ -23,10 +23,9 @@ from importlib import import_module
 from pathlib import Path
 
 from scoring.constants import constants
-from snapshot import ENTRY_POINTS, PINNED, run_command
+from snapshot import ENTRY_POINTS, run_command
 
 from closecall._core.finding import Finding
-from closecall._verdict import render
 
 WATCHED = (
     *(("closecall", name) for name in ENTRY_POINTS),
@@ -73,12 +72,16 @@ def scaling(names, factor):
 
 
 def fields_of(result):
-    verdict = (render(result) if isinstance(result, Finding) else result).to_dict()
-    shown = {  # to the digits that a report has
-        "resolution": verdict["resolution"] and f"{verdict['resolution']:.2g}",
-        "tolerance": verdict["tolerance"] and "{rtol:g}, {atol:g}".format(**verdict["tolerance"]),
+    """Of a verdict or a finding, to the digits that a report has."""
+    tolerance = result.tolerance
+    return {
+        "kind": result.kind,
+        "cause": result.cause,
+        "confidence": result.firm if isinstance(result, Finding) else result.confidence,
+        "where": result.where,
+        "resolution": result.resolution and f"{result.resolution:.2g}",
+        "tolerance": tolerance and (tolerance.rtol, tolerance.atol),
     }
-    return {field: verdict[field] for field in PINNED} | shown
 
 
 def moves(call, usual, names, factor):
