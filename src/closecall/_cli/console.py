@@ -49,7 +49,7 @@ def reserve_stdout() -> Iterator[StringIO]:
     """What is written to the buffer goes to standard output, and all else to standard error.
 
     The descriptor itself is moved, since C extensions and child processes print too. It is
-    never moved back, since C buffers and atexit handlers are heard only as the process ends.
+    never moved back, since C buffers and atexit handlers write only as the process ends.
 
     The work inside shows its progress. If Ctrl-C stops it, no report is printed.
     """
