@@ -1,0 +1,4 @@
+"""Kernels from many fields, under the contract of kernel_cases.
+
+Run them with `python benchmarks/judge.py --cases benchmarks/wider_kernel_cases`.
+"""
