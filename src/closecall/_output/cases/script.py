@@ -43,6 +43,7 @@ class ScriptOptions:
     rerun: Rerun | None = None
     # By output, where no single element is wrong: the relative error that shows the failure.
     error_limits: dict[str, float] = field(default_factory=dict)
+    is_hidden: bool = False  # the fault is there, but the stored output is within rounding
     # Keywords for assert_close, where the failure is only that `observed` and `expected` differ.
     tolerance: dict[str, float] | None = None
 

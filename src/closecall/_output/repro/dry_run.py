@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._analysis.measure.measurement import Measurement, ResidualStats
+from ..._analysis.measure.measurement import Measurement
 from ..._core.finding import FAULTS
-from ..._core.thresholds import explains
+from ..._core.thresholds import CLEARLY_BEYOND, explains, is_clearly_larger
 from ..._program.tensors import widen
 from ..cases.case import SCRIPT, Case
 from ..cases.script import ProgramListing, Rerun, ScriptOptions, script_text, tolerance_of
 
 COMPILER = "torch.compile"
 _COMPILER_NAMES = (COMPILER, "torch-compile", "compile", "inductor")
-# Below this ratio to the reference's own error, that is no measure of what is right.
+# Calibrated: an error within this factor of a right output's cannot be told from it by its norm.
 _DISTINCT_ERRORS = 1.2
 
 
@@ -37,7 +37,8 @@ def checked_script(
     options = ScriptOptions(listing)
     shows = not case.verdict and _LoadedScript(case, options, folder).fails("observed")
     if not shows and case.verdict.kind in FAULTS:
-        options = replace(options, error_limits=_error_limits(case, measurement))
+        limits = _error_limits(case, measurement)
+        options = replace(options, error_limits=limits, is_hidden=not limits and not case.test)
     if case.test and not (shows or options.error_limits):
         options = replace(options, tolerance=tolerance_of(case))
     if listing.foreign_ops:
@@ -126,14 +127,21 @@ def _rerun(case: Case) -> Rerun:
 
 
 def _error_limits(case: Case, measurement: Measurement) -> dict[str, float]:
-    """For the worst output: halfway, in orders of magnitude, from a right error to its own."""
+    """For the worst output: halfway, in orders of magnitude, from a right error to its own.
 
-    def right(stat: ResidualStats, reference: ResidualStats) -> float:
-        is_distinct = 0 < _DISTINCT_ERRORS * reference.relative_error < stat.relative_error
-        return reference.relative_error if is_distinct else stat.relative_error / max(stat.rms_z, 2)
-
+    There is none if a right output may err as much.
+    """
     index = measurement.worst_output
     stat, reference = measurement.stats[index], measurement.reference_stats[index]
-    if not 0 < stat.relative_error < math.inf:
+    error, theirs = stat.relative_error, reference.relative_error
+    if not (0 < error < math.inf and stat.rms_z > 0):
         return {}
-    return {case.outputs[index].key: math.sqrt(stat.relative_error * right(stat, reference))}
+    typical = error / stat.rms_z
+    if theirs and is_clearly_larger(error, theirs):
+        right = theirs
+    elif theirs > CLEARLY_BEYOND * typical:  # the reference shares the fault
+        right = typical
+    else:
+        right = max(theirs, typical)
+    is_distinct = error > _DISTINCT_ERRORS * right
+    return {case.outputs[index].key: math.sqrt(error * right)} if is_distinct else {}
