@@ -24,7 +24,6 @@ port[1] = torch.nn.GELU("tanh")
 @pytest.mark.parametrize(
     ("actual", "message"),
     [
-        (nn.Sequential(nn.Linear(16, 16)), "no submodule in common.*same names"),
         (nn.Linear(3, 3), "actual raised RuntimeError"),
         (lambda x: (x, x), "actual returns 2 outputs where"),
         (lambda x: None, "actual returned no tensor"),

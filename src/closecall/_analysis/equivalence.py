@@ -1,9 +1,8 @@
 """Do two programs compute the same thing? If not, where do they diverge?"""
 
-import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,16 +10,19 @@ import torch
 from torch import Tensor
 
 from .._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of
+from .._core.thresholds import is_clearly_larger
 from .._program import ops
 from .._program.chunks import chunks
 from .._program.execute import Override, Results, evaluate, run_exact
 from .._program.ir import Node, Program, Source, Value, is_inexact
-from .._program.lower import lower
+from .._program.lower import lower, rewrite
 from .._program.settings import replaying
 from .._program.tensors import distance, finite, is_float, widen
+from .divergence import Span, spans
 from .error_model.assignment import constant_positions
 from .error_model.noise import Sample
-from .error_model.rules import is_primitive, rule_for
+from .error_model.rules import is_primitive
+from .tables import have_same_entries, tables_alike
 
 # Calibrated: a difference in the mathematics under this share of the one that was seen is not why
 # a test failed, and not worth a verdict: an epsilon of 1e-6 for 1e-5, in bfloat16.
@@ -31,14 +33,6 @@ _REPLAY_MARGIN = 16
 _CONSTANT_EPS = 4
 # Calibrated: one draw of the constants' errors may cancel in part, and the exact replay rounds too.
 _MARGIN = 8
-# Budget: following every step of both programs takes as long as a replay that is not chunked.
-_MAX_FOLLOWED_WORK = 2**29
-# Calibrated: two steps count as equal if their sums agree this much more closely than the results
-# do.
-_CLOSER, _SUM_RANGE = 1e-3, (1e-13, 1e-7)
-# Calibrated: a value that is that close moves by this much of a radian on the wave; a wrong one,
-# anywhere.
-_PHASE = 0.01
 
 
 @dataclass(frozen=True)
@@ -51,6 +45,7 @@ class Equivalence:
     share: float  # the same, as a share of the second result's norm
     replay_error: float  # how much of it the exact replay's own rounding may be
     is_negligible: bool  # beside the difference that was seen between the real outputs
+    working: Format
 
     @classmethod
     def of(
@@ -69,7 +64,7 @@ class Equivalence:
             replay_error = _REPLAY_MARGIN * FLOAT64.eps * sum(errors)
         share = gap / size if size else math.inf
         is_negligible = gap < _NEGLIGIBLE * min(seen, size or seen)
-        return cls((first, second), results, gap, share, replay_error, is_negligible)
+        return cls((first, second), results, gap, share, replay_error, is_negligible, working)
 
     def differ(self, tables: Sequence[list[Value]], working: Format, reads_floats: bool) -> bool:
         """Beyond the rounding of their constants, and of the `tables` that only one of them has."""
@@ -81,17 +76,29 @@ class Equivalence:
             moves = map(partial(_sensitivity, constants), self.programs, self.results, tables)
             return self.gap > self.replay_error + sum(moves)
 
-    def first_divergence(self) -> list[Source | None]:
-        """In each, the step after the last one that they agree on."""
-        if sum(each.work for each in self.programs) > _MAX_FOLLOWED_WORK:
-            return [None, None]
-        closeness = min(max(_CLOSER * self.share, _SUM_RANGE[0]), _SUM_RANGE[1])
+    def with_tables_alike(self) -> "Equivalence | None":
+        """Without the rounding of the tables, if those are then the same on both sides."""
         with replaying():
-            sums = [_sums(each, closeness) for each in self.programs]
-        return [
-            _first_diverging(program, _matched(own, others, closeness))
-            for program, own, others in zip(self.programs, sums, sums[::-1], strict=True)
-        ]
+            fixed = tables_alike(self.programs, self.working)
+            if not fixed or not have_same_entries(*fixed):
+                return None
+            first, second = (
+                rewrite(program, moved={v: Value.leaf(t, "constant") for v, t in tables.items()})
+                for program, tables in zip(self.programs, fixed, strict=True)
+            )
+            results = _exact_result(first), _exact_result(second)
+        if is_clearly_larger(gap := distance(*results), self.gap):
+            return None
+        return replace(self, programs=(first, second), results=results, gap=gap)
+
+    def spans(self) -> list[Span]:
+        """In each, the steps among which the two part."""
+        with replaying():
+            return spans(self.programs, self.working, self.gap, self.share)
+
+    def first_divergence(self) -> list[Source | None]:
+        """In each, the step at which the two part, or else the first at which they may."""
+        return [each.only or each.first or next(iter(each.steps), None) for each in self.spans()]
 
     def quantiser(self) -> Node | None:
         """A cast to 8 bits, if the exact results agree without all such casts."""
@@ -139,63 +146,3 @@ def _sensitivity(constants: Format, program: Program, exact: Tensor, own: list[V
         eps = coarsest(FLOAT64, format_of(leaf.dtype)).eps
         given[leaf] = data + sample.scatter(finite(data.abs()) * eps, data, 0)
     return _MARGIN * float(finite(evaluate(program, nudge, given)[0] - exact).norm())
-
-
-@dataclass(frozen=True)
-class _Sums:
-    """What a step's result keeps in any layout."""
-
-    squares: float
-    # Of a wave that is fine enough to tell apart even values whose sums are fixed, as a softmax's.
-    waves: float
-    size: int
-
-
-def _sums(program: Program, closeness: float) -> dict[Value, _Sums]:
-    found = {}
-
-    def note(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
-        results = run_exact(node, args, kwargs)
-        for value, result in zip(node.outputs, results, strict=False):
-            if value is not None and value.size:
-                sizes = finite((result * 1.0).abs())
-                squares = float(sizes.square().sum())
-                wavelength = math.sqrt(squares / value.size) * closeness / _PHASE or 1.0
-                found[value] = _Sums(squares, float((sizes / wavelength).sin_().sum()), value.size)
-        return results
-
-    evaluate(program, note)
-    return found
-
-
-def _matched(own: dict[Value, _Sums], others: dict[Value, _Sums], closeness: float) -> set[Value]:
-    ordered = sorted(others.values(), key=lambda each: each.squares)
-    squares = [each.squares for each in ordered]
-
-    def has_twin(sums: _Sums) -> bool:
-        low, high = (bisect.bisect(squares, sums.squares * (1 + s * closeness)) for s in (-1, 1))
-        reach = 4 * _PHASE * sums.size**0.5  # four sigma of a sum of that many such moves
-        return any(
-            each.size == sums.size and abs(each.waves - sums.waves) <= reach
-            for each in ordered[low:high]
-        )
-
-    return {value for value, sums in own.items() if has_twin(sums)}
-
-
-def _first_diverging(program: Program, matched: set[Value]) -> Source | None:
-    agreed = matched - set(program.outputs)
-    for node in reversed(program.nodes):  # another route to an agreed value is no divergence
-        if not agreed.isdisjoint(node.results):
-            agreed.update(node.inputs)
-    depth = {leaf: 0 for leaf in program.leaves if leaf.role == "input"}
-    apart = []
-    for node in program.nodes:
-        depths = [depth[value] for value in node.inputs if value in depth]
-        if not depths:
-            continue
-        depth |= dict.fromkeys(node.results, max(depths) + (not rule_for(node).is_exact))
-        known = [depth[v] for v in node.inputs if v in depth and (v in agreed or v.node is None)]
-        if agreed.isdisjoint(node.results) and len(known) == len(depths) and node.source.file:
-            apart.append((max(known), -node.serial, node.source))
-    return max(apart, key=lambda each: each[:2])[2] if apart else None

@@ -12,8 +12,46 @@ _MAX_LISTED = 6
 
 def culprit_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:
     yield "in", _part(evidence)
+    if span := evidence.get("span"):
+        yield "span", _INDENT.join(_span(span))
     if own := evidence.get("in_reference"):
-        yield "reference", f"{own['op']} at {short_path(own['file'])}:{own['line']}"
+        yield "reference", _step(own)
+    if span := evidence.get("reference_span"):
+        yield "reference", _steps(span)
+
+
+def _span(span: Facts) -> Iterator[str]:
+    yield f"the op cannot be told; the two part within {_steps(span)}"
+    if span["setup"]:
+        yield f"or in what that takes from {_lines(span['setup'])}"
+    if span["reads"]:
+        yield f"or in the values of {_names(span['reads'])}"
+    if (first := span["first"]) and len({each["line"] for each in span["steps"]}) > 1:
+        module = f"{first['module']} " if first["module"] else ""
+        yield f"the first values that the reference lacks come from {module}{_step(first)}"
+
+
+def _step(step: Facts) -> str:
+    return f"{step['op']} at {short_path(step['file'])}:{step['line']}"
+
+
+def _steps(span: Facts) -> str:
+    names = f" ({', '.join(span['ops'])})" if 0 < len(span["ops"]) <= _MAX_LISTED else ""
+    return _lines(span["steps"]) + names
+
+
+def _lines(steps: Sequence[Facts]) -> str:
+    """As in `model.py:12-14, 31`, file by file. A line between two steps may be missing one."""
+    files: dict[str, list[list[int]]] = {each["file"]: [] for each in steps}
+    for file, line in sorted({(each["file"], each["line"]) for each in steps}):
+        if (runs := files[file]) and line <= runs[-1][-1] + 2:
+            runs[-1][1:] = [line]
+        else:
+            runs.append([line])
+    return "; ".join(
+        f"{short_path(file)}:{', '.join('-'.join(map(str, run)) for run in runs)}"
+        for file, runs in files.items()
+    )
 
 
 def model_rows(
@@ -112,10 +150,11 @@ def no_culprit(facts: Facts) -> Wording:
 
 @message
 def other_formula(facts: Facts) -> Wording:
-    size = f"by {share(facts['gap'])} of their norm" if math.isfinite(facts["gap"]) else "too"
+    gap = share(facts["gap"]) if math.isfinite(facts["gap"]) else None
+    size = f"by {gap}{'' if gap.endswith('times') else ' of'} their norm" if gap else "too"
     return Wording(
         f"It computes something else than the reference: their exact results differ {size}.",
-        "Compare the formulas, constants and settings at this op.",
+        "Compare the formulas, constants and settings there.",
     )
 
 
@@ -161,7 +200,6 @@ def unpaired_modules(facts: Facts) -> Wording:
         )
     return Wording(
         f"Not called alike in the other model, so judged as part of the caller: {calls}."
-        " Give matching submodules the same names to have each judged alone."
     )
 
 

@@ -62,6 +62,10 @@ class ModuleNames:
             self._add(module)
         return self._names.get(id(module))
 
+    def rename(self, names: dict[str, str]) -> None:
+        self.modules = {names.get(name, name): each for name, each in self.modules.items()}
+        self._names = {key: names.get(name, name) for key, name in self._names.items()}
+
     def _add(self, root: Module) -> None:
         prefix = f"{type(root).__name__}#{self._roots}" if self._roots else ""
         self._roots += 1

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...._analysis.divergence import Span, settings
 from ...._analysis.equivalence import Equivalence
 from ...._analysis.measure.measurement import Measurement
 from ...._analysis.pipeline import Assessment, Policy
@@ -13,13 +14,13 @@ from ...._analysis.problem import Problem
 from ...._core.finding import Finding
 from ...._core.formats import FLOAT64, coarsest, format_of
 from ...._core.thresholds import is_clearly_larger
-from ...._core.tree import substitute
 from ...._precision import Precision, PrecisionSpec
 from ...._program.capture.recorder import Recorder
 from ...._program.capture.trace import Trace
-from ...._program.ir import Node, Program, Source, Value, is_arithmetic
-from ...._program.tensors import same_bits
+from ...._program.ir import Node, Program, Value, is_arithmetic
+from ...._program.tensors import distance, same_bits
 from .calls import Edge, ModuleCall
+from .weights import contents
 
 _FIGURES = ("relative_error", "rms_z", "worst", "mismatched", "total")
 # Calibrated: two ways to settle a tie differ in a few elements, and two formulas in most.
@@ -122,27 +123,36 @@ def _context(program: Program, recorder: Recorder | None) -> tuple[list[Any], bo
 @dataclass(frozen=True)
 class Divergence:
     gap: float  # between the exact results, as a share of their norm
-    actual: Source | None
-    reference: Source | None
+    actual: Span
+    reference: Span
+    is_formula: bool  # or else it may come of how a table or a constant was rounded
 
 
 def compare_formulas(
-    programs: tuple[Program, Program], results: tuple[Tensor, Tensor], doubts: tuple[bool, bool]
+    programs: tuple[Program, Program],
+    results: tuple[Tensor, Tensor],
+    check: EdgeCheck | None = None,
+    reads_floats: bool = False,
 ) -> Divergence | None:
-    """`doubts`: whether floats were read as Python numbers, and whether a tie may explain it."""
-    reads_floats, may_be_a_tie = doubts
+    """`check` is that of the results. `reads_floats`: whether any became a Python number."""
     if any(each.has("opaque") or each.has("random") for each in programs):
         return None
     working = coarsest(FLOAT64, *(format_of(v.dtype) for p in programs for v in _given(p)))
     exact = Equivalence.of(programs, results, working)
     if exact.is_negligible or exact.gap <= exact.replay_error:
         return None
-    if may_be_a_tie and _share_apart(exact) < _FEW:
+    is_fault = check is not None and check.is_fault
+    if check and check.can_jump and not is_fault and _share_apart(exact) < _FEW:
         return None
-    tables = list(map(_unshared, exact.programs, exact.programs[::-1]))
-    if not exact.differ(tables, working, reads_floats):
-        return None
-    return Divergence(exact.share, *exact.first_divergence())
+
+    def differ(each: Equivalence | None) -> bool:
+        return each is not None and each.differ(_unshared(each.programs), working, reads_floats)
+
+    is_formula = differ(exact) or differ(exact.with_tables_alike())
+    if is_formula or (is_fault and not is_clearly_larger(distance(*results), exact.gap)):
+        actual, reference = exact.spans()
+        return Divergence(exact.share, actual, reference, is_formula)
+    return None
 
 
 def other_settings(actual: Program, reference: Program) -> list[tuple[Node, Node]]:
@@ -151,11 +161,7 @@ def other_settings(actual: Program, reference: Program) -> list[tuple[Node, Node
     first, second = ([(n.op, [v.shape for v in n.inputs]) for n in side] for side in sides)
     if first != second:
         return []
-    return [(a, b) for a, b in zip(*sides, strict=True) if _settings(a) != _settings(b)]
-
-
-def _settings(node: Node) -> str:
-    return repr(substitute((node.args, node.kwargs), Value | torch.device, lambda _: None))
+    return [(a, b) for a, b in zip(*sides, strict=True) if settings(a) != settings(b)]
 
 
 def _given(program: Program) -> list[Value]:
@@ -168,11 +174,18 @@ def _share_apart(exact: Equivalence) -> float:
     return apart / max(int(second.count_nonzero()), 1)
 
 
-def _unshared(program: Program, other: Program) -> list[Value]:
-    """Tables and rearranged weights, which each side has rounded in its own way."""
-    theirs = [leaf.data for leaf in other.leaves if leaf.data is not None]
-    return [
-        leaf
-        for leaf in program.leaves
-        if leaf.data is not None and not any(same_bits(leaf.data, each) for each in theirs)
+def _unshared(programs: tuple[Program, Program]) -> list[list[Value]]:
+    """Tables and folded weights, which each side has rounded in its own way."""
+    sides = [{v: v.data for v in each.leaves if v.data is not None} for each in programs]
+    found = [
+        [leaf for leaf, data in own.items() if not any(same_bits(data, t) for t in other.values())]
+        for own, other in zip(sides, sides[::-1], strict=True)
     ]
+    first, second = (
+        contents(side[leaf] for leaf in leaves if leaf.role == "input" and leaf.is_float)
+        for side, leaves in zip(sides, found, strict=True)
+    )
+    if first != second:
+        return found
+    # Weights that were only fused or reordered have lost nothing.
+    return [[leaf for leaf in leaves if leaf.role != "input"] for leaves in found]

@@ -1,8 +1,8 @@
 """The two models: each on its own device, from the same state each time, and left as it was."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -17,9 +17,10 @@ from ...._program import compat
 from ...._program.capture.isolation import Call, held_by, isolated
 from ...._program.capture.recorder import Recorder
 from ...._program.capture.trace import run_reference
-from ...._program.tensors import same_bits
+from ...._program.ir import Value
 from ..disk_store import DiskStore
 from .calls import ROOT, Interceptor, ModuleNames, intercepting
+from .weights import checksum
 
 
 class Model:
@@ -27,8 +28,9 @@ class Model:
         self.title, self.call, self._store = title, call, store
         self.names = ModuleNames(root, is_open=not isinstance(call.function, Module))
         # On disk, since a copy in memory would be as large as the model.
+        # Version counters would miss writes through `.data`, and those of batch norm.
         self._state = [
-            (tensor, store.put(tensor, may_repeat=False), _checksum(tensor))
+            (tensor, store.put(tensor, may_repeat=False), checksum(tensor), tensor.is_leaf)
             for tensor in _state(call.function)
         ]
 
@@ -41,6 +43,11 @@ class Model:
             for name, tensor in compat.own_tensors(module).items()
             if tensor is not None and is_plain(tensor)
         }
+
+    def weights_among(self, leaves: Iterable[Value]) -> list[str]:
+        """The names of the parameters and buffers that a program reads."""
+        used = {_storage(leaf.data) for leaf in leaves if leaf.data is not None}
+        return [name for name, each in self.weights.items() if _storage(each) in used]
 
     def run(
         self, interceptor: Interceptor, recorder: Recorder | None = None, grad: bool = False
@@ -72,8 +79,11 @@ class Model:
                 torch.set_grad_enabled(grad)
                 yield with_own_objects(arguments)
         finally:
-            for tensor, stored, checksum in self._state:
-                if tensor.shape == stored.shape and not same_bits(_checksum(tensor), checksum):
+            for tensor, stored, before, was_leaf in self._state:
+                if was_leaf and not tensor.is_leaf:  # a cache, written to with gradients on
+                    with suppress(RuntimeError):  # a view cannot be
+                        tensor.detach_()
+                if tensor.shape == stored.shape and checksum(tensor) != before:
                     with torch.inference_mode(tensor.is_inference()):
                         tensor.data.copy_(self._store.get(stored))
 
@@ -192,12 +202,8 @@ def _state(function: Callable[..., Any]) -> list[Tensor]:
     return list({id(t): t for t in tensors if is_plain(t) and 0 not in t.stride()}.values())
 
 
-def _checksum(tensor: Tensor) -> Tensor:
-    """Version counters miss writes through `.data`, and those of batch norm."""
-    values = tensor.detach().cpu().resolve_conj().resolve_neg()
-    values = torch.view_as_real(values) if values.is_complex() else values
-    words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.itemsize]
-    return torch.tensor(values.view(words).numpy().sum(dtype="int64"))
+def _storage(tensor: Tensor) -> Any:
+    return compat.identity(tensor.untyped_storage())
 
 
 def is_plain(item: Any) -> bool:

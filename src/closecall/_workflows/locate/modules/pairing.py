@@ -1,8 +1,6 @@
 """A plain run of each model, and the points at which the two runs can be compared."""
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,17 +13,9 @@ from ...._program import compat
 from ...._program.tensors import is_float, relative_error, same_bits, to_tensor
 from ..disk_store import DiskStore, Stored
 from .calls import ROOT, Edge, ModuleCall, Run
-from .models import Model, tensors_in_objects, tensors_of
-
-
-@dataclass
-class CallTree:
-    # In the order of the calls.
-    parents: dict[ModuleCall, ModuleCall | None] = field(default_factory=dict)
-    kinds: dict[Edge, tuple[tuple[int, ...], bool]] = field(default_factory=dict)
-    results: list[Path] = field(default_factory=list)
-    overwritten: set[Edge] = field(default_factory=set)  # inputs that a call wrote to
-    devices: set[torch.device] = field(default_factory=set)
+from .links import CallTree, Link, Links
+from .models import Model, is_plain, tensors_in_objects, tensors_of
+from .weights import is_reordered, same_weights
 
 
 def outputs_of(call: ModuleCall, returned: Any) -> dict[Path, Tensor]:
@@ -40,19 +30,22 @@ def _results(returned: Any) -> dict[Path, Tensor]:
     return {p: plain[p] if p in plain else to_tensor(leaf, "a result") for p, leaf in found.items()}
 
 
-def run_plain(model: Model, see: Callable[[CallTree, Edge, Tensor], None], grad: bool) -> CallTree:
+def run_plain(
+    model: Model, grad: bool, see: Callable[[Edge, Tensor], None] | None = None
+) -> CallTree:
     found, stack = CallTree(), list[ModuleCall]()
 
     def note(edge: Edge, tensor: Tensor) -> None:
-        found.kinds[edge] = tuple(tensor.shape), is_float(tensor)
+        found.kinds[edge.call][edge] = tuple(tensor.shape), is_float(tensor)
         found.devices.add(tensor.device)
-        with compat.no_function_modes():
-            see(found, edge, tensor)
+        if see:
+            with compat.no_function_modes():
+                see(edge, tensor)
 
     def interceptor(
         call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        found.parents[call] = stack[-1] if stack else None
+        found.parents[call], found.kinds[call] = stack[-1] if stack else None, {}
         inputs = {Edge(call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
         for edge, tensor in inputs.items():
             note(edge, tensor)
@@ -84,31 +77,31 @@ class ModulePairing:
 
     def __init__(self, actual: Model, reference: Model, store: DiskStore, grad: bool) -> None:
         self.store, self.grad = store, grad
-        self._stored: dict[Edge, Stored] = {}
-        self.aliases: dict[Edge, Edge] = {}  # results that `actual` has under another path
+        self.stored: dict[Edge, Stored] = {}  # by the edges of `actual`
+        self.actual = run_plain(actual, grad, self._keep)
+        self.reference = run_plain(reference, grad)
+        self._renamed = _other_names((actual, self.actual), (reference, self.reference))
+        if self._renamed:
+            reference.names.rename(self._renamed)
+            self.reference = run_plain(reference, grad)
+        self._apart: set[str] = set()
+        self.separate(_reordered(actual, reference))
         # Between the plain runs, at each call's first output.
         self.total_errors: dict[ModuleCall, float] = {}
-        self.is_identical = True
-        self.actual = run_plain(actual, self._keep, grad)
-        self.reference = run_plain(reference, self._compare, grad)
-        self.parents = _common_calls(self.actual, self.reference)
-        self.is_identical &= self.actual.kinds == self.reference.kinds
+        self.is_identical = self.actual.kinds == self.reference.kinds
+        run_plain(reference, grad, self._compare)
 
-    def _keep(self, _: CallTree, edge: Edge, tensor: Tensor) -> None:
-        self._stored[edge] = self.store.put(tensor)
+    def separate(self, modules: Iterable[str]) -> None:
+        """Leave these unpaired, so that each is judged as part of its caller."""
+        self._apart.update(modules)
+        self.links = Links.of(self.actual, self.reference, {*self._renamed.values()}, self._apart)
+        self.links.edges |= self._results()
+        self.parents = self.links.parents
+        # The reference's edges, by those of `actual`.
+        self.aliases = {own: edge for edge, each in self.links.edges.items() for own in each.parts}
 
-    def _compare(self, so_far: CallTree, edge: Edge, tensor: Tensor) -> None:
-        if so_far.results and not self.aliases:
-            self._pair_results(so_far.results)
-        stored = self._stored.get(edge)
-        if stored is None or stored.shape != tensor.shape:
-            return
-        is_same = same_bits(theirs := self.store.get(stored), tensor)
-        self.is_identical &= is_same
-        if edge.role == "output" and edge.call not in self.total_errors:
-            self.total_errors[edge.call] = 0.0 if is_same else relative_error(theirs, tensor)
-
-    def _pair_results(self, paths: list[Path]) -> None:
+    def _results(self) -> dict[Edge, Link]:
+        paths = self.reference.results
         try:
             own = align({path: path for path in self.actual.results}, paths)
         except StructureMismatch as mismatch:
@@ -117,15 +110,34 @@ class ModulePairing:
                 " both have, such as `lambda x: model(x).logits`"
             ) from mismatch
         pairs = zip(own, paths, strict=True)
-        self.aliases = {Edge(ROOT, "output", a): Edge(ROOT, "output", b) for a, b in pairs}
-        self._stored |= {new: self._stored[old] for old, new in self.aliases.items()}
+        return {Edge(ROOT, "output", due): Link([Edge(ROOT, "output", at)]) for at, due in pairs}
 
-    def stored(self, edge: Edge) -> Stored | None:
-        """None unless both have a tensor there that could mean the same."""
-        if edge.call == ROOT and edge in self.aliases.values():
-            return self._stored[edge]
-        kind = self.actual.kinds.get(edge)
-        return self._stored[edge] if kind and kind == self.reference.kinds.get(edge) else None
+    def _keep(self, edge: Edge, tensor: Tensor) -> None:
+        self.stored[edge] = self.store.put(tensor)
+
+    def _compare(self, edge: Edge, tensor: Tensor) -> None:
+        theirs = self.traced(edge)
+        if theirs is None or theirs.shape != tensor.shape:
+            return
+        is_same = same_bits(theirs, tensor)
+        self.is_identical &= is_same
+        if edge.role == "output" and edge.call not in self.total_errors:
+            self.total_errors[edge.call] = 0.0 if is_same else relative_error(theirs, tensor)
+
+    def traced(self, edge: Edge) -> Tensor | None:
+        """What `actual` had at an edge of the reference. None if nothing could mean the same."""
+        if (link := self.links.edges.get(edge)) is None:
+            return None
+        parts = [self.store.get(self.stored[each]) for each in link.parts]
+        if link.axis is None:
+            return parts[0]
+        return torch.cat(parts, link.axis).reshape(self.reference.shape(edge))
+
+    def fits(self, edge: Edge) -> bool:
+        """Whether both have one tensor of one shape at an edge of the reference."""
+        link = self.links.edges.get(edge)
+        shapes = [self.actual.shape(each) for each in link.parts] if link else []
+        return bool(shapes) and shapes == [self.reference.shape(edge)]
 
     def owner(self, edge: Edge) -> ModuleCall:
         """The call whose own code works this tensor out."""
@@ -137,24 +149,42 @@ class ModulePairing:
 
     def unpaired(self, side: CallTree) -> dict[str, ModuleCall]:
         """The outermost modules that only this side calls so, with the call that they lie in."""
+        calls = self.links.calls if side is self.actual else {each: each for each in self.parents}
         return {
-            call.module: parent
+            call.module: calls[parent]
             for call, parent in side.parents.items()
-            if call not in self.parents and parent is not None and parent in self.parents
+            if call not in calls and parent is not None and parent in calls
         }
 
 
-def _common_calls(first: CallTree, second: CallTree) -> dict[ModuleCall, ModuleCall | None]:
-    """Those of modules that both call equally often and from the same place, with that place."""
-    counts = [Counter(call.module for call in side.parents) for side in (first, second)]
-    common: dict[ModuleCall, ModuleCall | None] = {}
+def _other_names(*sides: tuple[Model, CallTree]) -> dict[str, str]:
+    """For modules that only the reference has, those of `actual` that hold the same weights."""
+    called = [dict.fromkeys(call.module for call in tree.parents) for _, tree in sides]
+    actual, reference = (
+        {
+            name: list(filter(is_plain, model.names.modules[name].parameters()))
+            for name in own
+            if name not in other
+        }
+        for (model, _), own, other in zip(sides, called, called[::-1], strict=True)
+    )
+    return same_weights(actual, reference) if actual and reference else {}
 
-    def caller(side: CallTree, call: ModuleCall) -> ModuleCall | None:
-        parent = side.parents[call]
-        return parent if parent is None or parent in common else caller(side, parent)
 
-    for call in second.parents:
-        is_as_often = counts[0][call.module] == counts[1][call.module]
-        if is_as_often and caller(first, call) == caller(second, call):
-            common[call] = caller(second, call)
-    return common
+def _reordered(actual: Model, reference: Model) -> set[str]:
+    """Modules whose results are in another order, and those with no weights beside them."""
+    theirs, own = actual.weights, reference.weights
+    owners = {
+        _parent(name) for name in own if name in theirs and is_reordered(theirs[name], own[name])
+    }
+    owners.discard(ROOT.module)
+    parents = set(map(_parent, owners))
+    return owners | {
+        name
+        for name, module in reference.names.modules.items()
+        if name and _parent(name) in parents and not list(module.parameters())
+    }
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]

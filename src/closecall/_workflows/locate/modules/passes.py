@@ -100,7 +100,9 @@ class Forward(Pass):
 
     def _note_suspects(self, at_edge: EdgeValue) -> None:
         edge, pairing = at_edge.edge, self.models.pairing
-        if edge in pairing.actual.overwritten and edge not in pairing.reference.overwritten:
+        link = pairing.links.edges.get(edge)
+        is_written = not pairing.actual.overwritten.isdisjoint(link.parts if link else [edge])
+        if is_written and edge not in pairing.reference.overwritten:
             self._overwritten[edge] = at_edge.tensor
         if edge.role != "output" or edge.call == ROOT or at_edge.value is None:
             return
@@ -108,7 +110,9 @@ class Forward(Pass):
             value = self._recorder.memory.read(self._overwritten.pop(written))
             finding = Finding("bug", "overwrite", "overwrites_input", firm=True)
             self._suspects[value] = edge.call, finding
-        shape = pairing.actual.kinds.get(edge, (at_edge.value.shape,))[0]
+        if edge.call in pairing.links.guessed or edge not in pairing.stored:
+            return
+        shape = pairing.actual.shape(edge)
         if torch.Size(shape).numel() != at_edge.value.size:
             facts = {"actual_shape": list(shape), "expected_shape": list(at_edge.value.shape)}
             finding = Finding("bug", "shape", "wrong_shape", facts, firm=True)
@@ -192,7 +196,9 @@ class Backward(Pass):
         theirs, own = (weights.get(name) for weights in self._weights)
         if theirs is None or own is None or not theirs.requires_grad:
             return False
-        return same_bits(theirs.detach().to(own.dtype), own)
+        # A weight that is tied to another in only one model gets the gradients of both there.
+        first, second = ({k for k, v in side.items() if v is side[name]} for side in self._weights)
+        return first == second and same_bits(theirs.detach().to(own.dtype), own)
 
     def _check_surplus(self) -> None:
         for edge in (each for each in self._stored if each in self._due and not is_weight(each)):

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ...._analysis.divergence import Span
 from ...._analysis.pipeline import failure_finding
 from ...._analysis.problem import Problem
 from ...._core.errors import InputError
@@ -18,20 +19,22 @@ from ...._core.progress import Progress
 from ...._core.tree import label
 from ...._output.repro.saving import save_case
 from ...._precision import PrecisionSpec
-from ...._program import compat
+from ...._program import compat, ops
 from ...._program.capture.isolation import Call
 from ...._program.execute import evaluate_as_recorded
-from ...._program.ir import Program, Value
+from ...._program.ir import Program, Source, Value
 from ...._program.lower import rewrite
 from ...._program.settings import observed_precision
 from ..disk_store import DiskStore
 from .calls import ROOT, ModuleCall
 from .checks import EdgeCheck, EdgeJudge
 from .compensation import Compensation, compensate, outside
-from .models import ModelError, in_dtype_of, paired_models
+from .models import Model, ModelError, in_dtype_of, paired_models
 from .op_search import ModuleCulprit, find_guilty_ops
 from .pairing import ModulePairing
 from .passes import Backward, Forward, ModelPair, is_weight
+
+_LAYOUT = ops.KEEPS_ORDER | ops.STRIDED_RESHAPES | ops.BROADCASTS | ops.OWN
 
 
 def locate_in_modules(
@@ -64,39 +67,49 @@ def _models(
             pairing = ModulePairing(actual, reference, store, grad=True)
         except ModelError:
             raise InputError(str(first)) from first.__cause__
-    _check_structure(pairing, function, call.function)
     observed = observed_precision(pairing.actual.devices | pairing.reference.devices)
     return ModelPair(
         actual, reference, pairing, EdgeJudge(precision, observed, call.seed), progress
     )
 
 
-def _check_structure(pairing: ModulePairing, *functions: Any) -> None:
-    names = [list(pairing.unpaired(side)) for side in (pairing.actual, pairing.reference)]
-    are_modules = all(isinstance(each, torch.nn.Module) for each in functions)
-    if are_modules and len(pairing.parents) == 1 and all(names) and not {*names[0]} & {*names[1]}:
-        actual, reference = (", ".join(each[:4]) + ", ..." * (len(each) > 4) for each in names)
-        raise InputError(
-            f"the models have no submodule in common: actual calls {actual}, and the reference"
-            f" calls {reference}. Give matching submodules the same names; or pass"
-            " `lambda *args: model(*args)` as actual, to have the model judged as one piece"
-        )
+def _forward_pass(models: ModelPair) -> Forward:
+    """A module that was paired wrongly fails, and so does what reads its result.
+
+    That is its caller, or what lies further on if a tensor goes round the pair.
+    """
+    pairing = models.pairing
+    while True:
+        forward = Forward(models, pairing.parents, pairing.parents)
+        forward.run()
+        faulty = {check.owner for check in forward.checks if check.is_fault}
+        doubted = {
+            call
+            for call in pairing.links.guessed & faulty
+            if pairing.parents[call] in faulty or call in pairing.links.bypassed
+        }
+        outermost = [call for call in doubted if pairing.parents[call] not in doubted]
+        if not (wrong := outermost or (pairing.links.guessed if forward.error else ())):
+            return forward
+        pairing.separate([call.module for call in wrong])
 
 
 def _search(models: ModelPair) -> tuple[Finding, tuple[Value, Tensor] | None]:
-    pairing = models.pairing
-    forward = Forward(models, pairing.parents, pairing.parents)
-    forward.run()
+    pairing, forward = models.pairing, _forward_pass(models)
     if pairing.is_identical:  # a fused fast path may give other values than the recorded ops
         forward.checks = [_as_shared(check) for check in forward.checks]
     compensation = compensate(models, forward.checks)
     first = find_guilty_ops(
         forward, [each for each in compensation.checks if each.owner not in compensation.wholes]
     )
-    boundaries = outside(pairing, compensation.wholes)
-    backward = Backward(
-        models, boundaries, boundaries - {each.check.owner for each in first.culprits}
-    )
+    # Gradients flow from one decoded token to another, so such calls cannot be cut apart.
+    joined = {edge.call for edge, link in pairing.links.edges.items() if link.axis is not None}
+    boundaries = outside(pairing, compensation.wholes) - joined
+    guilty = {
+        next(call for call in pairing.lineage(each.check.owner) if call in boundaries)
+        for each in first.culprits
+    }
+    backward = Backward(models, boundaries, boundaries - guilty)
     # A wrong forward has a wrong backward too, which is no second fault. After a wrong shape
     # the graph cannot be cut, and so every later backward would inherit it.
     if not any(each.check.finding.cause == "shape" for each in first.culprits):
@@ -160,17 +173,18 @@ def conclude(models: ModelPair, found: SearchResult) -> Finding:
 
 
 def _placed(models: ModelPair, culprit: ModuleCulprit) -> Finding:
-    check, source = culprit.check, culprit.source
+    check, span = culprit.check, culprit.span
     edge, known = check.edge, check.finding.where
+    steps = [span.only] if span.only else span.steps
     name = check.owner.module
-    if source and source.module and _is_within(models, source.module, name):
-        name = source.module
-    file, line = (source.file, source.line) if source and source.file else _forward(models, name)
+    if (inner := _common_module(steps)) and _is_within(models, inner, name):
+        name = inner
+    file, line = _line(steps, _forward(models, name))
     where = Where(
         output=label(edge.path) if edge[:2] == (ROOT, "output") else None,
         ranges=known.ranges,
         module=name or None,
-        op=source.op if source else known.op,
+        op=span.only.op if span.only else None if steps else known.op,
         file=file,
         line=line,
     )
@@ -181,17 +195,55 @@ def _placed(models: ModelPair, culprit: ModuleCulprit) -> Finding:
         facts["argument_of"] = edge.call.module
     if edge.role == "gradient":
         facts["gradient_of"] = _variable(check)
-    if culprit.reference and culprit.reference.file:
-        own = culprit.reference
-        facts["in_reference"] = {"op": own.op, "file": own.file, "line": own.line}
+    if steps and not span.only:
+        facts["span"] = _span_facts(span, models.actual)
+    if own := culprit.reference.only:
+        facts["in_reference"] = _place(own)
+    elif culprit.reference.steps:
+        facts["reference_span"] = _span_facts(culprit.reference, models.reference)
     finding = replace(check.finding, where=where).with_facts(**facts)
     return finding.with_note("reference_shares_it") if check.is_shared else finding
 
 
+def _line(
+    steps: list[Source], forward: tuple[str | None, int | None]
+) -> tuple[str | None, int | None]:
+    """None of several lines stands for the rest, so that of the module's `forward` does."""
+    lines = list(dict.fromkeys((each.file, each.line) for each in steps if each.file))
+    is_among = len(lines) > 1 and any(file == forward[0] for file, _ in lines)
+    return forward if is_among or not lines else lines[0]
+
+
+def _place(source: Source) -> dict[str, Any]:
+    return {"op": source.op, "file": source.file, "line": source.line}
+
+
+def _span_facts(span: Span, model: Model) -> dict[str, Any]:
+    return {
+        "steps": list(map(_place, span.steps)),
+        "ops": [*dict.fromkeys(each.op for each in span.steps if each.op not in _LAYOUT)],
+        "setup": list(map(_place, span.setup)),
+        "reads": model.weights_among(span.tables),
+        "first": span.first and _place(span.first) | {"module": span.first.module},
+    }
+
+
+def _common_module(steps: list[Source]) -> str:
+    levels = zip(*((each.module or "").split(".") for each in steps), strict=False)
+    return ".".join(names[0] for names in takewhile(lambda names: len({*names}) == 1, levels))
+
+
 def _is_within(models: ModelPair, inner: str, outer: str) -> bool:
-    """Whether an op's module, which was not judged alone, is the better name for the place."""
-    is_paired = any(call.module == inner for call in models.pairing.parents)
-    is_known = inner.startswith(f"{outer}.") and inner in models.reference.names.modules
+    """Whether an op's module, which was not judged alone, is the better name for the place.
+
+    It is not if it only wraps the one that the reference has.
+    """
+    pairing = models.pairing
+    is_paired = any(call.module == inner for call in pairing.parents)
+    has_parts = any(call.module == outer for call in pairing.unpaired(pairing.reference).values())
+    is_known = inner.startswith(f"{outer}.") and (
+        has_parts or inner in models.reference.names.modules
+    )
     return not is_paired and (is_known or not outer)
 
 

@@ -54,7 +54,7 @@ class TeacherForcing:
     ) -> None:
         self.model, self.pairing, self.calls = model, pairing, calls
         self.visit, self.recorder = visit, recorder
-        self._aliases = pairing.aliases if model.title == "actual" else {}
+        self._is_actual = model.title == "actual"
 
     def run(self) -> None:
         self.model.run(self._intercept, self.recorder, self.pairing.grad)
@@ -62,14 +62,14 @@ class TeacherForcing:
     def _intercept(
         self, call: ModuleCall, run: Run, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if call not in self.calls:
+        if (self.pairing.links.calls.get(call) if self._is_actual else call) not in self.calls:
             return run(args, kwargs)
         inputs = {Edge(call, "input", p): t for p, t in tensors_of((args, kwargs)).items()}
         args, kwargs = replaced((args, kwargs), self._substitute(inputs))
         before = self._exits()
         returned = self._inside(call, run, args, kwargs)
         outputs = {Edge(call, "output", p): t for p, t in outputs_of(call, returned).items()}
-        changes = self._substitute({self._aliases.get(p, p): t for p, t in outputs.items()})
+        changes = self._substitute(outputs)
         self._leave(call)
         self._forget_exits(before)
         if call == ROOT:
@@ -98,20 +98,26 @@ class TeacherForcing:
             del self.recorder.decisions[before[0] :], self.recorder.read_as_numbers[before[1] :]
             self.recorder.has_exposed_floats = before[2]
 
+    def _shared(self, tensors: dict[Edge, Tensor]) -> Iterator[tuple[Edge, Edge, Tensor]]:
+        """Each with this model's name for its edge, and the reference's."""
+        for own, tensor in tensors.items():
+            if edge := self.pairing.aliases.get(own) if self._is_actual else own:
+                yield own, edge, tensor
+
     def _substitute(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
         """The tensors that must take the place of these."""
-        changes = {}
+        changes, pairing = {}, self.pairing
         with unrecorded():
-            for edge, tensor in tensors.items():
-                stored = self.pairing.stored(edge)
-                traced = stored and self.pairing.store.get(stored)
+            for own, edge, tensor in self._shared(tensors):
+                is_own = self._is_actual
+                traced = pairing.store.get(pairing.stored[own]) if is_own else pairing.traced(edge)
                 value = self.recorder.memory.read(tensor) if self.recorder else None
                 self._visit(EdgeValue(edge, tensor, value, traced))
                 is_result = edge.call == ROOT and edge.role == "output"
                 if traced is None or is_result or traced.shape != tensor.shape:
                     continue
                 if (twin := self._with_traced_values(tensor, value, traced)) is not tensor:
-                    changes[edge.path] = twin
+                    changes[own.path] = twin
         return changes
 
     def _visit(self, at_edge: EdgeValue) -> None:
@@ -231,9 +237,8 @@ class Differentiator(TeacherForcing):
     def _substitute(self, tensors: dict[Edge, Tensor]) -> dict[Path, Tensor]:
         changes = super()._substitute(tensors)
         self._skip_if_detached([t for p, t in tensors.items() if p[:2] == (ROOT, "output")])
-        for edge, tensor in tensors.items():
-            stored = self.pairing.stored(edge)
-            if not is_float(tensor) or stored is None or stored.shape != tensor.shape:
+        for own, edge, tensor in self._shared(tensors):
+            if not is_float(tensor) or not self.pairing.fits(edge):
                 continue
             if edge[:2] == (ROOT, "output") and edge.path not in self.pairing.reference.results:
                 continue  # in a cache, which nobody differentiates
@@ -242,13 +247,13 @@ class Differentiator(TeacherForcing):
                 self.skipped.setdefault(owner, "it runs with gradients switched off")
                 continue
             if tensor.requires_grad and (edge.call, edge.role) != (ROOT, "input"):
-                draw = partial(self._draw, edge, stored.shape, tensor.dtype, tensor.device)
+                draw = partial(self._draw, edge, tensor.shape, tensor.dtype, tensor.device)
                 end = _End.apply(tensor, draw)  # type: ignore[no-untyped-call]
                 self._ends.setdefault(owner, []).append(end)
             if (edge.call, edge.role) != (ROOT, "output"):
-                values = changes.get(edge.path, tensor).detach()
+                values = changes.get(own.path, tensor).detach()
                 take = partial(self._take, (*edge.call, edge.role, *edge.path))
-                changes[edge.path] = _Start.apply(self._anchor, values, take)  # type: ignore[no-untyped-call]
+                changes[own.path] = _Start.apply(self._anchor, values, take)  # type: ignore[no-untyped-call]
         return changes
 
     def _skip_if_detached(self, results: list[Tensor]) -> None:
