@@ -1,6 +1,7 @@
 """The public functions. Each checks its arguments, runs a workflow and renders its finding.
 
-The workflows are imported late, since `compare` needs no PyTorch.
+The workflows are imported late, since `compare` needs no PyTorch. Nor does it touch the process's
+settings or generators, so it alone takes no lock.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from . import _precision
 from ._core.errors import InputError
 from ._core.finding import Tolerance
 from ._core.importing import require_torch
+from ._core.locking import exclusive
 from ._messages.judge import too_blunt
 from ._precision import Precision
 from ._verdict import Verdict, render
@@ -50,7 +52,8 @@ def judge(
     call = _call(reference, args, kwargs, seed)
     from ._workflows.judge import judge as run
 
-    return render(run(actual, call, spec, _free_folder(save))[0])
+    with exclusive():
+        return render(run(actual, call, spec, _free_folder(save))[0])
 
 
 def assert_matches(
@@ -95,7 +98,8 @@ def tolerance(
     call = _call(reference, args, kwargs, seed)
     from ._workflows.judge import tolerance as run
 
-    return run(call, spec)
+    with exclusive():
+        return run(call, spec)
 
 
 def judge_gradients(
@@ -131,7 +135,8 @@ def judge_gradients(
     call = _call(fn, args, kwargs, seed)
     from ._workflows.gradients.judge import judge_gradients as run
 
-    return render(run(call, tuple(map(str, chosen)), spec))
+    with exclusive():
+        return render(run(call, tuple(map(str, chosen)), spec))
 
 
 def assert_gradients(
@@ -187,7 +192,8 @@ def locate(
     call = _call(reference, args, kwargs, seed)
     from ._workflows.locate.locate import locate as run
 
-    return render(run(actual, call, spec, _free_folder(save)))
+    with exclusive():
+        return render(run(actual, call, spec, _free_folder(save)))
 
 
 def compare(actual: Any, expected: Any, *, precision: Precision | str | None = None) -> Verdict:

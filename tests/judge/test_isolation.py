@@ -2,6 +2,8 @@
 
 import copy
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from closecall import InputError, judge
+from closecall import InputError, judge, judge_gradients, locate, tolerance
+from closecall._core import locking
 
 
 def settings():
@@ -154,3 +157,64 @@ def test_a_numba_kernel_is_not_taken_for_a_python_function():
     # It has a function's __code__, but neither its globals nor its closure.
     doubled = pytest.importorskip("numba").njit(lambda x: x + x)
     assert judge(lambda x: doubled(x.numpy()), lambda x: 2 * x, torch.randn(8))
+
+
+def dropped(x):
+    return F.dropout(x.sin(), 0.25)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda f, x: judge(f, f, x).to_dict(),
+        lambda f, x: tolerance(f, x),
+        lambda f, x: judge_gradients(f, x).to_dict(),
+        lambda f, x: locate(f, f, x).to_dict(),
+    ],
+    ids=["judge", "tolerance", "judge_gradients", "locate"],
+)
+def test_a_call_in_another_thread_waits_its_turn(second):
+    x = torch.randn(64, requires_grad=True)
+    entered, overlaps, waiting = threading.Event(), [], []
+
+    def announced(x):
+        entered.set()
+        return dropped(x)
+
+    def first(x):
+        if not waiting:
+            waiting.append(pool.submit(second, announced, x))
+            overlaps.append(entered.wait(0.3))
+        return dropped(x)
+
+    alone, before = second(announced, x), (settings(), torch.get_rng_state().tolist())
+    entered.clear()
+    with ThreadPoolExecutor(1) as pool:
+        assert judge(first, dropped, x)
+    assert (overlaps, waiting[0].result()) == ([False], alone)
+    assert (settings(), torch.get_rng_state().tolist()) == before
+
+
+def test_a_kernel_may_call_closecall_in_its_own_thread():
+    def kernel(x):
+        assert judge(x.exp(), torch.exp, x)
+        return x.exp()
+
+    assert judge(kernel, torch.exp, torch.randn(8))
+
+
+@pytest.mark.parametrize("polls", [False, True], ids=["blocks", "polls"])
+def test_a_reference_that_waits_for_another_call_is_refused(monkeypatch, polls):
+    monkeypatch.setattr(locking, "_STALL_SECONDS", 0.2)
+    x = torch.randn(8)
+
+    def reference(y):
+        inner = pool.submit(judge, x, torch.clone, x)
+        while polls and not inner.done():
+            pass
+        return y if inner.result() else -y
+
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(InputError, match="another thread"):
+            judge(x, reference, x)
+        assert pool.submit(judge, x, torch.clone, x).result()
