@@ -129,3 +129,15 @@ def test_jax_arrays_and_comparisons(run_samples):
     run = run_samples("test_jax.py")
     assert run.failures["test_matmul"]["kind"] == "rounding"
     assert run.failures["test_gelu"]["cause"] == "formula"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+def test_a_triton_kernel_before_and_after_its_reference(run_samples, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    failures = run_samples("test_triton.py").failures
+    for kind in ("rounding", "precision-loss", "bug"):
+        name = f"test_{kind.replace('-', '_')}"
+        before, after = failures[f"{name}[before]"], failures[f"{name}[after]"]
+        assert before["kind"] == kind, before["summary"]
+        assert (before["summary"], before["tolerance"]) == (after["summary"], after["tolerance"])

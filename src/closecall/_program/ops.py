@@ -27,7 +27,6 @@ class _Family:
 READ, WRITE, REINTERPRET = "closecall::read", "closecall::write", "closecall::reinterpret"
 QUANTISE, INJECT_ERROR = "closecall::quantise", "closecall::inject_error"
 OWN = frozenset({READ, WRITE, REINTERPRET, QUANTISE, INJECT_ERROR})
-BYTE_READS, BYTE_WRITES = frozenset({READ, REINTERPRET}), frozenset({WRITE, "copy"})
 
 # Layout and dtype
 CAST = "_to_copy"  # lowering turns every cast into this one

@@ -4,7 +4,7 @@ A tensor is known by its storage and its layout on it, never by its identity. So
 `.data`, `as_strided` and in-place view ops need no rule of their own.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -125,6 +125,21 @@ class Memory:
         if contents.watched is not None:
             contents.watched = storage.clone()
 
+    def copy_storage(self, target: Tensor, source: Tensor) -> None:
+        """Call before the bytes are copied. Each window then holds the same value in both."""
+        self.protect(target)
+        self.protect(source)
+        contents, is_watched = self._current(source), self._current(target).watched is not None
+        watched = (
+            _bytes(source.untyped_storage()).to(target.device, copy=True) if is_watched else None
+        )
+        # They share `windows` until one is written, so that each window becomes one leaf.
+        self._storages[_key(target)] = replace(
+            contents,
+            writes=list(contents.writes),
+            watched=None if watched is None else watched.untyped_storage(),
+        )
+
     def protect(self, tensor: Tensor) -> None:
         """Call before a write: leaves keep their data, and the caller gets theirs back."""
         self.read(tensor)
@@ -212,6 +227,12 @@ def _apply_flags(value: Value, layout: Layout) -> Value:
     if layout.conj:
         value = call(aten._conj.default, (value,), value, _SOURCE)
     return call(aten.neg.default, (value,), value, _SOURCE) if layout.neg else value
+
+
+def is_whole_storage(tensor: Tensor) -> bool:
+    """As bytes, which is how a storage's own methods see it."""
+    is_bytes = _has_storage(tensor) and tensor.dtype == torch.uint8 and tensor.ndim == 1
+    return is_bytes and Layout.of(tensor).fills(tensor.untyped_storage().nbytes())
 
 
 def _has_storage(tensor: Tensor) -> bool:

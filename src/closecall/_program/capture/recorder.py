@@ -14,7 +14,7 @@ from ..._core.tree import instances, leaves, substitute
 from .. import compat, ops, schemas
 from ..ir import Node, Op, Program, RandomDraw, Source, Value, argument, call, op_name
 from ..tensors import is_float
-from .memory import Memory
+from .memory import Memory, is_whole_storage
 
 IsOwn = Callable[[CodeType], bool]  # whether this is a test's own code
 
@@ -91,6 +91,9 @@ class Recorder(compat.TorchDispatchMode):
             if schemas.only_changes_layout(op):
                 for tensor in tensors:
                     self.memory.read(tensor)
+                return op(*args, **kwargs)
+            if _copies_storage(op, tensors):
+                self.memory.copy_storage(*tensors)
                 return op(*args, **kwargs)
             return self._record(op, args, kwargs, tensors)
 
@@ -249,6 +252,12 @@ class Recorder(compat.TorchDispatchMode):
             for tensor in returned:
                 self.memory.forget(tensor)
         return result, followed
+
+
+def _copies_storage(op: Op, tensors: list[Tensor]) -> bool:
+    """As `deepcopy` does, and Triton's interpreter with every argument of a kernel."""
+    is_copy = op is aten.copy_.default and len(tensors) == 2
+    return is_copy and tensors[0].shape == tensors[1].shape and all(map(is_whole_storage, tensors))
 
 
 def _shape_setters(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..._core.formats import Format, format_of
-from ..._program import ops
 from ..._program.execute import evaluate_as_recorded
 from ..._program.ir import (
     Node,
@@ -87,16 +86,10 @@ def _prepared(program: Program, known: set[Value], fed: Fed, compared_eps: float
         drawn_here = known.isdisjoint(node.inputs) and place in map(lines.get, node.inputs)
         if drawn_here and (only_moves(node) or is_pointwise(node.op)):
             lines |= dict.fromkeys(node.results, place)
-        elif not (_copies_storage(node) or _is_only_use(node, program, fed, compared_eps)):
+        elif not _is_only_use(node, program, fed, compared_eps):
             continue
         inputs.update(node.results)
     return inputs
-
-
-def _copies_storage(node: Node) -> bool:
-    """As `copy.deepcopy` of a tensor does, byte by byte."""
-    is_bytes = node.name in ops.BYTE_WRITES and not node.results[0].is_float
-    return is_bytes or node.name in ops.BYTE_READS
 
 
 def _is_only_use(node: Node, program: Program, fed: Fed, compared_eps: float) -> bool:
