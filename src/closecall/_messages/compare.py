@@ -12,6 +12,13 @@ _CAUTION = {
     "precision-loss": "these would hide the loss",
     "bug": "these would hide the bug",
 }
+# By where the arrays were computed. A NumPy array or a file does not say.
+_WITHOUT_TF32 = {
+    None: "; if this ran on a GPU, try it with TF32 off",
+    "cpu": "",
+    "torch": '; try torch.backends.fp32_precision = "ieee"',
+    "jax": '; try jax.default_matmul_precision("highest")',
+}
 
 
 def _judge(facts: Facts) -> str:
@@ -43,6 +50,9 @@ add_templates(
     integers_differ=Wording(
         "The integers differ by more than 1, with no simple pattern.",
         "Look for overflow, a narrower integer type, or another rule for division or ties.",
+    ),
+    rounded_statistic=Wording(
+        "An offset or a factor this small can be the rounding of one mean or sum; judge can tell."
     ),
     integer_ties=Wording(
         "If these are indices of nearly equal floats, both may be right; judge can tell."
@@ -92,9 +102,8 @@ def size_lead(facts: Facts) -> Wording:
     text = f"The error is as large as rounding to {' or '.join(facts['formats'])} would give"
     if facts["in_convolutions"]:
         return Wording(f"{text}; the contract allows {facts['in_convolutions']} in convolutions.")
-    if "tf32" in facts["formats"]:
-        return Wording(f'{text}; try torch.backends.fp32_precision = "ieee".')
-    return Wording(f"{text}.")
+    advice = _WITHOUT_TF32[facts.get("ran_on")] if "tf32" in facts["formats"] else ""
+    return Wording(f"{text}{advice}.")
 
 
 @message

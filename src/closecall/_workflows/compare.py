@@ -1,6 +1,8 @@
 """`compare`: rounding or bug, from two arrays alone."""
 
+import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from .._arrays.compare.pair import compare_arrays, wrong_structure
 from .._arrays.convert import Array, as_array
 from .._core.errors import InputError
-from .._core.finding import Finding, combine
+from .._core.finding import Finding, Note, combine
 from .._core.tree import Path, StructureMismatch, align, flatten, label
 from .._precision import Precision
 
@@ -24,7 +26,31 @@ def compare(actual: Any, expected: Any, contract: Precision) -> Finding:
         findings.append(compare_arrays(array, due[path], contract, label(path)))
         if findings[-1].kind == "bug":
             break
-    return combine(findings, lambda each: -(each.resolution or 0))
+    finding = combine(findings, lambda each: -(each.resolution or 0))
+    return with_origin(finding, actual, expected)
+
+
+def with_origin(finding: Finding, *results: Any) -> Finding:
+    """Tell the note on the error's size where the results were computed, for its advice."""
+    if not finding.has_note("size_lead"):
+        return finding
+    origins = set(map(_origin, flatten(results).values()))
+    ran_on = next(each for each in ("torch", "jax", None, "cpu") if each in origins)
+    notes = (
+        Note(name, facts | {"ran_on": ran_on} if name == "size_lead" else facts)
+        for name, facts in finding.notes
+    )
+    return replace(finding, notes=tuple(notes))
+
+
+def _origin(array: Any) -> str | None:
+    """The CPU, or the framework if it is on a GPU. None if it may have come from anywhere."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch and isinstance(array, torch.Tensor):
+        return {"cpu": "cpu", "cuda": "torch", "xpu": "torch"}.get(array.device.type)
+    if jax and isinstance(array, jax.Array):
+        return {"cpu": "cpu", "gpu": "jax"}.get(next(iter(array.devices())).platform)
+    return None
 
 
 def _arrays(result: Any, name: str) -> dict[Path, Array]:

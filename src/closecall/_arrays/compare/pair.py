@@ -20,6 +20,7 @@ from .error_scale import SIGMA_PER_MEAN, SIGMAS, ErrorScale, UlpErrors, UlpScale
 from .limits import CLOSE_ULP, Limits, all_close, limits_for
 from .location import locate
 from .relations import find_relation
+from .row_statistics import may_be_a_rounded_statistic
 from .sampling import MismatchStats, difference_of
 
 # Calibrated: an element with an error above this share of itself has lost its leading digit.
@@ -32,6 +33,8 @@ _ONE_SIDED = 0.5
 # Calibrated: operands cut to a format move a product by about 0.3 eps of its norm, 0.7 if
 # truncated. These bounds take in a few such products among exact ones, and a deep model of them.
 _LIKE_FORMAT_EPS = (0.1, 3.0)
+_OF_THE_WHOLE = ("scale", "offset")
+_LIKE_A_STATISTIC = (*_OF_THE_WHOLE, "row", "column", "block", "tail")
 
 
 @np.errstate(all="ignore")
@@ -90,8 +93,16 @@ def _compare_integers(sides: Sides) -> Finding:
 def _compare_floats(scale: UlpScale, contract: Precision) -> Finding:
     stats, limits = _UlpStats(scale), scale.limits
     figures, pattern = stats.difference.figures, _pattern(stats)
+    caveats: tuple[Note, ...] = ()
     if pattern and _is_conclusive(pattern, stats):
-        return replace(pattern, facts=figures | pattern.facts)
+        finding = replace(pattern, facts=figures | pattern.facts)
+        if pattern.cause not in _LIKE_A_STATISTIC or not may_be_a_rounded_statistic(
+            scale, stats.difference
+        ):
+            return finding
+        if pattern.cause in _OF_THE_WHOLE:  # rows seldom share one statistic
+            return finding.with_note("rounded_statistic", casts_doubt=True)
+        caveats = (Note("rounded_statistic", {}),)
     if stats.has_wrong or scale.mean_ulp > limits.mean:
         doubt = "size"
     elif not (doubt := "pattern" if pattern else stats.doubt()):
@@ -102,7 +113,7 @@ def _compare_floats(scale: UlpScale, contract: Precision) -> Finding:
     finding = Finding("undecided", None, "unexplained_difference", facts)
     if hint := pattern or _place_above_background(stats):
         note = Note("pattern_lead", {"lead": {"finding": hint.message_id, **hint.facts}})
-        return replace(finding, where=hint.where, notes=(note,))
+        return replace(finding, where=hint.where, notes=(note, *caveats))
     return replace(finding, notes=_like_formats(figures["relative_error"], scale.stored, contract))
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..._core.finding import Finding, Where
-from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FORMATS, TF32, Format
+from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FORMATS, TF32, Format
 from ..convert import Array
 from ..numerics import rms, ulp
 from ..windows import Window, whole
@@ -19,6 +19,10 @@ _GRIDS = (FORMATS["float8_e5m2"], FORMATS["float8_e4m3fn"], BFLOAT16, FLOAT16, T
 # Derived: each distinct value ends in b zero bits by a chance of 2^-b. One float32 value on
 # float16's grid has 13 such bits; 30 is one chance in a billion.
 _GRID_BITS, _FIRM_GRID_BITS = 13, 30
+# Derived: values that were rounded to a grid leave this many of its bits unused once in 8 times.
+_UNUSED_BITS = 3
+# Calibrated: counts, halves and quarters are common results of exact arithmetic.
+_ROUND_UNIT = 1 / 4
 # Derived: one rounding errs evenly by up to half an ulp, so by under 0.01 once in 50 times.
 _MIN_RMS_ULP = 0.01
 # Calibrated: a whole computation in the narrow format. 200 roundings of 0.29 ulp give 4 ulp RMS,
@@ -110,8 +114,8 @@ def _rounded_to(grid: Format, stored: Format, actual: Array, expected: Array) ->
     off_grid = np.abs(np.rint(expected / spacing) * spacing - expected)
     informative = off_grid > ulp(np.abs(expected), stored) / 2
     moved = np.abs(actual - expected) > ulp(np.abs(expected), stored)
-    distinct = len(np.unique(actual[informative & (actual != 0)]))
-    bits = distinct * (stored.fraction_bits - grid.fraction_bits)
+    distinct = np.unique(actual[informative & (actual != 0)])
+    bits = _grid_bits(grid, stored, distinct, min(common_unit(actual), 1.0))
     if bits < _GRID_BITS or (informative & moved).sum() < moved.sum() / 2:
         return None
     error = np.abs(actual - expected)
@@ -130,6 +134,30 @@ def _rounded_to(grid: Format, stored: Format, actual: Array, expected: Array) ->
     facts = {"grid": grid.name, "format": stored.name, "once": once}
     firm = once and bits >= _FIRM_GRID_BITS
     return Finding("precision-loss", grid.name, "on_narrow_grid", facts, firm)
+
+
+def common_unit(values: Array) -> float:
+    """The largest power of two of which every value is a whole multiple."""
+    fractions, exponents = np.frexp(values[values != 0])
+    digits = np.ldexp(fractions, FLOAT64.fraction_bits + 1).astype(np.int64)
+    lowest = np.ldexp((digits & -digits).astype(np.float64), exponents - FLOAT64.fraction_bits - 1)
+    return float(lowest.min(initial=np.inf))
+
+
+def fills_grid(grid: Format, distinct: Array, unit: float) -> bool:
+    """Whether the grid accounts for these values as well as whole multiples of `unit` do."""
+    return bool((np.log2(ulp(np.abs(distinct), grid)) - np.log2(unit)).sum() > -_UNUSED_BITS)
+
+
+def _grid_bits(grid: Format, stored: Format, distinct: Array, unit: float) -> float:
+    """The evidence that these values were rounded to the grid. Round numbers lie on every grid."""
+    if not fills_grid(grid, distinct, unit):
+        return 0.0
+    dropped = stored.fraction_bits - grid.fraction_bits
+    if unit < _ROUND_UNIT:
+        return len(distinct) * dropped
+    # They need no cast to be multiples of the unit, so only the zeros above that count.
+    return float(np.clip(np.log2(ulp(np.abs(distinct), grid) / unit) + 1, 0, dropped).sum())
 
 
 def is_on(grid: Format, values: Array) -> bool:
