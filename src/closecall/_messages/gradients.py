@@ -84,6 +84,18 @@ add_templates(
         "{subject} changes in a second backward pass through the same graph.",
         "Do not write to what the forward pass saved.",
     ),
+    reuses_saved=Wording(
+        "{subject} is right, but the backward pass stores it over a saved tensor. So a second pass"
+        " through the same graph is wrong, and so is any later use of that tensor.",
+        "If that is meant, keep the kernel, and keep it from retain_graph=True and gradcheck."
+        " Otherwise write the gradient to a new tensor.",
+    ),
+    gradcheck_reenters=Wording(
+        "The backward pass stores the gradient over a saved tensor, and gradcheck runs it many"
+        " times through one graph. The values of the first pass are right.",
+        "Write the gradient to a new tensor; or if that is meant, use closecall.assert_gradients.",
+    ),
+    right_values=Wording("The values of a first backward pass are right."),
     gradient_of_nothing=Wording(
         "{subject} is not zero, although the function's inputs or outputs are empty.",
         "Look for a division by the size, or a buffer that only a non-empty launch fills.",
@@ -141,6 +153,16 @@ def wrong_stretch(facts: Facts) -> Wording:
         f"The error is confined to elements {facts['first']}..{facts['last']}{order}.",
         "Check the index arithmetic and the mask of the block that holds them.",
     )
+
+
+@message
+def side_effect(facts: Facts) -> Wording:
+    what = {
+        "overwrites_seed": "writes into its incoming gradient",
+        "not_reentrant": "changes when it is run again through the same graph",
+        "reuses_saved": "stores the gradient over a saved tensor, so it can run only once",
+    }
+    return Wording(f"The backward pass also {what[facts['effect']]}.")
 
 
 @message

@@ -223,6 +223,10 @@ def test_bug_second_derivative():
     gradgradcheck(lambda x: k.Cube.apply(x, 3.0, 0.9), x)
 
 
+def test_bug_gradcheck_of_a_backward_that_runs_only_once():
+    gradcheck(k.SineInPlace.apply, torch.randn(4, dtype=torch.float64, requires_grad=True))
+
+
 def test_bug_gradient_of_held_parameters():
     layer, x = torch.nn.Linear(3, 3), torch.randn(2, 3)
     gradcheck(lambda *_: k.Cube.apply(layer(x), 3.03, 1.0), tuple(layer.parameters()))

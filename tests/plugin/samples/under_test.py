@@ -100,3 +100,14 @@ class Cube(torch.autograd.Function):
         (x,), (slope, curvature) = ctx.saved_tensors, ctx.factors
         bent = x.detach() + curvature * (x - x.detach())
         return grad * slope * bent**2, None, None
+
+
+class SineInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.clone())
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0].data.cos_().mul_(grad).clone()

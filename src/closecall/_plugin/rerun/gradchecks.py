@@ -99,6 +99,12 @@ def _judge(
         finding = Finding("undecided", None, "gradients_unchecked", facts)
         return finding.under(precision.declared)
     finding = combine(findings)
+    if failure and any(each.passes and each.cause == "reentrancy" for each in findings):
+        # No step or tolerance would help: this test asks for a backward that can run twice.
+        reenters = finding.overruled_by(
+            Finding("bug", "reentrancy", "gradcheck_reenters", firm=True)
+        )
+        finding = finding if finding.is_fault else reenters
     if not finding.passes or failure is None or finding.cause == "nondeterministic":
         return finding
     if not any(words in failure for words in _NUMERICAL):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,8 +40,10 @@ class BoundFunction:
                 " or pass a Module whose parameters do"
             )
         self.start = [_stored(tensor).detach() for _, tensor in self._variables.values()]
-        names = (name for name, _ in self._variables.values())
-        self.inputs = list(map(TensorSpec.of, names, self.start))
+        self.inputs = [
+            replace(TensorSpec.of(name, start), is_parameter=isinstance(given, torch.nn.Parameter))
+            for (name, given), start in zip(self._variables.values(), self.start, strict=True)
+        ]
         self._paths: list[Path] = []
         self.unchecked_outputs: list[int | str | None] = []
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._analysis.error_model.noise import round_to
-from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format
+from ..._arrays.compare.values import common_unit, fills_grid
+from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Format, coarsest, finest
 from ..._program.tensors import finite, rms
 
 Curve = Callable[[float], Tensor]
@@ -52,6 +53,9 @@ _KINK_NOISES, _JUMP_NOISES = 2.0, 30.0
 # Derived: a step across a kink leaves half its gap as an error, so one with a quarter of that was
 # clear.
 _CLEAR_OF_KINK = 1 / 8
+# Calibrated: a jump of so few eps of the value is too near its noise to be found as a stair, and is
+# still no kink. A 16-bit kernel works in float32 inside.
+_UNSEEN_STAIR_EPS = 512.0
 
 
 def _residual_maker() -> Tensor:
@@ -85,6 +89,11 @@ class NoiseTable:
         return sigma.nan_to_num(math.inf, math.inf)
 
     @cached_property
+    def safe_sigma(self) -> Tensor:
+        """With five degrees of freedom, one sigma in fifty comes out under 0.4 of the truth."""
+        return self.sigma.clamp_min(float(finite(self.sigma).median()) / 2)
+
+    @cached_property
     def share(self) -> float:
         size = rms(finite(self.values).flatten())
         return rms(finite(self.sigma)) / size if size else 0.0
@@ -96,12 +105,18 @@ class NoiseTable:
         for format in (BFLOAT16, FLOAT16, FLOAT32):
             if _LEAST * _ONE_ROUNDING < self.share / format.eps < _MOST * _ONE_ROUNDING:
                 is_on_grid = round_to(sample, format).equal(sample)
-                if is_on_grid and len(sample.unique()) >= _MIN_ON_GRID:
+                if is_on_grid and _are_evidence(format, sample.unique()):
                     return format
         return None
 
     def exceeds(self, format: Format) -> bool:
         return self.share > _MAX_NATIVE_EPS * format.eps
+
+
+def _are_evidence(grid: Format, distinct: Tensor) -> bool:
+    """What cancellation leaves is a few units of a wider format, which lie on every grid."""
+    values = distinct[distinct != 0].numpy()
+    return len(distinct) >= _MIN_ON_GRID and fills_grid(grid, values, common_unit(values))
 
 
 def span_for(format: Format) -> float:
@@ -156,27 +171,27 @@ class _Stencil:
     slope: Tensor
     bend: Tensor  # the slope on the right, less that on the left
     noise: Tensor
+    stair: Tensor  # the gap that one stair of a long computation could leave
 
 
-def _steps(format: Format) -> tuple[float, Iterator[float]]:
+def steps_for(format: Format, stride: int) -> Iterator[float]:
     """Powers of two, which most inputs take without rounding."""
-    stride = 2 if format is FLOAT64 else 1
     shortest = math.floor(math.log2(format.eps) * _SHORTEST_POWER)
-    return 2.0**stride, (2.0**power for power in range(shortest, 1, stride))
+    return (2.0**power for power in range(shortest, 1, stride))
 
 
-def slope(path: Curve, centre: Tensor, sigma: Tensor, format: Format) -> Slope:
+def slope(path: Curve, centre: Tensor, sigma: Tensor, format: Format, stored: Format) -> Slope:
     """Central differences from the shortest step upward, with Richardson extrapolation.
 
     A longer step has less noise, and is believed only while it agrees with the shorter ones
     (Lepski's method). So a pole, a kink or a fast wave nearby cannot lure the estimate.
+    The values have the rounding of `format`; they are replayed if `stored` is narrower.
     """
-    ratio, steps = _steps(format)
+    stride = 2 if format is FLOAT64 else 1
     best = _BestEstimate(centre)
-    # With five degrees of freedom, one sigma in fifty comes out under 0.4 of the truth.
-    sigma = sigma.clamp_min(float(finite(sigma).median()) / 2)
+    least_jump = centre.abs() * (_UNSEEN_STAIR_EPS * finest(coarsest(format, stored), FLOAT32).eps)
     stencils: list[_Stencil] = []
-    for step in steps:
+    for step in steps_for(format, stride):
         right, left = path(step), path(-step)
         best.is_still &= (right == centre) & (left == centre)
         floor = right.abs().maximum(left.abs()).clamp_min_(format.tiny) * (_FLOOR_EPS * format.eps)
@@ -184,8 +199,9 @@ def slope(path: Curve, centre: Tensor, sigma: Tensor, format: Format) -> Slope:
         bend = ((right - centre) + (left - centre)) / step
         if not stencils and format.is_half:
             best.is_steep = _is_steep(left, centre, right)
-        stencils = [*stencils[-2:], _Stencil((right - left) / (2 * step), bend, noise)]
-        if len(stencils) > 1 and not best.climb(stencils, ratio):
+        stencil = _Stencil((right - left) / (2 * step), bend, noise, least_jump / step)
+        stencils = [*stencils[-2:], stencil]
+        if len(stencils) > 1 and not best.climb(stencils, 2.0**stride):
             break
     return Slope(
         best.value, best.error, best.is_kinked & ~best.is_steep, best.is_still, best.is_steep
@@ -206,6 +222,7 @@ class _BestEstimate:
         self.is_still, self._is_open = ~self.is_kinked, ~self.is_kinked
         self.is_steep = self.is_kinked.clone()
         self._gap = torch.zeros_like(centre)  # at the last stencil, where it was more than noise
+        self._is_shortest = True
 
     def climb(self, stencils: list[_Stencil], ratio: float) -> bool:
         """Take in one more stencil, and say whether a further one could still help."""
@@ -217,12 +234,15 @@ class _BestEstimate:
         is_steady = (gap * _STEADY > self._gap) & (gap > _KINK_NOISES * noise)
         is_jump = gap > _JUMP_NOISES * noise
         is_kink = (is_steady | is_jump) & (gap < _STEADY * self._gap) & self._is_open
+        is_kink &= gap > short.stair
         self._gap = gap * (gap > _KINK_NOISES * noise)
         change = long.slope - short.slope
         before = self.error
         self._consider(short.slope, short.noise + change.abs() / ratio + excess / 2)
         if len(stencils) == 3:
             first = stencils[0]
+            if self._is_shortest:
+                self._look_for_odd_jump(first, short, long)
             earlier = first.slope - (short.slope - first.slope) / (ratio**2 - 1)
             later = short.slope - change / (ratio**2 - 1)
             noise = first.noise * ratio**2 / (ratio**2 - 1)
@@ -235,6 +255,16 @@ class _BestEstimate:
         is_spent = (self.error >= before) & (change.abs() > ratio**4 * self.error)
         self._is_open &= ~is_kink & ~is_spent
         return bool((self._is_open & ~self.is_still).any() or self.is_still.all())
+
+    def _look_for_odd_jump(self, first: _Stencil, short: _Stencil, long: _Stencil) -> None:
+        """As sign(x) has at 0. Its bends cancel, but its slope falls as the step grows."""
+        fall, next_fall = (first.slope - short.slope).abs(), (short.slope - long.slope).abs()
+        is_clear = fall > first.stair.maximum(_JUMP_NOISES * first.noise)
+        is_jump = is_clear & (fall > _STEADY * next_fall) & (next_fall > _JUMP_NOISES * short.noise)
+        self.is_kinked |= is_jump
+        self.error = torch.where(is_jump, self.error + first.slope.abs(), self.error)
+        self._is_open &= ~is_jump
+        self._is_shortest = False
 
     def _consider(self, value: Tensor, error: Tensor) -> None:
         self._is_open &= (value - self.value).abs() <= error + self.error

@@ -138,14 +138,14 @@ def _invariants(repeats: RepeatedRuns) -> Iterator[_Invariant]:
     if not order.derivatives.format.is_half:  # where a larger seed could overflow
         larger = laid_out(seed * _LARGER, torch.clone)
         yield _Invariant("not_linear", "scale", plain, lambda: larger() / _LARGER)
-    if not order.uses_transforms:
-        yield _Invariant("not_reentrant", "reentrancy", plain, lambda: _second_pass(order, x, seed))
-        if len(order.outputs.specs) > 1:
-            first = seed * (torch.arange(len(seed), device="cpu") < order.outputs.specs[0].size)
-            zeroed = laid_out(first, torch.clone)
-            yield _Invariant(
-                "unused_output", "undefined", zeroed, lambda: _first_only(order, x, seed)
-            )
+    if order.uses_transforms:
+        return
+    if len(order.outputs.specs) > 1:
+        first = seed * (torch.arange(len(seed), device="cpu") < order.outputs.specs[0].size)
+        zeroed = laid_out(first, torch.clone)
+        yield _Invariant("unused_output", "undefined", zeroed, lambda: _first_only(order, x, seed))
+    # Last, since it may be meant, and must then hide none of the others.
+    yield _Invariant("not_reentrant", "reentrancy", plain, lambda: _second_pass(order, x, seed))
 
 
 def _second_pass(order: DerivativeOrder, x: Tensor, seed: Tensor) -> Tensor:

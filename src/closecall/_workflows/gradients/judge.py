@@ -10,7 +10,7 @@ from ..._analysis.pipeline import failure_finding
 from ..._arrays.compare.masks import bounds
 from ..._core.budget import require
 from ..._core.errors import InputError, describe
-from ..._core.finding import Finding, Note, Where, combine
+from ..._core.finding import Finding, Note, Where, combine, worst
 from ..._core.formats import FLOAT64, dtype_name
 from ..._core.progress import Progress
 from ..._core.thresholds import LOW_RESOLUTION
@@ -22,6 +22,7 @@ from .invariants import RepeatedRuns, broken_invariant
 from .mismatch import MismatchSearch
 from .orders import DerivativeOrder, derivative_orders
 from .probes import DirectionalProbes, Probe
+from .side_effects import SIDE_EFFECTS, beside_side_effect, unless_meant
 from .space import RandomDirections, VectorSpace, bisect, index_in, part_of
 from .strategy import ProbeStrategy
 
@@ -42,6 +43,11 @@ class CheckResult:
     resolution: float | None = None
     nondet_tol: float | None = None
     has_kink: bool = False
+    side_effect: Finding | None = None
+
+    @property
+    def passes(self) -> bool:
+        return self.finding.passes and (self.side_effect is None or self.side_effect.passes)
 
 
 @dataclass(frozen=True)
@@ -69,12 +75,14 @@ class DerivativeCheck:
             return CheckResult(
                 Finding("ill-posed", "non-finite", "not_finite_here", {}, True, where)
             )
-        if not self.is_nudged and (found := broken_invariant(repeats)):
-            return CheckResult(found)
+        broken = None if self.is_nudged else broken_invariant(repeats)
+        if broken and broken.cause not in SIDE_EFFECTS:
+            return CheckResult(broken)
         outcome = self._conclude(
             ProbeStrategy(order, self.x, self.contract, self.directions), is_nonfinite
         )
-        return replace(outcome, nondet_tol=repeats.nondet_tol)
+        side_effect = broken and unless_meant(broken, repeats)
+        return replace(outcome, nondet_tol=repeats.nondet_tol, side_effect=side_effect)
 
     def _conclude(self, strategy: ProbeStrategy, is_nonfinite: Tensor) -> CheckResult:
         probing, fault = strategy.probing, strategy.fault
@@ -213,7 +221,7 @@ def judge_gradients(call: Call, modes: tuple[str, ...], precision: PrecisionSpec
                     outcomes.append(
                         DerivativeCheck(order, order.point, contract, directions).outcome()
                     )
-                if not outcomes[-1].finding.passes:
+                if not outcomes[-1].passes:
                     break
     except InputError:
         raise
@@ -232,8 +240,9 @@ def _of_all_orders(outcomes: list[CheckResult]) -> Finding:
     if finding.passes and (nondet_tol := max(each.nondet_tol or 0 for each in outcomes)):
         facts, resolution = {"nondet_tol": nondet_tol}, finding.resolution
         unordered = Finding("rounding", "nondeterministic", "unordered_gradient", facts, firm=True)
-        return replace(unordered, resolution=resolution)
-    return finding
+        finding = replace(unordered, resolution=resolution)
+    side_effects = [each.side_effect for each in outcomes if each.side_effect]
+    return beside_side_effect(finding, worst(side_effects)) if side_effects else finding
 
 
 def _notes(finding: Finding, bound: BoundFunction) -> Iterator[Note]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -83,7 +83,7 @@ class Prober:
     analytic_error: float  # the share by which each element of a right derivative may be off
     analytic_sigma: Tensor | None = None  # and its measured noise, if that proved to be more
     is_analytic_replayed: bool = False
-    noise_span: float = 0.0  # over which to measure the values' noise, if more than usual
+    least_sigma: Tensor | None = None  # rounding of the values that a noise table misses
 
     @cached_property
     def _values_here(self) -> Tensor:
@@ -120,7 +120,17 @@ class Prober:
         return at
 
     def slope(self, direction: Tensor, noise: NoiseTable) -> Slope:
-        return slope(self.path(direction), self.centre, noise.sigma, self.value_format)
+        def under(sigma: Tensor) -> Slope:
+            stored = self.order.outputs.format
+            return slope(self.path(direction), self.centre, sigma, self.value_format, stored)
+
+        if self.least_sigma is None:
+            return under(noise.safe_sigma)
+        found = under(noise.safe_sigma.maximum(self.least_sigma))
+        if not found.is_kinked.any():
+            return found
+        # More noise takes longer steps, and from afar any sharp bend looks like a kink.
+        return replace(found, is_kinked=found.is_kinked & under(noise.safe_sigma).is_kinked)
 
     def slope_within(self, probe: Probe, span: range) -> tuple[Tensor, Slope]:
         """A probe's direction with only these inputs moving, and the slope along that."""
@@ -136,9 +146,7 @@ class Prober:
         ).limit_ratio
 
     def probe(self, span: range, direction: Tensor) -> Probe:
-        noise = measure_noise(
-            self.path(direction), max(span_for(self.value_format), self.noise_span)
-        )
+        noise = measure_noise(self.path(direction), span_for(self.value_format))
         found = self.slope(direction, noise)
         projections = [self.read(direction, found, self._weights(found, self._usual_error(found)))]
         known = found.value.abs() > _KNOWN_SIGN * found.error

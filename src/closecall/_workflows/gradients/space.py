@@ -23,6 +23,7 @@ class TensorSpec:
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    is_parameter: bool = False
 
     @classmethod
     def of(cls, name: int | str, tensor: Tensor) -> "TensorSpec":

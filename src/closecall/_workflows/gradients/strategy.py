@@ -9,16 +9,17 @@ from torch import Tensor
 
 from ..._core.errors import InputError, TraceError
 from ..._core.finding import Finding
-from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, operand_cut
+from ..._core.formats import FLOAT32, FLOAT64, FORMATS, Format, coarsest, finest, operand_cut
 from ..._core.thresholds import MAX_RESIDUAL
 from ..._precision import Precision
 from ..._program.tensors import finite, norm
 from . import exact_replay
-from .differences import NoiseTable, Slope, measure_noise, narrower_format, span_for, staircase
+from .differences import NoiseTable, measure_noise, narrower_format, span_for, staircase
 from .exact_replay import ExactReplay
 from .orders import DerivativeOrder
 from .probes import DirectionalProbes, Prober
 from .space import RandomDirections, ShapeChanged
+from .stairs import stair_heights
 
 # Calibrated: an analytic derivative is within a rounding or two, at four sigma. Beyond that its
 # noise is measured. A replayed one can be off only by a constant that was rounded.
@@ -28,8 +29,8 @@ _TEST_STEP = 2.0**-5
 # Calibrated: saturated steps keep one rounding error over any short span, which no table sees. This
 # is a hundredth of what a typical float32 constant is off by.
 _LOCKED_IN = 2e-10
-# Calibrated: across this span a cubic still follows a smooth function to float64's last digits.
-_LONG_SPAN = 2.0**-12
+# Calibrated: one doubled step may climb a few stairs, each some ulp of the terms that cancelled.
+_STAIR_EPS = 100.0
 
 
 class ProbeStrategy:
@@ -55,11 +56,11 @@ class ProbeStrategy:
         self.probing = DirectionalProbes.of(self._replayed(native))
         if not self._are_values_judged:
             self._look_for_steps_in_values()
+        if self.probing.mismatch or self.probing.kinked:
+            self._look_for_stairs()
         self._look_at_rounding_of_analytic()
         if self.probing.mismatch:
             self._look_for_noise_in_analytic()
-        if self.probing.mismatch:
-            self._look_for_flat_stairs(self.probing.mismatch.slope)
 
     @cached_property
     def seed_noise(self) -> NoiseTable:
@@ -172,11 +173,15 @@ class ProbeStrategy:
                 self.probing, facts = looser, {"format": FLOAT32.name}
                 self._found("claims", Finding("precision-loss", "float32", "few_digits", facts))
 
-    def _look_for_flat_stairs(self, slope: Slope) -> None:
-        """After cancellation, as in 1 + erf(x), an output keeps still until the step is long."""
-        if ((slope.value == 0) & ~slope.is_still).any():
-            wider = DirectionalProbes.of(replace(self.probing.prober, noise_span=_LONG_SPAN))
-            self.probing = self.probing if wider.mismatch else wider
+    def _look_for_stairs(self) -> None:
+        """Only a jump as small as the rounding of an ordinary term is taken for rounding."""
+        prober = self.probing.prober
+        terms = self.order.outputs.typical(prober.centre).clamp_min(1.0)
+        terms = terms.clamp_min(float(finite(self.x).abs().max()))
+        highest = _STAIR_EPS * finest(prober.value_format, FLOAT32).eps * terms
+        path = prober.path(prober.direction(range(len(self.x)), is_relative=False))
+        if (heights := stair_heights(path, prober.value_format, highest)) is not None:
+            self.probing = DirectionalProbes.of(replace(prober, least_sigma=heights))
 
     def _suspect_analytic(self, suspicion: Finding) -> None:
         """Cancellation makes noise too. Where the judge can see the ops, it has the last word."""
@@ -202,6 +207,7 @@ def _follows(replay: ExactReplay, native: Prober) -> bool:
     exact = replace(native, values=replay)
     replayed = exact.path(finite(moved))(1) - exact.centre
     noise = _NATIVE_EPS * native.value_format.eps * norm(native.centre)
+    noise += _NATIVE_EPS * norm(native.centre - exact.centre)  # more, where terms cancel
     return norm(finite(change - replayed)) <= MAX_RESIDUAL * norm(finite(change)) + noise
 
 
