@@ -13,7 +13,7 @@ from .._core.tree import leaves, substitute
 from . import compat, ops, primitives
 from .capture.recorder import Recorder
 from .decompositions import DECOMPOSITIONS
-from .ir import Node, Op, Program, Value, argument, op_name, wide
+from .ir import Node, Op, Program, Value, argument, ends_of, op_name, sum_length, wide
 
 aten = torch.ops.aten
 
@@ -68,11 +68,19 @@ def _normalise(node: Node) -> None:
             node.become(primitives.quantise, (*node.args, str(dtype)), {})
     elif node.name == "_efficientzerotensor":
         node.become(aten.zeros.default, node.args, node.kwargs)
+    elif node.name == "_softmax_backward_data" and (terms := _matmul_depth(node.args[0])):
+        node.become(primitives.scores_backward, (*node.args[:3], terms), {})
     elif node.name in ops.DEFAULTS_BY_DTYPE:
         _fill_dtype_defaults(node)
     arguments = substitute((node.args, node.kwargs), torch.dtype, wide)
     node.args, kwargs = arguments
     node.kwargs = {k: v for k, v in kwargs.items() if k not in ("device", "pin_memory", "layout")}
+
+
+def _matmul_depth(value: Value) -> int:
+    """The length of the sums, if the value is a matmul's result; or else 0."""
+    *_, origin = ends_of(value)
+    return sum_length(origin.node) if origin.node and origin.node.name in ops.MATMULS else 0
 
 
 def _fill_dtype_defaults(node: Node) -> None:

@@ -57,7 +57,19 @@ def quantise(x: Tensor, target: str) -> Tensor:
     return x.to(_dtype(target)).to(x.dtype)
 
 
-@_define("(Tensor x, Tensor size, float roundings) -> Tensor")
-def inject_error(x: Tensor, size: Tensor, roundings: float) -> Tensor:
-    """`x` itself, which another correct algorithm misses by `roundings * u * |size|` (RMS)."""
+@_define("(Tensor x, Tensor size, float roundings, float stores=0., float? most=None) -> Tensor")
+def inject_error(
+    x: Tensor, size: Tensor, roundings: float, stores: float = 0.0, most: float | None = None
+) -> Tensor:
+    """`x` itself, which another correct algorithm misses by `roundings * u * |size|` (RMS).
+
+    That u is the accumulator's. `stores` is the same for the format in which steps are stored.
+    `size` counts for no more than `most` times `x`.
+    """
     return x.clone()
+
+
+@_define("(Tensor grad, Tensor weights, int dim, int terms) -> Tensor")
+def scores_backward(grad: Tensor, weights: Tensor, dim: int, terms: int) -> Tensor:
+    """A softmax's backward pass, where `grad` is a matmul of that many terms, as in attention."""
+    return weights * (grad - (weights * grad).sum(dim, True))

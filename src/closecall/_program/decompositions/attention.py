@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..primitives import inject_error
+from .matmul import STEP_ERROR
 from .reductions import logsumexp, safe_softmax
 from .registry import register_decomposition
 
@@ -77,3 +79,15 @@ def attention_backward(
         _sum_shared_heads(weights.mT @ grad, value),
         grad_scores,
     )
+
+
+@register_decomposition("closecall::scores_backward")
+def scores_backward(grad: Tensor, weights: Tensor, dim: int, terms: int) -> Tensor:
+    """Flash attention takes the row term from the stored output, so it rounds on its own.
+
+    In a peaked row it then no longer cancels the rounding of `grad`.
+    """
+    # The terms of that dot product are as large as those of `grad`, averaged by the weights.
+    size = ((weights**2).sum(dim, True) * (grad**2).mean(dim, True)).sqrt()
+    row = (weights * grad).sum(dim, True)
+    return weights * (grad - inject_error(row, size, STEP_ERROR * math.sqrt(terms), STEP_ERROR))

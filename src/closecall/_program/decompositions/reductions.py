@@ -15,6 +15,8 @@ Dims = Sequence[int] | None
 # Derived: Welford's running mean drifts by about 0.42u |mean| sqrt(k/3) after k terms. Summed into
 # the squares, that moves the variance by 2 * 0.42 / sqrt(6) u |mean| std.
 _WELFORD_ERROR = 0.35
+# Calibrated: rounding a log-sum of this size costs 6 bits. To lose more is a fault.
+_MAX_LOGIT = 128.0
 # Budget: distances are written out only while all the differences fit in about 256 MB.
 _MAX_DIFFERENCES = 2**25
 
@@ -112,10 +114,17 @@ def logsumexp(x: Tensor, dim: Dims) -> Tensor:
     return peak + (x - peak).exp().sum(_dims(x, dim), True).log()
 
 
+def _denominator(weights: Tensor, peak: Tensor, dim: int) -> Tensor:
+    """Kernels also take exp(x - logsumexp(x)), and that is rounded at the size of the peak."""
+    total = weights.sum(dim, True)
+    return inject_error(total, total * peak, STEP_ERROR, 0.0, _MAX_LOGIT)
+
+
 @register_decomposition("_softmax")
 def softmax(x: Tensor, dim: int) -> Tensor:
-    weights = (x - x.amax(dim, True)).exp()
-    return weights / weights.sum(dim, True)
+    peak = x.amax(dim, True)
+    weights = (x - peak).exp()
+    return weights / _denominator(weights, peak, dim)
 
 
 @register_decomposition("_safe_softmax")
@@ -123,7 +132,7 @@ def safe_softmax(x: Tensor, dim: int) -> Tensor:
     """Rows that are masked throughout give zeros."""
     peak = x.amax(dim, True)
     weights = (x - torch.where(peak.isinf(), 0, peak)).exp()
-    return weights / torch.where(peak.isneginf(), 1, weights.sum(dim, True))
+    return weights / torch.where(peak.isneginf(), 1, _denominator(weights, peak, dim))
 
 
 @register_decomposition("_log_softmax")

@@ -1,5 +1,7 @@
 """Arithmetic and elementary functions."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -121,5 +123,8 @@ def remainder(op: OpContext) -> RoundingError:
 
 @error_model("closecall::inject_error")
 def injected_error(op: OpContext) -> RoundingError:
-    size = finite(op.inputs[1].abs()) * (op.get("roundings") * unit(op.accumulator))
-    return RoundingError(size.expand_as(op.result))
+    each = op.get("roundings") * unit(op.accumulator), op.get("stores") * unit(op.inside)
+    size = finite(op.inputs[1].abs())
+    if most := op.get("most"):
+        size = size.minimum(finite(op.result.abs()) * most)
+    return RoundingError((size * math.hypot(*each)).expand_as(op.result))

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ...._core.formats import FLOAT16, FLOAT32, TF32, Format, format_of, operand_cut
+from ...._core.formats import FLOAT16, FLOAT32, ROUNDING_SIGMA, TF32, Format, format_of, operand_cut
 from ...._precision import Precision
 from ...._program import ops
 from ...._program.decompositions.matmul import STEP_ERROR
@@ -15,7 +15,7 @@ from ...._program.execute import evaluate
 from ...._program.ir import Node, Program, Value
 from ...._program.tensors import finite
 from ..noise import magnitude, round_to, rounding, unit
-from .registry import OpContext, RoundingError, error_model
+from .registry import OpContext, RoundingError, error_model, scale_invariant
 from .sums import (
     BIAS_SHARE,
     MIN_BIASED_TERMS,
@@ -61,9 +61,22 @@ def matmul(op: OpContext) -> RoundingError:
     error = _as_written(op)
     for index, sigma in _folded_operand(op).items():
         error.inputs[index] = sigma.hypot(error.inputs[index]) if index in error.inputs else sigma
+    if op.thorough:
+        error.add_independent(_underflow(op))
     return error
 
 
+def _underflow(op: OpContext) -> Tensor | None:
+    """Each subnormal product is rounded at a fixed spacing, however small it is."""
+    format, size = op.accumulator, op.result.abs()
+    is_reached = (size < format.tiny / format.eps) & (size > 0)
+    if not is_reached.any():
+        return None
+    ulps = ROUNDING_SIGMA * math.sqrt(op.inputs[0].shape[-1])
+    return is_reached * (format.tiny * ulps) * (2 * unit(format))
+
+
+@scale_invariant
 def _as_written(op: OpContext) -> RoundingError:
     (a, b), y = op.inputs, op.result
     depth = a.shape[-1] * (2 if y.is_complex() else 1)

@@ -1,15 +1,22 @@
 """What a rule is, and the table of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any, Literal
 
 from torch import Tensor
 
-from ...._core.formats import FORMATS, Format, coarsest
+from ...._core.formats import FLOAT64, FORMATS, Format, coarsest
+from ...._core.tree import substitute
 from ...._precision import Precision
+from ...._program import ops
 from ...._program.ir import Node, Program, argument
-from ...._program.tensors import is_float
+from ...._program.tensors import finite, is_float
+
+# Derived: the square of a product of two such numbers, 2^(4 * 200), is well inside float64.
+_SQUARABLE_EXPONENT = 200
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,15 @@ class RoundingError:
         if sigma is not None:
             self.independent = sigma if self.independent is None else self.independent.hypot(sigma)
 
+    def times(self, factor: float, input_factors: dict[int, float]) -> "RoundingError":
+        return replace(
+            self,
+            independent=None if self.independent is None else self.independent * factor,
+            common_mode=None if self.common_mode is None else self.common_mode * factor,
+            random_walk=self.random_walk and (self.random_walk[0] * factor, self.random_walk[1]),
+            inputs={at: sigma * input_factors[at] for at, sigma in self.inputs.items()},
+        )
+
 
 Model = Callable[[OpContext], RoundingError]
 
@@ -83,3 +99,26 @@ def error_model(names: str, discontinuous: bool = False) -> Callable[[Model], Mo
         return model
 
     return register
+
+
+def scale_invariant(model: Model) -> Model:
+    """For a sum, whose rule squares its terms: float64 data may have no room for that."""
+
+    @wraps(model)
+    def in_range(op: OpContext) -> RoundingError:
+        floats = op.float_inputs if op.arithmetic is FLOAT64 else {}
+        sizes = {at: float(finite(x.abs()).max()) for at, x in floats.items() if x.numel()}
+        is_product = op.node.name in ops.MATMULS
+        sizes = sizes if is_product else dict.fromkeys(sizes, max(sizes.values(), default=0.0))
+        exponents = {at: math.frexp(size)[1] for at, size in sizes.items()}
+        if all(abs(each) < _SQUARABLE_EXPONENT for each in exponents.values()):
+            return model(op)
+        factors = {at: math.ldexp(0.5, each) for at, each in exponents.items()}
+        whole = math.prod(factors.values()) if is_product else max(factors.values())
+        inputs = [x / factors[at] if at in factors else x for at, x in enumerate(op.inputs)]
+        remaining = iter(inputs)
+        args, kwargs = substitute((op.args, op.kwargs), Tensor, lambda _: next(remaining))
+        scaled = replace(op, args=args, kwargs=kwargs, inputs=inputs, result=op.result / whole)
+        return model(scaled).times(whole, factors)
+
+    return in_range

@@ -16,7 +16,7 @@ from ...._program.execute import run
 from ...._program.ir import Value, sum_length
 from ...._program.tensors import finite, is_float
 from ..noise import rounding, ulp, unit
-from .registry import OpContext, RoundingError, error_model
+from .registry import OpContext, RoundingError, error_model, scale_invariant
 
 # Calibrated: a bias is worked out for the worst order, so the samples need only half of it as their
 # sigma.
@@ -105,6 +105,7 @@ def as_rows(x: Tensor, dims: Any) -> Tensor:
 
 
 @error_model("sum")
+@scale_invariant
 def total(op: OpContext) -> RoundingError:
     x, y, format = op.inputs[0], op.result, op.accumulator
     terms = as_rows(x.to(y.dtype), op.get("dim"))
@@ -131,7 +132,7 @@ def addition(op: OpContext) -> RoundingError:
     if max(counts) < MIN_BIASED_TERMS:
         return RoundingError()
     other = op.inputs[counts[0] > counts[1]].abs().double()
-    return RoundingError(from_partials(other.square() * max(counts), op.accumulator))
+    return RoundingError(finite(other) * (STEP_ERROR * unit(op.accumulator) * max(counts) ** 0.5))
 
 
 def _terms_behind(value: Value) -> int:
@@ -144,6 +145,7 @@ def _terms_behind(value: Value) -> int:
 
 
 @error_model("cumsum")
+@scale_invariant
 def running_total(op: OpContext) -> RoundingError:
     """A serial scan carries each error onward; a tree scan rounds log2(n) sums of parts."""
     y, dim, format = op.result, op.get("dim"), op.accumulator
@@ -170,6 +172,7 @@ def chain_of_products(op: OpContext) -> RoundingError:
 
 
 @error_model("_fft_c2c _fft_r2c _fft_c2r")
+@scale_invariant
 def fourier_transform(op: OpContext) -> RoundingError:
     """A fast Fourier transform rounds a few times in each of its log2(n) passes."""
     y, dims = op.result, op.get("dim")
@@ -203,6 +206,7 @@ def _square(x: Tensor) -> Tensor:
     adaptive_max_pool2d_backward adaptive_max_pool3d_backward upsample_nearest1d_backward
     upsample_nearest2d_backward upsample_nearest3d_backward
 """)
+@scale_invariant
 def scattered_sum(op: OpContext) -> RoundingError:
     return _gathered(op, partial(_applied_to, op), op.result)
 
@@ -235,6 +239,7 @@ def bags(op: OpContext) -> RoundingError:
     avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
     avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
 """)
+@scale_invariant
 def average(op: OpContext) -> RoundingError:
     x, y, window = op.inputs[0], op.result, op.get("kernel_size") or [1]
     rank = 3 if op.node.name in ops.POOLS_3D else 2
