@@ -6,13 +6,16 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+
+from torch import Tensor
 
 from .._core.errors import TooLarge, TraceError, describe
 from .._core.finding import Finding, Where
 from .._program.capture.trace import Trace
 from . import claims
+from .exclusions import Exclusion, find_exclusion
 from .measure.measurement import Measurement, measure
 from .problem import Problem, pair_outputs, wrong_dtype
 from .tolerance.derive import against_the_reference
@@ -46,14 +49,23 @@ class Assessment:
         self.measurement: Measurement | None = None  # None if the outputs cannot be paired
         self.error: Exception | None = None  # what stopped the analysis
         self._mismatch: Finding | None = None
+        self._exclusion: Exclusion | None = None
+        self._judged = problem  # without the elements that are set aside
         with self._guarded():
             self.trace = problem.trace
             mistyped = wrong_dtype(problem) if policy.checks_dtypes else None
             if isinstance(paired := mistyped or pair_outputs(problem), Finding):
                 self._mismatch = paired
-            else:
-                own = self.trace.outputs if policy.has_reference_output else None
-                self.measurement = measure(self.trace, paired, own, problem.contract)
+                return
+            self.measurement = first = self._measure(paired)
+            if not first.passes and (exclusion := find_exclusion(problem, first)):
+                self._exclusion, self._judged = exclusion, exclusion.applied(problem, paired)
+                self.measurement = self._measure(list(self._judged.observed.values()))
+
+    def _measure(self, actual: list[Tensor]) -> Measurement:
+        trace = self._judged.trace
+        own = trace.outputs if self.policy.has_reference_output else None
+        return measure(trace, actual, own, self.problem.contract)
 
     @property
     def is_within_bound(self) -> bool:
@@ -71,13 +83,12 @@ class Assessment:
     def with_tolerance(self) -> Finding:
         """A tolerance costs more than the finding does, so it is derived only when asked."""
         with self._guarded():
-            tolerance = against_the_reference(self.fit) if self.fit else None
-            return replace(self.finding, tolerance=tolerance)
+            return against_the_reference(self.fit, self.finding) if self.fit else self.finding
         return self._failure()
 
     @cached_property
     def _diagnosis(self) -> tuple[Finding, Measurement | None]:
-        problem, measurement, policy = self.problem, self.measurement, self.policy
+        problem, measurement, policy = self._judged, self.measurement, self.policy
         with self._guarded():
             if self._mismatch:
                 return claims.of_mismatch(problem, self._mismatch).under(problem.contract), None
@@ -85,6 +96,8 @@ class Assessment:
                 finding, fit = claims.of_measurement(
                     problem, measurement, policy.search_subthreshold
                 )
+                if self._exclusion:  # no tolerance would hold for those elements
+                    finding, fit = self._exclusion.concluded(finding), None
                 for rule in policy.rules:
                     finding = rule(measurement, finding)
                 return finding.under(problem.contract), fit

@@ -49,6 +49,12 @@ class Problem:
     def contract(self) -> Precision:
         return self.precision.settle(self.trace.observed)
 
+    @property
+    def all_devices(self) -> set[torch.device]:
+        """Those of the reference's tensors too."""
+        leaves = self.trace.program.leaves
+        return self.devices | {leaf.data.device for leaf in leaves if leaf.data is not None}
+
     def at_output(self, index: int, finding: Finding) -> Finding:
         return finding.at(output=label(self.trace.paths[index]))
 

@@ -18,9 +18,10 @@ from .._program.capture.isolation import Call
 from .._program.capture.trace import Trace
 from .._program.chunks import chunks
 from .._program.execute import evaluate, evaluate_as_recorded
-from .._program.ir import Program
+from .._program.ir import Node, Program, sum_length
 from .._program.lower import lower
 from .._program.numpy_kernels import independent_kernel
+from .._program.schemas import is_pointwise
 from .._program.settings import replaying
 from .._program.tensors import distance, finite, to_tensor, widen
 from .error_model.estimate import SamplingPlan, estimate_errors
@@ -172,3 +173,21 @@ def self_checked_ops(program: Program) -> list[str]:
     plain = ops.BASIC_ARITHMETIC | ops.OWN
     computed = (n for n in nodes if not rule_for(n).is_exact)
     return sorted({n.name for n in computed if n.name not in plain and not independent_kernel(n)})
+
+
+def inexact_float64_ops(program: Program) -> list[str]:
+    """Those of them that are special functions, for which PyTorch promises no accuracy."""
+    special = {n.name for n in program.nodes if rule_for(n).is_fallback and is_pointwise(n.op)}
+    return sorted(special.intersection(self_checked_ops(program)))
+
+
+def longest_sum(program: Program) -> int:
+    """Any op that has fewer results than inputs may be a sum."""
+
+    def terms(node: Node) -> int:
+        if node.name in ops.MATMULS:
+            return sum_length(node)
+        results = 1 if node.name == "cumsum" else max(node.results[0].size, 1)
+        return node.inputs[-1].size // results
+
+    return max((terms(node) for node in program.nodes if node.inputs and node.results), default=1)

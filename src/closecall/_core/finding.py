@@ -118,7 +118,8 @@ def combine(findings: Sequence[Finding], tiebreak: Tiebreak = lambda _: 0) -> Fi
     if not lead.passes or len(findings) == 1:
         return lead
     tolerances = [each.tolerance for each in findings if each.tolerance]
-    tolerance = _covering(tolerances) if tolerances else None
+    has_none = any("no_tolerance" in each.facts for each in findings)
+    tolerance = _covering(tolerances) if tolerances and not has_none else None
     return replace(lead, resolution=coarsest_resolution(findings), tolerance=tolerance)
 
 

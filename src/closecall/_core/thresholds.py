@@ -12,6 +12,8 @@ A number that can change a verdict has a comment that starts with where it came 
 MAX_RESIDUAL = 0.3
 # Calibrated: two draws of one fault, or two orders of one sum, differ in size by less than this.
 SAME_SIZE = 2.5
+# Calibrated: among a hundred hypotheses, one may match this many elements by luck.
+HANDFUL = 5
 # Calibrated: one quick sample may understate sigma, but not so far as to double the limit.
 CLEARLY_BEYOND = 2.0
 # Calibrated: a check that would not see a result off by this share of itself means nothing.

@@ -1,8 +1,6 @@
-"""What the judge says about a cause: a loss of precision, or a bug."""
+"""What the judge says about a cause: a loss of precision, or none that it can name."""
 
-import math
-
-from .registry import Facts, Wording, add_templates, count, message, number, phrase
+from .registry import Facts, Wording, add_templates, count, message, phrase
 
 _TF32_SWITCHES = {
     "matmul": "torch.backends.cuda.matmul.allow_tf32 = False",
@@ -56,6 +54,7 @@ def narrow_operands(facts: Facts) -> Wording:
     name = "TF32" if format == "tf32" else format
     if format == "tf32":
         switches = " and ".join(_TF32_SWITCHES[each] for each in products)
+        switches = switches if facts.get("on_cuda") else 'torch.backends.fp32_precision = "ieee"'
         advice = f"Set {switches} ({OTHER_STACKS}); or keep it and pass {_contract('tf32', facts)}."
     elif format.startswith("bfloat16"):
         otherwise = _or_declare("keep", f"matmul_operands={format!r}", facts)
@@ -73,7 +72,9 @@ def narrow_operands(facts: Facts) -> Wording:
 def narrow_accumulator(facts: Facts) -> Wording:
     format = facts["format"]
     wider = "float64" if format == "float32" else "float32"
-    switch = " On CUDA, check allow_fp16_accumulation." if format == "float16" else ""
+    switch = (
+        " Check allow_fp16_accumulation." if format == "float16" and facts.get("on_cuda") else ""
+    )
     return Wording(
         f"A sum is accumulated in {format}: {proof(facts)}.",
         _unless_absent(
@@ -88,6 +89,7 @@ def narrow_intermediate(facts: Facts) -> Wording:
     what = {
         "result": f"The result of the {step} passes through {format}",
         "inputs": f"An input of the {step} passes through {format}",
+        "function": f"The {step} is worked out in {format}",
         "constant": f"A constant is held in {format}",
         "factor": f"A factor that all elements share passes through {format}",
         "epilogue": f"The steps after the last sum are done in {format}",
@@ -106,10 +108,13 @@ def matrix_unit(facts: Facts) -> Wording:
             "The error fits a product whose sum is rounded toward zero, as on tensor cores.",
             f"If this ran on a GPU, pass {_contract('cuda', facts)}.",
         )
+    advice = "Keep split-K sums in float32"
+    if facts.get("on_cuda"):
+        name = "fp16" if facts["format"] == "float16" else "bf16"
+        advice = f"Set torch.backends.cuda.matmul.allow_{name}_reduced_precision_reduction = False"
     return Wording(
         f"The error fits a product whose partial sums are stored in {facts['format']}.",
-        "Set torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction (or bf16) to False;"
-        f" or keep it and pass {_contract('cuda', facts)}.",
+        f"{advice}; or, if this ran on a GPU and is meant, pass {_contract('cuda', facts)}.",
     )
 
 
@@ -136,6 +141,16 @@ add_templates(
         " digits that the reference's formula keeps.",
         "If the kernel's formula is meant to differ, write the reference in that form.",
     ),
+    noisier_algorithm=Wording(
+        "The output is right to some tens of ulp, which is more than the reference's formula loses,"
+        " and no replayed fault gives that.",
+        "If the algorithm is meant to differ, as Winograd's does, write the reference so too.",
+    ),
+    backward_error=Wording(
+        "The output is right for inputs that are off by about an ulp, which near a pole or a zero"
+        " costs digits that the reference's formula keeps.",
+        "Look for a rounded constant or sum in an argument, as in a range reduction.",
+    ),
     wrong_choice=Wording(
         "At {amount:count place}, the index is repeated or points at a value that does not tie with"
         " the right one.",
@@ -150,7 +165,8 @@ add_templates(
         "Use a form that does not subtract nearly equal numbers, as the reference does.",
     ),
     unexplained=Wording(
-        "The error is beyond rounding, and no loss of precision looks like it.",
+        "The error is beyond rounding, and its cause is unknown: no replayed fault gives it, and no"
+        " loss of precision looks like it.",
         "Compare the two formulas; judge the steps one at a time to find where they part.",
     ),
     wrong_integers=Wording(
@@ -171,10 +187,13 @@ add_templates(
 
 @message
 def kernel_overflows(facts: Facts) -> Wording:
+    is_half = facts["format"] in ("float16", "bfloat16")
     return Wording(
         f"The {step_name(facts)} leaves the range of {facts['format']}, which accounts for every"
-        " wrong element. The reference does that step in a wider format.",
-        "Cast to float32 before that step.",
+        " wrong element. The other result avoids that.",
+        "Cast to float32 before that step."
+        if is_half
+        else "Rearrange the formula to stay in range: subtract a maximum, or work with logarithms.",
     )
 
 
@@ -187,123 +206,12 @@ def fast_math(facts: Facts) -> Wording:
     )
 
 
-add_templates(
-    other_gelu=Wording(
-        "GELU is computed in its {used} form, and the reference uses {due}: {proof}.",
-        "Use the same form on both sides (the `approximate` argument in PyTorch).",
-    ),
-    misplaced_epsilon=Wording(
-        "The epsilon is added {used} the square root, and the reference adds it {due}: {proof}.",
-        "Add it in the same place on both sides.",
-    ),
-    small_values_zeroed=Wording(
-        "Every value up to {below:number} has become zero; the rest is right.",
-        "Look for a threshold, a clamp or an early exit for small values.",
-    ),
-    wrong_count=Wording(
-        "The kernel divides by {used:,} where the reference divides by {due:,}: {proof}.",
-        "Check the divisor there: N or N - 1 (`correction` in torch.var, `ddof` in NumPy).",
-    ),
-    mask_off_by_one=Wording(
-        "The edge of a mask is off by one along the last dimension: {proof}.",
-        "Check < against <= there, and whether a window counts its own position.",
-    ),
-)
-
-
 @message
-def lost_terms(facts: Facts) -> Wording:
-    lost = "term" if facts["lost"] == 1 else count(facts["lost"], "term")
+def noise_of_unknown_origin(facts: Facts) -> Wording:
+    like = f"steps in {facts['like']}" if facts["like"] else "fast math"
     return Wording(
-        f"A sum of {facts['terms']:,} leaves out its last {lost}: {proof(facts)}.",
-        "Check the loop bound, and the mask or loop that handles the remainder.",
-    )
-
-
-@message
-def miscounted_terms(facts: Facts) -> Wording:
-    amount, first, last = facts["amount"], facts["first"], facts["last"]
-    which = f"term {first}" if amount == 1 else f"terms {first}..{last}"
-    if amount != last - first + 1:
-        which = f"{amount:,} of the {which}"
-    what = f"takes {which} twice" if facts["twice"] else f"leaves out {which}"
-    return Wording(
-        f"A sum of {facts['terms']:,} {what}: {proof(facts)}.",
-        "Check where one block or split of the sum ends and the next begins.",
-    )
-
-
-@message
-def wrong_constant(facts: Facts) -> Wording:
-    """The factor is a fit, good to a few percent of its distance from 1, or to 1e-3 near 0."""
-    factor, due = facts["factor"], facts["due"]
-    is_count = due is not None and due > 1 and due % 1 == 0
-    if is_count and abs(abs(math.log(abs(factor) or 1)) / math.log(due / (due - 1)) - 1) < 0.03:
-        what = f"The {step_name(facts)} is off by the ratio of {due:,.0f} to {due - 1:,.0f}"
-    elif due is not None and not (is_count and 0.1 < due * factor % 1 < 0.9):
-        digits = next((n for n in range(3, 12) if abs(factor - 1) > 10.0 ** (2 - n)), 12)
-        used = 0 if abs(factor) < 1e-3 else due * factor
-        what = f"The {step_name(facts)} uses {number(used, digits)} for {number(due, digits)}"
-    elif abs(factor) < 1e-2:
-        what = f"The term that the {step_name(facts)} gives is missing"
-    else:
-        near_one = abs(factor - 1) < 1e-2
-        text = f"1 {'+' if factor > 1 else '-'} {number(abs(factor - 1), 3)}"
-        text = text if near_one else number(factor, 4)
-        what = f"The result of the {step_name(facts)} is {text} times what it should be"
-    return Wording(
-        f"{what}: {proof(facts)}.", "Check the constants there: an epsilon, a scale, N or N - 1."
-    )
-
-
-@message
-def wrong_epsilon(facts: Facts) -> Wording:
-    due, used = number(facts["due"]), facts["used"]
-    what = f"The epsilon of {due} is missing, or far smaller"
-    if used:
-        what = f"The epsilon is about {number(used)} where the reference has {due}"
-    return Wording(
-        f"{what}: {proof(facts)}.",
-        "Pass the reference's epsilon to the kernel, and add it at the same step (under the root).",
-    )
-
-
-@message
-def added_epsilon(facts: Facts) -> Wording:
-    places = {"log": "inside the logarithm", "sqrt": "under the root", "rsqrt": "under the root"}
-    place = places.get(facts["step"], "to a divisor")
-    return Wording(
-        f"The kernel adds about {number(facts['used'])} {place},"
-        f" and the reference does not: {proof(facts)}.",
-        "Guard against zero in the same way on both sides.",
-    )
-
-
-@message
-def skipped_step(facts: Facts) -> Wording:
-    return Wording(
-        f"The reference's {step_name(facts)} is left out: {proof(facts)}.",
-        "Check that the kernel has that step, and that its flag or argument reaches it.",
-    )
-
-
-@message
-def stops_early(facts: Facts) -> Wording:
-    if facts["is_in_loop"]:
-        return Wording(
-            f"The output is that of an earlier turn of a loop: {proof(facts)}.",
-            "Check the loop's bound, and which buffer holds the last turn's result.",
-        )
-    return Wording(
-        f"The output is an earlier value, without the steps that follow it: {proof(facts)}.",
-        "Check which buffer is returned, and that the last stage is launched.",
-    )
-
-
-@message
-def swapped_values(facts: Facts) -> Wording:
-    what = "pieces of one tensor" if facts["are_pieces"] else "inputs"
-    return Wording(
-        f"Two {what}, each of shape {facts['shape']}, have changed places: {proof(facts)}.",
-        f"Check the order in which the kernel takes the {what}.",
+        f"The error looks like noise, beyond rounding and no more than {like} would give. No replay"
+        " matched it, so its cause is unknown.",
+        "Look for a narrow cast, an approximate function or terms that cancel. If there is none,"
+        " treat this as a bug.",
     )

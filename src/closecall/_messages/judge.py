@@ -2,7 +2,7 @@
 
 import math
 
-from .registry import Facts, Wording, add_templates, message, share
+from .registry import Facts, Wording, add_templates, count, message, share
 
 
 def too_blunt(resolution: float | None, detect: float) -> str:
@@ -11,6 +11,43 @@ def too_blunt(resolution: float | None, detect: float) -> str:
     return (
         f"closecall: this test sees only faults of {share(resolution)} or more, and detect asks"
         f" for {share(detect)}. Use a wider dtype, shorter sums, or precision='strict'."
+    )
+
+
+_IF_IT_FAILS = "If a test fails on it, use the tolerance above or assert_matches."
+
+
+def better_test(facts: Facts) -> str | None:
+    """What to do in place of a tolerance, where none is fit to suggest."""
+    return {
+        "ties": "No tolerance suits a near-tie: use assert_matches, or test the step before it.",
+        "blunt": "Any rtol and atol that it passes would pass a 10% fault too: use assert_matches,"
+        " or test each output alone, in a wider dtype or on inputs that cancel less.",
+    }.get(facts.get("no_tolerance", ""))
+
+
+@message
+def harmless_order(facts: Facts) -> Wording:
+    how = better_test(facts) or "Compare its runs with the tolerance above, not bit for bit."
+    return Wording(
+        f"{facts['runs']} runs gave {facts['results']} different results, all within rounding: only"
+        " the order of the work changes.",
+        f"Keep the kernel. {how}",
+    )
+
+
+@message
+def digits_lost(facts: Facts) -> Wording:
+    summary = "The output has lost most of the digits that the reference keeps"
+    if facts["format"] in ("float16", "bfloat16"):
+        return Wording(
+            f"{summary}; storing steps in {facts['format']} accounts for that.",
+            "Keep the steps with large values, such as angles, logits and coordinates, in float32"
+            " and out of autocast.",
+        )
+    return Wording(
+        f"{summary}; a plain running sum, or terms that cancel, can do that.",
+        "Sum in blocks or in a wider dtype, and subtract any large common part first.",
     )
 
 
@@ -23,17 +60,39 @@ def within_rounding(facts: Facts) -> Wording:
         )
     if not facts.get("relative_error"):
         return Wording("The output equals the exact result.")
+    leaned_on = [n for n in facts.get("notes", ()) if n["finding"] == "needs_allowance"]
+    keep = (
+        f"If that is not meant, judge it under {leaned_on[0]['contract']!r}." if leaned_on else ""
+    )
     return Wording(
         "The output is within rounding of the exact result.",
-        "Keep the kernel. If a test fails on it, use the tolerance above or assert_matches.",
+        f"{keep or 'Keep the kernel.'} {better_test(facts) or _IF_IT_FAILS}",
     )
 
 
 add_templates(
-    harmless_order=Wording(
-        "{runs} runs gave {results} different results, all within rounding: only the order of the"
-        " work changes.",
-        "Keep the kernel, and compare its runs with the tolerance above, not bit for bit.",
+    near_ties_only=Wording(
+        "The output is within rounding, but for {excused:,} of {of:count element} that depend on a"
+        " near-tie, which rounding may tip either way.",
+        "No tolerance suits a jump: use assert_matches, or give both sides the same choices.",
+    ),
+    undefined_result=Wording(
+        "The reference's formula is 0/0 or inf - inf at {excused:count element}, where the output"
+        " has numbers; the rest is right.",
+        "Say in the reference what those should be, such as zeros for a row that is all masked.",
+    ),
+    no_digits_left=Wording(
+        "Rounding alone has taken the leading digits of this result, so a fault would not show.",
+        "Use inputs that cancel less or are smaller, or a wider dtype.",
+    ),
+    unlike_rounding=Wording(
+        "The error is no larger than 16-bit steps may give, but too regular for them. {lead}",
+        "Judge it with precision='strict' if the kernel works in float32, or on float32 inputs.",
+    ),
+    inexact_replay=Wording(
+        "The error is small, and PyTorch's own float64 {ops:list}, which gave the exact result, may"
+        " be the inexact side.",
+        "Check a few values against mpmath or SciPy.",
     ),
     marginal=Wording(
         "The error is slightly beyond what rounding explains, and has no pattern.",
@@ -134,12 +193,38 @@ add_templates(
         "The error is {times:number} times the reference's own. The contract allows that for the"
         " worst kernel; if this one should do better, try a smaller input."
     ),
-    little_room=Wording(
-        "The error is at the top of what the contract allows, where a small fault could hide. If"
-        " the kernel works in float32 inside, judge it with precision='strict'."
+    more_roundings=Wording(
+        "It has a few times the noise of the reference's formula, as a chunked or fused one may."
+    ),
+    only_zeros=Wording(
+        "The exact result is all zeros, so a kernel that computes nothing would pass too."
     ),
     nothing_finite=Wording(
         "Every element is NaN or infinite on both sides, so this input shows little."
     ),
     varies=Wording("{runs} runs gave {results} different results."),
 )
+
+
+@message
+def little_room(facts: Facts) -> Wording:
+    text = "The error is at the top of what the contract allows, where a small fault could hide."
+    if facts.get("may_be_strict"):
+        text += " If the kernel works in float32 inside, judge it with precision='strict'."
+    return Wording(text)
+
+
+@message
+def needs_allowance(facts: Facts) -> Wording:
+    what = f"steps may be stored in {facts['steps']}" if facts["steps"] else "of this contract"
+    return Wording(
+        f"It passes only because {what}. The reference does without that, and the contract"
+        f" {facts['contract']!r} would fail it."
+    )
+
+
+@message
+def set_aside(facts: Facts) -> Wording:
+    is_undefined = facts["why"] == "undefined_result"
+    why = "the reference is 0/0 there" if is_undefined else "they depend on a near-tie"
+    return Wording(f"{count(facts['excused'], 'element')} were not judged, since {why}.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from .judge import better_test
 from .registry import (
     BEYOND_MEASURE,
     Facts,
@@ -74,7 +75,7 @@ def both_right(facts: Facts) -> Wording:
     other_way = f", or bound the largest difference by {bound:.2g}" if bound else ""
     return Wording(
         "Both sides are within rounding of the exact result.",
-        f"Give this comparison the tolerance above{other_way}.",
+        better_test(facts) or f"Give this comparison the tolerance above{other_way}.",
     )
 
 

@@ -148,7 +148,7 @@ def offset_by(facts: Facts) -> Wording:
 
 _PLACE = "Rounding does not pick a place: "
 _TAIL = _PLACE + "check the mask or the loop that handles the remainder."
-_BLOCK = _PLACE + "check that block's index arithmetic and synchronisation."
+_BLOCK = _PLACE + "check that block's index arithmetic, and what it shares with other blocks."
 _LINE = _PLACE + "check the bounds along that dimension, and what is special in its input."
 
 
@@ -159,7 +159,8 @@ def wrong_elements(facts: Facts) -> Wording:
     subject = f"Element {places} is" if amount == 1 else f"{amount:,} elements ({places}) are"
     return Wording(
         f"{subject} far off, and the rest are right.",
-        "Look at the inputs there for a special value or a branch; run again to rule out a race.",
+        "Look at the inputs there for a special value or a branch"
+        + ("." if facts.get("is_repeatable") else "; run again to rule out a race."),
     )
 
 

@@ -38,6 +38,7 @@ STRIDED_RESHAPES = _ops("view _unsafe_view _reshape_alias")  # lowered to reshap
 TRANSPOSES = _ops("t transpose permute")
 SPLITS = _ops("split split_with_sizes unsafe_split unsafe_split_with_sizes")
 PIECES = _ops("slice select split split_with_sizes unbind")
+JOINS = _ops("cat stack")
 KEEPS_ORDER = RESHAPES | COPIES | {CAST}
 # In the exact replay these give their first input itself, and the views no memory of their own.
 IDENTITIES = ALIASES | {"_to_dense", INJECT_ERROR}
@@ -87,6 +88,7 @@ GIVES_INDICES = GIVES_ONLY_INDICES | _ops("max min topk sort kthvalue median nan
 ADDITIONS, SCALINGS = _ops("add sub rsub"), _ops("mul div")
 TAKES_MODULUS = _ops("abs sgn")  # so they round complex numbers
 ROOTS = _ops("sqrt rsqrt")
+ELEMENTARY = ROOTS | _ops("exp exp2 expm1 log log2 log1p sin cos tanh erf pow reciprocal")
 BASIC_ARITHMETIC = ADDITIONS | SCALINGS | {CAST, "arange"}  # correctly rounded everywhere
 KEEPS_INTEGERS = BASIC_ARITHMETIC | _ops("fmod remainder")
 UNIT_GAIN = ADDITIONS | COPIES | {"neg", CAST}  # an input's error passes at its own size

@@ -34,7 +34,7 @@ def judge(
         assessments = [Assessment(first, _POLICY)]
         if trace := assessments[0].trace:
             assessments += [Assessment(replace(each, reference=trace), _POLICY) for each in others]
-        finding = _of_all_runs([each.with_tolerance() for each in assessments])
+        finding = _of_all_runs(assessments) if callable(actual) else assessments[0].with_tolerance()
     worst = max(assessments, key=_limit_ratio)
     if save is not None and not finding.passes:
         from .._output.repro.dry_run import COMPILER
@@ -84,22 +84,25 @@ def _limit_ratio(assessment: Assessment) -> float:
     return max(stat.limit_ratio for stat in assessment.measurement.stats)
 
 
-def _of_all_runs(findings: list[Finding]) -> Finding:
+def _of_all_runs(assessments: list[Assessment]) -> Finding:
+    findings = [each.with_tolerance() for each in assessments]
     lead = combine(findings, lambda each: -each.facts.get("rms_z", 0))
     if len(findings) == 1:
-        return lead
+        return lead.with_facts(is_repeatable=True) if lead.is_fault else lead
     runs: dict[str, Any] = {"runs": _RUNS, "results": len(findings)}
     if lead.passes:
         harmless = Finding("rounding", "nondeterministic", "harmless_order", runs, lead.firm)
         return replace(lead.overruled_by(harmless), tolerance=lead.tolerance)
-    if lead.kind == "bug" and not _share_one_fault(findings):
+    if lead.kind == "bug" and _differ_beyond_rounding(assessments):
         return lead.overruled_by(Finding("bug", "race", "race", runs, True, lead.where))
     return lead.with_note("varies", **runs)
 
 
-def _share_one_fault(findings: list[Finding]) -> bool:
-    """A steady fault under a harmless change of order has the same size in sigma each time."""
-    findings = [each for each in findings if "traceback" not in each.facts]  # these show nothing
-    sizes = [each.facts.get("rms_z", 0.0) for each in findings]
-    same_place = len({(each.kind, each.cause, each.where) for each in findings}) == 1
-    return same_place and max(sizes) - min(sizes) <= 1
+def _differ_beyond_rounding(assessments: list[Assessment]) -> bool:
+    """From each other: a steady fault under a harmless change of order is no race."""
+    measurements = [each.measurement for each in assessments if each.error is None]
+    if not all(measurements):  # another shape or structure
+        return any(measurements)
+    first, *others = filter(None, measurements)
+    with replaying():
+        return any(first.is_far_from(other.actual) for other in others)

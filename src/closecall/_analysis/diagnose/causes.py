@@ -1,22 +1,21 @@
 """Why an output failed. The stronger the kind of evidence, the earlier it is asked."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
-from enum import IntEnum, auto
-from functools import cache
+from typing import Any
 
 from ..._arrays.compare import location, values
 from ..._arrays.compare.difference import Difference
 from ..._arrays.compare.relations import find_relation
-from ..._arrays.compare.values import cutoff
 from ..._core.finding import Finding, Where
-from ..._core.formats import FLOAT32
+from ..._core.formats import FLOAT32, coarsest
+from ..._core.thresholds import explains, is_clearly_larger
 from ..._precision import Precision
 from ..._program.ir import Program
 from ..measure.measurement import Measurement
-from . import legal_roundings, looser_contracts, signatures
+from . import algorithms, legal_roundings, looser_contracts, signatures
 from .failure import FailedOutput
-from .hypotheses import UNMISTAKABLE, constants, low_precision
+from .hypotheses import GIVE_ZEROS, UNMISTAKABLE, constants, low_precision
 from .search import HypothesisSearch
 
 # Calibrated: the error bound is a model. An error this little beyond it, with no pattern, proves
@@ -28,39 +27,45 @@ _CONFINED_SHARE = 0.05
 _MAX_RELATED = 2**20
 # Calibrated: misplaced values that are unrelated to the right ones are off by 140%.
 _SCRAMBLED = 0.3
+# Calibrated: a factor or an offset that is the cause leaves less than this share of the error.
+_MAX_MISFIT = 0.02
+# Calibrated: this many roundings do not all lean one way.
+_MIN_ROUNDED = 16
+# Budget: a place is an answer already, so a better one gets some tenths of a second.
+_WORK_BESIDE_PLACE = 10**8
 # A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
 _WRONG_STEPS = ("wrong_constant", "added_epsilon", "skipped_step", "stops_early", "swapped_values")
-
-
-class _Rank(IntEnum):
-    """Kinds of evidence, the strongest first. Within one, the order is that of the table."""
-
-    PLAIN = auto()  # to be seen in the values themselves
-    REPLAYED = auto()  # a concrete fault gives this very output
-    FITTED = auto()  # with a free number, or only in part
-    ALIKE = auto()  # it has the size and the shape of the error
-    SIZE_ALONE = auto()
 
 
 def diagnose(measurement: Measurement, index: int, difference: Difference) -> Finding:
     output, actual = measurement.program.outputs[index], measurement.actual[index]
     if finding := signatures.wrong_choice(output, actual, measurement.config):
         return finding
-    place = location.locate(difference)
-    if difference.format is None:
-        found = values.gross(difference) or find_relation(difference) or place
-        return found or _unexplained(difference, "wrong_integers")
-    found = _explain(_failed_output(measurement, index, measurement.contract), difference, place)
-    if found is None and measurement.stats[index].limit_ratio < _MARGINAL:
+    failure = _failed_output(measurement, index, measurement.contract)
+    found = next(filter(None, _explanations(measurement.program, failure, difference)), None)
+    if found is None and difference.format and measurement.stats[index].limit_ratio < _MARGINAL:
         return Finding("undecided", None, "marginal")
-    return found or _unexplained(difference, "unexplained")
+    return found or _unexplained(failure, difference)
 
 
 def reproduced_fault(sharper: Measurement, contract: Precision) -> Finding | None:
     """A fault that `contract` forbids and that gives the very output, although it is so small."""
     failure = _failed_output(sharper, sharper.worst_output, contract)
     match = HypothesisSearch(failure, UNMISTAKABLE).match()
-    return match if match and match.firm and not legal_roundings.gives_the_error(failure) else None
+    if not (match and explains(1 - match.facts["explained"])):
+        match = _unlike_rounding(failure, sharper.difference(sharper.worst_output))
+    return match if match and not legal_roundings.gives_the_error(failure) else None
+
+
+def _unlike_rounding(failure: FailedOutput, difference: Difference) -> Finding | None:
+    """Steps that round many values each cannot all err alike; a rounded constant can, a little."""
+    relation = find_relation(difference)
+    if relation is None or failure.fewest_values < _MIN_ROUNDED:
+        return None
+    narrow = coarsest(*failure.formats_at_hand)
+    if abs(relation.facts.get("factor", 0) - 1) <= narrow.eps:
+        return None
+    return Finding("undecided", None, "unlike_rounding", _lead(relation))
 
 
 def _failed_output(measurement: Measurement, index: int, contract: Precision) -> FailedOutput:
@@ -73,40 +78,70 @@ def _failed_output(measurement: Measurement, index: int, contract: Precision) ->
     )
 
 
-def _explain(
-    failure: FailedOutput, difference: Difference, place: Finding | None
-) -> Finding | None:
-    fits = cache(lambda: HypothesisSearch(failure))
-    # In 16 bits, narrow accumulators and small bugs also come to a few ulp, and are likelier.
-    is_half = difference.format is not None and difference.format.is_half
-    explanations: list[tuple[_Rank, Callable[[], Finding | None]]] = [
-        (_Rank.PLAIN, lambda: values.flushed(difference)),
-        (_Rank.PLAIN, lambda: signatures.out_of_range(failure)),
-        (_Rank.PLAIN, lambda: values.gross(difference)),
-        (_Rank.PLAIN, lambda: cutoff(difference)),
-        (_Rank.PLAIN, lambda: signatures.truncated_store(failure)),
-        (_Rank.REPLAYED, lambda: _unless_fitted(fits().match())),
-        (_Rank.FITTED, lambda: values.narrow_grid(difference)),
-        (_Rank.FITTED, lambda: looser_contracts.matrix_unit_rounding(failure)),
-        (_Rank.FITTED, lambda: _plainer(failure, fits().match(), _relation(difference, failure))),
-        (_Rank.FITTED, lambda: fits().partial_match()),
-        (_Rank.ALIKE, lambda: fits().lookalike()),
-        (_Rank.SIZE_ALONE, lambda: looser_contracts.lower_precision(failure)),
-        (_Rank.SIZE_ALONE if is_half else _Rank.FITTED, lambda: signatures.other_algebra(failure)),
-        (_rank_of_place(place, difference), lambda: place),
-    ]
-    ranked = sorted(explanations, key=lambda entry: entry[0])
-    return next(filter(None, (explain() for _, explain in ranked)), None)
+def _explanations(
+    whole: Program, failure: FailedOutput, difference: Difference
+) -> Iterator[Finding | None]:
+    # To be seen in the values themselves
+    is_float = difference.format is not None
+    yield values.flushed(difference)
+    yield signatures.out_of_range(failure) if is_float else None
+    if (gross := values.gross(difference)) and gross.cause == "zeros":
+        yield HypothesisSearch(failure, GIVE_ZEROS).match()
+    yield gross
+    yield values.cutoff(difference)
+    yield signatures.truncated_store(failure)
+
+    # A concrete fault gives this very output, and so explains its place too
+    place, is_sure = _place(whole, difference)
+    is_confined = place is not None and difference.wrong_share < _CONFINED_SHARE
+    if is_sure:
+        failure.work_left = min(failure.work_left, _WORK_BESIDE_PLACE)
+    fits = HypothesisSearch(failure)
+    match = _unless_rough(fits.match())
+    if match and place:
+        match = match.at(ranges=place.where.ranges)
+    fitted = _plainer(failure, match, _relation(difference, failure))
+    fitted = fitted if fitted and (fitted.firm or not is_sure) else None
+    yield fitted if fitted is match and not _is_open_ended(match) else None
+    if not is_sure:
+        yield values.narrow_grid(difference)
+        yield looser_contracts.matrix_unit_rounding(failure) if is_float else None
+    yield fitted
+    if not is_float or (is_sure and is_confined):
+        yield place
+        return
+
+    # A loss of precision foretells part of the error, or the data does. In 16 bits a narrow
+    # accumulator or a small bug is likelier than another algorithm, unless the error has a place.
+    is_half = failure.assignment.inside(failure.program.outputs[0]).is_half
+    yield fits.partial_match()
+    yield None if place else algorithms.more_roundings(failure)
+    yield algorithms.one_pass_variance(failure)
+    yield algorithms.lost_digits(failure) if place or not is_half else None
+    yield None if is_sure or is_half else algorithms.right_in_norm(failure)
+    yield place if is_confined else None
+
+    # A loss has its size and its shape
+    yield fits.lookalike()
+    yield place if is_sure or is_half else None
+    yield algorithms.lost_digits(failure) if is_half else None
+    yield looser_contracts.lower_precision(failure)
+    yield place
+    yield algorithms.right_in_norm(failure)
 
 
-def _rank_of_place(place: Finding | None, difference: Difference) -> _Rank:
-    if place is None or place.firm:
-        return _Rank.PLAIN
-    return _Rank.FITTED if difference.wrong_share < _CONFINED_SHARE else _Rank.ALIKE
-
-
-def _unless_fitted(match: Finding | None) -> Finding | None:
-    return None if match and match.message_id in _WRONG_STEPS else match
+def _place(program: Program, difference: Difference) -> tuple[Finding | None, bool]:
+    """Also whether it is beyond chance, and beyond what the values there explain."""
+    place = location.locate(difference)
+    # Results follow their place, and any fault may show only in the large ones.
+    by_result = place is None and difference.wrong_share < _CONFINED_SHARE
+    by_value = signatures.wrong_range(program, difference, by_result)
+    if place is None or by_value is None:
+        return place or by_value, place is not None and place.firm
+    width = place.facts.get("last", 0) + 1 - place.facts.get("first", 0)
+    if place.cause == "tail" or place.facts.get("block") == width:  # which few intervals would be
+        return place.with_note("sorted_data", casts_doubt=True, **by_value.facts), False
+    return by_value, False
 
 
 def _relation(difference: Difference, failure: FailedOutput) -> Finding | None:
@@ -123,8 +158,12 @@ def _plainer(
     failure: FailedOutput, step: Finding | None, relation: Finding | None
 ) -> Finding | None:
     """A factor on the whole output says most plainly what a factor on one step does."""
-    if relation is None or (step and step.facts.get("due") is not None and not relation.firm):
+    if relation is None or not (relation.firm or (step is None and _is_close(relation))):
         return step
+    if step and not _is_open_ended(step):
+        is_worse = is_clearly_larger(1 - step.facts["explained"], relation.facts["remaining"])
+        if step.kind != "bug" or not is_worse:
+            return step
     if relation.cause == "scale" and constants.is_float32_rounding(
         failure, relation.facts["factor"]
     ):
@@ -132,6 +171,33 @@ def _plainer(
     return relation
 
 
-def _unexplained(difference: Difference, message_id: str) -> Finding:
+def _unless_rough(match: Finding | None) -> Finding | None:
+    """A bug that leaves much more than rounding may only resemble the real one."""
+    if match is None or match.kind != "bug" or not match.facts.get("is_rough"):
+        return match
+    unknown = Finding("bug", None, "unexplained", {"explained": match.facts["explained"]})
+    return unknown.with_note("rough_lead", **_lead(match))
+
+
+def _is_open_ended(match: Finding | None) -> bool:
+    return match is not None and (match.message_id in _WRONG_STEPS or match.cause is None)
+
+
+def _is_close(relation: Finding) -> bool:
+    """A factor or an offset can be fitted to many a smooth error, and is then not its cause."""
+    return relation.cause not in ("scale", "offset") or relation.facts["remaining"] < _MAX_MISFIT
+
+
+def _lead(pattern: Finding) -> dict[str, Any]:
+    return {"lead": {"finding": pattern.message_id, **pattern.facts}}
+
+
+def _unexplained(failure: FailedOutput, difference: Difference) -> Finding:
     where = Where(ranges=difference.ranges)
-    return Finding("bug", None, message_id, firm=message_id == "wrong_integers", where=where)
+    if difference.format is None:
+        return Finding("bug", None, "wrong_integers", firm=True, where=where)
+    finding, relation = (
+        Finding("bug", None, "unexplained", where=where),
+        _relation(difference, failure),
+    )
+    return finding.with_note("rough_lead", **_lead(relation)) if relation else finding

@@ -1,10 +1,10 @@
 """One output that has failed, and the means to try a fault on its program."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -14,15 +14,16 @@ from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, ROUNDING_SIGMA
 from ..._program import ops
 from ..._program.execute import Override, Results, arguments, evaluate, run_exact, walk
 from ..._program.ir import Node, Program, Value
-from ..._program.tensors import finite, widen
+from ..._program.tensors import finite, norm, widen
 from ..error_model.assignment import FormatAssignment
 from ..error_model.noise import round_to, ulp
 from ..error_model.rules import rule_for
 from ..measure.bound import ErrorBound
 from ..measure.sampling import AnalysisConfig
 
-# Gives a node's first result from its arguments, in place of the node's own op.
-Change = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tensor]
+Item = TypeVar("Item", Node, Value)
+# Gives a node's result, or its results, from its arguments, in place of the node's own op.
+Change = Callable[[Node, tuple[Any, ...], dict[str, Any]], Tensor | Results]
 
 # Budget: exact values are kept for reuse while they take at most 2 GB.
 _MAX_KEPT_ELEMENTS = 2**28
@@ -38,12 +39,14 @@ class Hypothesis:
 
     finding: Finding
     changes: Mapping[Node, Change]
+    is_fitted: bool = False  # a free number in it was chosen to match the error
     # The rest are for losses of precision, which no replay may repeat bit for bit.
     # Its errors depend on the order of the work, so that their size and shape may be match enough.
     is_chaotic: bool = False
     repeats_exactly: bool = False  # so a correlation with the error is not enough
     # Deep in a model, rounding repeats itself only in part. This gives the n-th other outcome.
     redraw: Callable[[int], Mapping[Node, Change]] | None = None
+    rounds: Sequence[Value] = ()  # if it rounds only these, it has no more errors than they values
     log_choices: float = 0.0  # of the number of hypotheses among which it was the best fit
 
 
@@ -55,7 +58,8 @@ class FailedOutput:
     def __init__(
         self, program: Program, actual: Tensor, bound: ErrorBound, config: AnalysisConfig
     ) -> None:
-        self.program, self.actual, self.bound, self.config = program, actual, bound, config
+        self.program, self.actual, self.config = program, actual, config
+        self.bound = bound = bound.for_weighing()
         self.contract = config.contract
         self.assignment = FormatAssignment(program, config.contract)
         self.z = bound.z(bound.error(actual)).flatten()
@@ -69,6 +73,10 @@ class FailedOutput:
         """How many elements share the error (the participation ratio)."""
         shares = (self.z.abs() / self.size).square()
         return 1 / float(shares.square().sum())
+
+    @cached_property
+    def wrong(self) -> Tensor:
+        return self.z.abs() > self.bound.limit
 
     @cached_property
     def spacing(self) -> Tensor:
@@ -90,15 +98,23 @@ class FailedOutput:
         """The output with these changes, before its own rounding. None if it cannot be had."""
 
         def changed(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
-            return [changes[node](node, args, kwargs)] if node in changes else None
+            results = changes[node](node, args, kwargs) if node in changes else None
+            return [results] if isinstance(results, Tensor) else results
 
         try:
             if self.exact_values is None:
                 self.work_left -= self._replay_work
-                return evaluate(self.program, changed)[0]
-            return self._downstream(changes, changed, dict(self.exact_values))
+                output = evaluate(self.program, changed)[0]
+            else:
+                output = self._downstream(changes, changed, dict(self.exact_values))
         except TraceError:  # the change made an index or a matrix unusable
             return None
+        return output.to(self.bound.exact.dtype) if output.shape == self.actual.shape else None
+
+    def replacing(self, others: Mapping[Value, Tensor]) -> dict[Node, Change]:
+        """The changes by which every user of these values gets the others."""
+        users = (node for value in others for node in self.program.consumers.get(value, ()))
+        return dict.fromkeys(users, partial(_with_values, others))
 
     def _downstream(
         self, changes: Mapping[Node, Change], changed: Override, values: dict[Value, Tensor]
@@ -135,6 +151,17 @@ class FailedOutput:
             return [node for node in single if node.name in names and node.results[0].size]
         return [n for n in single if not rule_for(n).is_exact and n.name not in ops.NO_ARITHMETIC]
 
+    def any_nodes(self, *names: str) -> list[Node]:
+        """With these names, whatever their results are."""
+        return [node for node in self.program.nodes if node.name in names and node.results[0].size]
+
+    @cached_property
+    def fewest_values(self) -> int:
+        """In any one step: a kernel may round nothing but the statistic of each row."""
+        values = (node.results[0] for node in self.nodes())
+        sizes = (value.size for value in values if self.assignment.is_from_data(value))
+        return min(sizes, default=self.actual.numel())
+
     @cached_property
     def arithmetic(self) -> Format:
         """The widest format that the contract asks for anywhere."""
@@ -159,8 +186,8 @@ class FailedOutput:
 
     def relative_error_of(self, output: Tensor) -> float:
         """In the plain norm. Infinite if either the error or the exact result is all zeros."""
-        error, norm = finite(self.bound.error(output)).norm().item(), self.bound.squared_norm
-        return error / math.sqrt(norm) if norm and error else math.inf
+        error = norm(finite(self.bound.error(output)))
+        return error / self.bound.norm if self.bound.norm and error else math.inf
 
 
 def unchanged(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -174,7 +201,16 @@ def with_argument(
     return unchanged(node, (*args[:position], item, *args[position + 1 :]), kwargs)
 
 
-def distinct(*groups: list[Node]) -> list[list[Node]]:
+def _with_values(others: Mapping[Value, Tensor], node: Node, args: Any, kwargs: Any) -> Results:
+    def put(written: Any, given: Any) -> Any:
+        if isinstance(written, list | tuple):
+            return [put(*pair) for pair in zip(written, given, strict=True)]
+        return others.get(written, given) if isinstance(written, Value) else given
+
+    return run_exact(node, tuple(put(node.args, args)), kwargs)
+
+
+def distinct(*groups: list[Item]) -> list[list[Item]]:
     """Without those that are empty or repeat an earlier one."""
     return [list(group) for group in dict.fromkeys(map(tuple, groups)) if group]
 

@@ -13,7 +13,7 @@ from ..._core.thresholds import explains
 from ..._core.tree import substitute
 from ..._program import ops
 from ..._program.ir import Node, argument, sum_length
-from ..error_model.assignment import constant_positions, rounded, with_rounded
+from ..error_model.assignment import constant_positions, rounded, with_range, with_rounded
 from ..error_model.noise import round_to
 from ..error_model.rules.matmul import operand_format
 from ..error_model.rules.sums import as_rows
@@ -47,7 +47,9 @@ def roundings(failure: FailedOutput) -> Iterator[Mapping[Node, Change]]:
         (narrow, _rounded_step),
     ):
         for group in distinct(*kinds_of(nodes), nodes):
-            yield {node: partial(change, formats[node]) for node in group}
+            yield {
+                node: partial(change, with_range(formats[node], node.results[0])) for node in group
+            }
 
 
 def gives_the_error(failure: FailedOutput) -> bool:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core.finding import Finding
-from ..._core.formats import BFLOAT16X3, FLOAT32, TF32
+from ..._core.formats import BFLOAT16X3, FLOAT32, FORMATS, TF32
 from ..._program import ops
+from ..._program.ir import Node
 from ..._program.schemas import is_pointwise
 from ..error_model.estimate import SamplingPlan
 from ..error_model.rules import rule_for
@@ -15,7 +16,7 @@ from ..measure.bound import ErrorBound
 from ..measure.sampling import FIRST_SAMPLES, error_bounds, has_kink
 from .failure import FailedOutput, place
 from .hypotheses import accumulators, low_precision
-from .search import looks_like
+from .likeness import looks_like
 
 # Calibrated: the samples round everywhere, and a kernel may lose precision in one place out of
 # thousands.
@@ -48,13 +49,30 @@ def matrix_unit_rounding(failure: FailedOutput) -> Finding | None:
 def lower_precision(failure: FailedOutput) -> Finding | None:
     if failure.actual.numel() < _MIN_ELEMENTS:
         return None
-    return next(
-        (finding for finding, changes in _candidates(failure) if _fits(failure, changes)), None
-    )
+    found = next((each for each, changes in _candidates(failure) if _fits(failure, changes)), None)
+    if found is None or _has_no_rival(failure, found):
+        return found
+    like = found.cause if found.cause in FORMATS else None
+    return Finding("precision-loss", None, "noise_of_unknown_origin", {"like": like})
+
+
+def _has_no_rival(failure: FailedOutput, finding: Finding) -> bool:
+    """One bfloat16 step is as large as many in float16, and so is a formula that cancels."""
+    nodes = failure.nodes()
+    if finding.cause == BFLOAT16X3.name:
+        return all(node.name in ops.MATMULS | ops.ADDITIONS for node in nodes)
+    if finding.cause == "approximate-math":
+        return all(is_pointwise(node.op) for node in nodes) or _is_one_op(nodes)
+    return FORMATS.get(finding.cause or "") in (None, TF32, *failure.formats_at_hand)
+
+
+def _is_one_op(nodes: list[Node]) -> bool:
+    return len({replace(node.source, part=0) for node in nodes}) == 1
 
 
 def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
     nodes = failure.nodes()
+    hidden = [node for node in failure.program.nodes if rule_for(node).is_fallback]
     yield (
         Finding("precision-loss", "flush-to-zero", "flushed_inside"),
         {"flush_to_zero": True},
@@ -65,7 +83,6 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
             yield low_precision.operand_finding(matmuls, BFLOAT16X3, None), changes
         yield Finding("precision-loss", "approximate-math", "fast_math"), {"math_library": "fast"}
         # TF32 in a plain product would have left its reproduction; in a factorisation it cannot.
-        hidden = [node for node in failure.program.nodes if rule_for(node).is_fallback]
         if hidden and not matmuls:
             yield low_precision.operand_finding(hidden, TF32, None), {"matmul_operands": "tf32"}
     # In float64 a bug of any size is likelier than a 16-bit step that no replay has found.
@@ -80,7 +97,9 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
     unsimulated = [node for node in nodes if node.name not in ops.RUNNING_SUMS]
     if sums := [node for node in unsimulated if not is_pointwise(node.op)]:
         for format in formats:
-            if accumulators.is_plausible(failure, format):
+            # Under the general error model, a narrow accumulator has room for anything.
+            is_modelled = format in failure.formats_at_hand or not hidden
+            if is_modelled and accumulators.is_plausible(failure, format):
                 yield accumulators.accumulator_finding(sums, format), {"accumulator": format.name}
 
 
@@ -103,4 +122,4 @@ def _has_its_shape(failure: FailedOutput, bound: ErrorBound, may_be_smooth: bool
     z, exact = bound.thinned(bound.z(bound.error(failure.actual))), bound.thinned(bound.exact)
     if not len(bound.sample_z):  # the output's own rounding is the only error
         return True
-    return looks_like(z, bound.sample_z, exact * 0 if may_be_smooth else exact)
+    return looks_like(z, bound.sample_z, exact, may_be_smooth)

@@ -84,13 +84,6 @@ class WhitenedResidual:
         return samples - torch.outer(samples @ known, known)
 
     @cached_property
-    def fewest_values(self) -> int:
-        """In any one step: a kernel may round nothing but the statistic of each row."""
-        values = (node.results[0] for node in self.failure.nodes())
-        sizes = (value.size for value in values if self.failure.assignment.is_from_data(value))
-        return min(sizes, default=self.error.numel())
-
-    @cached_property
     def elements(self) -> float:
         """How many share the error: in Gaussian noise, three times the participation ratio."""
         besides_one = 1 / float(_unit(self.error).pow(4).sum()) - 1
@@ -177,7 +170,7 @@ class MatchedFilter:
 
     def _is_too_exact(self, unexplained_share: float, noise: _ProjectedNoise) -> bool:
         """For this noise to have given the fault's error by chance."""
-        parts = min(noise.dof, self.residual.fewest_values)
+        parts = min(noise.dof, self.residual.failure.fewest_values)
         return explains(unexplained_share) and _is_unlikely(
             max(unexplained_share, self._least_share), parts
         )

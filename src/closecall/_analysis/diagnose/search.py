@@ -1,7 +1,7 @@
 """Replay concrete faults, and see which of them gives the observed output."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,25 +10,20 @@ import torch
 from torch import Tensor
 
 from ..._core.finding import Finding
-from ..._core.thresholds import MAX_RESIDUAL, SAME_SIZE, explains
+from ..._core.thresholds import HANDFUL, MAX_RESIDUAL, SAME_SIZE, explains
 from ..._program.tensors import finite
-from ..measure.bound import spread
 from .failure import FailedOutput, Hypothesis
 from .hypotheses import FAMILIES, UNMISTAKABLE, Families
+from .likeness import is_as_even, looks_like, spares_what_it_spoils
 
-# Calibrated: noise is spread over the elements at least half as evenly as its model's.
-_MIN_SPREAD_SHARE = 0.5
-# Calibrated: slices of this many elements are about equally noisy. If each has only one error that
-# its elements share, their spread is still 0.8.
-_MIN_SLICE, _MIN_EVENNESS_SHARE = 16, 0.75
-# Calibrated: how much more of the error than of its model may be a smooth function of the exact
-# value.
-_SMOOTHNESS_MARGIN, _CHANCE_SIGMAS = 0.3, 3.0
 # Derived: a replay that leaves only what rounding may leave must still give half of the error's
 # energy.
 _MAX_RESIDUAL_OF_ROUNDING = 0.7
-# Calibrated: a factor fitted to the wrong step can take up three quarters of a smooth error.
+# Calibrated: a factor fitted to the wrong step, or a fault that only acts like the real one, can
+# take up three quarters of a smooth error.
 _MAX_RESIDUAL_OF_FIT = 0.1
+# Calibrated: a fault changes the rounding that follows it, by up to this share of its own effect.
+_MAX_RESIDUAL_OF_TWIN = 0.02
 # Calibrated: a wrong hypothesis leaves a share r of an error in n elements by a chance of about
 # r^n, and a hundred hypotheses are tried.
 _MAX_CHANCE = 1e-3
@@ -41,6 +36,8 @@ _SMALLEST_SHARE = 2.0**-52
 _DRAWS, _MIN_DRAWN_CORRELATION = 5, 0.2
 # Calibrated: a correlation counts beyond this floor, and beyond so many times what chance gives.
 _MIN_CORRELATION, _CORRELATION_SIGMAS, _OPPOSED_SIGMAS = 0.25, 4.0, 2.5
+# Budget: this many distinct values set no limit on a correlation.
+_MAX_COUNTED = 2**12
 # Calibrated: two draws of one fault fit the same output this differently: in correlation, and in
 # log(residual).
 _SAME_CORRELATION, _SAME_RESIDUAL = 0.1, 0.3
@@ -54,6 +51,7 @@ class HypothesisFit:
     ratio: float  # of the error to the predicted one
     is_alike: bool
     is_no_accident: bool
+    leaves_only_rounding: bool
     is_related: bool
 
 
@@ -64,30 +62,37 @@ class HypothesisSearch:
         self.failure, self._families = failure, families
         self.tried: list[HypothesisFit] = []
         self._complete: HypothesisFit | None = None
-        for hypothesis in self._hypotheses():
-            if (output := failure.predict(hypothesis.changes)) is not None and self._try(
-                hypothesis, output
-            ):
+        for done, family in enumerate(families):
+            # No family may take more than half of what is left, unless it is the last.
+            reserve = failure.work_left / 2 if done < len(families) - 1 else 0
+            if failure.work_left <= 0 or self._search(family(failure), reserve):
                 break
 
-    def _hypotheses(self) -> Iterator[Hypothesis]:
-        for done, family in enumerate(self._families):
-            # No family may take more than half of what is left, unless it is the last.
-            reserve = self.failure.work_left / 2 if done < len(self._families) - 1 else 0
-            for hypothesis in family(self.failure):
-                yield hypothesis
-                if self.failure.is_costly and self.partial_match():
-                    return
-                if self.failure.work_left < reserve:
-                    break
+    def _search(self, family: Iterable[Hypothesis], reserve: float) -> bool:
+        """Whether it is over. A bug that fits with room to spare may have a rival in its family."""
+        failure = self.failure
+        for hypothesis in family:
+            if (output := failure.predict(hypothesis.changes)) is not None:
+                self._try(hypothesis, output)
+            if (fit := self._solution) and not _may_have_rival(fit):
+                return True
+            if failure.is_costly and self.partial_match():
+                return True
+            if failure.work_left < reserve:
+                break
+        return self._solution is not None
 
-    def _try(self, hypothesis: Hypothesis, output: Tensor) -> bool:
+    @property
+    def _solution(self) -> HypothesisFit | None:
+        return self._complete if self._complete and explains(self._complete.residual) else None
+
+    def _try(self, hypothesis: Hypothesis, output: Tensor) -> None:
         failure = self.failure
         z = failure.in_sigma(failure.stored(output))
         size, rest = z.norm().item(), (failure.z - z).abs()
         if not size:
-            return False
-        residual, ratio = rest.norm().item() / failure.size, failure.size / size
+            return
+        residual, ratio = self._residual(rest), failure.size / size
         correlation, needed = _correlation(z, failure.z), self._correlation_by_chance
         is_alike = (
             hypothesis.finding.kind == "precision-loss"
@@ -98,24 +103,56 @@ class HypothesisSearch:
             )
             and looks_like(failure.z, z[None], failure.bound.exact)
             and is_as_even(failure.z, z, failure.actual.shape)
+            and not spares_what_it_spoils(failure.z, z, failure.bound.limit)
         )
+        if is_alike and hypothesis.rounds:
+            needed = max(needed, _CORRELATION_SIGMAS / math.sqrt(self._distinct(hypothesis)))
         if is_alike and hypothesis.redraw and correlation < 1 - MAX_RESIDUAL**2:
             correlation, expected = self._against_draws(z, hypothesis.redraw)
             needed = min(needed, max(expected / 2, _MIN_DRAWN_CORRELATION))
         is_real = residual < _MAX_RESIDUAL_OF_ROUNDING and self._is_no_accident(hypothesis, rest)
+        is_all = bool(rest.max() <= failure.bound.limit and rest.square().mean() <= 2)
         fit = HypothesisFit(
-            hypothesis, residual, correlation, ratio, is_alike, is_real, correlation > needed
+            hypothesis,
+            residual,
+            correlation,
+            ratio,
+            is_alike,
+            is_real,
+            is_all,
+            correlation > needed,
         )
         self.tried.append(fit)
-        only_rounding = rest.max() <= failure.bound.limit and rest.square().mean() <= 2
-        if only_rounding and is_real:
+        if is_all and is_real and (not self._complete or residual < self._complete.residual):
             self._complete = fit
-        return self._complete is not None and explains(self._complete.residual)
+
+    def _residual(self, rest: Tensor) -> float:
+        """The share that is left: of the error, of the output, and in a typical wrong element.
+
+        Whatever shrinks an output explains a result that is too small; and one element with a
+        tiny sigma can outweigh all the others.
+        """
+        failure = self.failure
+        share = float(rest.norm()) / min(failure.size, self._output_size or failure.size)
+        if share >= _MAX_RESIDUAL_OF_ROUNDING or not failure.wrong.any():
+            return share
+        return max(share, float((rest / failure.z.abs())[failure.wrong].median()))
+
+    @cached_property
+    def _output_size(self) -> float:
+        bound = self.failure.bound
+        return float(bound.z(finite(self.failure.actual.to(bound.exact.dtype))).norm())
 
     @cached_property
     def _correlation_by_chance(self) -> float:
         dof = min(self.failure.dof, self.failure.bound.dof)
         return max(_MIN_CORRELATION, _CORRELATION_SIGMAS / math.sqrt(dof))
+
+    def _distinct(self, hypothesis: Hypothesis) -> int:
+        """Equal values round alike, and a few errors correlate with anything."""
+        known = self.failure.exact_values or {}
+        values = (known[v].flatten()[:_MAX_COUNTED].abs() for v in hypothesis.rounds if v in known)
+        return sum(len(each.unique()) for each in values) or _MAX_COUNTED
 
     def _against_draws(self, first: Tensor, redraw: Callable[[int], Any]) -> tuple[float, float]:
         """How the error correlates with the mean of several draws, and how one more draw would."""
@@ -136,22 +173,38 @@ class HypothesisSearch:
         shares = (rest.maximum(self.failure.spacing) / size)[size > _INFORMATIVE_Z]
         logs = shares.clamp(_SMALLEST_SHARE, 1).log()
         # A fitted number can match one element.
-        if len(logs) and "factor" in hypothesis.finding.facts:
+        if len(logs) and hypothesis.is_fitted:
             logs[logs.argmin()] = 0
         return float(logs.sum()) + hypothesis.log_choices < math.log(_MAX_CHANCE)
 
     def match(self) -> Finding | None:
         """A fault that reproduces the output."""
-        close = [t for t in self.tried if explains(t.residual) and t.is_no_accident]
+        close = [fit for fit in self.tried if _is_close(fit)]
         best = _likeliest(
-            close, lambda fit: math.log(fit.residual + _SMALLEST_SHARE), _SAME_RESIDUAL
+            [fit for fit in close if fit.leaves_only_rounding] or close,
+            lambda fit: math.log(fit.residual + _SMALLEST_SHARE),
+            _SAME_RESIDUAL,
         )
         best = best or self._complete
         if best is None:
             return None
-        is_rough_fit = "factor" in best.hypothesis.finding.facts and best is not self._complete
-        limit = _MAX_RESIDUAL_OF_FIT if is_rough_fit else MAX_RESIDUAL
-        return _with(best, firm=best.residual < limit, explained=1 - best.residual)
+        finding = _with(best, self._is_firm(best), explained=1 - best.residual)
+        return finding.with_facts(is_rough=True) if _is_rough(best) else finding
+
+    def _is_firm(self, fit: HypothesisFit) -> bool:
+        """A loss is rounding itself, so what its replay leaves is the rounding of that."""
+        is_loss = fit.hypothesis.finding.kind == "precision-loss" and not fit.hypothesis.is_fitted
+        is_all = is_loss or fit.leaves_only_rounding or fit.residual < _MAX_RESIDUAL_OF_TWIN
+        shown = int((self.failure.z.abs() > _INFORMATIVE_Z).sum())
+        has_rival = any(
+            other.leaves_only_rounding
+            and not other.hypothesis.is_fitted
+            and other.hypothesis.finding.cause != fit.hypothesis.finding.cause
+            and other.residual < fit.residual * math.exp(_SAME_RESIDUAL)
+            for other in self.tried
+            if not is_loss
+        )
+        return is_all and explains(fit.residual) and shown > HANDFUL and not has_rival
 
     def partial_match(self) -> Finding | None:
         """A loss of precision that has the size of the error, and foretells part of it."""
@@ -168,6 +221,20 @@ class HypothesisSearch:
         formulas = [t for t in alike if t.hypothesis.finding.cause == "unstable-algorithm"]
         best = min(formulas or alike, key=lambda fit: abs(math.log(fit.ratio)), default=None)
         return _with(best, firm=False) if best else None
+
+
+def _may_have_rival(fit: HypothesisFit) -> bool:
+    is_bug = fit.hypothesis.finding.kind == "bug"
+    return is_bug and not fit.hypothesis.is_fitted and fit.residual > _MAX_RESIDUAL_OF_TWIN
+
+
+def _is_rough(fit: HypothesisFit) -> bool:
+    return not fit.leaves_only_rounding and fit.residual >= _MAX_RESIDUAL_OF_FIT
+
+
+def _is_close(fit: HypothesisFit) -> bool:
+    is_misfit = fit.hypothesis.is_fitted and _is_rough(fit)
+    return fit.is_no_accident and explains(fit.residual) and not is_misfit
 
 
 def _likeliest(
@@ -189,32 +256,3 @@ def _is_same_size(ratio: float) -> bool:
 def _with(fit: HypothesisFit, firm: bool, **facts: float) -> Finding:
     finding = fit.hypothesis.finding
     return replace(finding, firm=firm, facts=finding.facts | facts)
-
-
-def looks_like(z: Tensor, models: Tensor, exact: Tensor) -> bool:
-    """`z` is the error in sigma, and each row of `models` is an error that a hypothesis gives."""
-    if spread(z) < _MIN_SPREAD_SHARE * min(map(spread, models)):
-        return False
-    values = finite(exact.flatten())
-    ordered, order = (values.abs() if values.is_complex() else values).sort()
-    distinct = ordered[1:] != ordered[:-1]  # equal values round alike
-    chance = _CHANCE_SIGMAS / math.sqrt(max(int(distinct.sum()), 1))
-    allowed = max(_smoothness(model[order], distinct) for model in models[:8])
-    return _smoothness(z[order], distinct) <= allowed + _SMOOTHNESS_MARGIN + chance
-
-
-def is_as_even(z: Tensor, model: Tensor, shape: Sequence[int]) -> bool:
-    """Whether the error is shared among the slices along each dimension as evenly as its model."""
-
-    def evenness(errors: Tensor, dim: int) -> float:
-        return spread(errors.reshape(shape).movedim(dim, 0).flatten(1).norm(dim=1))
-
-    dims = [d for d, size in enumerate(shape) if len(z) >= _MIN_SLICE * size > _MIN_SLICE]
-    return all(evenness(z, d) >= _MIN_EVENNESS_SHARE * evenness(model, d) for d in dims)
-
-
-def _smoothness(ordered: Tensor, distinct: Tensor) -> float:
-    """How often neighbours in value err in the same direction, beyond how often they do not."""
-    signs = ordered.sgn()
-    agreement = (signs[1:] * signs[:-1].conj()).real[distinct]
-    return finite(agreement.sum() / torch.count_nonzero(agreement)).item()

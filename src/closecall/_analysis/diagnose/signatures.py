@@ -1,19 +1,27 @@
-"""Causes that show without a search: overflow, errors of about an ulp, and wrong indices."""
+"""Causes that show without a search: overflow, truncation, a range of values, wrong indices."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import chain, combinations, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..._arrays.compare.difference import Difference
+from ..._arrays.compare.location import locate
 from ..._arrays.compare.masks import bounds
+from ..._arrays.convert import Array
 from ..._core.finding import Finding, Where
 from ..._core.formats import Format, format_of
+from ..._core.thresholds import HANDFUL
 from ..._program import ops
 from ..._program.execute import evaluate
 from ..._program.ir import Node, Program, Value
-from ..._program.tensors import finite
+from ..._program.tensors import widen
 from ..error_model.estimate import SamplingPlan
 from ..error_model.noise import round_to
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
@@ -22,11 +30,8 @@ from .failure import FailedOutput, place, unchanged
 # Derived: a right kernel lands on the truncated side of a value about half the time, so that 95% of
 # 32 values or more is no accident.
 _TRUNCATED_SHARE, _MIN_VALUES = 0.95, 32
-# Calibrated: another algebraic form rounds a few more times, at the size of the result's larger
-# elements.
-_RMS_EPS, _MAX_EPS = 3.0, 8.0
-# Calibrated: the "larger" elements are the top quarter.
-_SMALL_SHARE = 0.75
+# Budget: each candidate is a sort of the whole output.
+_MAX_KEYS, _MAX_SORTED = 6, 2**18
 
 
 def out_of_range(failure: FailedOutput) -> Finding | None:
@@ -44,7 +49,7 @@ def out_of_range(failure: FailedOutput) -> Finding | None:
         return None
     bound = failure.bound
     affected = bound.z(bound.error(output)).abs().flatten() > bound.limit
-    wrong = failure.z.abs() > bound.limit
+    wrong = failure.wrong
     is_lost = ~output.isfinite().flatten() & ~failure.actual.double().isfinite().flatten()
     agrees = is_lost | ((failure.z - failure.in_sigma(output)).abs() <= bound.limit)
     if not wrong.any() or (wrong & ~(affected & agrees)).any():
@@ -80,18 +85,42 @@ def truncated_store(failure: FailedOutput) -> Finding | None:
     return Finding("precision-loss", format.name, "truncated_store", {"format": format.name}, True)
 
 
-def other_algebra(failure: FailedOutput) -> Finding | None:
-    """Right in the norm, and wrong only in the digits of small elements."""
-    format = failure.bound.format
-    if format is None or failure.relative_error > _RMS_EPS * format.eps:
+def wrong_range(program: Program, difference: Difference, by_result: bool) -> Finding | None:
+    """The wrong elements are those at which an input, or the result, lies in one interval."""
+    if difference.actual.shape != difference.shape or difference.actual.size > _MAX_SORTED:
         return None
-    error, size = failure.bound.error(failure.actual).abs(), finite(failure.bound.exact).abs()
-    is_wrong = failure.z.abs().reshape(size.shape) > failure.bound.limit
-    is_small = size <= torch.quantile(failure.bound.thinned(size), _SMALL_SHARE)
-    is_confined = is_wrong.any() and not (is_wrong & ~is_small).any()
-    if not is_confined or error.max() > _MAX_EPS * format.eps * size.max():
+    inputs = (v.data for v in program.leaves if v.role == "input" and v.data is not None)
+    small = (widen(x).numpy() for x in inputs if x.numel() <= difference.actual.size)
+    spread = (_spread_over(x, difference.shape) for x in small)
+    keys = [("input", key) for key in islice(chain.from_iterable(spread), _MAX_KEYS)]
+    for of, key in keys + [("exact result", difference.expected)] * by_result:
+        for is_size in (False, True) if key.dtype.kind != "c" else (True,):
+            if span := _wrong_interval(difference, (np.abs(key) if is_size else key).ravel()):
+                facts = {"of": of, "is_size": is_size, "low": span[0], "high": span[1]}
+                where = Where(ranges=difference.ranges)
+                return Finding("bug", None, "wrong_range", facts, where=where)
+    return None
+
+
+def _spread_over(x: Array, shape: tuple[int, ...]) -> Iterator[Array]:
+    """An input at each element of the output, in each way that their dimensions line up."""
+    x = x.squeeze()
+    for dims in combinations(range(len(shape)), x.ndim) if x.ndim and x.dtype != bool else ():
+        if x.shape == tuple(shape[dim] for dim in dims):
+            others = tuple(dim for dim in range(len(shape)) if dim not in dims)
+            yield np.broadcast_to(np.expand_dims(x, others), shape)
+
+
+def _wrong_interval(difference: Difference, key: Array) -> list[float] | None:
+    order = np.argsort(key, kind="stable")
+    arrays = difference.actual, difference.expected, difference.sigma
+    actual, expected, sigma = (each.ravel()[order] for each in arrays)
+    run = locate(replace(difference, actual=actual, expected=expected, sigma=sigma))
+    if not (run and run.message_id == "wrong_run" and run.firm):
         return None
-    return Finding("precision-loss", "unstable-algorithm", "other_algebra")
+    inside = np.unique(key[order[run.facts["first"] : run.facts["last"] + 1]])
+    # One wrong row has one value of a row's input, and so is an interval of it.
+    return inside[[0, -1]].tolist() if len(inside) > HANDFUL else None
 
 
 def _chooser(value: Value) -> tuple[Node, Value] | None:

@@ -16,11 +16,11 @@ from ..._program.tensors import finite, widen
 from ..error_model.estimate import SamplingPlan
 from ..error_model.noise import round_to
 from ..measure.measurement import Measurement
-from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
+from ..measure.sampling import FIRST_SAMPLES, error_bounds
 from . import legal_roundings
 from .causes import reproduced_fault
 from .failure import FailedOutput, Hypothesis, Series
-from .hypotheses import accumulators, constants, formulas, terms
+from .hypotheses import accumulators, constants, formulas, padding, terms
 from .matched_filter import MatchedFilter, WhitenedResidual
 from .signatures import wrong_choice
 
@@ -65,26 +65,18 @@ def subthreshold_fault(passed: Measurement) -> tuple[int, Finding] | None:
 
 
 def _small(finding: Finding, figures: dict[str, Any]) -> Finding:
-    return finding.with_facts(**figures).with_note("small_fault")
+    finding = finding.with_facts(**figures)
+    return finding.with_note("small_fault") if finding.is_fault else finding
 
 
 def _beyond_strict(passed: Measurement) -> Measurement | None:
     """Room for 16-bit steps is wide enough for a fault, if the kernel does not take it."""
     if not passed.has_room_for_narrow_steps:
         return None
-    sharper = _strict_sample(passed) if passed.config.is_large else passed.strict
+    sharper = passed.strict_sample
     if sharper is None or sharper.passes or passed.config.formats[sharper.worst_output] is None:
         return None
     return sharper
-
-
-def _strict_sample(passed: Measurement) -> Measurement | None:
-    part, config = first_rows(passed.program), passed.config
-    contract = replace(config.contract, intermediates="wide")
-    strict = AnalysisConfig.of(part.program, contract, config.formats, config.seed)
-    if strict.is_large:
-        return None
-    return Measurement.of(part.program, part.take(passed.actual), None, strict)
 
 
 def _in_an_average(
@@ -154,6 +146,7 @@ _QUICK: tuple[_Family, ...] = (
     constants.wrong_epsilons,
     legal_roundings.narrow_terms,
     terms.lost_tail_series,
+    padding.padded_lanes,
 )
 _ALL = (*_QUICK, _each_alone(_accumulators))
 

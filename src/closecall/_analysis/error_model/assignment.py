@@ -5,9 +5,11 @@ from typing import Any
 
 from ..._core.formats import (
     BFLOAT16,
+    FLOAT16,
     FLOAT32,
     FLOAT64,
     FORMATS,
+    TF32,
     Format,
     coarsest,
     finest,
@@ -58,6 +60,9 @@ class FormatAssignment:
         if self.contract.intermediates == "wide":
             return self.arithmetic(value)
         return coarsest(self.stored(value), self._inherited.get(value))
+
+    def inside_with_range(self, value: Value) -> Format:
+        return with_range(self.inside(value), value)
 
     def arithmetic(self, value: Value) -> Format:
         """The format of the registers in which `value` is worked out."""
@@ -118,6 +123,11 @@ class FormatAssignment:
         rule = self.rules[node]
         moves = (rule.is_exact and not rule.discontinuous) or node.name == ops.CAST
         return moves and all(value.is_float for value in node.results)
+
+
+def with_range(format: Format, value: Value) -> Format:
+    """Where the reference upcasts, a kernel may keep float16's digits, but not lose range."""
+    return TF32 if format is FLOAT16 and format_of(value.dtype) is not FLOAT16 else format
 
 
 def scalar_positions(node: Node) -> list[int]:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._core.errors import TooLarge, TraceError, describe
-from ..._core.formats import FLOAT16, FLOAT32, TF32, Format, coarsest, finest, format_of
+from ..._core.formats import FLOAT32, Format, coarsest, finest, format_of
 from ..._program import ops
 from ..._program.execute import Results, arguments, run, run_exact, walk
 from ..._program.ir import Node, Value
 from ..._program.tensors import finite, is_float, widen
-from .assignment import FormatAssignment, is_exact_scaling, scalar_errors
+from .assignment import FormatAssignment, is_exact_scaling, scalar_errors, with_range
 from .noise import Sample, round_to, rounding
 from .rules import OpContext, RoundingError, RoundingRule
 
@@ -89,7 +89,9 @@ class Replay:
             and not is_exact_scaling(node)
         }
         floats = [value for value in (*node.results, *node.inputs) if value.is_float]
-        scalars = scalar_errors(node, self.assignment.inside(floats[0])) if floats else {}
+        scalars = (
+            scalar_errors(node, self.assignment.inside_with_range(floats[0])) if floats else {}
+        )
         perturbed = max((error.inputs for error in errors.values()), key=len, default={})
         if self.thorough:
             perturbed = {at: finite(sigma) for at, sigma in perturbed.items()}
@@ -235,9 +237,17 @@ class Replay:
         is_table = shadow.samples is None and not self.assignment.is_from_data(value)
         # Any result lies on float64's grid, so only a short one is known to be exact.
         is_exact = is_table and round_to(y, coarsest(format, FLOAT32)).equal(y)
-        # Where the reference upcasts, a kernel may keep float16's digits, but not lose range.
-        has_range = format is FLOAT16 and format_of(value.dtype) is not FLOAT16
-        return None if is_exact else rounding(y, TF32 if has_range else format)
+        is_exact |= self._is_exact_key(value, shadow, format)
+        return None if is_exact else rounding(y, with_range(format, value))
+
+    def _is_exact_key(self, value: Value, shadow: ShadowValue, format: Format) -> bool:
+        """A sum of two that rounds nowhere, and is compared: its ties are then real ones."""
+        assert value.node is not None
+        if value.node.name not in ops.ADDITIONS or shadow.samples is not None:
+            return False
+        users = (self.assignment.rules[node] for node in self.program.consumers.get(value, ()))
+        is_key = any(rule.is_exact and rule.discontinuous for rule in users)
+        return is_key and round_to(shadow.exact, coarsest(format, FLOAT32)).equal(shadow.exact)
 
     def _cast(self, source: Value, shadow: ShadowValue, format: Format) -> Tensor | None:
         if source.is_float and coarsest(self.assignment.stored(source), format) != format:

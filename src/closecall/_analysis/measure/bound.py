@@ -1,6 +1,7 @@
 """Measure an output against an error bound: its largest error, its RMS and its bias."""
 
 import cmath
+import copy
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._core.formats import FLOAT64, ROUNDING_SIGMA, Format
-from ..._program.tensors import finite, is_float, widen
+from ..._core.thresholds import LOW_RESOLUTION
+from ..._program.tensors import finite, is_float, norm, widen
 from ..error_model.estimate import ErrorEstimate
 from ..error_model.noise import magnitude, ulp
 
@@ -26,8 +28,12 @@ _RMS_SURPRISE = 9.0
 # Calibrated: a library function may lean one way by about its own sigma; beyond that, four times
 # chance.
 _BIAS_FLOOR, _BIAS_CHANCE = 1.0, 4.0
+# Calibrated: where no error is allowed, the smallest that there can be is clearly wrong.
+_STEP_LIMITS = 4.0
 # Derived: squares of z stay finite, and anything this far off is equally wrong.
 _MAX_Z = 1e100
+# Calibrated: a result is no good if more of its elements than this have no correct digit.
+LOST_SHARE = 1e-3
 
 
 def element_limit(count: int) -> float:
@@ -38,8 +44,9 @@ def element_limit(count: int) -> float:
 class Score:
     limit_ratio: float  # the worst of the three statistics as a multiple of its limit
     rms_z: float = 0.0
-    squared_error: float = 0.0
+    error_norm: float = 0.0
     masked_count: int = 0  # elements that rounding may, or may not, make NaN or infinite
+    lost_count: int = 0  # elements with no correct digit, even beside a typical one
 
     @property
     def passes(self) -> bool:
@@ -65,6 +72,16 @@ class ErrorBound:
         if self.format is FLOAT64:  # as in `noise.unit`; and squares could underflow
             return sigma.hypot((half_ulp * (4 * ROUNDING_SIGMA)).clamp_min_(5e-324))
         return sigma.square().addcmul_(half_ulp, half_ulp, value=4 * ROUNDING_SIGMA**2).sqrt_()
+
+    def for_weighing(self) -> "ErrorBound":
+        """With no sigma of zero, so that errors which are all forbidden still have sizes."""
+        if self.half_ulp is not None:
+            return self
+        other = copy.copy(self)
+        other.exact = self.exact if self.format else self.exact.double()
+        step = ulp(self.exact, self.format) if self.format else torch.tensor(1.0)
+        other.sigma = self.sigma.maximum(step / (_STEP_LIMITS * self.limit))
+        return other
 
     def error(self, actual: Tensor) -> Tensor:
         """Infinite where only one side is finite, unless the exact value overflows too."""
@@ -96,13 +113,19 @@ class ErrorBound:
         if (maybe_nonfinite := self.estimate.maybe_nonfinite) is not None:
             excusable = maybe_nonfinite & error.isinf()
             error, masked_count = error.masked_fill(excusable, 0), int(excusable.sum())
-        squared_error, z = _sum_of_squares(error), self.z(error)
+        error_norm, z = _norm(error), self.z(error)
         rms_z = math.sqrt(_sum_of_squares(z) / z.numel())
         low, high = torch.aminmax(magnitude(z))
         limit_ratio = max(-low.item(), high.item()) / self.limit
         if self.format is not None and rms_z > _BIAS_FLOOR:
             limit_ratio = max(limit_ratio, self._overall_ratio(error, z))
-        return Score(limit_ratio, rms_z, squared_error, masked_count)
+        return Score(limit_ratio, rms_z, error_norm, masked_count, self._lost(error, error_norm))
+
+    def _lost(self, error: Tensor, error_norm: float) -> int:
+        if self.format is None or error_norm <= LOW_RESOLUTION * math.sqrt(LOST_SHARE) * self.norm:
+            return 0  # too few to matter, if any
+        size = self.exact.abs().clamp_min(self.norm / math.sqrt(error.numel()))
+        return int((error.abs() > LOW_RESOLUTION * size).sum())
 
     def _overall_ratio(self, error: Tensor, z: Tensor) -> float:
         if self.half_ulp is not None:  # what is correctly rounded is no evidence at all
@@ -142,9 +165,14 @@ class ErrorBound:
         return _sum_of_squares(self.z(self.exact).masked_fill_(self.exact.isinf(), 0))
 
     @cached_property
-    def squared_norm(self) -> float:
-        total = _sum_of_squares(self.exact)
-        return total if math.isfinite(total) else _sum_of_squares(finite(self.exact))
+    def norm(self) -> float:
+        total = _norm(self.exact)
+        return total if math.isfinite(total) else _norm(finite(self.exact))
+
+
+def _norm(x: Tensor) -> float:
+    total = _sum_of_squares(x)
+    return math.sqrt(total) if 1e-200 < total < math.inf else norm(x * 1.0)
 
 
 def _sum_of_squares(x: Tensor) -> float:

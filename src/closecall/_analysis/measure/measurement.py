@@ -13,113 +13,27 @@ from torch import Tensor
 
 from ..._arrays.compare.difference import Difference
 from ..._arrays.compare.sampling import DifferenceSampler
-from ..._arrays.convert import Array, as_array
-from ..._arrays.windows import Window, within
+from ..._arrays.convert import as_array
+from ..._arrays.windows import Window
 from ..._core.budget import require
-from ..._core.formats import Format, coarsest, format_of
+from ..._core.formats import FLOAT64, Format, coarsest, format_of
 from ..._precision import Precision
 from ..._program.capture.trace import Trace
-from ..._program.chunks import Chunk, chunks
+from ..._program.chunks import Chunk, chunks, first_rows
 from ..._program.ir import Node, Program, Source, Value
 from ..._program.lower import lower
 from ..._program.settings import replaying
 from ..._program.tensors import widen
-from ..error_model.estimate import ErrorEstimate
 from ..error_model.rules import is_primitive
 from . import sampling
 from .bottlenecks import without_bottlenecks
-from .bound import ErrorBound, Score, element_limit
+from .bound import ErrorBound
 from .sampling import AnalysisConfig, ChunkResult
+from .statistics import Profiler, ResidualStats
 
-# Budget: one row in a thousand is still met several times.
-_POINTS = 2**13
-# Calibrated: a fault of three times the RMS noise fails the RMS test in any output of some size.
-_SEEN_SIGMAS = 3.0
 # Budget: diagnosing every element takes about 160 bytes each. A larger output is sampled.
 _MAX_WHOLE = 2**20
 aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class Profile:
-    size: Tensor  # of the exact values
-    sigma: Tensor  # without the rounding of the output itself
-
-
-class Profiler:
-    """Takes the same elements of an output, however that is cut into chunks."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._shape, count = shape, math.prod(shape)
-        self._stride = (count // _POINTS) | 1  # odd, to visit every column
-        self._size, self._sigma = torch.zeros(2, -(-count // self._stride), dtype=torch.float64)
-
-    def add(self, estimate: ErrorEstimate, window: Window) -> None:
-        """`window` is where the error bound lies in the output."""
-        pair = estimate.exact, estimate.sigma
-        slots: slice | Tensor = slice(None)
-        if estimate.exact.shape == self._shape:
-            exact, sigma = (each.flatten()[:: self._stride] for each in pair)
-        else:
-            inside, index = within(window, self._index)
-            local = tuple(map(torch.from_numpy, index))
-            slots, (exact, sigma) = torch.from_numpy(inside), (each[local] for each in pair)
-        self._size[slots] = exact.abs() if exact.is_complex() else exact.double().abs()
-        self._sigma[slots] = sigma.double()
-
-    @cached_property
-    def _index(self) -> tuple[Array, ...]:
-        return np.unravel_index(np.arange(len(self._size)) * self._stride, self._shape)
-
-    def profile(self) -> Profile:
-        return Profile(self._size, self._sigma)
-
-
-@dataclass
-class ResidualStats:
-    """The scores of one output, over its chunks."""
-
-    limit_ratio: float = 0.0
-    count: int = 0
-    squared_z: float = 0.0
-    squared_error: float = 0.0
-    squared_norm: float = 0.0
-    signal: float = 0.0
-    masked_count: int = 0
-    dof: float = 0.0  # how many of the errors are independent
-
-    def add(self, bound: ErrorBound, score: Score) -> None:
-        self.limit_ratio = max(self.limit_ratio, score.limit_ratio)
-        self.count += bound.exact.numel()
-        self.squared_z += score.rms_z**2 * bound.exact.numel()
-        self.squared_error += score.squared_error
-        self.squared_norm += bound.squared_norm
-        if bound.format is None:
-            self.signal = math.inf
-        elif bound.estimate.is_rounded:
-            self.signal += bound.signal
-        elif bound.squared_norm:  # a copy: any fault shows that moves it to the next number
-            self.signal += bound.exact.numel() * (_SEEN_SIGMAS / bound.format.unit) ** 2
-        self.masked_count += score.masked_count
-        self.dof += bound.dof
-
-    @property
-    def rms_z(self) -> float:
-        return math.sqrt(self.squared_z / max(self.count, 1))
-
-    @property
-    def relative_error(self) -> float:
-        if not self.squared_norm:
-            return math.inf if self.squared_error else 0.0
-        return math.sqrt(self.squared_error / self.squared_norm)
-
-    @property
-    def resolution(self) -> float | None:
-        """None if the exact result is all zeros, of which no fault is a share."""
-        if not self.signal:
-            return None
-        sigmas = _SEEN_SIGMAS if self.count >= 16 else element_limit(self.count)
-        return sigmas * math.sqrt(self.count / self.signal)
 
 
 @dataclass
@@ -218,6 +132,12 @@ class Measurement:
         return max((t.resolution for t in self.stats if t.resolution is not None), default=None)
 
     @property
+    def coarsest(self) -> Format:
+        """Of the inputs and the outputs."""
+        given = (format_of(value.dtype) for value in self.program.leaves)
+        return coarsest(FLOAT64, *given, *self.config.formats)
+
+    @property
     def has_room_for_narrow_steps(self) -> bool:
         formats = (format_of(value.dtype) for value in self.program.leaves)
         is_allowed = self.contract.intermediates == "narrow"
@@ -228,11 +148,38 @@ class Measurement:
         """The same, with every step held in float32 at least."""
         return self.under(intermediates="wide")
 
+    @cached_property
+    def strict_sample(self) -> "Measurement | None":
+        return self.sample_under(intermediates="wide") if self.config.is_large else self.strict
+
+    def sample_under(self, **changes: Any) -> "Measurement | None":
+        """As `under`, but of the first rows of a large program. None if those are large too."""
+        if not self.config.is_large:
+            return self.under(**changes)
+        part, contract = first_rows(self.program), replace(self.contract, **changes)
+        config = AnalysisConfig.of(part.program, contract, self.config.formats, self.config.seed)
+        if config.is_large:
+            return None
+        own = self.reference_output and part.take(self.reference_output)
+        with replaying():
+            return Measurement.of(part.program, part.take(self.actual), own, config)
+
     def under(self, **changes: Any) -> "Measurement":
         """The same, with these fields of the contract changed."""
         config = replace(self.config, contract=replace(self.contract, **changes))
         with replaying():
             return Measurement.of(self.program, self.actual, self.reference_output, config)
+
+    def is_far_from(self, others: list[Tensor]) -> bool:
+        """Whether another run's outputs differ from these by more than the rounding of both."""
+        for index, (other, stat) in enumerate(zip(others, self.stats, strict=True)):
+            # A fault that makes the values larger makes their rounding larger too.
+            gain = 2 + 2 * (stat.relative_error if math.isfinite(stat.relative_error) else 0)
+            for window, piece in self.pieces(index):
+                values = widen(other[window]).contiguous().numpy().astype(piece.actual.dtype)
+                if replace(piece, expected=values, limit=gain * piece.limit).wrong.any():
+                    return True
+        return False
 
     def difference(self, index: int) -> Difference:
         """One output beside its bound; only an `ElementSample` if it is large and fails."""

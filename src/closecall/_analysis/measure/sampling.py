@@ -103,7 +103,7 @@ def _is_beyond_doubt(result: ChunkResult, config: AnalysisConfig, is_kinked: boo
         score.limit_ratio > margin
         and not bound.estimate.can_jump
         and (not is_kinked or _is_far_as_a_whole(bound, score, margin))
-        and score.squared_error > _FEW_FLOAT64_ULPS**2 * bound.squared_norm
+        and score.error_norm > _FEW_FLOAT64_ULPS * bound.norm
         for bound, score in pairs
     )
 
@@ -112,7 +112,7 @@ def _is_far_as_a_whole(bound: ErrorBound, score: Score, margin: float) -> bool:
     """What rounds a kink is infinitely many sigma off, but no further than its neighbours."""
     sigma = bound.estimate.sigma
     has_neighbours = int(sigma.count_nonzero()) >= _MIN_NOISY_SHARE * sigma.numel()
-    return has_neighbours and score.squared_error > (margin * float(bound.sigma.norm())) ** 2
+    return has_neighbours and score.error_norm > margin * float(bound.sigma.norm())
 
 
 def _fits_its_sample(bound: ErrorBound) -> bool:

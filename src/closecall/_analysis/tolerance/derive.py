@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from ..._core.errors import TraceError
-from ..._core.finding import Tolerance
-from ..._core.formats import coarsest, round_up
+from ..._core.finding import Finding, Tolerance
+from ..._core.formats import FLOAT64, coarsest, round_up
 from ..._program.ir import Program, Value
 from ..._program.settings import replaying
-from ..._program.tensors import finite, widen
+from ..._program.tensors import distance, finite, widen
 from ..error_model.assignment import FormatAssignment
 from ..error_model.estimate import SamplingPlan, estimate_errors_on
-from ..measure.measurement import Measurement, Profile, Profiler, ResidualStats
+from ..measure.measurement import Measurement
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig
+from ..measure.statistics import Profile, Profiler, ResidualStats
 from .distribution import DifferenceDistribution, FailureProbability
 
 # Derived: another thread count or library version changes the order of a sum. Halving the number of
@@ -28,6 +29,9 @@ _OTHER_ORDER = 2.0
 _CONFIDENCE = 3.1
 # Calibrated: what was seen on one seed is passed with this much room, whatever the model says.
 _HEADROOM = 2.0
+# Calibrated: no reviewer accepts a tolerance that passes a fault of this size, or of the next
+# at a typical element; unless that is a few ulp, as in float8.
+_MAX_PASSED, _MAX_TYPICAL, _FEW_ULPS = 0.1, 1 / 3, 2
 # Budget: elements that stay in the processor's cache.
 _BLOCK = 2**18
 # Calibrated: fewer independent errors do not show the sizes and the cancellation that other seeds
@@ -75,7 +79,7 @@ class ToleranceModel:
 
     @cached_property
     def tolerance(self) -> Tolerance:
-        distributions = self._distributions(is_cautious=True)
+        distributions = self._cautious
         bounds = [distribution.bounds() for distribution in distributions.values()]
         rtol = round_up(max((rtol for rtol, _ in bounds), default=0.0))
         atol = max((atol for _, atol in bounds), default=0.0)
@@ -85,6 +89,26 @@ class ToleranceModel:
             distribution.typical for distribution in distributions.values() if distribution.typical
         ]
         return Tolerance(rtol=rtol, atol=atol, detects=rtol + atol / min(sizes) if sizes else None)
+
+    def suggest(self, finding: Finding) -> Finding:
+        """With the tolerance, if a reviewer would accept it; or else with why there is none."""
+        stats = self.sides[0].measurement.stats
+        formats = self.sides[0].measurement.config.formats
+        whole = (pair for pair, format in zip(self.seen, formats, strict=True) if format is None)
+        if any(distance(*pair) for pair in whole):
+            return finding.with_facts(no_tolerance="ties")
+        with replaying():
+            rtol, atol, detects = astuple(tolerance := self.tolerance)
+            # A factor on a whole result shows first in its largest element.
+            peaks = [float(each.size[0].max()) for each in self._cautious.values()]
+        passed = rtol + atol / min(filter(None, peaks), default=math.inf)
+        coarse = coarsest(FLOAT64, *formats).eps * _FEW_ULPS
+        is_blunt = not passed <= max(_MAX_PASSED, coarse) or (detects or 0) > max(
+            _MAX_TYPICAL, 2 * coarse
+        )
+        if (is_blunt and any(stat.norm for stat in stats)) or not math.isfinite(rtol + atol):
+            return finding.with_facts(no_tolerance="blunt")
+        return replace(finding, tolerance=tolerance)
 
     def chance_of_failing(self, rtol: float, atol: float) -> float:
         passes = 1.0
@@ -96,6 +120,10 @@ class ToleranceModel:
             dof = min(side.measurement.stats[index].dof for side in self.sides)
             passes *= 1 - odds.given(*_use_of(rtol, atol, actual, expected), dof)
         return 1 - passes
+
+    @cached_property
+    def _cautious(self) -> dict[int, DifferenceDistribution]:
+        return self._distributions(is_cautious=True)
 
     @cached_property
     def _draws(self) -> list[Profiles]:
@@ -135,16 +163,15 @@ def tightened(passed: Measurement, alone: bool = False) -> Measurement:
     return passed.strict if all(stat.limit_ratio <= 1 for stat in stats) else passed
 
 
-def against_the_reference(passed: Measurement) -> Tolerance:
-    """For the output under test and the reference's own."""
+def against_the_reference(passed: Measurement, finding: Finding) -> Finding:
+    """With a tolerance for the output under test and the reference's own."""
     assert passed.reference_output is not None
     with replaying():
         # A second look at a large program would double the time of a pass.
         fit = passed if passed.config.is_large else tightened(passed)
         sides = SideNoise(fit, fit.stats), SideNoise(fit, fit.reference_stats)
-        return ToleranceModel(
-            sides, list(zip(passed.actual, passed.reference_output, strict=True))
-        ).tolerance
+        seen = list(zip(passed.actual, passed.reference_output, strict=True))
+        return ToleranceModel(sides, seen).suggest(finding)
 
 
 def _differences(actual: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -168,7 +195,7 @@ def _beyond(rtol: float, actual: Tensor, expected: Tensor) -> float:
     """The least atol with which the two pass."""
     worst = 0.0
     for difference, size in _differences(actual, expected):
-        worst = max(worst, float(finite(difference.sub_(size, alpha=rtol)).max()))
+        worst = max(worst, float(finite(difference.sub_(size.mul_(rtol))).max()))
     return worst
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._core.formats import Format
 from ..._program.tensors import rms
 from ..error_model.noise import ulp
-from ..measure.measurement import Profile
+from ..measure.statistics import Profile
 
 # Derived: a suite of a thousand such tests then fails by chance once in a hundred runs.
 _CHANCE = 1e-5

@@ -32,6 +32,8 @@ _OWN_ROUNDING = 2.0**-50
 _NEARLY_REAL = MAX_RESIDUAL / 10
 # Derived: whole numbers above 2^7 are as dense as bfloat16's values, so one of them always fits.
 _MAX_RATIO = 128
+# Calibrated: the RMS of rounding alone stays under this many sigma, in a few elements too.
+_EXACT_SIGMAS = 2.0
 # Budget: every order of five axes.
 _MAX_PERMUTATIONS = 120
 # Calibrated: whole samples agree sqrt(2) times better than halves, and luck gives 10 times more.
@@ -114,8 +116,12 @@ class _WeightedFit:
     def is_exact(self, relation: _Relation) -> bool:
         """Whether only rounding is left. Sigma moves and scales with the values."""
         gain = max(1.0, norm(relation.values) / (norm(self.expected) or 1.0))
-        allowed = gain * norm(self.allowed[np.isfinite(self.allowed)])
-        return norm(self.actual - relation.values) <= allowed + _OWN_ROUNDING * norm(self.actual)
+        share = _EXACT_SIGMAS / max(self.difference.limit, _EXACT_SIGMAS)
+        allowed = gain * share * norm(self.allowed[np.isfinite(self.allowed)])
+        left = np.abs(self.actual - relation.values) - _OWN_ROUNDING * np.abs(self.actual)
+        # In most elements too: a few near-ties may hold all of that allowance.
+        is_beyond = (left > gain * share * self.allowed)[self.screened]
+        return norm(left.clip(0)) <= allowed and is_beyond.sum() <= is_beyond.size / 2
 
     def least_squares(self, basis: Array, target: Array) -> complex:
         """The multiple of `basis` that is nearest to `target`."""

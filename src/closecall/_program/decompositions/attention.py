@@ -89,5 +89,6 @@ def scores_backward(grad: Tensor, weights: Tensor, dim: int, terms: int) -> Tens
     """
     # The terms of that dot product are as large as those of `grad`, averaged by the weights.
     size = ((weights**2).sum(dim, True) * (grad**2).mean(dim, True)).sqrt()
-    row = (weights * grad).sum(dim, True)
-    return weights * (grad - inject_error(row, size, STEP_ERROR * math.sqrt(terms), STEP_ERROR))
+    exact = (weights * grad).sum(dim, True)
+    row: Tensor = inject_error(exact, size, STEP_ERROR * math.sqrt(terms), STEP_ERROR)
+    return weights * (grad - row)

@@ -117,7 +117,8 @@ def logsumexp(x: Tensor, dim: Dims) -> Tensor:
 def _denominator(weights: Tensor, peak: Tensor, dim: int) -> Tensor:
     """Kernels also take exp(x - logsumexp(x)), and that is rounded at the size of the peak."""
     total = weights.sum(dim, True)
-    return inject_error(total, total * peak, STEP_ERROR, 0.0, _MAX_LOGIT)
+    noisy: Tensor = inject_error(total, total * peak, STEP_ERROR, 0.0, _MAX_LOGIT)
+    return noisy
 
 
 @register_decomposition("_softmax")

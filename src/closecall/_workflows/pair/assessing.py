@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..._analysis.casts import Casts, with_inputs_cast, without_losses
-from ..._analysis.measure.measurement import Measurement, ResidualStats
+from ..._analysis.measure.measurement import Measurement
+from ..._analysis.measure.statistics import ResidualStats
 from ..._analysis.pipeline import Assessment, Policy
 from ..._analysis.problem import Problem, comparable
 from ..._analysis.tolerance import derive
@@ -161,7 +162,7 @@ def conclude(
     model = _model(sides, findings)
     with replaying():
         if not finding.passes:  # narrow operands, which the user may choose to keep
-            return replace(finding, tolerance=model.tolerance)
+            return model.suggest(finding)
         return _both_right(finding, sides, model, comparison)
 
 
@@ -181,7 +182,7 @@ def _both_right(
         present["bound"] = round_up(derived.atol + derived.rtol * largest)
     right = Finding("rounding", None, "both_right", {"present": present}, finding.firm)
     resolution = max(side.measurement.resolution or 0 for side in model.sides) or None
-    return replace(finding.overruled_by(right), tolerance=derived, resolution=resolution)
+    return model.suggest(replace(finding.overruled_by(right), resolution=resolution))
 
 
 def _facts(

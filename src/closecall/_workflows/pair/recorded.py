@@ -129,7 +129,7 @@ def _other_mathematics(sides: tuple[Side, Side], crossed: Finding, exact: Equiva
     if draw := unshared_draw(*sides):
         where = where_of(draw.source)
         return crossed.overruled_by(Finding("ill-posed", "random", "own_draws", where=where))
-    if crossed.cause == "kink":
+    if crossed.cause == "kink" or crossed.message_id in ("near_ties_only", "undefined_result"):
         return crossed
     places = exact.first_divergence()
     # The test's own lines hold the reference more often than the fault.

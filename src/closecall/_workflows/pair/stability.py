@@ -8,27 +8,22 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from ..._analysis.error_model.noise import Sample, round_to, rounding
+from ..._analysis.error_model.conditioning import BEYOND_CONDITIONING, with_rounded_inputs
+from ..._analysis.error_model.noise import round_to
+from ..._analysis.validity import longest_sum
 from ..._core.finding import Finding, Where
-from ..._core.formats import FLOAT64, Format, coarsest, format_of
+from ..._core.formats import coarsest, format_of
 from ..._core.thresholds import explains
-from ..._program import ops
 from ..._program.execute import Results, evaluate, run_exact
-from ..._program.ir import Node, Program, Value, sum_length
+from ..._program.ir import Node
 from ..._program.settings import replaying
-from ..._program.tensors import distance, finite, widen
+from ..._program.tensors import distance, finite
 from .assessing import PairContext, SideFinding
 from .sides import Side
 
 # Calibrated: sigma fits the noisiest correct kernel, so another formula for the same thing is
 # rarely this many times above it; and one that is this far above has lost five bits.
 _NOISIER, _UNSTABLE = 4.0, 32.0
-# Calibrated: a stable program rounds at some tens of steps where its inputs round once, which makes
-# its error several times their effect. This is about 250 steps.
-_BEYOND_CONDITIONING = 16.0
 # Budget: each of these looks takes two replays that are not chunked.
 _MAX_WORK = 2**28
 
@@ -66,16 +61,16 @@ def beside_conditioning(assessed: SideFinding, side: Side) -> SideFinding | None
     if not (own and theirs and measurement) or measurement.program.work > _MAX_WORK:
         return None
     format, program = coarsest(side.working, side.format), measurement.program
-    if own.relative_error < _BEYOND_CONDITIONING * max(theirs.relative_error, format.unit / 2):
+    if own.relative_error < BEYOND_CONDITIONING * max(theirs.relative_error, format.unit / 2):
         return None
     with replaying():
         (exact,) = evaluate(program)
-        least = distance(_with_rounded_inputs(program, format), exact)
+        least = distance(with_rounded_inputs(program, format)[0], exact)
     # One op may add in any order, and a plain loop over n terms loses about sqrt(n) / 4 more.
-    room = 1.0 if format.is_half else max(1.0, math.sqrt(_longest_sum(program)) / 4)
+    room = 1.0 if format.is_half else max(1.0, math.sqrt(longest_sum(program)) / 4)
     least = max(least, format.unit / 2 * float(finite(exact).norm()))
     times = distance(side.tensor, exact) / (least * room) if least else 0.0
-    if times < _BEYOND_CONDITIONING:
+    if times < BEYOND_CONDITIONING:
         return None
     return _unstable(_swapped(assessed), times)
 
@@ -121,36 +116,3 @@ def _swapped(assessed: SideFinding) -> SideFinding:
     return replace(
         assessed, measurement=replace(seen, stats=seen.reference_stats, reference_stats=seen.stats)
     )
-
-
-def _with_rounded_inputs(program: Program, format: Format) -> Tensor:
-    """Tables that the program works out, such as angles, count as inputs."""
-    sample = Sample(0)
-    from_data: set[Value] = {leaf for leaf in program.leaves if leaf.role == "input"}
-
-    def perturbed(x: Tensor, own: torch.dtype) -> Tensor:
-        return x + sample.scatter(rounding(x, format_of(own) or FLOAT64), x, 0)
-
-    def step(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results | None:
-        if not from_data.isdisjoint(node.inputs):
-            from_data.update(node.results)
-        elif len(node.outputs) == 1 and node.results[0].is_float:
-            return [perturbed(run_exact(node, args, kwargs)[0].contiguous(), node.results[0].dtype)]
-        return None
-
-    dtype = getattr(torch, format.name)
-    floats = (leaf for leaf in from_data if leaf.is_float and leaf.data is not None)
-    given = {leaf: perturbed(widen(leaf.data).contiguous(), dtype) for leaf in floats}  # type: ignore[arg-type]
-    return evaluate(program, step, given)[0]
-
-
-def _longest_sum(program: Program) -> int:
-    """Any op that has fewer results than inputs may be a sum."""
-
-    def terms(node: Node) -> int:
-        if node.name in ops.MATMULS:
-            return sum_length(node)
-        results = 1 if node.name == "cumsum" else max(node.results[0].size, 1)
-        return node.inputs[-1].size // results
-
-    return max((terms(node) for node in program.nodes if node.inputs and node.results), default=1)

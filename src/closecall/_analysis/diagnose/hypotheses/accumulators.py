@@ -83,7 +83,7 @@ def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[H
                 yield Hypothesis(
                     accumulator_finding(nodes, format),
                     dict.fromkeys(nodes, change),
-                    is_size_informative,
+                    is_chaotic=is_size_informative,
                 )
 
 
@@ -169,7 +169,7 @@ def narrow_loops(failure: FailedOutput) -> Iterator[Hypothesis]:
                 yield Hypothesis(
                     accumulator_finding(nodes, format),
                     dict.fromkeys(nodes, change),
-                    way is _product,
+                    is_chaotic=way is _product,
                 )
 
 

@@ -19,6 +19,7 @@ from ..failure import (
     FailedOutput,
     Hypothesis,
     Series,
+    distinct,
     kinds_of,
     place,
     sites,
@@ -31,6 +32,8 @@ from . import low_precision
 LARGEST_EPSILON = 1e-3
 # Calibrated: under this, a divisor is more often part of a formula than the length of a sum.
 _MIN_COUNT = 8
+# Cited: Triton's block sizes are powers of two.
+_BLOCKS = [2**bits for bits in range(3, 18)]
 # Calibrated: the probe must stand clear of float64 rounding, and stay where the response is linear.
 _SMALLEST_PROBE, _LARGEST_PROBE = 1e-7, 1e-2
 # Calibrated: a direction this close to the error's is worth following; a curved path needs a few
@@ -46,10 +49,15 @@ _LARGEST_FITTED_EPSILON = 2 * LARGEST_EPSILON
 
 def wrong_counts(failure: FailedOutput) -> Iterator[Series]:
     divisions = [node for node in failure.nodes("div") if _is_count(node.args[1])]
-    for nodes in with_one_constant(divisions):
-        due = int(nodes[0].args[1])
-        for used in (due - 1, due + 1):
-            yield [_hypothesis(nodes, "scale", "wrong_count", due, used)]
+    for due in dict.fromkeys(int(node.args[1]) for node in divisions):
+        alike = [node for node in divisions if node.args[1] == due]
+        padded = {due + -due % block for block in _BLOCKS if block < 2 * due} - {due, due + 1}
+        for nodes in distinct(*kinds_of(alike), alike):
+            yield [_hypothesis(nodes, "scale", "wrong_count", due, due - 1)]
+            yield [
+                _hypothesis(nodes, "scale", "wrong_count", due, due + 1),
+                *(_hypothesis(nodes, "padding", "padded_count", due, n) for n in sorted(padded)),
+            ]
 
 
 def wrong_epsilons(failure: FailedOutput) -> Iterator[Series]:
@@ -97,7 +105,7 @@ def fitted_constants(failure: FailedOutput) -> Iterator[Hypothesis]:
             start = 1 - (_LARGEST_PROBE if is_epsilon else probe)
             if (factor := _fit(failure, changes, start, is_epsilon)) is not None:
                 finding = _fitted_finding(failure, site, is_constant, factor)
-                yield Hypothesis(finding, changes(factor), repeats_exactly=True)
+                yield Hypothesis(finding, changes(factor), is_fitted=True)
 
 
 def _sites_of_constants(nodes: list[Node]) -> Iterator[list[Node]]:
@@ -119,7 +127,7 @@ def added_epsilons(failure: FailedOutput) -> Iterator[Hypothesis]:
         if factor is not None and 0 < (used := (factor - 1) * unit) <= _LARGEST_FITTED_EPSILON:
             facts = {"step": site[0].name, "factor": factor, "used": used}
             finding = Finding("bug", "offset", "added_epsilon", facts, where=place(site))
-            yield Hypothesis(finding, changes(factor), repeats_exactly=True)
+            yield Hypothesis(finding, changes(factor), is_fitted=True)
 
 
 def _smallest_guarded(node: Node, values: dict[Value, Tensor]) -> float:
@@ -191,5 +199,6 @@ def _fitted_finding(
     node = nodes[0]
     due = _constant(node) if is_constant else None
     facts = {"step": node.name, "factor": factor, "due": due}
-    cause = "offset" if is_constant and node.name in ops.ADDITIONS else "scale"
+    cause = "formula" if abs(factor) < _SETTLED else "scale"  # the term is missing
+    cause = "offset" if is_constant and node.name in ops.ADDITIONS else cause
     return Finding("bug", cause, "wrong_constant", facts, where=place(nodes))

@@ -42,6 +42,7 @@ _GELU_TWINS: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {
     "tanh": {"erf": lambda inner: torch.erf(_gelu_input(inner) / math.sqrt(2))},
 }
 
+ONE_PASS = "sum(a^2) - 2 sum(ab) + sum(b^2), as in E[x^2] - E[x]^2"
 # Textbook forms that cancel, run in the program's own arithmetic.
 _CANCELLING: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
     "expm1": ("exp(x) - 1", lambda x: x.exp() - 1),
@@ -77,7 +78,7 @@ def misplaced_epsilons(failure: FailedOutput) -> Iterator[Hypothesis]:
         for nodes in kinds_of(found):
             facts = {"used": used, "due": due}
             finding = Finding("bug", "formula", "misplaced_epsilon", facts, where=place(nodes))
-            yield Hypothesis(finding, dict.fromkeys(nodes, change), repeats_exactly=True)
+            yield Hypothesis(finding, dict.fromkeys(nodes, change))
 
 
 def _epsilon(node: Node | None) -> float:
@@ -106,13 +107,13 @@ def cancelling_formulas(failure: FailedOutput) -> Iterator[Hypothesis]:
     for name, (formula, function) in _CANCELLING.items():
         if nodes := [node for node in failure.nodes(name) if not node.results[0].dtype.is_complex]:
             changes = dict.fromkeys(nodes, partial(_apply, function, dtype))
-            yield Hypothesis(_unstable(nodes, formula), changes, is_chaotic=True)
-    differences = {node: _squared_difference(node) for node in failure.nodes("sum")}
+            yield Hypothesis(unstable_finding(nodes, formula), changes, is_chaotic=True)
+    differences = {node: squared_difference(node) for node in failure.nodes("sum")}
     sums = [node for node, difference in differences.items() if difference]
     if sums and (values := failure.exact_values) is not None:
         for serial in (False, True):
             yield Hypothesis(
-                _unstable(sums, "sum(a^2) - 2 sum(ab) + sum(b^2), as in E[x^2] - E[x]^2"),
+                unstable_finding(sums, ONE_PASS),
                 {
                     node: partial(_expanded, [values[v] for v in found.inputs], dtype, serial)
                     for node, found in differences.items()
@@ -122,7 +123,7 @@ def cancelling_formulas(failure: FailedOutput) -> Iterator[Hypothesis]:
             )
 
 
-def _unstable(nodes: list[Node], formula: str) -> Finding:
+def unstable_finding(nodes: list[Node], formula: str) -> Finding:
     cause, facts = "unstable-algorithm", {"formula": formula}
     return Finding("precision-loss", cause, "cancelling_formula", facts, where=place(nodes))
 
@@ -132,7 +133,7 @@ def _apply(function: Any, dtype: torch.dtype, node: Node, args: Any, kwargs: Any
     return result.double()
 
 
-def _squared_difference(total: Node) -> Node | None:
+def squared_difference(total: Node) -> Node | None:
     """The `a - b` of `sum((a - b) ** 2)`."""
     square = total.inputs[0].node
     if square is None or total.results[0].dtype.is_complex:

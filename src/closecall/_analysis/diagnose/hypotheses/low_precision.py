@@ -18,7 +18,16 @@ from ...error_model.assignment import constant_positions, rounded, with_rounded
 from ...error_model.noise import Sample, round_to, rounding
 from ...error_model.rules import rule_for
 from ...error_model.rules.matmul import is_convolution, operand_format
-from ..failure import Change, FailedOutput, Hypothesis, distinct, place, sites, unchanged
+from ..failure import (
+    Change,
+    FailedOutput,
+    Hypothesis,
+    distinct,
+    place,
+    sites,
+    unchanged,
+    with_argument,
+)
 
 # Calibrated: about what a whole correct layer loses. On roberta-base, 2 left the draws too alike.
 _DRAW_ULPS = 16.0
@@ -37,7 +46,9 @@ def narrow_operands(failure: FailedOutput) -> Iterator[Hypothesis]:
             allowed = (operand_format(n, failure.contract, failure.arithmetic) for n in nodes)
             if not all(each and each.fraction_bits <= format.fraction_bits for each in allowed):
                 draw = partial(_changes, nodes, format, truncated, failure.arithmetic)
-                yield Hypothesis(operand_finding(nodes, format, truncated), draw(0), redraw=draw)
+                smaller = [min(node.inputs, key=lambda value: value.size) for node in nodes]
+                finding = operand_finding(nodes, format, truncated)
+                yield Hypothesis(finding, draw(0), redraw=draw, rounds=smaller)
 
 
 def _cuts(failure: FailedOutput) -> list[tuple[Format, bool]]:
@@ -68,7 +79,7 @@ def _changes(
 
 
 def intermediate_finding(nodes: list[Node], format: Format, what: str) -> Finding:
-    """`what` is "result", "inputs", "constant", "factor", "epilogue", "all" or "somewhere"."""
+    """`what` is a key of the table in the message `narrow_intermediate`."""
     step = nodes[0].name if nodes and all(n.name == nodes[0].name for n in nodes) else None
     facts = {"place": "intermediate", "format": format.name, "what": what, "step": step}
     return Finding("precision-loss", format.name, "narrow_intermediate", facts, where=place(nodes))
@@ -101,14 +112,26 @@ def steps_narrower_than_data(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 
 def narrow_steps(failure: FailedOutput, own: Format = FLOAT64) -> Iterator[Hypothesis]:
-    for nodes in sites(failure.nodes()):
+    of_integers = [node for node in failure.nodes(ops.CAST) if not node.inputs[0].is_float]
+    for nodes in sites([*failure.nodes(), *of_integers]):
         for format in (each for each in failure.narrower if each.eps > own.eps):
             if _lossy(failure, nodes, format):
-                changes = dict.fromkeys(nodes, partial(narrow_result, format))
-                yield Hypothesis(intermediate_finding(nodes, format, "result"), changes)
-                for index in _given_inputs(nodes):
-                    changes = dict.fromkeys(nodes, partial(_narrow_input, format, index))
-                    yield Hypothesis(intermediate_finding(nodes, format, "inputs"), changes)
+                for what, change, rounded_at in _ways_to_round(nodes, format):
+                    values = [(*node.results, *node.args)[rounded_at] for node in nodes]
+                    finding = intermediate_finding(nodes, format, what)
+                    # A library's function need not round correctly, so no replay may repeat it.
+                    is_chaotic = what == "function" and format in failure.formats_at_hand
+                    changes = dict.fromkeys(nodes, change)
+                    yield Hypothesis(finding, changes, is_chaotic=is_chaotic, rounds=values)
+
+
+def _ways_to_round(nodes: list[Node], format: Format) -> Iterator[tuple[str, Change, int]]:
+    """Each with the value that it rounds: 0 for the result, and from 1 on the arguments."""
+    yield "result", partial(narrow_result, format), 0
+    for index in _given_inputs(nodes):
+        yield "inputs", partial(_narrow_input, format, index), 1 + index
+    if nodes[0].name in ops.ELEMENTARY:  # as sqrtf for sqrt
+        yield "function", partial(_all_narrow, format), 0
 
 
 def _lossy(failure: FailedOutput, nodes: list[Node], format: Format) -> list[Node]:
@@ -119,11 +142,11 @@ def _lossy(failure: FailedOutput, nodes: list[Node], format: Format) -> list[Nod
 
 
 def _given_inputs(nodes: list[Node]) -> list[int]:
-    """The positions of float arguments that no earlier step of the program has rounded."""
+    """The positions of arguments that no earlier step of the program has rounded."""
     first = nodes[0]
     positions = [i for i, item in enumerate(first.args) if any(item is v for v in first.inputs)]
-    floats = (index for index in positions if first.args[index].is_float)
-    return [i for i in floats if not first.args[i].node or rule_for(first.args[i].node).is_exact]
+    numbers = (i for i in positions if first.args[i].is_float or first.name in ops.SCALINGS)
+    return [i for i in numbers if not first.args[i].node or rule_for(first.args[i].node).is_exact]
 
 
 def _after_last_sum(failure: FailedOutput, nodes: list[Node]) -> list[Node]:
@@ -140,8 +163,7 @@ def narrow_result(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
 
 
 def _narrow_input(format: Format, index: int, node: Node, args: Any, kwargs: Any) -> Tensor:
-    args = tuple(_round(format, x) if i == index else x for i, x in enumerate(args))
-    return unchanged(node, args, kwargs)
+    return with_argument(index, _round(format, args[index] * 1.0), node, args, kwargs)
 
 
 def _constants(format: Format, node: Node, args: Any) -> tuple[Any, ...]:

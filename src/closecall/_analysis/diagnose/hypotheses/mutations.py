@@ -26,7 +26,6 @@ _MAX_ALIKE = 4
 def structural_mutations(failure: FailedOutput) -> Iterator[Hypothesis]:
     if (values := failure.exact_values) is None:
         return
-    yield from _shifted_masks(failure, values)
     steps = _whole_steps(failure)
     yield from _early_results(failure, values, steps)
     yield from _swaps(failure, values)
@@ -43,7 +42,9 @@ def _given(value: Tensor, node: Node, args: Any, kwargs: Any) -> Tensor:
     return value
 
 
-def _shifted_masks(failure: FailedOutput, values: Values) -> Iterator[Hypothesis]:
+def shifted_masks(failure: FailedOutput) -> Iterator[Hypothesis]:
+    if (values := failure.exact_values) is None:
+        return
     masked = [node for node in failure.nodes(*ops.MASKS, "add") if _is_masked(node, values)]
     for nodes in sites([*masked, *failure.nodes(*ops.TRIANGLES)]):
         for is_wider in (True, False):
@@ -119,21 +120,9 @@ def _swaps(failure: FailedOutput, values: Values) -> Iterator[Hypothesis]:
     for (whole, shape, _), group in groups.items():
         alike = [value for value in group if value in consumers]
         for first, second in combinations(alike if len(alike) <= _MAX_ALIKE else [], 2):
-            users = list(dict.fromkeys([*consumers[first], *consumers[second]]))
-            if all(len(node.outputs) == 1 for node in users):
-                swap = {first: values[second], second: values[first]}
-                facts = {"are_pieces": whole is not None, "shape": list(shape)}
-                changes = dict.fromkeys(users, partial(_with_values, swap))
-                yield _hypothesis("swapped_values", facts, place(users), changes)
-
-
-def _with_values(swap: Values, node: Node, args: Any, kwargs: Any) -> Tensor:
-    def put(written: Any, given: Any) -> Any:
-        if isinstance(written, list | tuple):
-            return [put(*pair) for pair in zip(written, given, strict=True)]
-        return swap.get(written, given) if isinstance(written, Value) else given
-
-    return unchanged(node, tuple(put(node.args, args)), kwargs)
+            changes = failure.replacing({first: values[second], second: values[first]})
+            facts = {"are_pieces": whole is not None, "shape": list(shape)}
+            yield _hypothesis("swapped_values", facts, place(list(changes)), changes)
 
 
 def _skipped_steps(values: Values, steps: list[Node]) -> Iterator[Hypothesis]:

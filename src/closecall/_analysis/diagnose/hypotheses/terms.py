@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def lost_tail_series(failure: FailedOutput) -> Iterator[Series]:
         each = (dict(zip(nodes, lost, strict=True)) for lost in sorted(losses, key=sum))
         yield [
             Hypothesis(
-                _tail_finding(lost), {node: partial(_without, k) for node, k in lost.items()}
+                _tail_finding(lost), {node: partial(_only, slice(-k)) for node, k in lost.items()}
             )
             for lost in each
             if all(k < sum_length(node) for node, k in lost.items())
@@ -52,12 +52,27 @@ def _tail_finding(lost: dict[Node, int]) -> Finding:
     return Finding("bug", "tail", "lost_terms", facts, where=place(list(lost)))
 
 
-def _without(lost: int, node: Node, args: Any, kwargs: Any) -> Tensor:
+def single_blocks(failure: FailedOutput) -> Iterator[Hypothesis]:
+    """An accumulator that is overwritten keeps the last block; a missing loop, the first."""
+    sums = [node for node in failure.nodes(*ops.SUMS) if sum_length(node) > 1]
+    for length in dict.fromkeys(map(sum_length, sums)):
+        alike = [node for node in sums if sum_length(node) == length]
+        blocks = [block for block in _BLOCKS if block < length]
+        parts = {("last", (length - 1) % block + 1) for block in blocks}
+        parts |= {("first", block) for block in blocks}
+        for nodes, (end, kept) in product(distinct(*kinds_of(alike), alike), sorted(parts)):
+            facts = {"end": end, "kept": kept, "terms": length}
+            finding = Finding("bug", "terms", "single_block", facts, where=place(nodes))
+            part = slice(kept) if end == "first" else slice(-kept, None)
+            yield Hypothesis(finding, dict.fromkeys(nodes, partial(_only, part)))
+
+
+def _only(kept: slice, node: Node, args: Any, kwargs: Any) -> Tensor:
     x: Tensor = args[0]
     if node.name != "sum":
-        return x[..., :-lost].matmul(args[1][..., :-lost, :])
+        return x[..., kept].matmul(args[1][..., kept, :])
     rows = as_rows(x if x.is_complex() else x.double(), argument(node.op, args, kwargs, "dim"))
-    return rows[:, :-lost].sum(-1).reshape(node.results[0].shape)
+    return rows[:, kept].sum(-1).reshape(node.results[0].shape)
 
 
 def miscounted_terms(failure: FailedOutput) -> Iterator[Hypothesis]:

@@ -1,7 +1,7 @@
 """What a rule is, and the table of them."""
 
-from collections.abc import Callable
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any, Literal

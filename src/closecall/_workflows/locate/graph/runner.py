@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._analysis.measure.measurement import ResidualStats
+from ...._analysis.measure.statistics import ResidualStats
 from ...._analysis.pipeline import Assessment, Policy
 from ...._analysis.problem import Problem
 from ...._core.errors import InputError

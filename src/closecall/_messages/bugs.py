@@ -1,0 +1,214 @@
+"""What the judge says about a bug that a replay has reproduced."""
+
+import math
+
+from .causes import proof, step_name
+from .registry import MESSAGES, Facts, Wording, add_templates, count, message, number, phrase
+
+add_templates(
+    other_gelu=Wording(
+        "GELU is computed in its {used} form, and the reference uses {due}: {proof}.",
+        "Use the same form on both sides (the `approximate` argument in PyTorch).",
+    ),
+    misplaced_epsilon=Wording(
+        "The epsilon is added {used} the square root, and the reference adds it {due}: {proof}.",
+        "Add it in the same place on both sides.",
+    ),
+    small_values_zeroed=Wording(
+        "Every value up to {below:number} has become zero; the rest is right.",
+        "Look for a threshold, a clamp or an early exit for small values.",
+    ),
+    wrong_count=Wording(
+        "The kernel divides by {used:,} where the reference divides by {due:,}: {proof}.",
+        "Check the divisor there: N or N - 1 (`correction` in torch.var, `ddof` in NumPy).",
+    ),
+    padded_count=Wording(
+        "The kernel divides by the padded length, {used:,}, and not by {due:,}: {proof}.",
+        "Divide by the number of real elements, and not by the size of the block.",
+    ),
+    mask_off_by_one=Wording(
+        "The edge of a mask is off by one along the last dimension: {proof}.",
+        "Check < against <= there, and whether a window counts its own position.",
+    ),
+)
+
+
+@message
+def lost_terms(facts: Facts) -> Wording:
+    lost = "term" if facts["lost"] == 1 else count(facts["lost"], "term")
+    return Wording(
+        f"A sum of {facts['terms']:,} leaves out its last {lost}: {proof(facts)}.",
+        "Check the loop bound, and the mask or loop that handles the remainder.",
+    )
+
+
+@message
+def miscounted_terms(facts: Facts) -> Wording:
+    amount, first, last = facts["amount"], facts["first"], facts["last"]
+    which = f"term {first}" if amount == 1 else f"terms {first}..{last}"
+    if amount != last - first + 1:
+        which = f"{amount:,} of the {which}"
+    what = f"takes {which} twice" if facts["twice"] else f"leaves out {which}"
+    return Wording(
+        f"A sum of {facts['terms']:,} {what}: {proof(facts)}.",
+        "Check where one block or split of the sum ends and the next begins.",
+    )
+
+
+@message
+def wrong_constant(facts: Facts) -> Wording:
+    """The factor is a fit, good to a few percent of its distance from 1, or to 1e-3 near 0."""
+    factor, due = facts["factor"], facts["due"]
+    is_count = due is not None and due > 1 and due % 1 == 0
+    if is_count and abs(abs(math.log(abs(factor) or 1)) / math.log(due / (due - 1)) - 1) < 0.03:
+        what = f"The {step_name(facts)} is off by the ratio of {due:,.0f} to {due - 1:,.0f}"
+    elif due is not None and not (is_count and 0.1 < due * factor % 1 < 0.9):
+        digits = next((n for n in range(3, 12) if abs(factor - 1) > 10.0 ** (2 - n)), 12)
+        used = 0 if abs(factor) < 1e-3 else due * factor
+        what = f"The {step_name(facts)} uses {number(used, digits)} for {number(due, digits)}"
+    elif abs(factor) < 1e-2:
+        what = f"The term that the {step_name(facts)} gives is missing"
+    else:
+        near_one = abs(factor - 1) < 1e-2
+        text = f"1 {'+' if factor > 1 else '-'} {number(abs(factor - 1), 3)}"
+        text = text if near_one else number(factor, 4)
+        what = f"The result of the {step_name(facts)} is {text} times what it should be"
+    return Wording(
+        f"{what}: {proof(facts)}.", "Check the constants there: an epsilon, a scale, N or N - 1."
+    )
+
+
+@message
+def wrong_epsilon(facts: Facts) -> Wording:
+    due, used = number(facts["due"]), facts["used"]
+    what = f"The epsilon of {due} is missing, or far smaller"
+    if used:
+        what = f"The epsilon is about {number(used)} where the reference has {due}"
+    return Wording(
+        f"{what}: {proof(facts)}.",
+        "Pass the reference's epsilon to the kernel, and add it at the same step (under the root).",
+    )
+
+
+@message
+def added_epsilon(facts: Facts) -> Wording:
+    places = {"log": "inside the logarithm", "sqrt": "under the root", "rsqrt": "under the root"}
+    place = places.get(facts["step"], "to a divisor")
+    return Wording(
+        f"The kernel adds about {number(facts['used'])} {place},"
+        f" and the reference does not: {proof(facts)}.",
+        "Guard against zero in the same way on both sides.",
+    )
+
+
+@message
+def skipped_step(facts: Facts) -> Wording:
+    return Wording(
+        f"The reference's {step_name(facts)} is left out: {proof(facts)}.",
+        "Check that the kernel has that step, and that its flag or argument reaches it.",
+    )
+
+
+@message
+def stops_early(facts: Facts) -> Wording:
+    if facts["is_in_loop"]:
+        return Wording(
+            f"The output is that of an earlier turn of a loop: {proof(facts)}.",
+            "Check the loop's bound, and which buffer holds the last turn's result.",
+        )
+    return Wording(
+        f"The output is an earlier value, without the steps that follow it: {proof(facts)}.",
+        "Check which buffer is returned, and that the last stage is launched.",
+    )
+
+
+@message
+def swapped_values(facts: Facts) -> Wording:
+    what = "pieces of one tensor" if facts["are_pieces"] else "inputs"
+    return Wording(
+        f"Two {what}, each of shape {facts['shape']}, have changed places: {proof(facts)}.",
+        f"Check the order in which the kernel takes the {what}.",
+    )
+
+
+add_templates(
+    single_block=Wording(
+        "A sum of {terms:,} keeps only its {end} {kept:count term}: {proof}.",
+        "Check that the loop covers every block, and adds to the accumulator (+=, not =).",
+    ),
+    misread_input=Wording(
+        "The memory of the {inputs} is read as if it were {how}, which it is not: {proof}.",
+        "Pass each stride to the kernel, in the right order; or call .contiguous() first.",
+    ),
+    other_rounding=Wording(
+        "The kernel rounds {used}, and the reference {due}: {proof}.",
+        "Use the same rounding mode: rint and nearbyint take a tie to even, C's round does not.",
+    ),
+    other_comparison=Wording(
+        "The kernel compares with {used} where the reference has {due}, so ties go the other way:"
+        " {proof}.",
+        "Treat equal values alike on both sides.",
+    ),
+    other_repeats=Wording(
+        "Repeated slices are in the other order, as 0 1 0 1 is to 0 0 1 1: {proof}.",
+        "With shared heads, check head // group against head % count.",
+    ),
+    rough_lead=Wording("Roughly, and only in part: {lead}"),
+    sorted_data=Wording("The data may explain that place: those are the elements {interval}."),
+    wrong_range=Wording(
+        "The error is confined to the elements {interval}.",
+        "Look for a branch, a clamp or an approximation that serves those values.",
+    ),
+)
+
+
+@phrase
+def lead(facts: Facts) -> str:
+    return MESSAGES[facts["lead"]["finding"]](facts["lead"]).summary
+
+
+@phrase
+def interval(facts: Facts) -> str:
+    low, high = number(facts["low"], 3), number(facts["high"], 3)
+    return f"whose {facts['of']} lies from {low} to {high}{' in size' if facts['is_size'] else ''}"
+
+
+@phrase
+def inputs(facts: Facts) -> str:
+    shapes = list(map(str, facts["shapes"]))
+    return f"input{'s' * (len(shapes) > 1)} of shape {' and '.join(dict.fromkeys(shapes))}"
+
+
+@message
+def padded_lanes(facts: Facts) -> Wording:
+    names = {"max": "maximum", "min": "minimum", "prod": "product", "sum": "sum"}
+    step = names[facts["step"].removeprefix("a")]
+    lanes = count(facts["padding"], "masked lane") if facts["padding"] else "masked lanes"
+    return Wording(
+        f"A {step} of {facts['terms']:,} also takes in {lanes}, loaded as {facts['fill']:g}:"
+        f" {proof(facts)}.",
+        f"Mask the values again just before the {step}, or load a padding that stays neutral.",
+    )
+
+
+@message
+def shifted_position(facts: Facts) -> Wording:
+    way = "high" if facts["step"] > 0 else "low"
+    what = "A position that the reference counts"
+    if facts["what"] != "counter":
+        part = "The row that is read from" if facts["what"] == "table" else "Each index in"
+        what = f"{part} the {inputs(facts)}"
+    return Wording(
+        f"{what} is one too {way}: {proof(facts)}.",
+        "Check where the count starts, and whether a length or an offset includes this element.",
+    )
+
+
+@message
+def other_pairs(facts: Facts) -> Wording:
+    ways = "the two halves", "neighbouring elements"
+    used, due = ways if facts["is_interleaved"] else ways[::-1]
+    return Wording(
+        f"The kernel pairs {used} where the reference pairs {due}: {proof(facts)}.",
+        "Use one convention, interleaved or half-split, or reorder the weights to suit.",
+    )
