@@ -29,8 +29,7 @@ DRIFT = 1.5
 OUT_OF_BAND = {
     "mul, complex-*": (0.3, "each part is given the error of the modulus"),
     "polar-*": (0.24, "a complex result is given twice a library's error, and inexact inputs"),
-    "_fft_?2c-*": (0.14, "each pass is given twice the error that it makes, in each part"),
-    "_fft_c2r-*": (0.26, "each pass is given twice the error that it makes"),
+    "_fft_?2c-*": (0.3, "each part is given the error of the modulus"),
     "logcumsumexp-float32-*": (0.22, "every result is given the roundings of a whole row"),
     "linalg_inv_ex-*": (0.24, "every entry is given an error relative to the matrix's norm"),
     "_upsample_bilinear2d_aa-*": (0.24, "every coordinate is given the error of the largest"),

@@ -136,6 +136,10 @@ add_templates(
         "A sum of {terms:,} keeps only its {end} {kept:count term}: {proof}.",
         "Check that the loop covers every block, and adds to the accumulator (+=, not =).",
     ),
+    reweighted_terms=Wording(
+        "The {terms:,} terms of a sum have other weights, off by about {size:share}: {proof}.",
+        "Check each factor that varies along that sum: a mask, a count, a block's scale.",
+    ),
     misread_input=Wording(
         "The memory of the {inputs} is read as if it were {how}, which it is not: {proof}.",
         "Pass each stride to the kernel, in the right order; or call .contiguous() first.",

@@ -34,7 +34,14 @@ _MIN_ROUNDED = 16
 # Budget: a place is an answer already, so a better one gets some tenths of a second.
 _WORK_BESIDE_PLACE = 10**8
 # A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
-_WRONG_STEPS = ("wrong_constant", "added_epsilon", "skipped_step", "stops_early", "swapped_values")
+_WRONG_STEPS = (
+    "reweighted_terms",
+    "wrong_constant",
+    "added_epsilon",
+    "skipped_step",
+    "stops_early",
+    "swapped_values",
+)
 
 
 def diagnose(measurement: Measurement, index: int, difference: Difference) -> Finding:
@@ -94,7 +101,7 @@ def _explanations(
     # A concrete fault gives this very output, and so explains its place too
     place, is_sure = _place(whole, difference)
     is_confined = place is not None and difference.wrong_share < _CONFINED_SHARE
-    if is_sure:
+    if is_sure and is_confined:
         failure.work_left = min(failure.work_left, _WORK_BESIDE_PLACE)
     fits = HypothesisSearch(failure)
     match = _unless_rough(fits.match())

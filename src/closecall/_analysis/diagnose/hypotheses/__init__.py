@@ -67,6 +67,7 @@ FAMILIES: Families = (
     _wrong_addresses,
     low_precision.narrow_steps,
     _wrong_steps,
+    terms.reweighted_terms,  # last, since it can stand in for many of the others
 )
 # These have no free number, and no way to mimic the rounding that a correct kernel may do. So they
 # are tried on a 16-bit result that has passed, too.

@@ -182,9 +182,9 @@ def _may_accumulate(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class _TermTable:
-    """An op as `weights * (starts + the sum of each row of table)`."""
+    """An op as `weights * (starts + its terms)`. Each turn adds one term to some of the results."""
 
-    table: Tensor
+    turns: list[tuple[Tensor, Tensor]]  # the places, and the terms
     starts: Tensor
     weights: Tensor
 
@@ -208,13 +208,12 @@ class _TermTable:
             return None
         places, order = places.round().long().sort(stable=True)
         turns = torch.arange(len(places)) - torch.searchsorted(places, places)
-        steps = int(turns.max()) + 1
-        if steps > _MAX_LOOP_STEPS or steps * len(base) > _MAX_TERMS:
+        if int(turns.max()) >= _MAX_LOOP_STEPS:
             return None
-        table = base.new_zeros(len(base), steps)
-        table[places, turns] = source.flatten()[is_used][order]
+        by_turn, sizes = turns.argsort(), turns.bincount().tolist()
+        parts = (each[by_turn].split(sizes) for each in (places, source.flatten()[is_used][order]))
         weights = torch.ones_like(base).index_put((places,), weight[order])
-        return cls(table, base.detach() / weights, weights)
+        return cls(list(zip(*parts, strict=True)), base.detach() / weights, weights)
 
 
 def _sum(
@@ -228,8 +227,8 @@ def _sum(
     if terms is None:
         return exact
     total = terms.starts.to(dtype)
-    for column in terms.table.unbind(1):
-        total = (total + column).to(dtype)
+    for places, values in terms.turns:
+        total[places] = (total[places] + values).to(dtype)
     weights = terms.weights
     if counts_too:  # a count stops where adding 1 is a tie
         weights = weights.clamp_min(torch.finfo(dtype).eps / 2)

@@ -111,7 +111,9 @@ def cancelling_formulas(failure: FailedOutput) -> Iterator[Hypothesis]:
     differences = {node: squared_difference(node) for node in failure.nodes("sum")}
     sums = [node for node, difference in differences.items() if difference]
     if sums and (values := failure.exact_values) is not None:
-        for serial in (False, True):
+        stored = failure.assignment.inside(sums[0].results[0])
+        ways = [(dtype, False), (dtype, True), *[(torch_dtype(stored), False)] * stored.is_half]
+        for dtype, serial in ways:
             yield Hypothesis(
                 unstable_finding(sums, ONE_PASS),
                 {
@@ -150,7 +152,9 @@ def _expanded(
     pair: list[Tensor], dtype: torch.dtype, serial: bool, node: Node, args: Any, kwargs: Any
 ) -> Tensor:
     dims = argument(node.op, args, kwargs, "dim")
-    a, b = (as_rows(x, dims).to(dtype) for x in torch.broadcast_tensors(*pair))
+    a, b = (as_rows(x, dims) for x in torch.broadcast_tensors(*pair))
+    is_centred = torch.allclose(b[:, 0], a.mean(-1))
+    a, b = a.to(dtype), b.to(dtype)
 
     def total(terms: Tensor) -> Tensor:
         if not serial or terms.equal(terms[:, :1].expand_as(terms)):
@@ -158,7 +162,7 @@ def _expanded(
         return torch.from_numpy(np.add.accumulate(terms.numpy(), -1))[:, -1]
 
     count = a.shape[-1]
-    if b.equal(b[:, :1].expand_as(b)) and torch.allclose(b[:, 0], a.mean(-1)):
+    if b.equal(b[:, :1].expand_as(b)) and is_centred:
         squares = (total(a * a) / count - (total(a) / count) ** 2) * count
     else:
         squares = total(a * a) - 2 * total(a * b) + total(b * b)

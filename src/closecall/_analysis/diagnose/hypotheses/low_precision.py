@@ -92,7 +92,11 @@ def narrow_programs(failure: FailedOutput) -> Iterator[Hypothesis]:
         lossy = _lossy(failure, nodes, format)
         for what, chosen, change in (
             ("constant", with_constants + failure.nodes("exp"), _with_narrow_constants),
-            ("constant", with_constants, _with_narrow_complements),
+            (
+                "constant",
+                with_constants * _has_complements(with_constants),
+                _with_narrow_complements,
+            ),
             ("epilogue", _after_last_sum(failure, lossy), _all_narrow),
             ("all", lossy, _all_narrow),
         ):
@@ -189,3 +193,10 @@ def _with_narrow_complements(format: Format, node: Node, args: Any, kwargs: Any)
     if node.name == "mul" and isinstance(args[1], float) and 0 < args[1] < 0.5:
         return unchanged(node, (args[0], 1 - rounded(1 - args[1], format)), kwargs)
     return _with_narrow_constants(format, node, args, kwargs)
+
+
+def _has_complements(nodes: list[Node]) -> bool:
+    constants = {
+        node.args[1] for node in nodes if isinstance(node.args[-1], float) and len(node.args) == 2
+    }
+    return any(math.isclose(a + b, 1) and a != b for a in constants for b in constants)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ...._core.finding import Finding
+from ...._core.formats import BFLOAT16
 from ...._program import ops
-from ...._program.ir import Node, argument, sum_length
+from ...._program.ir import Node, argument, ends_of, sum_length
 from ...._program.tensors import finite
 from ...error_model.rules.sums import as_rows
 from ..failure import FailedOutput, Hypothesis, Series, distinct, kinds_of, place, unchanged
@@ -22,6 +24,12 @@ _BLOCKS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _PROBE = 1e-6
 # Derived: a term's fitted weight changes by 0 or by 1, and this is halfway.
 _CHANGED = 0.5
+# Budget: solving for more weights would take seconds.
+_MAX_WEIGHTS = 2**10
+# Derived: a fit then takes up a sixteenth of any noise, and no more.
+_RESULTS_PER_WEIGHT = 16
+# Derived: a weight that is only rounded moves by bfloat16's unit roundoff at most.
+_MIN_REWEIGHT = BFLOAT16.unit
 
 
 def lost_tails(failure: FailedOutput) -> Iterator[Hypothesis]:
@@ -139,3 +147,32 @@ def _miscount_finding(node: Node, change: Tensor) -> Finding:
         "twice": bool(change.sum() > 0),
     }
     return Finding("bug", "terms", "miscounted_terms", facts, where=place([node]))
+
+
+def reweighted_terms(failure: FailedOutput) -> Iterator[Hypothesis]:
+    """Each term of the last matmul has a weight of its own, as from a wrong count or scale."""
+    values, output = failure.exact_values, failure.program.outputs[0]
+    *_, last = ends_of(output)
+    if values is None or last.node is None or last.node.name != "mm" or last.size != output.size:
+        return
+    node, count = last.node, sum_length(last.node)
+    if last.dtype.is_complex or not 1 < count <= min(
+        _MAX_WEIGHTS, last.size // _RESULTS_PER_WEIGHT
+    ):
+        return
+    ranks = torch.arange(float(last.size)).view(last.shape)
+    if (moved := failure.predict({node: lambda *_: ranks})) is None:
+        return
+    places = moved.flatten().long().clamp(0, last.size - 1)
+    error = finite(failure.bound.error(failure.actual)).flatten()
+    error = torch.zeros(last.size).index_put((places,), error).view(last.shape)
+    a, b = (finite(values[each]) for each in node.inputs)
+    gram = (a.T @ a) * (b @ b.T)
+    change = torch.linalg.lstsq(
+        gram, _by_term(node, [a, b], error)[:, None], driver="gelsd"
+    ).solution[:, 0]
+    size = float((change.square() @ gram.diagonal() / gram.trace()).sqrt())
+    if size > _MIN_REWEIGHT:
+        finding = Finding("bug", "terms", "reweighted_terms", {"terms": count, "size": size})
+        changes = {node: partial(_weighted, 1 + change)}
+        yield Hypothesis(replace(finding, where=place([node])), changes, True, log_choices=count)

@@ -177,7 +177,7 @@ def fourier_transform(op: OpContext) -> RoundingError:
     """A fast Fourier transform rounds a few times in each of its log2(n) passes."""
     y, dims = op.result, op.get("dim")
     length = math.prod(max(y.shape[d], op.inputs[0].shape[d]) for d in dims)
-    growth = (1 + math.sqrt(math.log2(length + 1))) * unit(op.inside)
+    growth = STEP_ERROR * (1 + math.sqrt(math.log2(length + 1))) * unit(op.inside)
     spread = finite(y.abs()).square().mean(dims, True).sqrt()
     return RoundingError(finite(y.abs()).hypot(spread) * growth)
 
