@@ -163,3 +163,30 @@ def test_a_nan_that_an_op_defines_must_be_kept(reference):
         judge(reference(x).nan_to_num(0.0, posinf=torch.inf, neginf=-torch.inf), reference, x).kind
         == "bug"
     )
+
+
+def test_a_kernel_that_is_wide_but_for_one_column_has_a_fault_there():
+    def reference(x, y):
+        x, y = x.float(), y.float()
+        return ((x * y + 9).sqrt() - (x * x + 4).sqrt()).half()
+
+    x, y = torch.rand(2, 64, 48).half()
+    wrong = reference(x, y)
+    wrong[:, 31] += 0.003
+    verdict = judge(wrong, reference, (x, y))
+    assert (verdict.kind, verdict.cause, verdict.confidence) == ("bug", "column", "likely")
+    assert notes(verdict) == ["small_fault"]
+    assert judge((x * y + 9).sqrt() - (x * x + 4).sqrt(), reference, (x, y))
+
+
+def test_the_unwritten_part_of_an_ops_table_does_not_reach_the_verdict():
+    def gradient(x):
+        x = x.detach().requires_grad_()
+        loss = F.ctc_loss(x.log_softmax(-1), labels, (12, 7, 9), (4, 2, 3))
+        return torch.autograd.grad(loss, x)[0]
+
+    x, labels, seen = torch.randn(12, 3, 6), torch.randint(1, 6, (3, 4)), set()
+    for junk in (0.0, 1e30):
+        del [torch.full((3, 12, 9), junk, dtype=torch.float64) for _ in range(50)][:]
+        seen.add(judge(gradient(x), gradient, x).resolution)
+    assert len(seen) == 1

@@ -203,3 +203,26 @@ def test_advice_fits_the_run():
     wrong = b.clone()
     wrong[5, 5] = 9
     assert "race" not in str(judge(lambda b: wrong, torch.clone, b))
+
+
+def test_terms_with_other_weights():
+    a, b = torch.randn(64, 40).bfloat16(), torch.randn(40, 64).bfloat16()
+    weights = 1 + torch.arange(40).div(10, rounding_mode="floor").sub(1.5) / 30
+    verdict = judge((a.float() * weights @ b.float()).bfloat16(), torch.mm, (a, b))
+    assert named(verdict) == ("bug", "terms", "firm") and "other weights" in verdict.summary
+
+
+def test_a_small_term_that_is_lost_is_no_rounded_constant():
+    x, y = torch.randn(2, 500)
+    assert judge(x, lambda x, y: x + y * 1e-3, (x, y)).kind == "bug"
+
+
+def test_a_narrow_accumulator_at_one_hub_among_many_nodes():
+    x, index = torch.rand(9000, 8).half(), torch.arange(9000).sub(6000).clamp_min(0)
+
+    def reference(x, index):
+        return torch.zeros(3000, 8).index_add(0, index, x.float()).half()
+
+    wrong = reference(x, index)
+    wrong[0] = torch.from_numpy(x[:6001].numpy().cumsum(0)[-1])
+    assert named(judge(wrong, reference, (x, index))) == ("precision-loss", "float16", "firm")

@@ -8,7 +8,7 @@ from typing import Any
 from .._arrays.compare.difference import Difference
 from .._core.finding import Finding, Note
 from .._core.formats import FORMATS, dtype_name
-from .._core.thresholds import CLEARLY_BEYOND
+from .._core.thresholds import CLEARLY_BEYOND, FIRM_CORRELATION
 from .._program.settings import replaying
 from . import validity
 from .diagnose.causes import diagnose
@@ -19,8 +19,6 @@ from .problem import Problem
 
 # Calibrated: values that the trace holds as given were rounded too, by some tens of eps at most.
 _UNSEEN_EPS = 64
-# Calibrated: a fault that is unrelated to a replay does not foretell a quarter of its variance.
-_FIRM_CORRELATION = 0.5
 # Derived: bfloat16 matmuls, switched on only while the reference ran, give about 0.7 * 2^-7.
 _SWITCHED_ERROR = 0.005
 # Calibrated: PyTorch's float64 special functions are series and fits, of which some are no better
@@ -162,7 +160,7 @@ def _with_operands_allowed(
     fields = {"matmul": "matmul_operands", "convolution": "conv_operands"}
     looser = measurement.under(**{fields[k]: finding.cause for k in finding.facts["products"]})
     if looser.passes:
-        is_confirmed = finding.facts.get("correlation", 0) > _FIRM_CORRELATION
+        is_confirmed = finding.facts.get("correlation", 0) > FIRM_CORRELATION
         return replace(finding, firm=finding.firm or is_confirmed), looser
     if (second := _of_failure(problem, looser)).kind == "bug":
         return second.with_note("operands_too", format=finding.cause), None

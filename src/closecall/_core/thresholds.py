@@ -14,6 +14,8 @@ MAX_RESIDUAL = 0.3
 SAME_SIZE = 2.5
 # Calibrated: among a hundred hypotheses, one may match this many elements by luck.
 HANDFUL = 5
+# Calibrated: a fault that is unrelated to a replay does not foretell a quarter of its variance.
+FIRM_CORRELATION = 0.5
 # Calibrated: one quick sample may understate sigma, but not so far as to double the limit.
 CLEARLY_BEYOND = 2.0
 # Calibrated: a check that would not see a result off by this share of itself means nothing.

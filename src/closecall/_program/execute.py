@@ -1,6 +1,7 @@
 """Run a program: exactly, with chosen nodes changed, or as it was recorded."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +45,8 @@ def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     if node.name in ops.DEPENDS_ON_DTYPE:
         dtypes = iter(value.dtype for value in node.inputs)
         args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))
-    results = _call(independent_kernel(node) or node.op, node, args, kwargs)
+    with _memory_filled() if node.name in ops.LEAVES_UNWRITTEN else nullcontext():
+        results = _call(independent_kernel(node) or node.op, node, args, kwargs)
     results = [_widened(result) for result in results]
     return _align_phases(node, results) if node.recorded else results
 
@@ -61,6 +63,17 @@ def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
         if value is not None and value.is_float and result.shape != value.shape:
             raise TraceError("it gives another shape in float64", node.source.op)
     return results
+
+
+@contextmanager
+def _memory_filled() -> Iterator[None]:
+    """With NaN, as PyTorch does in its deterministic mode. Stale values would count as data."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(max(before, 1))
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 def _widened(result: Any) -> Any:

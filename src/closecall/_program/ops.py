@@ -126,6 +126,7 @@ LINEAR_ALGEBRA = _Family("""
 ITERATIVE = _Family("linalg_svd* _linalg_svd linalg_eig* _linalg_eig* linalg_pinv linalg_lstsq")
 RESAMPLING = _Family("upsample_* _upsample_*")
 BACKWARD = _Family("*_backward")  # the incoming gradient is the first argument
+LEAVES_UNWRITTEN = _ops("_ctc_loss")  # in a table that it hands to its backward pass
 UNCHECKED = _Family("_*")  # PyTorch's internal ops, which may trust their caller's layout
 
 # What the recorder must know

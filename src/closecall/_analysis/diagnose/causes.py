@@ -8,14 +8,14 @@ from ..._arrays.compare import location, values
 from ..._arrays.compare.difference import Difference
 from ..._arrays.compare.relations import find_relation
 from ..._core.finding import Finding, Where
-from ..._core.formats import FLOAT32, coarsest
-from ..._core.thresholds import explains, is_clearly_larger
+from ..._core.formats import FLOAT32
+from ..._core.thresholds import is_clearly_larger
 from ..._precision import Precision
 from ..._program.ir import Program
 from ..measure.measurement import Measurement
-from . import algorithms, legal_roundings, looser_contracts, signatures
+from . import algorithms, looser_contracts, signatures
 from .failure import FailedOutput
-from .hypotheses import GIVE_ZEROS, UNMISTAKABLE, constants, low_precision
+from .hypotheses import GIVE_ZEROS, constants, low_precision
 from .search import HypothesisSearch
 
 # Calibrated: the error bound is a model. An error this little beyond it, with no pattern, proves
@@ -29,8 +29,6 @@ _MAX_RELATED = 2**20
 _SCRAMBLED = 0.3
 # Calibrated: a factor or an offset that is the cause leaves less than this share of the error.
 _MAX_MISFIT = 0.02
-# Calibrated: this many roundings do not all lean one way.
-_MIN_ROUNDED = 16
 # Budget: a place is an answer already, so a better one gets some tenths of a second.
 _WORK_BESIDE_PLACE = 10**8
 # A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
@@ -48,34 +46,15 @@ def diagnose(measurement: Measurement, index: int, difference: Difference) -> Fi
     output, actual = measurement.program.outputs[index], measurement.actual[index]
     if finding := signatures.wrong_choice(output, actual, measurement.config):
         return finding
-    failure = _failed_output(measurement, index, measurement.contract)
+    failure = failed_output(measurement, index, measurement.contract)
     found = next(filter(None, _explanations(measurement.program, failure, difference)), None)
     if found is None and difference.format and measurement.stats[index].limit_ratio < _MARGINAL:
         return Finding("undecided", None, "marginal")
     return found or _unexplained(failure, difference)
 
 
-def reproduced_fault(sharper: Measurement, contract: Precision) -> Finding | None:
-    """A fault that `contract` forbids and that gives the very output, although it is so small."""
-    failure = _failed_output(sharper, sharper.worst_output, contract)
-    match = HypothesisSearch(failure, UNMISTAKABLE).match()
-    if not (match and explains(1 - match.facts["explained"])):
-        match = _unlike_rounding(failure, sharper.difference(sharper.worst_output))
-    return match if match and not legal_roundings.gives_the_error(failure) else None
-
-
-def _unlike_rounding(failure: FailedOutput, difference: Difference) -> Finding | None:
-    """Steps that round many values each cannot all err alike; a rounded constant can, a little."""
-    relation = find_relation(difference)
-    if relation is None or failure.fewest_values < _MIN_ROUNDED:
-        return None
-    narrow = coarsest(*failure.formats_at_hand)
-    if abs(relation.facts.get("factor", 0) - 1) <= narrow.eps:
-        return None
-    return Finding("undecided", None, "unlike_rounding", _lead(relation))
-
-
-def _failed_output(measurement: Measurement, index: int, contract: Precision) -> FailedOutput:
+def failed_output(measurement: Measurement, index: int, contract: Precision) -> FailedOutput:
+    """Its worst chunk. `contract` says which faults are faults."""
     chunk, bound = measurement.worst[index]
     return FailedOutput(
         Program([chunk.program.outputs[index]]),
@@ -183,7 +162,7 @@ def _unless_rough(match: Finding | None) -> Finding | None:
     if match is None or match.kind != "bug" or not match.facts.get("is_rough"):
         return match
     unknown = Finding("bug", None, "unexplained", {"explained": match.facts["explained"]})
-    return unknown.with_note("rough_lead", **_lead(match))
+    return unknown.with_note("rough_lead", **as_lead(match))
 
 
 def _is_open_ended(match: Finding | None) -> bool:
@@ -195,7 +174,7 @@ def _is_close(relation: Finding) -> bool:
     return relation.cause not in ("scale", "offset") or relation.facts["remaining"] < _MAX_MISFIT
 
 
-def _lead(pattern: Finding) -> dict[str, Any]:
+def as_lead(pattern: Finding) -> dict[str, Any]:
     return {"lead": {"finding": pattern.message_id, **pattern.facts}}
 
 
@@ -207,4 +186,4 @@ def _unexplained(failure: FailedOutput, difference: Difference) -> Finding:
         Finding("bug", None, "unexplained", where=where),
         _relation(difference, failure),
     )
-    return finding.with_note("rough_lead", **_lead(relation)) if relation else finding
+    return finding.with_note("rough_lead", **as_lead(relation)) if relation else finding

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._core.finding import Finding
-from ..._core.thresholds import HANDFUL, MAX_RESIDUAL, SAME_SIZE, explains
+from ..._core.formats import FLOAT32
+from ..._core.thresholds import FIRM_CORRELATION, HANDFUL, MAX_RESIDUAL, SAME_SIZE, explains
 from ..._program.tensors import finite
 from .failure import FailedOutput, Hypothesis
 from .hypotheses import FAMILIES, UNMISTAKABLE, Families
+from .hypotheses.low_precision import intermediate_finding
 from .likeness import is_as_even, looks_like, spares_what_it_spoils
 
 # Derived: a replay that leaves only what rounding may leave must still give half of the error's
@@ -120,7 +122,7 @@ class HypothesisSearch:
             is_alike,
             is_real,
             is_all,
-            correlation > needed,
+            correlation > needed or (is_alike and self._agrees_in_sign(hypothesis, z)),
         )
         self.tried.append(fit)
         if is_all and is_real and (not self._complete or residual < self._complete.residual):
@@ -147,6 +149,14 @@ class HypothesisSearch:
     def _correlation_by_chance(self) -> float:
         dof = min(self.failure.dof, self.failure.bound.dof)
         return max(_MIN_CORRELATION, _CORRELATION_SIGMAS / math.sqrt(dof))
+
+    def _agrees_in_sign(self, hypothesis: Hypothesis, z: Tensor) -> bool:
+        """A correlation that a few elements with a tiny sigma cannot hold alone."""
+        failure = self.failure
+        is_spoilt = z.abs() > failure.bound.limit
+        count = min(int(is_spoilt.sum()), failure.bound.dof, self._distinct(hypothesis))
+        agreement = _correlation(z[is_spoilt].sgn(), failure.z[is_spoilt].sgn())
+        return agreement > max(FIRM_CORRELATION, _CORRELATION_SIGMAS / math.sqrt(count or 1))
 
     def _distinct(self, hypothesis: Hypothesis) -> int:
         """Equal values round alike, and a few errors correlate with anything."""
@@ -220,7 +230,13 @@ class HypothesisSearch:
         alike = [t for t in chaotic if t.is_alike and t.correlation > opposed]
         formulas = [t for t in alike if t.hypothesis.finding.cause == "unstable-algorithm"]
         best = min(formulas or alike, key=lambda fit: abs(math.log(fit.ratio)), default=None)
-        return _with(best, firm=False) if best else None
+        if best:
+            return _with(best, firm=False)
+        # No mistake in a formula happens to be as small as a float32 step, wherever that is.
+        is_single = any(
+            t.is_alike and t.hypothesis.finding.cause == FLOAT32.name for t in self.tried
+        )
+        return intermediate_finding([], FLOAT32, "somewhere") if is_single else None
 
 
 def _may_have_rival(fit: HypothesisFit) -> bool:

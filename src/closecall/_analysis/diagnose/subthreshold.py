@@ -18,10 +18,10 @@ from ..error_model.noise import round_to
 from ..measure.measurement import Measurement
 from ..measure.sampling import FIRST_SAMPLES, error_bounds
 from . import legal_roundings
-from .causes import reproduced_fault
 from .failure import FailedOutput, Hypothesis, Series
 from .hypotheses import accumulators, constants, formulas, padding, terms
 from .matched_filter import MatchedFilter, WhitenedResidual
+from .narrow_steps import unlike_narrow_steps
 from .signatures import wrong_choice
 
 # Calibrated: trees and short loops have less relative error, and leave a fault no room that anyone
@@ -56,7 +56,7 @@ def subthreshold_fault(passed: Measurement) -> tuple[int, Finding] | None:
         if finding and finding.firm:
             return index, finding
     sharper = _beyond_strict(passed)
-    if sharper and (finding := reproduced_fault(sharper, passed.contract)):
+    if sharper and (finding := unlike_narrow_steps(sharper, passed.contract)):
         figures = sharper.difference(sharper.worst_output).figures
         shown = {key: figures[key] for key in ("relative_error", "worst")}
         return sharper.worst_output, _small(finding, shown)

@@ -33,6 +33,8 @@ from .statistics import Profiler, ResidualStats
 
 # Budget: diagnosing every element takes about 160 bytes each. A larger output is sampled.
 _MAX_WHOLE = 2**20
+# Budget: a second look at this much takes a tenth of a second.
+_MAX_SAMPLE_WORK = 2**24
 aten = torch.ops.aten
 
 
@@ -153,12 +155,12 @@ class Measurement:
         return self.sample_under(intermediates="wide") if self.config.is_large else self.strict
 
     def sample_under(self, **changes: Any) -> "Measurement | None":
-        """As `under`, but of the first rows of a large program. None if those are large too."""
+        """As `under`, but of the first rows of a large program. None if those are too much."""
         if not self.config.is_large:
             return self.under(**changes)
         part, contract = first_rows(self.program), replace(self.contract, **changes)
         config = AnalysisConfig.of(part.program, contract, self.config.formats, self.config.seed)
-        if config.is_large:
+        if part.program.work > _MAX_SAMPLE_WORK:
             return None
         own = self.reference_output and part.take(self.reference_output)
         with replaying():
