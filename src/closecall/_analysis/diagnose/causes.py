@@ -29,6 +29,9 @@ _MAX_RELATED = 2**20
 _SCRAMBLED = 0.3
 # Calibrated: a factor or an offset that is the cause leaves less than this share of the error.
 _MAX_MISFIT = 0.02
+# Calibrated: each row may have one error, from a statistic that it shares, and of a few such
+# errors one is often ten times smaller than the others.
+_SCATTERED_CONTRAST = 100.0
 # Budget: a place is an answer already, so a better one gets some tenths of a second.
 _WORK_BESIDE_PLACE = 10**8
 # A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
@@ -118,7 +121,7 @@ def _explanations(
 
 def _place(program: Program, difference: Difference) -> tuple[Finding | None, bool]:
     """Also whether it is beyond chance, and beyond what the values there explain."""
-    place = location.locate(difference)
+    place = location.locate(difference, _SCATTERED_CONTRAST)
     # Results follow their place, and any fault may show only in the large ones.
     by_result = place is None and difference.wrong_share < _CONFINED_SHARE
     by_value = signatures.wrong_range(program, difference, by_result)

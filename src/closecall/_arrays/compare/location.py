@@ -23,9 +23,6 @@ Span = tuple[int, int]
 # Calibrated: the k largest of a diffuse error and the next k differ by a factor of about 1.1 if it
 # is Gaussian, and of 3 even if its tail is as heavy as 1/x (the medians' ranks are k/2 and 3k/2).
 _CONTRAST, _FIRM_CONTRAST = 3.5, 10.0
-# Calibrated: each row may have one error, from a statistic that it shares, and of a few such
-# errors one is often ten times smaller than the others.
-_FIRM_SCATTERED_CONTRAST = 100.0
 # Calibrated: the last row of a 3 x 4 matrix, which saves 6 bits, should be named.
 _MIN_BITS = 5.0
 # Derived: 2^-20 is one chance in a million.
@@ -62,11 +59,14 @@ class _Region:
     cause: str
     message_id: str
     facts: dict[str, Any]
-    firm_contrast: float = _FIRM_CONTRAST
+    is_scattered: bool = False
 
 
-def locate(difference: Difference) -> Finding | None:
-    """A bug confined to an element, a block, a tail, rows or columns. None if it is diffuse."""
+def locate(difference: Difference, scattered_contrast: float = _FIRM_CONTRAST) -> Finding | None:
+    """A bug confined to an element, a block, a tail, rows or columns. None if it is diffuse.
+
+    Rows in no order are firm only if they stand `scattered_contrast` times above the others.
+    """
     if not difference.shape or not difference.wrong.any():
         return None
     at_risk = _at_risk(difference)
@@ -79,7 +79,9 @@ def locate(difference: Difference) -> Finding | None:
             if (saved := _bits_saved(difference, region, at_risk)) > most:
                 best, most = region, saved
     if best and (contrast := _contrast(difference, best.covers(difference), at_risk)) >= _CONTRAST:
-        firm = most >= _FIRM_BITS and contrast >= best.firm_contrast
+        firm = most >= _FIRM_BITS and contrast >= (
+            scattered_contrast if best.is_scattered else _FIRM_CONTRAST
+        )
         where = Where(ranges=best.ranges)
         return Finding("bug", best.cause, best.message_id, best.facts, firm, where)
     # With no region to vouch for them, the elements must be clear of the limit itself.
@@ -245,7 +247,7 @@ def _slices(wrong: MaskSummary, axis: int, hit: Array) -> _Region:
         _row_or_column(axis, len(shape)),
         "wrong_slices",
         facts | {"stride": step if is_even else None},
-        _FIRM_CONTRAST if is_even else _FIRM_SCATTERED_CONTRAST,
+        is_scattered=not is_even,
     )
 
 
@@ -261,7 +263,7 @@ def _rows(wrong: MaskSummary, hit: Array) -> _Region:
         "row",
         "wrong_rows",
         {"amount": count, "indices": indices.tolist()},
-        _FIRM_SCATTERED_CONTRAST,
+        is_scattered=True,
     )
 
 
