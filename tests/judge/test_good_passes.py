@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from closecall import judge
+from closecall import judge, tolerance
 
 
 def notes(verdict):
@@ -190,3 +190,12 @@ def test_the_unwritten_part_of_an_ops_table_does_not_reach_the_verdict():
         del [torch.full((3, 12, 9), junk, dtype=torch.float64) for _ in range(50)][:]
         seen.add(judge(gradient(x), gradient, x).resolution)
     assert len(seen) == 1
+
+
+def test_a_result_that_is_zero_but_for_noise_gets_no_relative_tolerance():
+    def gradient(x):
+        shares = x.softmax(-1)
+        return shares * (1 - shares.sum(-1, keepdim=True))
+
+    limits = tolerance(gradient, torch.randn(8, 40))
+    assert limits.rtol < 1e-6 and limits.atol < 1e-5

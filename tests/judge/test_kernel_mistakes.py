@@ -226,3 +226,9 @@ def test_a_narrow_accumulator_at_one_hub_among_many_nodes():
     wrong = reference(x, index)
     wrong[0] = torch.from_numpy(x[:6001].numpy().cumsum(0)[-1])
     assert named(judge(wrong, reference, (x, index))) == ("precision-loss", "float16", "firm")
+
+
+def test_a_constant_that_is_off_by_its_rounding_may_be_either():
+    x = torch.randn(300)
+    verdict = judge(x * 3 + 200, lambda x: x * 3 + 200.5, x)
+    assert verdict.confidence == "likely" and "plus a constant, -0.5" in str(verdict)

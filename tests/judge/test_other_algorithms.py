@@ -129,3 +129,16 @@ def test_a_float64_special_function_may_be_pytorchs_own_error():
     verdict = judge(right, lambda x: x.polygamma(1), x)
     assert verdict.kind == "rounding" or "PyTorch's own float64 polygamma" in verdict.summary
     assert judge(right + 1e-4 * x.numpy(), lambda x: x.polygamma(1), x).kind == "bug"
+
+
+def test_results_that_are_all_left_over_from_the_number_one():
+    x = torch.rand(500) / 8
+    assert said(judge(1 - x.cos(), lambda x: 2 * (x / 2).sin() ** 2, x)) == UNSTABLE
+
+
+def test_an_error_that_a_wrong_factor_foretells_is_not_noise():
+    def reference(x, y):
+        return x + (x * x + y * y) / 300
+
+    x, y = torch.randn(2, 3000)
+    assert judge(x + (x * x + x * y) / 300, reference, (x, y)).kind == "bug"

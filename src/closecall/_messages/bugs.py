@@ -157,6 +157,7 @@ add_templates(
         "Repeated slices are in the other order, as 0 1 0 1 is to 0 0 1 1: {proof}.",
         "With shared heads, check head // group against head % count.",
     ),
+    rival=Wording("This fits as well, and would be a bug: {lead}"),
     rough_lead=Wording("Roughly, and only in part: {lead}"),
     sorted_data=Wording("The data may explain that place: those are the elements {interval}."),
     wrong_range=Wording(

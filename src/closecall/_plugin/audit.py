@@ -70,7 +70,8 @@ def _flaw(finding: Finding, found: dict[str, Any]) -> str | None:
         # A quantiser's output against its input, or a mean against 0, is meant to differ.
         return None if any(side["fixed"] for side in sides) else "hides-fault"
     needed = finding.tolerance.detects if finding.tolerance else finding.resolution
-    if found.get("zeros_pass") and (needed or 0) < 1 and finding.kind != "ill-posed":
+    has_digits = finding.kind != "ill-posed" and not finding.has_note("only_zeros")
+    if found.get("zeros_pass") and (needed or 0) < 1 and has_digits:
         return "too-loose"
     if (
         finding.passes

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..._core.finding import Finding
-from ..._core.formats import ROUNDING_SIGMA, Format
+from ..._core.formats import Format
 from ..._core.thresholds import SAME_SIZE, explains
 from ..._program.decompositions.matmul import STEP_ERROR
 from ..._program.ir import Node, sum_length
-from ..._program.tensors import finite, rms
+from ..._program.tensors import finite, rms, widen
 from ..error_model.conditioning import with_noisy_inputs
 from ..error_model.estimate import SamplingPlan
 from ..error_model.rules.sums import as_rows
@@ -71,8 +71,10 @@ def _cancellation(failure: FailedOutput) -> Finding | None:
     """Small results that carry the absolute error of a typical one, or of the number 1."""
     error, eps = _error(failure), _working_format(failure).eps
     floor = rms(error[failure.wrong])
-    is_of_one = 1 / SAME_SIZE**2 < floor / (ROUNDING_SIGMA * eps) < SAME_SIZE**2
-    if not (is_of_one or 0 < floor <= _GOOD_HALF_EPS * eps * _typical(failure)):
+    # What is left of a number near 1 lies on that number's grid, or on a half or a quarter of it.
+    steps = finite(widen(failure.actual)).flatten()[failure.wrong] * (8 / eps)
+    is_of_one = floor < SAME_SIZE * eps and steps.real.round().equal(steps.real)
+    if not (floor and (is_of_one or floor <= _GOOD_HALF_EPS * eps * _typical(failure))):
         return None
     is_absorbed = _absorbs(failure, torch.tensor(floor).expand(error.shape))
     return _unstable("other_algebra") if is_absorbed else None

@@ -91,7 +91,8 @@ def _explanations(
         match = match.at(ranges=place.where.ranges)
     fitted = _plainer(failure, match, _relation(difference, failure))
     fitted = fitted if fitted and (fitted.firm or not is_sure) else None
-    yield fitted if fitted is match and not _is_open_ended(match) else None
+    is_replayed = fitted is not None and "explained" in fitted.facts
+    yield fitted if is_replayed and not _is_open_ended(fitted) else None
     if not is_sure:
         yield values.narrow_grid(difference)
         yield looser_contracts.matrix_unit_rounding(failure) if is_float else None
@@ -103,7 +104,7 @@ def _explanations(
     # A loss of precision foretells part of the error, or the data does. In 16 bits a narrow
     # accumulator or a small bug is likelier than another algorithm, unless the error has a place.
     is_half = failure.assignment.inside(failure.program.outputs[0]).is_half
-    yield fits.partial_match()
+    yield None if fits.is_systematic else fits.partial_match()
     yield None if place else algorithms.more_roundings(failure)
     yield algorithms.one_pass_variance(failure)
     yield algorithms.lost_digits(failure) if place or not is_half else None
@@ -111,6 +112,9 @@ def _explanations(
     yield place if is_confined else None
 
     # A loss has its size and its shape
+    if fits.is_systematic:
+        yield place
+        return
     yield fits.lookalike()
     yield place if is_sure or is_half else None
     yield algorithms.lost_digits(failure) if is_half else None
@@ -149,6 +153,9 @@ def _plainer(
     """A factor on the whole output says most plainly what a factor on one step does."""
     if relation is None or not (relation.firm or (step is None and _is_close(relation))):
         return step
+    if step and step.facts.get("what") == "constant" and step.cause != FLOAT32.name:
+        # 16 bits move a constant by a round amount, and so does a mistake.
+        return step.with_note("rival", casts_doubt=True, **as_lead(relation))
     if step and not _is_open_ended(step):
         is_worse = is_clearly_larger(1 - step.facts["explained"], relation.facts["remaining"])
         if step.kind != "bug" or not is_worse:

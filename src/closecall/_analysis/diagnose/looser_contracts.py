@@ -25,6 +25,8 @@ _MIN_RMS = 0.02
 _MIN_SIGNAL = 3.0
 # Calibrated: fewer errors than this have a size but no shape, and some format fits any size.
 _MIN_ELEMENTS = 4
+# Calibrated: a dozen bfloat16 roundings. A larger loss would have been matched by some replay.
+_MAX_UNKNOWN_LOSS = 0.05
 
 Candidate = tuple[Finding, dict[str, Any]]
 
@@ -52,6 +54,8 @@ def lower_precision(failure: FailedOutput) -> Finding | None:
     found = next((each for each, changes in _candidates(failure) if _fits(failure, changes)), None)
     if found is None or _has_no_rival(failure, found):
         return found
+    if failure.relative_error > _MAX_UNKNOWN_LOSS:
+        return None
     like = found.cause if found.cause in FORMATS else None
     return Finding("precision-loss", None, "noise_of_unknown_origin", {"like": like})
 

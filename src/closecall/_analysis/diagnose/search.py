@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.finding import Finding
+from ..._core.finding import FAULTS, Finding
 from ..._core.formats import FLOAT32
 from ..._core.thresholds import FIRM_CORRELATION, HANDFUL, MAX_RESIDUAL, SAME_SIZE, explains
 from ..._program.tensors import finite
@@ -38,6 +39,8 @@ _SMALLEST_SHARE = 2.0**-52
 _DRAWS, _MIN_DRAWN_CORRELATION = 5, 0.2
 # Calibrated: a correlation counts beyond this floor, and beyond so many times what chance gives.
 _MIN_CORRELATION, _CORRELATION_SIGMAS, _OPPOSED_SIGMAS = 0.25, 4.0, 2.5
+# Derived: the signs of two normal variables that correlate by r do so by 2 asin(r) / pi.
+_MIN_AGREEMENT = 2 * math.asin(FIRM_CORRELATION) / math.pi
 # Budget: this many distinct values set no limit on a correlation.
 _MAX_COUNTED = 2**12
 # Calibrated: two draws of one fault fit the same output this differently: in correlation, and in
@@ -67,8 +70,9 @@ class HypothesisSearch:
         for done, family in enumerate(families):
             # No family may take more than half of what is left, unless it is the last.
             reserve = failure.work_left / 2 if done < len(families) - 1 else 0
-            if failure.work_left <= 0 or self._search(family(failure), reserve):
-                break
+            with suppress(RuntimeError):  # an op refused the change, and other faults may yet fit
+                if failure.work_left <= 0 or self._search(family(failure), reserve):
+                    break
 
     def _search(self, family: Iterable[Hypothesis], reserve: float) -> bool:
         """Whether it is over. A bug that fits with room to spare may have a rival in its family."""
@@ -156,12 +160,16 @@ class HypothesisSearch:
         is_spoilt = z.abs() > failure.bound.limit
         count = min(int(is_spoilt.sum()), failure.bound.dof, self._distinct(hypothesis))
         agreement = _correlation(z[is_spoilt].sgn(), failure.z[is_spoilt].sgn())
-        return agreement > max(FIRM_CORRELATION, _CORRELATION_SIGMAS / math.sqrt(count or 1))
+        return agreement > max(_MIN_AGREEMENT, _CORRELATION_SIGMAS / math.sqrt(count or 1))
 
     def _distinct(self, hypothesis: Hypothesis) -> int:
         """Equal values round alike, and a few errors correlate with anything."""
         known = self.failure.exact_values or {}
-        values = (known[v].flatten()[:_MAX_COUNTED].abs() for v in hypothesis.rounds if v in known)
+        values = (
+            known[v].flatten()[:_MAX_COUNTED].mul(1.0).abs()
+            for v in hypothesis.rounds
+            if v in known
+        )
         return sum(len(each.unique()) for each in values) or _MAX_COUNTED
 
     def _against_draws(self, first: Tensor, redraw: Callable[[int], Any]) -> tuple[float, float]:
@@ -237,6 +245,16 @@ class HypothesisSearch:
             t.is_alike and t.hypothesis.finding.cause == FLOAT32.name for t in self.tried
         )
         return intermediate_finding([], FLOAT32, "somewhere") if is_single else None
+
+    @cached_property
+    def is_systematic(self) -> bool:
+        """Whether some bug foretells much of the error, and no loss half as much of it."""
+        related = [fit for fit in self.tried if fit.is_related and _is_same_size(fit.ratio)]
+        bug, loss = (
+            max((t.correlation for t in related if t.hypothesis.finding.kind == kind), default=0.0)
+            for kind in FAULTS
+        )
+        return bug > FIRM_CORRELATION and loss**2 < bug**2 / 2
 
 
 def _may_have_rival(fit: HypothesisFit) -> bool:

@@ -64,6 +64,8 @@ class DifferenceDistribution:
         rtol, atol = (
             self._tightest() if self.size.numel() >= _INFORMATIVE_POINTS else self._either()
         )
+        if rms(self.size) <= rms(self.sigma):  # it is zero but for noise, so no share of it helps
+            rtol, atol = 0.0, self._either()[1]
         margin = self._between_seeds(rtol, atol)
         return self.format.eps + margin * rtol, least + margin * atol
 
