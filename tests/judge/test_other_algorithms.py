@@ -142,3 +142,9 @@ def test_an_error_that_a_wrong_factor_foretells_is_not_noise():
 
     x, y = torch.randn(2, 3000)
     assert judge(x + (x * x + x * y) / 300, reference, (x, y)).kind == "bug"
+
+
+def test_three_terms_in_another_order():
+    a, b = torch.randn(2, 4000)
+    c = torch.randn(4000) / 1e4
+    assert judge(a + (b + c), lambda a, b, c: a + b + c, (a, b, c)).confidence == "firm"

@@ -130,9 +130,20 @@ def addition(op: OpContext) -> RoundingError:
         return RoundingError()
     counts = [_terms_behind(value) for value in inputs]
     if max(counts) < MIN_BIASED_TERMS:
-        return RoundingError()
+        return _regrouped(op)
     other = op.inputs[counts[0] > counts[1]].abs().double()
     return RoundingError(finite(other) * (STEP_ERROR * unit(op.accumulator) * max(counts) ** 0.5))
+
+
+def _regrouped(op: OpContext) -> RoundingError:
+    """(a + b) + c may be worked out as a + (b + c), which does not gain where a and b cancel."""
+    users = op.program.consumers.get(op.node.results[0], [])
+    if not op.thorough or len(users) != 1 or users[0].name not in ops.ADDITIONS:
+        return RoundingError()
+    if len(op.float_inputs) < 2 or len(users[0].inputs) < 2:
+        return RoundingError()
+    cancelled = finite(op.inputs[0].abs().minimum(op.inputs[1].abs()) - op.result.abs())
+    return RoundingError(rounding(cancelled.clamp_min_(0), op.inside))
 
 
 def _terms_behind(value: Value) -> int:
