@@ -46,7 +46,8 @@ def _replayed(failure: FailedOutput) -> Finding | None:
 def _regular(failure: FailedOutput, difference: Difference) -> Finding | None:
     """Steps that round many values each cannot all err alike; a rounded constant can, a little."""
     relation = find_relation(difference)
-    if relation is None or failure.fewest_values < _MIN_ROUNDED:
+    is_constant = relation is not None and relation.cause in ("scale", "offset")
+    if relation is None or not is_constant or failure.fewest_values < _MIN_ROUNDED:
         return None
     if abs(relation.facts.get("factor", 0) - 1) <= coarsest(*failure.formats_at_hand).eps:
         return None
@@ -59,6 +60,8 @@ def _confined(failure: FailedOutput, difference: Difference) -> Finding | None:
     if place is None or place.message_id == "wrong_elements" or not failure.wrong.any():
         return None
     (narrow,) = error_bounds(failure.program, failure.config, SamplingPlan(FIRST_SAMPLES))
+    if narrow.estimate.can_jump:  # a tie that tips spoils one row, and few samples show it
+        return None
     room = finite(narrow.sigma / failure.bound.sigma).flatten()
     there, elsewhere = (float(room[at].median()) for at in (failure.wrong, ~failure.wrong))
     return None if is_clearly_larger(there, elsewhere) else replace(place, firm=False)
