@@ -68,3 +68,9 @@ def test_stairs_excuse_no_gradient_that_drops_the_tail(dtype):
 def test_the_kinks_of_a_small_function_are_no_stairs(size, dtype):
     leaking = opaque(lambda x: size * x.clip(0), lambda x, g: size * g * np.where(x > 0, 1, 0.05))
     assert judge_gradients(leaking, variable(1000, dtype=dtype)).kind == "bug"
+
+
+@each_dtype
+def test_a_tail_that_has_cancelled_to_zero_is_no_bug(dtype):
+    verdict = judge_gradients(torch.special.ndtr, ramp(-40, -20, 50, dtype), seed=1)
+    assert verdict.kind == "undecided"

@@ -18,9 +18,9 @@ from .differences import Curve, measure_noise, span_for, steps_for
 _SUDDEN, _SMALL_SHARE = 32.0, 1 / 64
 # Calibrated: a function rises far above its stairs. One that is merely small does not.
 _STAIR_SHARE = 2.0**-10
-# Derived: each halving of a stretch halves the change past a kink, and keeps the whole of a stair.
-# That stair may be one of several, but is far more than the input's own rounding leaves.
-_HALVINGS, _KEPT = 10, 1 / 32
+# Calibrated: bisection takes half of the format's bits, to get down to one stair among thousands.
+# What is left must be far more than a kink would leave, or the input's own rounding.
+_HALVINGS_PER_BIT, _KEPT_POWER = 1 / 2, 1 / 4
 # Budget: so many outputs are looked at that closely, and speak for the others.
 _EXAMINED = 5
 
@@ -42,7 +42,7 @@ def stair_heights(path: Curve, format: Format, highest: Tensor) -> Tensor | None
     heights, sides = sizes.where(sizes <= highest.clamp_max(_STAIR_SHARE * largest), 0).max(0)
     steps, found = right.steps.where(sides == 0, left.steps), heights.nonzero().flatten().tolist()
     examined = found[:: len(found) // _EXAMINED + 1]
-    jumps = [_is_jump(path, float(steps[at]), at, float(heights[at])) for at in examined]
+    jumps = [_is_jump(path, float(steps[at]), at, float(heights[at]), format) for at in examined]
     if 2 * sum(jumps) <= len(jumps):
         return None
     # An output that has cancelled to zero may lie far from the first stair.
@@ -68,7 +68,7 @@ def _first_jumps(path: Curve, sign: int, centre: Tensor, sigma: Tensor, format: 
     return _Jumps(sizes, steps, largest)
 
 
-def _is_jump(path: Curve, step: float, at: int, height: float) -> bool:
+def _is_jump(path: Curve, step: float, at: int, height: float, format: Format) -> bool:
     """Whether one output's change stays, as bisection closes in on where it is greatest."""
     start = float(path(0.0)[at])
     trend = (float(path(step / 4)[at]) - start) / (step / 4)
@@ -77,9 +77,9 @@ def _is_jump(path: Curve, step: float, at: int, height: float) -> bool:
         return t, float(path(t)[at]) - start - trend * t
 
     low, high, changes = (0.0, 0.0), point(step), []
-    for _ in range(_HALVINGS):
+    for _ in range(int(_HALVINGS_PER_BIT * format.fraction_bits)):
         middle = point((low[0] + high[0]) / 2)
         is_early = abs(middle[1] - low[1]) > abs(high[1] - middle[1])
         low, high = (low, middle) if is_early else (middle, high)
         changes.append(abs(high[1] - low[1]))
-    return changes[-1] > max(_KEPT * height, changes[-3] / 2)
+    return changes[-1] > max(float(format.eps**_KEPT_POWER) * height, changes[-3:][0] / 2)
