@@ -29,7 +29,7 @@ def _as_arrays(comparison: Comparison, precision: PrecisionSpec) -> Finding:
     import numpy as np
 
     from ..._arrays.convert import to_numpy
-    from ..compare import compare
+    from ..compare import compare, with_origin
 
     arrays = [to_numpy(each.data, "a compared value") for each in comparison.operands]
     try:
@@ -37,6 +37,7 @@ def _as_arrays(comparison: Comparison, precision: PrecisionSpec) -> Finding:
     except ValueError as error:
         raise InputError("the compared shapes do not broadcast") from error
     finding = compare(actual, expected, precision.settle(comparison.history.observed))
+    finding = with_origin(finding, *(each.data for each in comparison.operands))
     if finding.passes and not comparison.equal_nan and (actual != actual).any():
         return finding.overruled_by(BOTH_NOT_FINITE)
     return finding
