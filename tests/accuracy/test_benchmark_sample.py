@@ -2,6 +2,8 @@
 
 import importlib
 import random
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,9 +51,6 @@ BUG_CAUSES = {
     "window-off-by-one": {"formula"},
 }
 SAME_WIDTH = {"tf32", "float16"}  # no error tells them apart
-
-# Its narrow state spoils only the chunks after the first, and so it is called a bug in the tail.
-KNOWN_WRONG = {"chunked_linear_attention/float32/2x64x16-normal/bfloat16-intermediate"}
 
 
 @dataclass(frozen=True)
@@ -169,10 +168,7 @@ def test_no_clear_fault_is_called_rounding(outcomes):
 
 def test_no_firm_cause_is_wrong(outcomes):
     firm = [each for each in outcomes if each.verdict.confidence == "firm"]
-    wrong = mistakes(firm, *FAULTS)
-    assert_share([each for each in wrong if each.name not in KNOWN_WRONG], firm, 1)
-    if wrong:
-        pytest.xfail(str(wrong))
+    assert_share(mistakes(firm, *FAULTS), firm, 1)
 
 
 def test_most_causes_are_right(outcomes):
@@ -182,3 +178,11 @@ def test_most_causes_are_right(outcomes):
 
 def test_nearly_every_case_is_decided(outcomes):
     assert_share(mistakes(outcomes, "undecided", "ill-posed"), outcomes, MIN_DECIDED)
+
+
+@pytest.mark.slow
+def test_faults_outside_the_catalogue_in_real_triton_kernels():
+    pytest.importorskip("triton")
+    command = [sys.executable, str(BENCHMARKS / "open_set.py")]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr

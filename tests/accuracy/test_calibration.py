@@ -29,6 +29,8 @@ DRIFT = 1.5
 OUT_OF_BAND = {
     "mul, complex-*": (0.3, "each part is given the error of the modulus"),
     "polar-*": (0.24, "a complex result is given twice a library's error, and inexact inputs"),
+    "_fft_?2c-float32-*": (0.14, "there is room for a tone, and each part is given the modulus's"),
+    "_fft_c2r-float32-*": (0.26, "there is room for a tone, whose errors gather in a few bins"),
     "_fft_?2c-*": (0.3, "each part is given the error of the modulus"),
     "logcumsumexp-float32-*": (0.22, "every result is given the roundings of a whole row"),
     "linalg_inv_ex-*": (0.24, "every entry is given an error relative to the matrix's norm"),

@@ -199,3 +199,27 @@ def test_a_result_that_is_zero_but_for_noise_gets_no_relative_tolerance():
 
     limits = tolerance(gradient, torch.randn(8, 40))
     assert limits.rtol < 1e-6 and limits.atol < 1e-5
+
+
+def test_a_near_tie_excuses_no_garbage_and_no_result_that_mixes_the_rows():
+    x, router, weights = torch.randn(512, 32), torch.randn(32, 6) / 6, torch.randn(6, 32, 32) / 6
+    router[:, 3] = router[:, 2] + torch.randn(32) / 60
+    args = x.bfloat16(), router.bfloat16(), weights.bfloat16()
+
+    def reference(*args):
+        return (out := experts(*args)), out.float().square().mean()
+
+    tipped, (right, loss) = experts(*args, stores_logits=True), reference(*args)
+    is_tipped = (tipped - right).abs().amax(-1) > 0.1
+    assert judge((tipped, loss), reference, args)
+    assert judge((tipped, loss * 3), reference, args).kind == "bug"
+    assert judge((tipped.masked_fill(is_tipped[:, None], 1e4), loss), reference, args).kind == "bug"
+
+
+def test_a_masks_huge_fill_does_not_make_a_loss_look_small():
+    def scores(a, b):
+        return (a @ b).masked_fill(torch.ones(64, 64).triu(1) > 0, -1e9)
+
+    a, b = torch.randn(2, 64, 64)
+    a, b = a.repeat(1, 32), b.repeat(32, 1) * torch.randn(2048, 1).sign()
+    assert not judge(scores(a * (1 + 5e-6 * torch.randn_like(a)), b), scores, (a, b))

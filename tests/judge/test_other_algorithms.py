@@ -148,3 +148,9 @@ def test_three_terms_in_another_order():
     a, b = torch.randn(2, 4000)
     c = torch.randn(4000) / 1e4
     assert judge(a + (b + c), lambda a, b, c: a + b + c, (a, b, c)).confidence == "firm"
+
+
+@pytest.mark.parametrize("length", [1000, 4096])
+def test_the_fourier_transform_of_a_tone(length):
+    x = (torch.arange(length) * (2 * math.pi * 50 / length)).sin()
+    assert judge(torch.fft.rfft, torch.fft.rfft, x)

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arrays.compare.relations import find_relation
 from .._core.finding import Finding
 from .._core.formats import format_of
+from .._core.thresholds import LOW_RESOLUTION
 from .._program import ops
 from .._program.execute import Results, evaluate, run_exact
 from .._program.ir import Node, Program, Source, Value, call, is_arithmetic
 from .._program.lower import lower, rewrite
 from .._program.settings import replaying
-from .._program.tensors import is_float
+from .._program.tensors import finite, is_float, widen
 from .error_model.estimate import SamplingPlan, estimate_errors
 from .error_model.rules import is_primitive
 from .measure.measurement import Measurement
@@ -26,6 +28,9 @@ aten = torch.ops.aten
 
 # Calibrated: if less than this share of a result is left, a pass says too little of it.
 _MIN_JUDGED = 0.25
+# Calibrated: the outputs of two experts for one token differ by no more than this many times the
+# largest element of either.
+_MAX_CHANGE = 8.0
 # Budget: each search takes a few replays that are not chunked.
 _MAX_WORK = 2**29
 
@@ -125,13 +130,33 @@ def _near_ties(problem: Problem, failed: Measurement) -> Exclusion | None:
         if reached is None:
             return None
         masks = list(map(torch.logical_or, masks, reached))
-    masks = [mask & actual.isfinite() for mask, actual in zip(masks, failed.actual, strict=True)]
-    counts = _counts(masks)
-    if not 0 < counts["excused"] < counts["of"]:
+    is_spread = [bool(mask.sum() > (1 - _MIN_JUDGED) * mask.numel()) for mask in masks]
+    masks = [
+        mask & _within_reach(failed, index, exact[index], is_spread[index])
+        for index, mask in enumerate(masks)
+    ]
+    if not (counts := _counts(masks))["excused"]:
         return None
-    if counts["excused"] > (1 - _MIN_JUDGED) * counts["of"]:
+    if any(mask.any() and is_whole for mask, is_whole in zip(masks, is_spread, strict=True)):
         return Exclusion(masks, Finding("ill-posed", "kink", "close_decision", counts))
     return Exclusion(masks, Finding("rounding", None, "near_ties_only", counts))
+
+
+def _within_reach(failed: Measurement, index: int, exact: Tensor, is_spread: bool) -> Tensor:
+    """Where another choice could give the output. It changes a row by about the row's own size,
+    and a result that mixes all the rows by less than that.
+    """
+    stat = failed.stats[index]
+    if stat.limit_ratio <= 1:
+        return torch.tensor(False)
+    if is_spread:
+        relation = find_relation(failed.difference(index))
+        return torch.tensor(
+            stat.relative_error < LOW_RESOLUTION and not (relation and relation.firm)
+        )
+    size = finite(exact.abs() * 1.0)
+    reach = _MAX_CHANGE * (size.amax(-1, keepdim=True) if size.ndim else size)
+    return (widen(failed.actual[index]) * 1.0 - exact).abs() <= reach
 
 
 def _chooses(node: Node) -> bool:

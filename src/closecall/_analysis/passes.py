@@ -99,6 +99,7 @@ def _of_lost_digits(measurement: Measurement, index: int) -> Finding | None:
         return None
     was_avoidable = (
         measurement.reference_output is not None
+        and not measurement.can_jump
         and is_clearly_larger(stat.error_norm, own.error_norm)
         and not _has_lost_its_digits(measurement, index, own)
     )

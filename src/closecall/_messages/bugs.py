@@ -188,10 +188,15 @@ def inputs(facts: Facts) -> str:
 def padded_lanes(facts: Facts) -> Wording:
     names = {"max": "maximum", "min": "minimum", "prod": "product", "sum": "sum"}
     step = names[facts["step"].removeprefix("a")]
-    lanes = count(facts["padding"], "masked lane") if facts["padding"] else "masked lanes"
+    if not facts["padding"]:
+        return Wording(
+            f"A {step} of {facts['terms']:,} also takes in a {facts['fill']:g}, from masked lanes"
+            f" or as its starting value: {proof(facts)}.",
+            "Start from a neutral value, and load masked lanes as that: -inf for a maximum.",
+        )
     return Wording(
-        f"A {step} of {facts['terms']:,} also takes in {lanes}, loaded as {facts['fill']:g}:"
-        f" {proof(facts)}.",
+        f"A {step} of {facts['terms']:,} also takes in {count(facts['padding'], 'masked lane')},"
+        f" loaded as {facts['fill']:g}: {proof(facts)}.",
         f"Mask the values again just before the {step}, or load a padding that stays neutral.",
     )
 
@@ -201,11 +206,11 @@ def shifted_position(facts: Facts) -> Wording:
     way = "high" if facts["step"] > 0 else "low"
     what = "A position that the reference counts"
     if facts["what"] != "counter":
-        part = "The row that is read from" if facts["what"] == "table" else "Each index in"
+        part = "The row that is read from" if facts["what"] == "table" else "Each value in"
         what = f"{part} the {inputs(facts)}"
     return Wording(
         f"{what} is one too {way}: {proof(facts)}.",
-        "Check where the count starts, and whether a length or an offset includes this element.",
+        "Check where the count starts, and what a length, an offset or a zero point includes.",
     )
 
 

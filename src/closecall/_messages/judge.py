@@ -82,8 +82,9 @@ add_templates(
         "Say in the reference what those should be, such as zeros for a row that is all masked.",
     ),
     no_digits_left=Wording(
-        "Rounding alone has taken the leading digits of this result, so a fault would not show.",
-        "Use inputs that cancel less or are smaller, or a wider dtype.",
+        "Rounding, or the order of ties, has taken the leading digits of this result, so a fault"
+        " would not show.",
+        "Use inputs that cancel less, stay in range and do not tie; or a wider dtype.",
     ),
     unlike_rounding=Wording(
         "The error is no larger than 16-bit steps may give, but too regular for them. {lead}",
@@ -100,7 +101,7 @@ add_templates(
     ),
     ill_conditioned=Wording(
         "Rounding alone can change this result entirely, so any output would pass.",
-        "Use inputs that cancel less or are better conditioned, or a wider dtype.",
+        "Use inputs that cancel less, are better conditioned or stay in range; or a wider dtype.",
     ),
     edge_of_domain=Wording(
         "Rounding alone decides whether {amount:count element} will be finite; the rest is right.",

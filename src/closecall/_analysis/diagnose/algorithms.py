@@ -54,7 +54,7 @@ _PROBE = 1e-7
 def more_roundings(failure: FailedOutput) -> Finding | None:
     """A few times the noise of the reference's formula, in a format with digits to spare."""
     bound, format = failure.bound, _working_format(failure)
-    if format.is_half or format.is_float8 or failure.relative_error > _GOOD_EPS * format.eps:
+    if format.is_half or format.is_float8 or _usual_error(failure) > _GOOD_EPS * format.eps:
         return None
     score = bound.score(failure.actual)
     if max(score.rms_z, score.limit_ratio / 2) > _MORE_ROUNDINGS or not len(bound.sample_z):
@@ -134,6 +134,12 @@ def _working_format(failure: FailedOutput) -> Format:
 
 def _error(failure: FailedOutput) -> Tensor:
     return failure.bound.error(failure.actual).flatten()
+
+
+def _usual_error(failure: FailedOutput) -> float:
+    """The relative error, or that of a typical element: a mask's huge fill dilutes the norm."""
+    error, exact = _error(failure).abs(), failure.bound.exact.flatten().abs()
+    return max(failure.relative_error, float((error / exact)[error > 0].nanmedian()))
 
 
 def _typical(failure: FailedOutput) -> float:

@@ -37,6 +37,7 @@ _WORK_BESIDE_PLACE = 10**8
 # A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
 _WRONG_STEPS = (
     "reweighted_terms",
+    "shifted_position",
     "wrong_constant",
     "added_epsilon",
     "skipped_step",
@@ -75,7 +76,8 @@ def _explanations(
     yield values.flushed(difference)
     yield signatures.out_of_range(failure) if is_float else None
     if (gross := values.gross(difference)) and gross.cause == "zeros":
-        yield HypothesisSearch(failure, GIVE_ZEROS).match()
+        match = HypothesisSearch(failure, GIVE_ZEROS).match()
+        yield match if match and match.firm else None
     yield gross
     yield values.cutoff(difference)
     yield signatures.truncated_store(failure)

@@ -25,8 +25,9 @@ _MAX_RESIDUAL_OF_ROUNDING = 0.7
 # Calibrated: a factor fitted to the wrong step, or a fault that only acts like the real one, can
 # take up three quarters of a smooth error.
 _MAX_RESIDUAL_OF_FIT = 0.1
-# Calibrated: a fault changes the rounding that follows it, by up to this share of its own effect.
-_MAX_RESIDUAL_OF_TWIN = 0.02
+# Calibrated: a fault changes the rounding that follows it, by up to this many eps of its own
+# effect, and no more than this share.
+_TWIN_EPS, _MAX_RESIDUAL_OF_TWIN = 256, 0.02
 # Calibrated: a wrong hypothesis leaves a share r of an error in n elements by a chance of about
 # r^n, and a hundred hypotheses are tried.
 _MAX_CHANCE = 1e-3
@@ -159,7 +160,8 @@ class HypothesisSearch:
         failure = self.failure
         is_spoilt = z.abs() > failure.bound.limit
         count = min(int(is_spoilt.sum()), failure.bound.dof, self._distinct(hypothesis))
-        agreement = _correlation(z[is_spoilt].sgn(), failure.z[is_spoilt].sgn())
+        signs = (each[is_spoilt].sgn() for each in (z, failure.z))
+        agreement = _correlation(*(each - each.mean() for each in signs))  # any two biases agree
         return agreement > max(_MIN_AGREEMENT, _CORRELATION_SIGMAS / math.sqrt(count or 1))
 
     def _distinct(self, hypothesis: Hypothesis) -> int:
@@ -212,7 +214,10 @@ class HypothesisSearch:
     def _is_firm(self, fit: HypothesisFit) -> bool:
         """A loss is rounding itself, so what its replay leaves is the rounding of that."""
         is_loss = fit.hypothesis.finding.kind == "precision-loss" and not fit.hypothesis.is_fitted
-        is_all = is_loss or fit.leaves_only_rounding or fit.residual < _MAX_RESIDUAL_OF_TWIN
+        own_rounding = min(
+            _MAX_RESIDUAL_OF_TWIN, _TWIN_EPS * (self.failure.bound.format or FLOAT32).eps
+        )
+        is_all = is_loss or fit.leaves_only_rounding or fit.residual < own_rounding
         shown = int((self.failure.z.abs() > _INFORMATIVE_Z).sum())
         has_rival = any(
             other.leaves_only_rounding

@@ -66,7 +66,7 @@ def wrong_epsilons(failure: FailedOutput) -> Iterator[Series]:
         due = nodes[0].args[1]
         power = round(math.log10(due))
         larger = [10.0**each for each in range(power + 1, round(math.log10(LARGEST_EPSILON)) + 1)]
-        for values in ([10.0 ** (power - 1), 0.0], larger):
+        for values in ([0.0], [10.0 ** (power - 1)], larger):
             yield [_hypothesis(nodes, "offset", "wrong_epsilon", due, used) for used in values]
 
 

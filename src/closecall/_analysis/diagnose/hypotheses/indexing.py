@@ -66,7 +66,7 @@ def _as_transposed(x: Tensor) -> Tensor | None:
 def shifted_positions(failure: FailedOutput) -> Iterator[Hypothesis]:
     """A counter, given positions, or the row of a table, one too high or too low."""
     inputs = _inputs(failure)
-    indices = [v for v in inputs if not v.is_float and v.dtype != torch.bool]
+    indices = [v for v in inputs if v.dtype in (torch.int32, torch.int64)]  # not quantised data
     tables = [v for v in inputs if v.is_float and v.size < failure.actual.numel()]
     for step in (1, -1):
         for nodes in sites(failure.any_nodes("arange")):

@@ -188,7 +188,9 @@ def fourier_transform(op: OpContext) -> RoundingError:
     """A fast Fourier transform rounds a few times in each of its log2(n) passes."""
     y, dims = op.result, op.get("dim")
     length = math.prod(max(y.shape[d], op.inputs[0].shape[d]) for d in dims)
-    growth = STEP_ERROR * (1 + math.sqrt(math.log2(length + 1))) * unit(op.inside)
+    # Noise needs under half of the registers' share, but a tone gathers its errors in a few bins.
+    each = max(unit(op.arithmetic), STEP_ERROR * unit(op.inside))
+    growth = (1 + math.sqrt(math.log2(length + 1))) * each
     spread = finite(y.abs()).square().mean(dims, True).sqrt()
     return RoundingError(finite(y.abs()).hypot(spread) * growth)
 
