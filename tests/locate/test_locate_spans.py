@@ -97,3 +97,20 @@ def test_a_stored_table_hides_no_later_fault_and_is_not_blamed_for_it(gain):
     else:
         assert (verdict.kind, verdict.where.op) == ("bug", "mul")
         assert "gain" in text(vars(verdict.where))
+
+
+def test_the_step_that_reads_a_tensor_which_the_reference_does_not_is_in_the_span():
+    def port(x, y, z):
+        flipped = z.flip(0)
+        return x.sin() * flipped
+
+    verdict = closecall.locate(port, lambda x, y, z: x.sin() * y, tuple(torch.randn(3, 16)))
+    assert verdict.where.op is None
+    assert "* flipped" in lines(verdict)
+
+
+def test_the_rows_that_another_activation_happens_to_reach_are_not_its_cause():
+    x = torch.rand(32, 32)
+    x[5] -= 1
+    verdict = closecall.locate(F.leaky_relu, F.relu, x)
+    assert (verdict.cause, verdict.where.ranges[0]) == ("formula", (5, 5))

@@ -115,10 +115,16 @@ class _Side:
             value, is_table = end.value, end.value not in self.steps.data
             # If it has the right elements, any move before it may have put them out of order.
             is_order = self._agrees(value) and not self.has_twin(value)
-            if self._agrees(value) or is_table:
+            if self._agrees(value) or is_table or self._is_other_input(value):
                 found.neighbours.update(filter(None, [end.reader, value.node]))
             self._walk(value, found, self.has_twin if is_order else self._agrees, through_moves)
         return found
+
+    def _is_other_input(self, value: Value) -> bool:
+        """Whether it only passes on data that the other side never reads."""
+        program = Program([value])
+        inputs = self.steps.data.intersection(program.leaves)
+        return not (any(map(makes_values, program.nodes)) or any(map(self.has_twin, inputs)))
 
     def _walk(
         self, start: Value, found: _Suspects, stops: Callable[[Value], bool], through_moves: bool

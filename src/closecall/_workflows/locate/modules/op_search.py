@@ -10,6 +10,7 @@ from ...._analysis.casts import Casts
 from ...._analysis.divergence import Span
 from ...._core.errors import TraceError
 from ...._core.finding import Finding
+from ...._program import ops
 from ...._program.capture.recorder import Recorder
 from ...._program.execute import evaluate_as_recorded
 from ...._program.ir import Program, Source, Value, is_arithmetic
@@ -25,6 +26,8 @@ from .weights import is_reordered, is_same
 # Calibrated: thousands of ops are judged where a module is. One that the module's own check did not
 # miss needs a reproduction, or an error that no rough sigma accounts for.
 _CLEAR_RMS = 4.0
+# Derived: the line that picks a place, and the one that computed what it picks from.
+_SHORT_SPAN = 2
 
 
 @dataclass(frozen=True)
@@ -221,11 +224,13 @@ def _other_formula(divergence: Divergence) -> Finding:
 def _says_more(finding: Finding, span: Span) -> bool:
     """Than that the formulas differ, which is certain.
 
-    After several steps, the place of an error comes of what they do, and not of a loop's bounds.
+    The place of an error is its cause only where a short span picks that place. One op with
+    another formula, or many steps, put the error where the data has it.
     """
-    is_long = not span.only and len({each.line for each in span.steps}) > 1
-    is_replayed = "explained" in finding.facts
-    if finding.where.ranges and not is_replayed and finding.cause != "non-finite" and is_long:
+    moves = ops.MOVES | ops.CASTS | ops.STRIDED_RESHAPES
+    lines = {each.line for each in span.steps if each.op not in moves}
+    is_place = finding.where.ranges and "explained" not in finding.facts
+    if is_place and finding.cause != "non-finite" and (span.only or len(lines) > _SHORT_SPAN):
         return False
     is_named = finding.kind == "bug" and finding.cause is not None
     return finding.is_fault and (finding.firm or (is_named and span.only is not None))
