@@ -112,5 +112,5 @@ def test_the_step_that_reads_a_tensor_which_the_reference_does_not_is_in_the_spa
 def test_the_rows_that_another_activation_happens_to_reach_are_not_its_cause():
     x = torch.rand(32, 32)
     x[5] -= 1
-    verdict = closecall.locate(F.leaky_relu, F.relu, x)
+    verdict = closecall.locate(lambda x: F.leaky_relu(x, 0.01), lambda x: x.clamp(min=0), x)
     assert (verdict.cause, verdict.where.ranges[0]) == ("formula", (5, 5))
