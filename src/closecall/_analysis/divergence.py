@@ -52,7 +52,7 @@ def spans(programs: Sequence[Program], working: Format, gap: float, share: float
     if kept > _MAX_KEPT or sum(each.work for each in programs) > _MAX_WORK:
         return list(map(Span.whole, programs))
     first, second = exact_steps(programs, working, gap)
-    own, other = _Side(first, second, share), _Side(second, first, share)
+    own, other = _ComparedProgram(first, second, share), _ComparedProgram(second, first, share)
     ends = _differing(own, other, _earliest_mend(own, other))
     sides = [(side, [pair[i] for pair in ends]) for i, side in enumerate((own, other))]
     nearest = [side.suspects(each, through_moves=False) for side, each in sides]
@@ -63,7 +63,7 @@ def spans(programs: Sequence[Program], working: Format, gap: float, share: float
 
 
 @dataclass(frozen=True)
-class _End:
+class _DifferingValue:
     """A value that differs from its counterpart, and the step that reads it."""
 
     value: Value
@@ -80,7 +80,7 @@ class _Suspects:
     neighbours: set[Node] = field(default_factory=set)
 
 
-class _Side:
+class _ComparedProgram:
     def __init__(self, steps: ExactSteps, other: ExactSteps, share: float) -> None:
         self.steps, self._other, self._share = steps, other, share
         self.is_found, self.has_twin = cache(self._is_found), cache(self._has_twin)
@@ -105,7 +105,7 @@ class _Side:
         mixes = len(operands) > 1 or torch.Tag.pointwise not in node.op.tags
         return mixes and self.is_found(value) and bool(self.steps.computed[value].any())
 
-    def suspects(self, ends: Iterable[_End], through_moves: bool = True) -> _Suspects:
+    def suspects(self, ends: Iterable[_DifferingValue], through_moves: bool = True) -> _Suspects:
         """A move may give a tensor that the other side has too, and still pick the wrong one."""
         found = _Suspects()
         for end in ends:
@@ -169,11 +169,11 @@ class _Side:
         return replace(_span(nodes, self.steps.data, tables), first=next(new, None), only=only)
 
 
-def _earliest_mend(own: _Side, other: _Side) -> tuple[Value, Value]:
+def _earliest_mend(own: _ComparedProgram, other: _ComparedProgram) -> tuple[Value, Value]:
     """A step, and one of the other side's that gives the right result when put in its place."""
     steps, theirs = own.steps, other.steps
     (output,), (due,) = steps.program.outputs, theirs.program.outputs
-    unexplained = own.suspects([_End(output, None)]).nodes
+    unexplained = own.suspects([_DifferingValue(output, None)]).nodes
     # The gap is infinite if one result holds a NaN.
     gap = min(distance(steps.result, theirs.result), float(finite(theirs.result * 1.0).norm()))
     runs = min(_MAX_REPLACED_WORK // max(steps.program.work, 1), _MAX_RUNS)
@@ -201,10 +201,12 @@ def _fits(part: Value, whole: Value) -> bool:
     return len(shapes[0]) == len(shapes[1]) and len(unequal) < 2 and part.size <= whole.size
 
 
-def _differing(own: _Side, other: _Side, start: tuple[Value, Value]) -> list[tuple[_End, _End]]:
+def _differing(
+    own: _ComparedProgram, other: _ComparedProgram, start: tuple[Value, Value]
+) -> list[tuple[_DifferingValue, _DifferingValue]]:
     """Back from a pair of values, through the ops that are the same on both sides."""
     found, seen = [], set()
-    pending = [(_End(start[0], None), _End(start[1], None))]
+    pending = [(_DifferingValue(start[0], None), _DifferingValue(start[1], None))]
     while pending:
         ends = pending.pop()
         values = ends[0].value, ends[1].value
@@ -218,12 +220,14 @@ def _differing(own: _Side, other: _Side, start: tuple[Value, Value]) -> list[tup
             continue
         pairs = list(zip(first.inputs, second.inputs, strict=True))
         if settings(first) == settings(second):
-            pending += [(_End(a, first), _End(b, second)) for a, b in pairs]
+            pending += [(_DifferingValue(a, first), _DifferingValue(b, second)) for a, b in pairs]
         elif all(own.equals(*pair) for pair in pairs):
-            found.append((_End(made[0], None, True), _End(made[1], None, True)))
+            found.append(
+                (_DifferingValue(made[0], None, True), _DifferingValue(made[1], None, True))
+            )
         else:
             found.append(ends)
-    return found or [(_End(start[0], None), _End(start[1], None))]
+    return found or [(_DifferingValue(start[0], None), _DifferingValue(start[1], None))]
 
 
 def _before_reshapes(value: Value) -> Value:
