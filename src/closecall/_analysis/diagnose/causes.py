@@ -32,6 +32,8 @@ _MAX_MISFIT = 0.02
 # Calibrated: each row may have one error, from a statistic that it shares, and of a few such
 # errors one is often ten times smaller than the others.
 _SCATTERED_CONTRAST = 100.0
+# Calibrated: whatever scales an output about rightly explains less of its error than this.
+_MIN_LEAD = 0.8
 # Budget: a place is an answer already, so a better one gets some tenths of a second.
 _WORK_BESIDE_PLACE = 10**8
 # A factor, a sign or an offset on the whole output may say the same as these, and more plainly.
@@ -174,7 +176,8 @@ def _unless_rough(match: Finding | None) -> Finding | None:
     if match is None or match.kind != "bug" or not match.facts.get("is_rough"):
         return match
     unknown = Finding("bug", None, "unexplained", {"explained": match.facts["explained"]})
-    return unknown.with_note("rough_lead", **as_lead(match))
+    is_lead = match.facts["explained"] >= _MIN_LEAD
+    return unknown.with_note("rough_lead", **as_lead(match)) if is_lead else unknown
 
 
 def _is_open_ended(match: Finding | None) -> bool:
