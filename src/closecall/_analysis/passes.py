@@ -25,8 +25,8 @@ from .measure.measurement import Measurement
 from .measure.statistics import ResidualStats
 from .problem import Problem
 
-# Calibrated: a pass of low resolution that is this far off would have passed garbage too. In a
-# wide format, an error that has taken 8 bits is as large.
+# Calibrated: a pass that would not see a fault of 100%, and is this far off, would have passed
+# garbage too. In a wide format, an error that has taken 8 bits is as large.
 _LARGE_ERROR, _LARGE_EPS = 0.05, 256
 # Calibrated: a result that is this far off has no correct digit. The norm of n elements is small
 # by luck too, by up to so many times 1 / sqrt(n) of itself.
@@ -71,7 +71,7 @@ def _objections(problem: Problem, measurement: Measurement) -> Iterator[Finding]
         if stat.masked_count:
             finding = Finding("ill-posed", "non-finite", "edge_of_domain")
             finding = finding.with_facts(amount=stat.masked_count)
-        elif (stat.resolution or 0) > LOW_RESOLUTION and stat.relative_error > large:
+        elif (stat.resolution or 0) > 1 and stat.relative_error > large:
             finding = Finding("ill-posed", "ill-conditioned", "ill_conditioned", firm=True)
         elif _has_lost_its_digits(measurement, index, stat):
             finding = _of_lost_digits(measurement, index)
