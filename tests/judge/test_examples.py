@@ -30,7 +30,8 @@ def test_an_example_gives_its_verdicts(name, verdicts, phrases):
 
 def test_the_demo_gives_the_verdicts_that_the_manual_shows():
     command = [sys.executable, "-m", "pytest", EXAMPLES / "test_kernels.py", "--closecall"]
-    run = subprocess.run([*command, "-p", "no:cacheprovider"], capture_output=True, text=True)
+    command += ["-p", "no:cacheprovider"]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=EXAMPLES.parent)
     verdicts = re.findall(r"^closecall: (.*) \(", run.stdout, re.MULTILINE)
     assert verdicts == ["rounding", "bug, scale", "precision-loss, float16"]
     for page in ("README.md", "docs/reports.md"):
