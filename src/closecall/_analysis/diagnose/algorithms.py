@@ -40,6 +40,8 @@ _PEAK = 16.0
 _MAX_MEDIANS = 16.0
 # Calibrated: noise has a spread of 0.8, and a mean under half of its mean size.
 _MIN_SPREAD, _MAX_BIAS = 0.45, 0.5
+# Calibrated: an element that is off by this share of itself would be noticed.
+_VISIBLE = 1e-3
 # Calibrated: an allowance that is this many times the error says nothing about it.
 _MAX_SLACK = 30.0
 # Calibrated: under this ratio of E[x^2] to the variance, one pass loses no more than two do; and
@@ -96,7 +98,7 @@ def right_in_norm(failure: FailedOutput) -> Finding | None:
     peak = _PEAK * good * size.clamp_min(typical)
     if failure.relative_error > good or (_error(failure).abs() > peak).any():
         return None
-    if not _is_centred(failure, failure.z):
+    if not _is_centred(failure, failure.z) and _loses_elements(failure, size):
         return None
     if not format.is_half:
         return _unstable("noisier_algorithm")
@@ -162,6 +164,12 @@ def _is_centred(failure: FailedOutput, z: Tensor) -> bool:
     z, along = z[shown], finite(failure.bound.exact).flatten()[shown].sgn().conj()
     bias = max(float(z.mean().abs()), float((z * along).mean().abs()))
     return bias <= _MAX_BIAS * float(z.abs().mean())
+
+
+def _loses_elements(failure: FailedOutput, size: Tensor) -> bool:
+    """Whether most of the wrong ones are off by a good part of themselves."""
+    is_lost = (_error(failure).abs() > _VISIBLE * size)[failure.wrong]
+    return bool(2 * is_lost.sum() > len(is_lost))
 
 
 def _one_pass_error(failure: FailedOutput, total: Node) -> Tensor | None:
