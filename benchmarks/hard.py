@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import torch
+from scoring.audit import audit
 from scoring.folders import load_folder
 
 MIN_RIGHT = 0.95
@@ -95,16 +96,6 @@ def audit_case(problem, outputs, accepted):
     return ratio >= CLEAR_FACTOR, f"{min(ratio, 1e9):.3g}x the worst correct twin"
 
 
-def audit(cases):
-    sound = []
-    for name, *case in cases:
-        holds, note = audit_case(*case)
-        sound.append(holds)
-        print(f"{'ok' if holds else 'UNSOUND':8}{name}: {note}")
-    print(f"audit: {sum(sound)} of {len(sound)} cases are sound")
-    return bool(sound) and all(sound)
-
-
 # Scoring the judge
 
 
@@ -152,7 +143,7 @@ def main():
     torch.set_num_threads(1)  # so that outputs do not depend on the number of cores
     cases = load_cases(options.cases.resolve(), options.seed, options.only)
     if options.audit:
-        return 0 if audit(cases) else 1
+        return 0 if audit(cases, audit_case) else 1
     try:
         from closecall import judge
     except ImportError as error:

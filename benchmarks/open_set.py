@@ -22,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scoring.audit import audit
 from scoring.folders import load_folder
 
 MAX_FIRM_WRONG = 0.03
@@ -80,16 +81,6 @@ def audit_case(kernel, args, fault):
     errors = map(distances, tensors(run(kernel, args, fault)), exact)
     ratio = (np.array(list(errors)) / levels).max()
     return ratio >= CLEAR_FACTOR, f"{min(ratio, 1e9):.3g}x the control's error"
-
-
-def audit(cases):
-    sound = []
-    for name, *case in cases:
-        holds, note = audit_case(*case)
-        sound.append(holds)
-        print(f"{'ok' if holds else 'UNSOUND':8}{name}: {note}")
-    print(f"audit: {sum(sound)} of {len(sound)} cases are sound")
-    return all(sound)
 
 
 # Scoring the judge
@@ -175,7 +166,7 @@ def main():
     if not cases:
         sys.exit("no case matches")
     if options.audit:
-        return 0 if audit(cases) else 1
+        return 0 if audit(cases, audit_case) else 1
     try:
         from closecall import judge
     except ImportError as error:
