@@ -6,27 +6,35 @@ import os
 import sys
 import tempfile
 import warnings
-from contextlib import ExitStack, chdir, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import (
+    ExitStack,
+    chdir,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+)
+from importlib import import_module
+from pathlib import Path
 from subprocess import CompletedProcess
 from unittest import mock
 
 import pytest
 
 from closecall._cli.app import app
-from closecall._workflows.sweep.worker.serve import Server
 
 
-class InlineWorker(Server):
-    """A sweep's real worker without its process, and so with no timeout."""
+class InlineWorker:
+    """A command's real worker without its process, and so with no timeout."""
 
-    def __init__(self, target):
-        super().__init__(target, channel=None)
+    def __init__(self, service, scratch):
+        self.scratch = Path(scratch)
+        self.answer = import_module(service.module).start(json.loads(service.settings), self)
 
     def send(self, **fields):
         self.reply |= json.loads(json.dumps(fields))
 
-    def step(self, name):
-        self.send(step=name)
+    def step(self, name, seconds):
+        self.send(step=name, seconds=seconds)
 
     def ask(self, request):
         self.reply = {}
@@ -49,7 +57,7 @@ def in_process(*words, cwd, encoding="utf-8"):
         stderr = stack.enter_context(redirect_stderr(_captured(stack, 2, encoding)))
         stack.enter_context(chdir(cwd))
         stack.enter_context(mock.patch.multiple(sys, path=list(sys.path), argv=["closecall"]))
-        stack.enter_context(mock.patch("closecall._cli.sweep.local_workers", _inline_workers))
+        stack.enter_context(mock.patch("closecall._cli.workers.local_workers", _inline_workers))
         stack.callback(gc.set_threshold, *gc.get_threshold())
         stack.callback(forget_modules, cwd)
         with pytest.raises(SystemExit) as ended:
@@ -65,8 +73,10 @@ def forget_modules(folder):
             del sys.modules[name]
 
 
-def _inline_workers(target, count):
-    return nullcontext(InlineWorker(target))
+@contextmanager
+def _inline_workers(service, count):
+    with tempfile.TemporaryDirectory() as scratch:
+        yield InlineWorker(service, scratch)
 
 
 def _captured(stack, descriptor, encoding):

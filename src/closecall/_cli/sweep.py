@@ -1,9 +1,8 @@
 """`closecall sweep`: check the options, run the sweep, and report on it."""
 
-import math
+import json
 import os
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from .._core.errors import InputError
@@ -14,7 +13,6 @@ from .._output.results.outcome import Outcome
 from .._output.results.root_causes import with_root_causes
 from .._output.results.writing import STDOUT
 from .._precision import parse_precision
-from .._workflows.sweep.cluster import cluster_workers
 from .._workflows.sweep.plan import (
     DEFAULT_PRECISION,
     SampleId,
@@ -23,14 +21,16 @@ from .._workflows.sweep.plan import (
     Target,
     dtype_named,
 )
-from .._workflows.sweep.processes import Workers, local_workers
-from .._workflows.sweep.sweep import Journal, Sweep
+from .._workflows.sweep.sweep import Sweep
+from .._workflows.workers.journal import Journal
+from .._workflows.workers.processes import Service
 from .console import warn
 from .reports import Reports
+from .workers import checked_seconds, workers_for
 
 # A kernel takes milliseconds. A compiler's first program takes up to a minute on a busy machine.
 _TIMEOUT, _COMPILER_TIMEOUT = 60.0, 300.0
-_MAX_TIMEOUT = 86_400  # timers overflow far beyond this
+_WORKER = "closecall._workflows.sweep.worker.serve"
 _INTERNAL_ERROR = 3  # as an exit status; the results are then kept
 
 
@@ -51,9 +51,7 @@ class SweepOptions:
         parse_precision(self.precision)
         is_compiler = self.backend is not None and ":" not in self.backend
         usual = _COMPILER_TIMEOUT if is_compiler else _TIMEOUT
-        timeout = usual if self.timeout is None else self.timeout
-        if math.isnan(timeout) or not 0 < timeout <= _MAX_TIMEOUT:
-            raise InputError(f"--timeout takes seconds, up to {_MAX_TIMEOUT:,}; not {timeout:g}")
+        timeout = usual if self.timeout is None else checked_seconds("--timeout", self.timeout)
         target = Target(self.device, self.backend, self.precision or DEFAULT_PRECISION, timeout)
         if self.only is not None:
             if self.ops or self.dtypes or Shard.parse(self.shard).parts > 1:
@@ -87,12 +85,11 @@ def run(
 
     def work(outcome: Outcome) -> list[str] | None:
         plan = options.plan()
-        if workers is not None and (scheduler is not None or workers < 1):
-            raise InputError("--workers takes a number above 0, and is not for a --scheduler")
+        pool = workers_for(Service(_WORKER, json.dumps(asdict(plan.target))), scheduler, workers)
         _check_writable(reports)
         if outcome.problems:
             return None
-        with Progress() as progress, _workers(plan.target, scheduler, workers) as started:
+        with Progress() as progress, pool as started:
             journals.append(Sweep(plan, started, progress.show, warn).run(outcome, fresh))
         outcome.entries, outcome.groups = group(with_root_causes(outcome.entries))
         outcome.overrides = overrides(outcome.entries)
@@ -106,12 +103,6 @@ def run(
     if journals and status != _INTERNAL_ERROR:
         journals[0].remove()
     return status
-
-
-def _workers(
-    target: Target, scheduler: str | None, count: int | None
-) -> AbstractContextManager[Workers]:
-    return cluster_workers(target, scheduler) if scheduler else local_workers(target, count)
 
 
 def _check_writable(reports: Reports) -> None:

@@ -1,8 +1,6 @@
 """From what a child said of a sample, perhaps as it died, to an entry of the report."""
 
-import re
 import shlex
-import signal
 import subprocess
 import sys
 from typing import Any
@@ -14,11 +12,9 @@ from ..._output.results.grouping import PRIMITIVES, SHARED_WITH_CPU
 from ..._output.results.outcome import parse_verdict
 from ..._output.results.root_causes import SUSPECTS
 from ..._verdict import Verdict, render
+from ..workers.deaths import facts_of_death
+from ..workers.processes import Reply
 from .plan import DEFAULT_PRECISION, SampleId, Target
-from .processes import Reply
-
-_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
-_STANDARD = re.compile(r"(/lib/python3|\\Lib\\)(?!.*-packages)")  # Python's own library
 
 
 def why_left_out(reply: Reply) -> str | None:
@@ -50,36 +46,13 @@ def entry_of(reply: Reply, sample: SampleId, op: str, target: Target) -> Entry:
 
 
 def _death(reply: Reply, target: Target) -> Verdict:
-    death = reply["death"]
-    facts = {"seconds": reply["seconds"]} if death["hung"] else {"how": _how(death["status"])}
-    # faulthandler lists the main thread last.
-    frames = _FRAME.findall(death["log"].rpartition("(most recent call first)")[2])
-    if frame := next((each for each in frames if not _STANDARD.search(each[0])), None):
-        facts["frame"] = f"{frame[2]}, at {frame[0]}:{frame[1]}"
+    facts = facts_of_death(reply)
     if reply["step"] == "judge":
         finding = Finding("undecided", None, "judge_stopped", facts)
     else:
-        cause = "timeout" if death["hung"] else "crash"
+        cause = "timeout" if reply["death"]["hung"] else "crash"
         finding = Finding("error", cause, f"kernel_{cause}", facts, firm=True)
     return render(finding.under(target.precision))
-
-
-def _how(status: int) -> str:
-    try:
-        return signal.Signals(-status).name
-    except ValueError:
-        return f"exit status {status}"
-
-
-def describe_death(reply: Reply) -> str:
-    if "death" not in reply:
-        return "it was stopped"
-    death = reply["death"]
-    if death["hung"]:
-        return f"it took over {reply['seconds']:g} s"
-    lines = [line for line in death["log"].splitlines() if line.strip()]
-    fatal = [line for line in lines if line.startswith("Fatal Python error")]
-    return ": ".join([_how(death["status"]), *(fatal or lines)[-1:]])
 
 
 def _command(sample: SampleId, target: Target) -> str:

@@ -1,59 +1,18 @@
 """List the samples, have each one judged, and keep a journal from which to resume."""
 
-import hashlib
-import json
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ..._core.errors import InputError
 from ..._messages import sweep
 from ..._output.results.outcome import Outcome
-from .entries import describe_death, entry_of, why_left_out
+from ..workers.deaths import describe_death
+from ..workers.journal import Journal
+from ..workers.processes import Reply, Workers
+from .entries import entry_of, why_left_out
 from .plan import SampleId, SweepPlan, choose_ops
-from .processes import Reply, Workers
-
-_FOLDER = Path(".closecall_cache")
-# A rebuilt kernel library cannot always be seen, and is likely after a night.
-_MAX_AGE_SECONDS = 12 * 3600
-
-
-class Journal:
-    """`identity` is all that the results depend on. A sweep that differs in it starts afresh."""
-
-    def __init__(self, identity: Any, fresh: bool) -> None:
-        name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-        self._path = _FOLDER / f"sweep-{name}.jsonl"
-        self.replies: dict[str, Reply] = {}
-        self.write_error: str | None = None  # why nothing can be written down
-        with suppress(OSError):
-            if fresh or time.time() - self._path.stat().st_mtime > _MAX_AGE_SECONDS:
-                self._path.unlink()
-            for line in self._path.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # cut short by the interruption
-                    sample, reply = json.loads(line)
-                    self.replies[sample] = dict(reply)
-
-    def add(self, sample: str, reply: Reply) -> None:
-        self.replies[sample] = reply
-        try:
-            if not _FOLDER.is_dir():
-                _FOLDER.mkdir(exist_ok=True)
-                (_FOLDER / ".gitignore").write_text("*\n")
-            with self._path.open("a", encoding="ascii") as file:
-                file.write(f"\n{json.dumps([sample, reply])}")  # after a cut line, a new one
-        except OSError as error:
-            self.write_error = f"{_FOLDER} cannot be written ({error.strerror})"
-
-    def remove(self) -> None:
-        with suppress(OSError):
-            self._path.unlink()
-            if [each.name for each in _FOLDER.iterdir()] == [".gitignore"]:
-                (_FOLDER / ".gitignore").unlink()
-                _FOLDER.rmdir()
 
 
 @dataclass(frozen=True)
@@ -68,9 +27,8 @@ class Sweep:
         self.show("starting the workers")
         environment = self._environment()
         samples = self._samples(environment, outcome)
-        # A longer timeout is a reason to run again, but not for the samples that were in time.
         terms = replace(self.plan, target=replace(self.plan.target, timeout=0))
-        journal = Journal((terms, environment["build"]), fresh)
+        journal = Journal("sweep", (terms, environment["build"]), fresh, self.warn)
         self._judge(samples, journal)
         outcome.left_out = []
         for sample, op in samples.items():
@@ -121,7 +79,7 @@ class Sweep:
 
     def _judge(self, samples: dict[SampleId, str], journal: Journal) -> None:
         timeout = self.plan.target.timeout
-        due = [each for each in samples if not _is_settled(journal.replies.get(str(each)), timeout)]
+        due = [each for each in samples if not journal.has_settled(str(each), timeout)]
         if done := len(samples) - len(due):
             self.warn(f"resuming after {done:,} of {len(samples):,} samples; --fresh starts over")
         start, failed = time.monotonic(), 0
@@ -129,19 +87,10 @@ class Sweep:
         for count, (position, reply) in enumerate(self.workers.ask_all(requests), 1):
             if reply.get("step", "start") == "start":
                 _answer(reply)  # no sample's fault: a worker that joined late, or was cut off
-            was_in_order = journal.write_error is None
             journal.add(str(due[position]), reply)
-            if was_in_order and journal.write_error:
-                self.warn(f"{journal.write_error}, so this sweep cannot be resumed")
             failed += reply.get("verdict", {}).get("kind") != "rounding" and not why_left_out(reply)
             left = (time.monotonic() - start) / count * (len(due) - count)
             self.show(sweep.progress(done + count, len(samples), failed, left, due[position].op))
-
-
-def _is_settled(reply: Reply | None, timeout: float) -> bool:
-    if reply is None:
-        return False
-    return not (reply.get("death", {}).get("hung") and reply["seconds"] < timeout)
 
 
 def _answer(reply: Reply, subject: str = "") -> Reply:

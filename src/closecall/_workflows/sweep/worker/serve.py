@@ -1,43 +1,29 @@
-"""Answer one request a line, and send each fact at once, in case the next step crashes."""
+"""A sweep's child process: it lists samples, and checks them."""
 
-import faulthandler
 import gc
-import json
-import os
-import sys
-import warnings
 from functools import cached_property
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from ...._core.errors import InputError, describe
+from ...workers.serving import START_SECONDS, Answer, Parent
 from ..plan import SampleId, Target
 
 if TYPE_CHECKING:
     from .system import SystemUnderTest
 
-# Budget: importing PyTorch, OpInfo and a compiler takes 10 s, and far longer from a network disk.
-_START_SECONDS = 600
-# Budget: a child whose sweep was killed must not hold a team's accelerator for good.
-_IDLE_SECONDS = 600
 # Budget: diagnosing a large sample takes some seconds, whatever the kernel was allowed.
 _MIN_ANALYSIS_SECONDS = 120
 
 
 class Server:
-    def __init__(self, target: Target, channel: TextIO) -> None:
-        self._target, self._channel = target, channel
-
-    def send(self, **fields: Any) -> None:
-        print(json.dumps(fields), file=self._channel, flush=True)
+    def __init__(self, target: Target, parent: Parent) -> None:
+        self._target, self._parent = target, parent
 
     def step(self, name: str) -> None:
-        """A crash or a timeout is put down to the last step that was announced."""
         timeout = self._target.timeout
-        limits = {"start": _START_SECONDS, "kernel": timeout}
-        seconds = limits.get(name, max(timeout, _MIN_ANALYSIS_SECONDS))
-        self.send(step=name, seconds=seconds)
-        faulthandler.dump_traceback_later(seconds, exit=True)
+        limits = {"start": START_SECONDS, "kernel": timeout}
+        self._parent.step(name, limits.get(name, max(timeout, _MIN_ANALYSIS_SECONDS)))
 
     @cached_property
     def _under_test(self) -> "SystemUnderTest":
@@ -67,24 +53,9 @@ class Server:
         if request["ask"] == "samples":
             asked = (request[key] for key in ("op", "dtypes", "gradients", "count"))
             return {"samples": samples.listing(under_test.device, *asked)}
-        is_usable = SampleCheck(under_test, self.send, self.step).run(SampleId(*request["sample"]))
-        return {"device_lost": not is_usable}
+        check = SampleCheck(under_test, self._parent.send, self.step)
+        return {"is_spent": not check.run(SampleId(*request["sample"]))}
 
 
-def main() -> None:
-    # Kernels and compilers print, so the replies get a descriptor of their own.
-    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)
-    faulthandler.enable()
-    warnings.simplefilter("ignore")  # many samples use deprecated forms
-    server = Server(Target(**json.loads(sys.argv.pop())), channel)
-    for line in sys.stdin:
-        try:
-            server.send(**server.answer(json.loads(line)), done=True)
-        except InputError as error:
-            server.send(input_error=str(error), done=True)
-        faulthandler.dump_traceback_later(_IDLE_SECONDS, exit=True)
-
-
-if __name__ == "__main__":
-    main()
+def start(settings: dict[str, Any], parent: Parent) -> Answer:
+    return Server(Target(**settings), parent).answer

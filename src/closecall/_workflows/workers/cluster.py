@@ -1,9 +1,10 @@
-"""`--scheduler`: a sweep on a Dask cluster. No other module imports Dask.
+"""`--scheduler`: the work on a Dask cluster. No other module imports Dask.
 
 Each task hands its request to a child process. A task that killed its Dask worker would be tried on
 three more, take other tasks with it, and need a nanny. A child needs no setting of the cluster.
 """
 
+import asyncio
 import logging
 import uuid
 import warnings
@@ -16,11 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from ..._core.errors import InputError, describe
-from .plan import Target
-from .processes import ChildPool, Reply, Request, Workers
+from .processes import ChildPool, Reply, Request, Service, Workers
 
 _CONNECT_SECONDS = 10  # a scheduler that is up answers within one
-_WORKER_SECONDS = 60  # workers that were started with the sweep have this long to join
+_WORKER_SECONDS = 60  # workers that were started with the command have this long to join
 # Tasks in flight for each thread: enough to hide the round trip, and few enough that a worker
 # meets each op's samples together, and makes them once.
 _AHEAD = 4
@@ -28,8 +28,8 @@ _AHEAD = 4
 
 @dataclass(frozen=True)
 class Job:
-    sweep: str  # tells one sweep's children from another's on a shared cluster
-    target: Target
+    run: str  # tells one command's children from another's on a shared cluster
+    service: Service
     folder: str  # the user's
 
 
@@ -38,7 +38,7 @@ _pools: dict[Job, ChildPool] = {}
 
 
 def _pool(job: Job) -> ChildPool:
-    return _pools.setdefault(job, ChildPool(job.target, job.folder))
+    return _pools.setdefault(job, ChildPool(job.service, job.folder))
 
 
 def _ask(request: Request, job: Job) -> Reply:
@@ -82,16 +82,16 @@ class Cluster:
 
 
 @contextmanager
-def cluster_workers(target: Target, address: str) -> Iterator[Workers]:
+def cluster_workers(service: Service, address: str) -> Iterator[Workers]:
     try:
         from distributed import KilledWorker
     except ImportError as error:
         raise InputError(
             f"--scheduler needs Dask's distributed, which cannot be imported ({describe(error)})."
             " Install closecall[cluster], as in: pip install '.[cluster]'; or leave --scheduler"
-            " out to sweep on this machine"
+            " out to run on this machine"
         ) from error
-    job = Job(uuid.uuid4().hex, target, str(Path.cwd()))
+    job = Job(uuid.uuid4().hex, service, str(Path.cwd()))
     with _quiet(), _connect(address) as client:
         _check_workers(client, address)
         try:
@@ -113,14 +113,14 @@ def _connect(address: str) -> Any:
     except (OSError, ValueError, TypeError) as error:
         raise InputError(
             f"the scheduler {address} cannot be reached ({describe(error)}). Give the address that"
-            " `dask scheduler` printed, or leave --scheduler out to sweep on this machine"
+            " `dask scheduler` printed, or leave --scheduler out to run on this machine"
         ) from error
 
 
 def _check_workers(client: Any, address: str) -> None:
     try:
         client.wait_for_workers(1, timeout=_WORKER_SECONDS)
-    except TimeoutError as error:
+    except asyncio.TimeoutError as error:  # noqa: UP041 - not yet the built-in one in Python 3.10
         raise InputError(
             f"the scheduler {address} has no workers; start some with `dask worker {address}`"
         ) from error
@@ -146,7 +146,8 @@ def _quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(before)

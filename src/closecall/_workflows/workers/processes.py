@@ -1,4 +1,4 @@
-"""Kernels run in child processes, so that a crash or a hang costs one sample.
+"""Kernels run in child processes, so that a crash or a hang costs one request.
 
 A `ProcessPoolExecutor` would not do: one crash breaks the whole pool, a hung task cannot be
 stopped, and what a task had found before it died is lost.
@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -24,12 +24,15 @@ import psutil
 
 from ..._core.budget import free_memory
 from ..._core.errors import InputError, describe
-from .plan import Target
 
 Request = dict[str, Any]
 Reply = dict[str, Any]
 
-_MODULE = f"{__package__}.worker.serve"
+# Not `-m`, with which a file of the user's in the working folder could stand in for any module.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path);"
+    f" from {__package__}.serving import serve; serve(*sys.argv[1:])"
+)
 # The child stops itself on time. This is for one that is too far gone for that.
 _GRACE_SECONDS = 10
 _LOG_TAIL_BYTES = 20_000  # bytes of the child's output; a traceback of 100 frames fits
@@ -38,8 +41,16 @@ _CHILD_BYTES = 3 * 10**9
 _POLL_SECONDS = 0.2  # on Windows, Ctrl-C does not end a wait
 
 
+@dataclass(frozen=True)
+class Service:
+    """What a child runs: a module whose `start(settings, parent)` gives a `serving.Answer`."""
+
+    module: str
+    settings: str  # as JSON
+
+
 class Workers(Protocol):
-    """Where a sweep runs: on this machine, or on a cluster."""
+    """Where the work runs: on this machine, or on a cluster."""
 
     def ask_each(self, request: Request) -> dict[str, Reply]:
         """Each worker's reply, by its name."""
@@ -49,22 +60,25 @@ class Workers(Protocol):
 
 
 class Child:
-    """A process of `worker.serve`. It imports a back end from `folder`, if this machine has it."""
+    """It runs in `folder`, if this machine has that."""
 
-    def __init__(self, target: Target, folder: str) -> None:
+    def __init__(self, service: Service, folder: str) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed in stop()
+        # Ours to remove, since a child that crashes cannot.
+        self._scratch = tempfile.TemporaryDirectory(prefix="closecall-", ignore_cleanup_errors=True)
         # One thread, so that a result does not depend on the machine or the number of workers.
         environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONHASHSEED": "0"}
         # Apart from the terminal, so that Ctrl-C is not taken for a crash of the kernel.
         own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", _MODULE, json.dumps(asdict(target))],
+            [sys.executable, "-c", _START, self._scratch.name, service.module, service.settings],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             cwd=folder if Path(folder).is_dir() else None,
             env=environment,
             encoding="utf-8",
+            errors="replace",
             start_new_session=True,
             creationflags=own_group,
         )
@@ -92,7 +106,8 @@ class Child:
         try:
             limit = None
             while (line := self._lines.get(timeout=limit)).endswith("\n"):
-                reply |= json.loads(line)
+                with suppress(ValueError, TypeError):  # a kernel may write to any descriptor
+                    reply |= json.loads(line)
                 if reply.get("done"):
                     return reply
                 limit = reply["seconds"] + _GRACE_SECONDS
@@ -112,6 +127,7 @@ class Child:
             with suppress(OSError):
                 assert file
                 file.close()
+        self._scratch.cleanup()
 
     def kill(self) -> None:
         """With the compilers that it started. Once it is dead, only its group finds those."""
@@ -126,10 +142,10 @@ class Child:
 
 
 class ChildPool:
-    """Each thread that asks gets a child to itself. One that dies is replaced."""
+    """Each thread that asks gets a child to itself. One that dies or is spent is replaced."""
 
-    def __init__(self, target: Target, folder: str) -> None:
-        self._target, self._folder = target, folder
+    def __init__(self, service: Service, folder: str) -> None:
+        self._service, self._folder = service, folder
         self._lock = threading.Lock()
         self._idle: list[Child] = []
         self._busy: set[Child] = set()
@@ -142,12 +158,12 @@ class ChildPool:
                 return {}
             while self._idle and not self._idle[-1].is_alive:
                 self._idle.pop().stop()
-            child = self._idle.pop() if self._idle else Child(self._target, self._folder)
+            child = self._idle.pop() if self._idle else Child(self._service, self._folder)
             self._busy.add(child)
         is_reusable = False
         try:
             reply = child.ask(request)
-            is_reusable = "death" not in reply and not reply.get("device_lost")
+            is_reusable = "death" not in reply and not reply.get("is_spent")
             return reply
         finally:
             with self._lock:
@@ -190,10 +206,10 @@ class LocalWorkers:
 
 
 @contextmanager
-def local_workers(target: Target, count: int | None) -> Iterator[Workers]:
+def local_workers(service: Service, count: int | None) -> Iterator[Workers]:
     """If no count is given, one for each core, as memory allows."""
     count = count or max(min(_usable_cores(), free_memory() // _CHILD_BYTES), 1)
-    children = ChildPool(target, str(Path.cwd()))
+    children = ChildPool(service, str(Path.cwd()))
     # The children are killed first, since the executor waits for its threads.
     with ThreadPoolExecutor(count) as threads, closing(children):
         try:

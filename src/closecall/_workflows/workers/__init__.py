@@ -1,0 +1,1 @@
+"""Work that may crash or hang: child processes, here or on a cluster, and a journal of replies."""
