@@ -5,10 +5,8 @@ import json
 import os
 import sys
 import tempfile
-import warnings
 from contextlib import (
     ExitStack,
-    chdir,
     contextmanager,
     redirect_stderr,
     redirect_stdout,
@@ -21,6 +19,7 @@ from unittest import mock
 import pytest
 
 from closecall._cli.app import app
+from closecall._core.errors import ignore_warnings
 
 
 class InlineWorker:
@@ -38,7 +37,7 @@ class InlineWorker:
 
     def ask(self, request):
         self.reply = {}
-        with warnings.catch_warnings(action="ignore"):
+        with ignore_warnings():
             self.send(**self.answer(request), done=True)
         return self.reply
 
@@ -55,7 +54,7 @@ def in_process(*words, cwd, encoding="utf-8"):
     with ExitStack() as stack:
         stdout = stack.enter_context(redirect_stdout(_captured(stack, 1, encoding)))
         stderr = stack.enter_context(redirect_stderr(_captured(stack, 2, encoding)))
-        stack.enter_context(chdir(cwd))
+        stack.enter_context(pytest.MonkeyPatch.context()).chdir(cwd)
         stack.enter_context(mock.patch.multiple(sys, path=list(sys.path), argv=["closecall"]))
         stack.enter_context(mock.patch("closecall._cli.workers.local_workers", _inline_workers))
         stack.callback(gc.set_threshold, *gc.get_threshold())

@@ -1,7 +1,6 @@
 """The script beside a case: it holds the user's program, and shows the failure."""
 
 import ast
-import warnings
 from dataclasses import replace
 
 import pytest
@@ -13,6 +12,7 @@ from torch._higher_order_ops.while_loop import while_loop_op
 import closecall
 from closecall._analysis.pipeline import Assessment, Policy
 from closecall._analysis.problem import Problem
+from closecall._core.errors import ignore_warnings
 from closecall._output.repro.saving import save_case
 from closecall._precision import parse_precision
 from closecall._program.capture.isolation import Call
@@ -122,7 +122,7 @@ def test_it_needs_no_closecall(tmp_path, python):
 def test_a_fault_of_torch_itself_is_run_again_until_it_is_mended(tmp_path, run_script):
     """A kernel that is registered for the CPU stands for a release with a fault."""
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # some releases warn of an override
+        with ignore_warnings():  # some releases warn of an override
             library.impl("hardswish", faulty_hardswish, "CPU")
         assert closecall.judge(F.hardswish, F.hardswish, X, save=tmp_path).kind == "bug"
         assert run_script(tmp_path).status == 1

@@ -3,7 +3,6 @@
 import pickle
 import re
 import sys
-import warnings
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,7 +15,7 @@ import torch
 from .._arrays.convert import Array, dtype_named
 from .._arrays.io.files import data_offset
 from .._arrays.windows import FileMapping
-from .._core.errors import InputError
+from .._core.errors import InputError, ignore_warnings
 
 
 class _NotPlain(Exception):
@@ -74,7 +73,7 @@ def read_pt(path: Path, device: str = "cpu") -> Any:
     try:
         with (
             path.open("rb") as file,  # given a path, torch.load would go by its suffix
-            warnings.catch_warnings(action="ignore"),
+            ignore_warnings(),
             # What topk, sort, svd and the like return: tuples with names, and no code.
             torch.serialization.safe_globals(list(torch.return_types.all_return_types)),
         ):

@@ -1,6 +1,9 @@
 """The exceptions that cross layers."""
 
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _MAX_LENGTH = 200  # two lines of a terminal
 
@@ -41,3 +44,10 @@ def describe(error: BaseException) -> str:
     if len(first_line) > _MAX_LENGTH:
         first_line = first_line[:_MAX_LENGTH] + "..."
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+@contextmanager
+def ignore_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import IO, Self, TypeVar
+from typing import IO, TypeVar
 
 Item = TypeVar("Item")
 
@@ -27,7 +27,7 @@ class Progress:
         self.text = text
         self.line_shown: _Line | None = None
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Progress":
         if not _stages and _is_watched():
             self.line_shown = _Line(sys.stderr)
         _stages.append(self)

@@ -131,14 +131,14 @@ class Channel:
     def send(self, message: Step | RerunResults) -> None:
         data = pickle.dumps(message)
         with io.FileIO(self._path, "a") as file:  # a test may have mocked `open`
-            file.write(len(data).to_bytes(8) + data)
+            file.write(len(data).to_bytes(8, "big") + data)
 
     def receive(self) -> Iterator[Step | RerunResults]:
         """Those that have arrived whole."""
         with self._path.open("rb") as file:
             file.seek(self._read)
             while len(header := file.read(8)) == 8:
-                if len(data := file.read(size := int.from_bytes(header))) < size:
+                if len(data := file.read(size := int.from_bytes(header, "big"))) < size:
                     return
                 self._read = file.tell()
                 yield pickle.loads(data)

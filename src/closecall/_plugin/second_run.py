@@ -4,7 +4,6 @@ import gc
 import math
 import os
 import sys
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -19,7 +18,7 @@ from _pytest.runner import runtestprotocol  # noqa: PLC2701
 
 from .._core import budget
 from .._core.budget import OverBudget
-from .._core.errors import InputError, describe
+from .._core.errors import InputError, describe, ignore_warnings
 from .._core.finding import Finding
 from .._messages import cases as case_words
 from .._messages import plugin as words
@@ -133,7 +132,7 @@ class SecondRun:
     def _install(self, stack: ExitStack) -> None:
         config = self._session.config
         config.pluginmanager.register(self)
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(ignore_warnings())
         silent = pytest.PytestPluginManager()  # it has the hooks, and nothing that answers them
         for name in _MUTED:
             for relay in (config.pluginmanager.hook, config.hook):

@@ -1,6 +1,5 @@
 """Rewrite fused ops as primitives, by tracing their decompositions on meta tensors."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.errors import ignore_warnings
 from .._core.tree import leaves, substitute
 from . import compat, ops, primitives
 from .capture.recorder import Recorder
@@ -215,7 +215,7 @@ def _trace(
         return tensor
 
     args, kwargs = substitute(signature.arguments, _Placeholder, placeholder)
-    with warnings.catch_warnings(action="ignore"), recorder:
+    with ignore_warnings(), recorder:
         result = function(*args, **kwargs)
     results = outputs(result, args, kwargs)
     template = _Template(

@@ -20,7 +20,7 @@ _COLOUR = re.compile(r"\[[\d;]{0,30}[mK]")
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
 _DATE_TIME = rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T ]|[A-Z][a-z]{{2}} \d\d )?{_TIME}(?:Z|[-+]\d\d:?\d\d)?"
 _PREFIXES = (
-    rf"(?:[^\t]{{1,200}}+\t[^\t]{{1,200}}+\t)?{_DATE_TIME}(?: \d\d[OE]\+?)?:?",  # gh, GitLab
+    rf"(?:[^\t]{{1,200}}\t[^\t]{{1,200}}\t)?{_DATE_TIME}(?: \d\d[OE]\+?)?:?",  # gh, GitLab
     rf"\[{_DATE_TIME}\]",
     rf"[IWEF]\d{{4}} {_TIME} +\d+ [^\]]{{1,200}}\]",  # glog
     r"\[(?:rank|default)\d+\]:",
@@ -44,7 +44,7 @@ _JOINED_LENGTH = 250  # a runner's own lines are shorter, or hold nothing of the
 
 _MARGIN = re.compile(r"\s{0,8}E(?:\s+|$)")
 _RAISED = re.compile(rf"assert |{ANY_CLASS}(?:: |$)")
-_LOCATION = re.compile(r"\s*+\S{1,500}\.py:\d+:(?: (?!\w*Warning)|$)")
+_LOCATION = re.compile(r"\s*\S{1,500}\.py:\d+:(?: (?!\w*Warning)|$)")
 # A thousand failures print the same few hundred lines of traceback.
 _CACHED_LINES, _CACHED_LENGTH = 4096, 400
 

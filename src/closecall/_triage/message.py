@@ -11,16 +11,18 @@ _UNSIGNED = r"(?:(?:\d{1,310}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d{1,3})?|nan|in
 NUMBER = rf"[-+]?{_UNSIGNED}"
 # Both torch and NumPy abridge an array of more than 1,000 elements unless they are told not to.
 MAX_ELEMENTS = 1000
-_VALUE = rf"(?>{NUMBER})(?:\ ?[-+]{_UNSIGNED}\ *j|j)?"
+_IMAGINARY = rf"(?:\ ?[-+]{_UNSIGNED}\ *j|j)?"
 _OPENING = re.compile(r"\s*(?:[\w.]{0,30}(?:tensor|[aA]rray|float\d\d|complex\d+)\()?\(?")
 # A value that runs into "..." was cut there, and one that runs into a letter is no value.
+# Looking ahead and then matching what was seen takes a number whole, with no backtracking.
+_WHOLE_VALUE = rf"(?=({NUMBER}))\1{_IMAGINARY}"
 _ELEMENTS = re.compile(
-    rf"(?:[\s,\[\]]*+(?:\.\.\.(?![\d.])|{_VALUE}(?![\w:/]|\.\.))){{1,{MAX_ELEMENTS}}}+"
+    rf"(?:[\s,\[\]]*(?:\.\.\.(?![\d.])|{_WHOLE_VALUE}(?![\w:/]|\.\.))){{1,{MAX_ELEMENTS}}}"
 )
 # PyTorch 0.4 printed a common factor first, which must not pass for an element.
 _FACTOR = re.compile(rf"{NUMBER} \* ")
-_VALUES = re.compile(_VALUE)
-_CLOSING = re.compile(r"[\s,\]]*+(?:[a-z_]+=(?:\([^()]*\)|[^\s,()]+)[\s,]*+){0,5}\)")
+_VALUES = re.compile(NUMBER + _IMAGINARY)
+_CLOSING = re.compile(r"[\s,\]]*(?:[a-z_]+=(?:\([^()]*\)|[^\s,()]+)[\s,]*){0,5}\)")
 _DTYPE = re.compile(r"dtype=(?:torch\.|np\.|jnp\.)?['\"]?(\w+)")
 _LAST_PLACE = re.compile(r"\.(\d*)(?:[eE]([-+]?\d+))?|[eE]([-+]?\d+)")
 
@@ -101,7 +103,7 @@ def array_at(text: str, start: int = 0, decimals: int = 4) -> PrintedArray | Non
 
 def _uncertainties(texts: list[str], decimals: int) -> Sequence[float]:
     """Trailing zeros are dropped in print, so "1.5" is as exact as its longest neighbour."""
-    shown = re.findall(r"\.(\d*+)(?![eE])", " ".join(texts))
+    shown = re.findall(r"\.(\d*)(?![\deE])", " ".join(texts))
     fixed = 0.5 * 10.0 ** -max([decimals, *map(len, shown)])
     return array("d", (_half_last_place(each) if "e" in each else fixed for each in texts))
 

@@ -24,15 +24,15 @@ _RUNNER_CUES = {
     "E": r"RROR|(?P<back>rror(?::|$)|xception(?::|$)| +assert )",
     "F": (
         r"(?P<name>AIL: |AILED \S+::)|AIL|ailed(?<=\*Failed)"
-        r"|[.sxE]*+ *+(?:\[ *\d+%|$)"
+        r"|[.sxE]* *(?:\[ *\d+%|$)"
         r"|(?P<back>atal Python|ailed:|ailure$)"
     ),
     "fa": r"iled(?<=\d failed)|(?P<back>ult(?<=tion fault)|tal exception)",
     "T": r"imeout \+|(?P<back>raceback \()",
     "(": r"(?P<back>core dumped)",
     "_": r" (?P<name>(?<=__ )\w)?",
-    "`": "``++",
-    "=": "==++",
+    "`": "``+",
+    "=": "==+",
     "-": "-- closecall",
     "#": r"\[error",
     "\n": "not ok ",

@@ -31,7 +31,7 @@ _NAMES = {
     NameSource.FRAME: re.compile(r"(?:\bin|\bdef) (test(?!_wrapper\b|PartExecutor)\w*)(?:\(|$)"),
     NameSource.CLASS: re.compile(r"self = <([\w.-]{1,300}) object"),
     NameSource.PROSE: re.compile(
-        r"(?<![\w/\\.-])((?:[A-Z]\w*+\.)?test(?!_wrapper\b|Method|PartExec)[_A-Z]\w++(?:\[\S{1,500}\])?)(?![./\\]\w|\()"
+        r"(?<![\w/\\.-])((?:[A-Z]\w*\.)?test(?!_wrapper\b|Method|PartExec)[_A-Z]\w+\b(?:\[\S{1,500}\])?)(?![./\\]\w|\()"
     ),
 }
 _COMMAND = re.compile(

@@ -56,7 +56,7 @@ _PYTEST_TALLY = re.compile(r"(?:(?:\d+ [a-z ]{4,20}|no tests ran),? ?){1,12} in 
 _GOOGLETEST = re.compile(r"\[ +(RUN|FAILED) +\] ([\w/]{1,300})\.([\w/.]{1,300})")
 _CASE = re.compile(r"[\w-]{1,40},([\w./-]{0,500}),(test[^\s,\[]{0,500}(?:\[.*\])?)$")
 _QUOTED_CASE = re.compile(r"(?:[•*-] )?\"(test_\w{1,300})\"(?:,(?!\s*\S+\s*[,)])| :|$)")
-_FENCE = re.compile(r"(?:`{3,}+|~{3}) ?[\w+-]{0,20}")
+_FENCE = re.compile(r"(?:`{3,}|~{3}) ?[\w+-]{0,20}")
 _NOSE_HEADER = re.compile(r"(?:FAIL|ERROR): ([\w.]{1,500}\.test\w*)(?:\(|$)")
 _CHAINS = ("The above exception was the direct cause", "During handling of the above exception")
 

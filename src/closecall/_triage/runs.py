@@ -17,7 +17,7 @@ _SURE_SIGN = re.compile(
     r'|"failures": ?\[(?:$|\{)'  # a JSON result in the midst of other text
 )
 _SIGN = re.compile(
-    r"\bFAIL(?:ED|URE)?\b|: Failure$|^(?:\S+\.py )?[.sxE]*+F[.sxEF]*+(?: +\[ *\d+%\])?$"
+    r"\bFAIL(?:ED|URE)?\b|: Failure$|^(?:\S+\.py )?[.sxE]*F[.sxEF]*(?: +\[ *\d+%\])?$"
 )
 _HINT = re.compile(r"F|fail|exit code|\*\*\*|not ok|INTERNAL")  # far quicker than both
 # Under --tb=line each copy of a message is one test's. A program in a loop prints far more.

@@ -65,7 +65,7 @@ def _merged(results: list[Outcome]) -> list[Entry]:
             held = kept.get((*test, copies[test]))
             if held is None or severity(entry.verdict.kind) < severity(held.verdict.kind):
                 extras = {key: value for key, value in entry.extras.items() if key != CHANGE}
-                kept[*test, copies[test]] = replace(entry, extras=extras)
+                kept[(*test, copies[test])] = replace(entry, extras=extras)
     return list(kept.values())
 
 

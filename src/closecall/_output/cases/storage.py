@@ -248,8 +248,11 @@ def _damaged(folder: Path, reason: str) -> NoReturn:
 
 
 def _file_checksum(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:

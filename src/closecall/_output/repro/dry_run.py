@@ -3,7 +3,6 @@
 import contextlib
 import io
 import math
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._analysis.measure.measurement import Measurement
+from ..._core.errors import ignore_warnings
 from ..._core.finding import FAULTS
 from ..._core.thresholds import CLEARLY_BEYOND, explains, is_clearly_larger
 from ..._program.tensors import widen
@@ -93,7 +93,7 @@ class _LoadedScript:
 
     def _run(self, function: str) -> dict[str, Tensor] | None:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with ignore_warnings():
                 return dict(self._names[function]())
         except Exception:  # noqa: BLE001 - the script then does without
             return None

@@ -59,7 +59,7 @@ def overrides(entries: list[Entry]) -> list[Override]:
     for subject, entry in swept:
         if entry.verdict and entry.verdict.tolerance and subject not in doubted:
             is_large = not str(entry.extras.get("sample")).isdigit()
-            needs[*subject, "large" if is_large else "opinfo"].append(entry.verdict.tolerance)
+            needs[(*subject, "large" if is_large else "opinfo")].append(entry.verdict.tolerance)
     found = []
     for (target, op, dtype, samples), tolerances in needs.items():
         atol, rtol = max(t.atol for t in tolerances), max(t.rtol for t in tolerances)

@@ -1,10 +1,12 @@
 """Which narrowing casts a test has asked for: those in its own code, and its autocast blocks."""
 
+import ast
 import inspect
+import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import PurePath
 from types import CodeType
 from typing import Any
@@ -73,14 +75,12 @@ def own_code_of(item: pytest.Item) -> Callable[[CodeType], bool]:
     functions += [getattr(item, "function", None)]
     for cls in getattr(getattr(item, "cls", None), "__mro__", ()):
         functions += vars(cls).values()
-    roots = {_root(code) for code in map(_code_of, functions) if code}
-
-    def is_own(code: CodeType) -> bool:
-        # PyTorch's device tests are moved to a class of their own, and wrapped.
-        is_a_test = code.co_filename == str(item.path) and _root(code)[1].lower().startswith("test")
-        return is_a_test or _root(code) in roots
-
-    return is_own
+    own = {each for code in map(_code_of, functions) if code for each in _with_nested(code)}
+    # PyTorch's device tests are moved to a class of their own, and wrapped.
+    file = str(item.path)
+    return lambda code: (
+        code in own or (code.co_filename == file and code.co_firstlineno in _lines_of_tests(file))
+    )
 
 
 def _code_of(function: Any) -> CodeType | None:
@@ -89,5 +89,23 @@ def _code_of(function: Any) -> CodeType | None:
     return None
 
 
-def _root(code: CodeType) -> tuple[str, str]:
-    return code.co_filename, code.co_qualname.partition(".")[0]
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _with_nested(each)
+
+
+@cache
+def _lines_of_tests(file: str) -> set[int]:
+    """Those of the outermost functions and classes whose names start with "test"."""
+    lines: set[int] = set()
+    pending: list[ast.AST] = [ast.parse("".join(linecache.getlines(file)))]
+    while pending:
+        node = pending.pop()
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            pending += ast.iter_child_nodes(node)
+        elif node.name.lower().startswith("test"):
+            first = min(each.lineno for each in (node, *node.decorator_list))
+            lines.update(range(first, (node.end_lineno or first) + 1))
+    return lines

@@ -13,6 +13,9 @@ from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
+if sys.version_info < (3, 11):
+    from exceptiongroup import BaseExceptionGroup  # pytest requires it there
+
 _Code = ast.stmt | ast.expr
 _LIBRARIES = ("torch", "numpy", "closecall", "unittest", "_pytest", "pluggy", "contextlib")
 _COMPARING_MODULES = ("torch.testing._comparison", "torch.autograd.gradcheck", "numpy.testing")

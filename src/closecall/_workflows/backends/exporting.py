@@ -4,7 +4,6 @@ import contextlib
 import io
 import logging
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._arrays.convert import to_numpy
+from ..._core.errors import ignore_warnings
 from ..._core.tree import flatten
 from ..._program import compat
 from ..._program.capture.isolation import held_by
@@ -79,7 +79,7 @@ def _quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with ignore_warnings(), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

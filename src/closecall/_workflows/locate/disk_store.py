@@ -5,7 +5,7 @@ import hashlib
 import os
 import sys
 import tempfile
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class DiskStore:
         self._offsets: dict[bytes, int] = {}
         self._moved = 0
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "DiskStore":
         return self
 
     def __exit__(self, *_: object) -> None:

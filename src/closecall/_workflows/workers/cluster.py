@@ -120,7 +120,7 @@ def _connect(address: str) -> Any:
 def _check_workers(client: Any, address: str) -> None:
     try:
         client.wait_for_workers(1, timeout=_WORKER_SECONDS)
-    except asyncio.TimeoutError as error:  # noqa: UP041 - not yet the built-in one in Python 3.10
+    except asyncio.TimeoutError as error:
         raise InputError(
             f"the scheduler {address} has no workers; start some with `dask worker {address}`"
         ) from error

@@ -23,6 +23,15 @@ _SYMBOLS = {
     **{"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod"},
     **{"**": "pow", "@": "matmul", "&": "and", "|": "or", "^": "xor"},
 }
+# Python 3.10 has an opcode for each, where later ones have BINARY_OP.
+_OPCODES = {
+    f"{kind}_{name}": symbol
+    for kind in ("BINARY", "INPLACE")
+    for name, symbol in {
+        **{"ADD": "+", "SUBTRACT": "-", "MULTIPLY": "*", "TRUE_DIVIDE": "/", "FLOOR_DIVIDE": "//"},
+        **{"MODULO": "%", "POWER": "**", "MATRIX_MULTIPLY": "@", "AND": "&", "OR": "|", "XOR": "^"},
+    }.items()
+}
 _COMPARISONS = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
 _REFLECTED = {f"__r{name}__" for name in (*_SYMBOLS.values(), "div")}
 _DISPATCHERS = (*compat.FUNCTION_MODE_FILES, str(Path(__file__).parent))
@@ -64,7 +73,8 @@ def _as_operator(name: str, args: tuple[Any, ...]) -> FxCall | None:
         return None
     if at.opname == "COMPARE_OP" and _COMPARISONS.get(at.argval) == name.strip("_"):
         return FxCall("call_function", getattr(operator, name.strip("_")), args)
-    if at.opname != "BINARY_OP" or (meant := _SYMBOLS.get(at.argrepr.removesuffix("="))) is None:
+    symbol = at.argrepr if at.opname == "BINARY_OP" else _OPCODES.get(at.opname, "")
+    if (meant := _SYMBOLS.get(symbol.removesuffix("="))) is None:
         return None
     commutes = name in ("add", "mul")
     if name in _REFLECTED or (commutes and _starts_with(at, args[1], frame.f_code)):
@@ -75,10 +85,11 @@ def _as_operator(name: str, args: tuple[Any, ...]) -> FxCall | None:
 
 
 def _starts_with(at: dis.Instruction, operand: Any, code: CodeType) -> bool:
-    """Whether this literal stands on the left, as in `0.5 * x`."""
+    """Whether this literal stands on the left, as in `0.5 * x`. Python 3.10 does not say."""
 
     def start(each: dis.Instruction) -> Any:
-        return each.positions and (each.positions.lineno, each.positions.col_offset)
+        place = getattr(each, "positions", None)
+        return (place.lineno, place.col_offset) if place else each.offset
 
     return any(
         each.opname == "LOAD_CONST" and each.argval is operand and start(each) == start(at)
