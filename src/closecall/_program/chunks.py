@@ -116,6 +116,20 @@ def first_rows(program: Program) -> Chunk:
     return plan.chunk(0, min(wanted, plan.grains))
 
 
+def corner(program: Program, is_small: Callable[[Program], bool]) -> Chunk:
+    """The first rows and columns of one output: halved until it is small, or has few results."""
+    part = Chunk(program, [tuple(slice(0, length) for length in program.outputs[0].shape)])
+    while (
+        not is_small(part.program) and (output := part.program.outputs[0]).size >= 2 * _MIN_RESULTS
+    ):
+        dims = sorted(_long_dims(output), key=lambda dim: -output.shape[dim])
+        plans = (_ChunkPlan(part.program, (dim,)) for dim in dims)
+        if (plan := next((each for each in plans if each.can_be_halved()), None)) is None:
+            break
+        part = plan.chunk(0, plan.grains // 2)  # it starts at 0, so its windows hold in the whole
+    return part
+
+
 def bottlenecks(program: Program) -> list[Value]:
     """Small results of much work, which every chunk needs whole and which can be cut themselves."""
     plan = _ChunkPlan(program)

@@ -64,6 +64,8 @@ class Source:
     module: str | None = None  # the dotted name within the outermost module
     part: int = 0  # which primitive of a fused op
     is_declared: bool = False  # in a test: by its own code or by autocast, so a cast is meant
+    is_recurrent: bool = False  # within an RNN, LSTM or GRU, for which cuDNN has its own switch
+    is_backward: bool = False  # run by autograd's backward pass
 
 
 class RandomDraw(NamedTuple):

@@ -116,6 +116,7 @@ ATTENTION = _ops("""
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps
 """)
 ATTENTION_BACKWARD = frozenset(f"{name}_backward" for name in ATTENTION)
+RECURRENT = _ops("_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward _lstm_mps")
 GELUS = _ops("gelu gelu_backward")
 
 # Ops that get the general error model

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -42,11 +43,18 @@ class Sources:
                 user = frame
             frame = frame.f_back
         module = self._name(*(calls[end].f_locals["self"] for end in (0, -1))) if calls else None
+        in_rnn = bool(calls) and isinstance(calls[0].f_locals["self"], torch.nn.RNNBase)
+        source = Source(
+            op_name(op),
+            module=module,
+            is_recurrent=in_rnn or op_name(op) in ops.RECURRENT,
+            is_backward=compat.is_in_backward(),
+        )
         if user is None:
-            return Source(op_name(op), module=module)
+            return source
         is_declared = self._is_own is not None and self._is_own(user.f_code)
         file, line = user.f_code.co_filename, user.f_lineno
-        return Source(op_name(op), file, line, module, is_declared=is_declared)
+        return replace(source, file=file, line=line, is_declared=is_declared)
 
     def _name(self, module: torch.nn.Module, root: torch.nn.Module) -> str | None:
         if id(root) not in self._names:
