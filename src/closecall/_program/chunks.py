@@ -1,7 +1,7 @@
 """Cut a program into programs for blocks of its outputs, which fit in the processor's cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
