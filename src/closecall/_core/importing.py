@@ -1,7 +1,9 @@
 """Import what may be missing: PyTorch, or something that the user names in a file of theirs."""
 
+import re
 import sys
 import traceback
+from contextlib import suppress
 from difflib import get_close_matches
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
@@ -13,17 +15,47 @@ from typing import Any
 from .errors import InputError, describe
 from .progress import Progress
 
+_OLDEST_TORCH = (2, 7)
+
 
 def require_torch(purpose: str) -> None:
     try:
         with Progress("loading PyTorch"):
-            import_module("torch")
+            torch = import_module("torch")
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             reason = "is not installed: pip install torch"
         else:
             reason = f"cannot be imported ({describe(error)})"
         raise InputError(f"{purpose} needs PyTorch, which {reason}") from error
+    if why := unsupported(torch):
+        raise InputError(f"{purpose} {why}")
+
+
+def unsupported(torch: ModuleType) -> str | None:
+    """Why this PyTorch will not do. A vendor's build, such as 2.7.0a0+git1234, is its release."""
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if release >= _OLDEST_TORCH:
+        return None
+    return "needs PyTorch {}.{} or later, and this is {}".format(*_OLDEST_TORCH, torch.__version__)
+
+
+def accelerator_module(torch: Any) -> Any:
+    """Such as `torch.cuda`; None if this PyTorch has no accelerator."""
+    with suppress(AttributeError, RuntimeError):
+        device = torch.accelerator.current_accelerator()
+        return device and torch.get_device_module(device)
+    return None
+
+
+def accelerator_in_use(torch: Any) -> Any:
+    """The same, but None too for one that starts at its first use, and has had none.
+
+    MPS and many vendors' devices have no such state.
+    """
+    module = accelerator_module(torch)
+    is_up = getattr(module, "is_initialized", None) or getattr(module, "is_available", None)
+    return module if is_up and is_up() else None
 
 
 def from_file(path: Path, name: str, imported: dict[Path, ModuleType] | None = None) -> Any:

@@ -9,13 +9,14 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import pytest
+
+from .._core.importing import accelerator_in_use, accelerator_module
 
 # How to read and set the global generator of each library, given its module.
 _LIBRARIES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -111,8 +112,9 @@ class StartStates:
         states = {name: _get(generator) for name, generator in shared.items()}
         if (torch := sys.modules.get("torch")) is None:
             return _Snapshot(libraries, states, [], ())
-        device = device_module(torch)
-        devices = [device.get_rng_state(n) for n in range(device.device_count())] if device else []
+        device = accelerator_in_use(torch)
+        count = device.device_count() if hasattr(device, "get_rng_state") else 0
+        devices = [device.get_rng_state(index) for index in range(count)]
         switches = torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled()
         return _Snapshot(libraries, states, devices, switches)
 
@@ -124,7 +126,7 @@ class StartStates:
             for setter, value in zip(setters, state.switches, strict=False):
                 setter(value)
             for index, each in enumerate(state.devices):
-                _accelerator_module(torch).set_rng_state(each, index)
+                accelerator_module(torch).set_rng_state(each, index)
         for name in self.at_import.keys() & sys.modules.keys():
             # If the state has none, it was this test that imported the library.
             saved = state.libraries.get(name)
@@ -193,18 +195,7 @@ def last_seed() -> int | None:
 
 
 def device_module(torch: Any) -> Any:
-    """The accelerator's module, if it is in use. It is not woken up for this."""
-    module = _accelerator_module(torch)
-    return module if module and module.is_initialized() else None
-
-
-@lru_cache(maxsize=1)
-def _accelerator_module(torch: Any) -> Any:
-    with suppress(AttributeError, RuntimeError):
-        device = torch.accelerator.current_accelerator()
-        module = device and torch.get_device_module(device)
-        return module if hasattr(module, "is_initialized") else None
-    return None
+    return accelerator_in_use(torch)
 
 
 def _generators_in(names: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:

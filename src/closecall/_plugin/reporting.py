@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from _pytest.junitxml import bin_xml_escape, xml_key  # noqa: PLC2701
 
+from .._core.errors import ignore_warnings
 from .._core.finding import severity
 from .._messages.plugin import short_report
 from .._messages.registry import count, short_path
@@ -63,7 +64,8 @@ class Reporting:
             for (report, case), entry in zip(self._failed, outcome.entries, strict=True):
                 _add_section(report, entry)
                 if case:
-                    _add_properties(case.to_xml(), entry)
+                    add = _add_output if _insists_on_xunit2(self._config) else _add_properties
+                    add(case.to_xml(), entry)
         except Exception as error:  # noqa: BLE001 - the run's outcome must stand
             outcome.add_crash(error)
         if path := self._settings.json:
@@ -111,17 +113,35 @@ def _add_section(report: pytest.TestReport, entry: Entry) -> None:
         report.sections.append(("closecall", text))
 
 
-def _add_properties(case: ElementTree.Element, entry: Entry) -> None:
+def _insists_on_xunit2(config: pytest.Config) -> bool:
+    """Its schema has no properties in a test case. It is also the default, where few check that."""
+    with ignore_warnings():  # `getini` cannot tell a choice from the default
+        chosen = "junit_family" in getattr(config, "inicfg", ())
+    overrides = config.getoption("override_ini") or ()
+    chosen |= any(each.startswith("junit_family=") for each in overrides)
+    return chosen and config.getini("junit_family") == "xunit2"
+
+
+def _junit_fields(entry: Entry) -> dict[str, str]:
     verdict = entry.verdict
     values = {name: getattr(verdict, name) for name in ("kind", "cause", "confidence", "summary")}
     if verdict.tolerance:
         values |= {"rtol": verdict.tolerance.rtol, "atol": verdict.tolerance.atol}
+    return {f"closecall_{k}": bin_xml_escape(v) for k, v in values.items() if v is not None}
+
+
+def _add_properties(case: ElementTree.Element, entry: Entry) -> None:
     if (properties := case.find("properties")) is None:
         case.insert(0, properties := ElementTree.Element("properties"))
-    for name, value in values.items():
-        if value is not None:
-            attributes = {"name": f"closecall_{name}", "value": bin_xml_escape(value)}
-            ElementTree.SubElement(properties, "property", attributes)
+    for name, value in _junit_fields(entry).items():
+        ElementTree.SubElement(properties, "property", {"name": name, "value": value})
+
+
+def _add_output(case: ElementTree.Element, entry: Entry) -> None:
+    if (output := case.find("system-out")) is None:
+        output = ElementTree.SubElement(case, "system-out")
+    lines = [f"{name}={value}" for name, value in _junit_fields(entry).items()]
+    output.text = "\n".join(filter(None, [output.text, *lines]))
 
 
 def _summary(outcome: Outcome, audit: RerunResults | None) -> Iterator[str]:

@@ -197,12 +197,31 @@ def switch(name: str) -> Setting:
 
 def reduced_precision_reduction(dtype: str) -> Setting:
     get, put = switch(f"cublas_allow_{dtype}_reduced_precision_reduction")
-    return get, lambda flags: put(*flags)
+    return get, lambda flags: put(*flags) if isinstance(flags, tuple) else put(flags)  # to 2.9
 
 
 def fp32_precision(backend: str, op: str) -> Setting:
+    """Before 2.9 these only mirror the older switches, and are set through those."""
+    if not hasattr(_C, "_get_fp32_precision_getter"):
+        return partial(_by_older_switches, backend, op), lambda precision: None
     get, put = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
     return partial(get, backend, op), partial(put, backend, op)
+
+
+def _by_older_switches(backend: str, op: str) -> str:
+    if backend == "cuda" and op != "all":
+        allows_tf32 = _C._get_cublas_allow_tf32 if op == "matmul" else _C._get_cudnn_allow_tf32
+        return "tf32" if allows_tf32() else "none"
+    is_medium = torch.get_float32_matmul_precision() == "medium"
+    return "bf16" if is_medium and (backend, op) == ("mkldnn", "matmul") else "none"
+
+
+def default_device() -> torch.device:
+    try:
+        return torch.get_default_device()
+    except AttributeError:  # up to 2.9, it trips over what set_default_device(None) leaves behind
+        vars(torch._GLOBAL_DEVICE_CONTEXT).pop("device_context", None)
+        return torch.device("cpu")
 
 
 def autocast_dtype(block: Any) -> torch.dtype | None:

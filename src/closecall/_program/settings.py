@@ -29,7 +29,7 @@ _SETTINGS: list[compat.Setting] = [
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    (torch.get_default_device, lambda d: torch.set_default_device(None if d.type == "cpu" else d)),
+    (compat.default_device, lambda d: torch.set_default_device(None if d.type == "cpu" else d)),
     (_flushes_subnormals, torch.set_flush_denormal),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     compat.switch("cudnn_allow_tf32"),
