@@ -46,7 +46,7 @@ add_templates(
     ),
     unordered_gradient=Wording(
         "{subject} is right, and varies between runs only within rounding.",
-        "Keep the kernel. For gradcheck, pass nondet_tol={nondet_tol:.2g}.",
+        "For gradcheck, pass nondet_tol={nondet_tol:.2g}.",
     ),
     zero_gradient=Wording(
         "It is all zeros, although the function depends on this input.",

@@ -14,6 +14,7 @@ def too_blunt(resolution: float | None, detect: float) -> str:
     )
 
 
+ONE_INPUT = "This speaks of one input; closecall.verify tries others."
 _IF_IT_FAILS = "If a test fails on it, use the tolerance above or assert_matches."
 
 
@@ -32,7 +33,7 @@ def harmless_order(facts: Facts) -> Wording:
     return Wording(
         f"{facts['runs']} runs gave {facts['results']} different results, all within rounding: only"
         " the order of the work changes.",
-        f"Keep the kernel. {how}",
+        f"{how} {ONE_INPUT}",
     )
 
 
@@ -56,21 +57,24 @@ def within_rounding(facts: Facts) -> Wording:
     if "reference_error" in facts:
         return Wording(
             "The output is within rounding of the exact result; the reference is the lossy side.",
-            "Keep the kernel. Run the reference in a wider dtype, or use assert_matches.",
+            f"Run the reference in a wider dtype, or use assert_matches. {ONE_INPUT}",
         )
     if not facts.get("relative_error"):
-        return Wording("The output equals the exact result.")
+        return Wording("The output equals the exact result.", ONE_INPUT)
     leaned_on = [n for n in facts.get("notes", ()) if n["finding"] == "needs_allowance"]
-    keep = (
-        f"If that is not meant, judge it under {leaned_on[0]['contract']!r}." if leaned_on else ""
-    )
+    advice = [f"If that is not meant, judge it under {n['contract']!r}." for n in leaned_on[:1]]
     return Wording(
         "The output is within rounding of the exact result.",
-        f"{keep or 'Keep the kernel.'} {better_test(facts) or _IF_IT_FAILS}",
+        " ".join([*advice, better_test(facts) or _IF_IT_FAILS, ONE_INPUT]),
     )
 
 
 add_templates(
+    never_written=Wording(
+        "The reference writes to {name}, and the kernel leaves it as it was.",
+        "Store the result in {name}, and not in a copy such as .contiguous() makes. If the write is"
+        " not meant, take it out of the reference.",
+    ),
     near_ties_only=Wording(
         "The output is within rounding, but for {excused:,} of {of:count element} that depend on a"
         " near-tie, which rounding may tip either way.",
@@ -200,8 +204,13 @@ add_templates(
     only_zeros=Wording(
         "The exact result is all zeros, so a kernel that computes nothing would pass too."
     ),
-    nothing_finite=Wording(
-        "Every element is NaN or infinite on both sides, so this input shows little."
+    keeps_state=Wording(
+        "Only the first call is right: the kernel keeps state, such as a workspace, between calls."
+    ),
+    stray_write=Wording("The kernel writes to {arguments:list}, and the reference does not."),
+    writes_unseen=Wording(
+        "The reference also writes to {arguments:list}. To have that judged, give the kernel itself"
+        " as actual."
     ),
     varies=Wording("{runs} runs gave {results} different results."),
 )

@@ -27,7 +27,7 @@ _PHRASES: dict[str, Callable[[Facts], str]] = {}
 
 def message(function: Callable[[Facts], Wording]) -> Callable[[Facts], Wording]:
     """Register the wording for the findings whose `message_id` is this function's name."""
-    MESSAGES[function.__name__] = function
+    _register(function.__name__, function)
     return function
 
 
@@ -37,7 +37,13 @@ def add_templates(**templates: Wording) -> None:
     Beside Python's own, there are the formats `{x:share}`, `{x:number}`, `{x:list}` and
     `{x:count noun}`. A field may also name a `@phrase`.
     """
-    MESSAGES.update({name: partial(_filled_in, each) for name, each in templates.items()})
+    for name, each in templates.items():
+        _register(name, partial(_filled_in, each))
+
+
+def _register(name: str, wording: Callable[[Facts], Wording]) -> None:
+    assert name not in MESSAGES, f"two messages are named {name}"
+    MESSAGES[name] = wording
 
 
 def phrase(function: Callable[[Facts], str]) -> Callable[[Facts], str]:

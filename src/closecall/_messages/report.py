@@ -73,7 +73,9 @@ def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
 
 
 def _place(where: Facts, noun: str) -> str:
-    parts = [f"{noun} {where['output']!r}"] if where.get("output") is not None else []
+    output = where.get("output")
+    is_named = str(output).startswith(("argument ", "gradient of "))
+    parts = [] if output is None else [str(output) if is_named else f"{noun} {output!r}"]
     if where.get("ranges"):
         spans = (str(a) if a == b else f"{a}..{b}" for a, b in where["ranges"])
         parts.append(f"[{', '.join(spans)}]")

@@ -1,11 +1,12 @@
 """`judge`: run what is under test, and assess each distinct result that it gives."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .._analysis.pipeline import Assessment, Policy
-from .._analysis.problem import Outputs, Problem
+from .._analysis.problem import Problem
 from .._analysis.tolerance.derive import SideNoise, ToleranceModel
 from .._core.budget import require
 from .._core.errors import InputError, TraceError
@@ -16,7 +17,7 @@ from .._program import compat
 from .._program.capture.isolation import Call
 from .._program.capture.trace import record_anywhere
 from .._program.settings import replaying
-from .._program.tensors import same_bits
+from .kernel_results import KernelResults
 
 # Derived: a fault that strikes every other run shows as a difference in three runs out of four.
 _RUNS = 3
@@ -27,22 +28,73 @@ def judge(
     actual: Any, reference: Call, precision: PrecisionSpec, save: Path | None = None
 ) -> tuple[Finding, Assessment]:
     """The finding, and the assessment of the worst result."""
-    first, *others = _problems(actual, reference, precision)
-    outputs = sum(tensor.nbytes for tensor in first.observed.values())
-    require(reference.argument_bytes + outputs, "running the reference on copies of its arguments")
-    with Progress("judging"):
-        assessments = [Assessment(first, _POLICY)]
-        if trace := assessments[0].trace:
-            assessments += [Assessment(replace(each, reference=trace), _POLICY) for each in others]
-        finding = _of_all_runs(assessments) if callable(actual) else assessments[0].with_tolerance()
-    worst = max(assessments, key=_limit_ratio)
-    if save is not None and not finding.passes:
-        from .._output.repro.dry_run import COMPILER
-        from .._output.repro.saving import save_case
+    if callable(actual):
+        finding, worst = _judge_kernel(actual, replace(reference, written=None), precision)
+    else:
+        finding, worst = _judge_output(Problem.of(reference, actual, precision), reference)
+    return saved(finding, worst, actual, save), worst
 
-        backend = COMPILER if compat.is_compiled(actual) else None
-        finding = save_case(save, finding, worst.problem, worst.measurement, backend)
-    return finding, worst
+
+def saved(finding: Finding, assessment: Assessment, actual: Any, folder: Path | None) -> Finding:
+    if folder is None or finding.passes:
+        return finding
+    from .._output.repro.dry_run import COMPILER
+    from .._output.repro.saving import save_case
+
+    backend = COMPILER if compat.is_compiled(actual) else None
+    return save_case(folder, finding, assessment.problem, assessment.measurement, backend)
+
+
+def _judge_output(problem: Problem, reference: Call) -> tuple[Finding, Assessment]:
+    _require_room(reference, problem.observed.values())
+    with Progress("judging"):
+        assessment = Assessment(problem, _POLICY)
+        finding = assessment.with_tolerance()
+    trace = assessment.trace
+    if trace and trace.call and trace.writes and not trace.call.written:
+        finding = finding.with_note("writes_unseen", arguments=list(trace.writes))
+    return finding, assessment
+
+
+def _judge_kernel(
+    kernel: Callable[..., Any], reference: Call, precision: PrecisionSpec
+) -> tuple[Finding, Assessment]:
+    runs, later = _runs(kernel, reference), None
+    if len(set(runs)) > 1:
+        is_meant = len(set(_runs(reference.function, reference, "the reference"))) > 1
+        if is_meant or _runs(kernel, reference) == runs:  # it keeps state, so start each afresh
+            later = None if is_meant else runs[-1]
+            runs = [_runs(kernel, reference, count=1)[0] for _ in range(_RUNS)]
+    first, *others = dict.fromkeys(runs)
+    _require_room(reference, first.returned.values())
+    with Progress("judging"):
+        assessments = [Assessment(first.problem(reference, precision), _POLICY)]
+        if trace := assessments[0].trace:
+            assessments += [Assessment(each.problem(trace, precision), _POLICY) for each in others]
+        finding = _of_all_runs(assessments)
+        if trace and later and finding.passes:
+            again = Assessment(later.problem(trace, precision), _POLICY)
+            if not again.is_within_bound:
+                finding = finding.with_note("keeps_state", casts_doubt=True)
+    worst = max(assessments, key=_limit_ratio)
+    return first.concluded(finding, worst), worst
+
+
+def _runs(
+    function: Callable[..., Any], reference: Call, name: str = "actual", count: int = _RUNS
+) -> list[KernelResults]:
+    """Equal results are one object, so that they take no more memory."""
+    runs: list[KernelResults] = []
+    with reference.launching(name, function) as launch:
+        for _ in range(count):
+            found = KernelResults.of(launch())
+            runs.append(next((each for each in runs if each == found), found))
+    return runs
+
+
+def _require_room(reference: Call, outputs: Iterable[Any]) -> None:
+    needed = reference.argument_bytes + sum(each.nbytes for each in outputs)
+    require(needed, "running the reference on copies of its arguments")
 
 
 def tolerance(reference: Call, precision: PrecisionSpec) -> Tolerance:
@@ -59,23 +111,6 @@ def tolerance(reference: Call, precision: PrecisionSpec) -> Tolerance:
     except TraceError as error:
         place = f" at {error.op}" if error.op else ""
         raise InputError(f"the reference cannot be replayed{place}: {error}") from error
-
-
-def _problems(actual: Any, reference: Call, precision: PrecisionSpec) -> list[Problem]:
-    if not callable(actual):
-        return [Problem.of(reference, actual, precision)]
-    distinct: list[Problem] = []
-    for _ in range(_RUNS):
-        result, devices = replace(reference, function=actual).run("actual")
-        if not result:
-            raise InputError("actual returned no tensor; only returned values are judged")
-        if not any(_are_identical(result, each.observed) for each in distinct):
-            distinct.append(Problem(reference, result, precision, devices))
-    return distinct
-
-
-def _are_identical(first: Outputs, second: Outputs) -> bool:
-    return first.keys() == second.keys() and all(same_bits(first[p], second[p]) for p in first)
 
 
 def _limit_ratio(assessment: Assessment) -> float:

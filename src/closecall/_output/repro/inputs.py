@@ -1,7 +1,6 @@
 """The tensors that a program starts from: their names, and their memory with its layout."""
 
 import dataclasses
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._arrays.convert import Array, to_numpy
-from ..._core.tree import Path, flatten
+from ..._core.tree import flatten
 from ..._program import compat
 from ..._program.capture.isolation import Call, held_by
 from ..._program.capture.memory import Layout
@@ -57,9 +56,8 @@ class ProgramInputs:
         leaves = flatten((call.args, call.kwargs))
         tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
         values = trace.inputs if trace else [_leaf(each) for each in tensors.values()]
-        names = _parameter_names(call.function)
         for (path, tensor), value in zip(tensors.items(), values, strict=True):
-            self._add(value, _argument_name(path, names), "argument", tensor)
+            self._add(value, call.names[path], "argument", tensor)
             self._by_tensor[id(tensor)] = self.records[value].key
 
     def _add(self, value: Value, name: str | None, role: str, given: Tensor | None) -> None:
@@ -133,21 +131,6 @@ def _data(value: Value) -> Tensor:
 def _in_order_of_use(trace: Trace) -> Iterator[Value]:
     used = (value for node in trace.program.nodes for value in node.inputs)
     return (value for value in (*used, *trace.program.outputs) if value.node is None)
-
-
-def _parameter_names(function: Any) -> list[str]:
-    with suppress(TypeError, ValueError):  # most of torch's own functions have no signature
-        target = function.forward if isinstance(function, torch.nn.Module) else function
-        parameters = inspect.signature(target).parameters.values()
-        return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return []
-
-
-def _argument_name(path: Path, names: list[str]) -> str:
-    _, name, *inner = path
-    if isinstance(name, int):
-        name = names[name] if name < len(names) else f"arg{name}"
-    return ".".join(map(str, (name, *inner)))
 
 
 def _weights(call: Call) -> dict[object, tuple[str, Tensor]]:

@@ -1,11 +1,12 @@
 """Call the user's code so that it starts from the same state each time and leaves no trace."""
 
 import copy
+import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..._core.budget import require
 from ..._core.errors import InputError, describe
 from ..._core.tree import Path, flatten, instances, substitute
 from ..settings import settings_kept
-from ..tensors import to_tensor
+from ..tensors import same_bits, to_tensor
 from .memory import Layout
 
 
@@ -29,10 +30,31 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     seed: int
+    # The arguments that are results too, by name. None stands for whichever the function writes,
+    # and so does () if it returns nothing.
+    written: tuple[str, ...] | None = ()
 
     @property
     def tensors(self) -> list[Tensor]:
         return instances((self.args, self.kwargs), Tensor)
+
+    @cached_property
+    def names(self) -> dict[Path, str]:
+        """Of each leaf of `(args, kwargs)`, as in "weight" or "caches.0"."""
+        known = _parameter_names(self.function)
+
+        def name(path: Path) -> str:
+            side, first, *inner = path
+            if side == 0 and isinstance(first, int):
+                first = known[first] if first < len(known) else f"arg{first}"
+            return ".".join(map(str, (first, *inner)))
+
+        return {path: name(path) for path in flatten((self.args, self.kwargs))}
+
+    def named_tensors(self, args: Any, kwargs: Any) -> dict[str, Tensor]:
+        """Among these copies of its arguments."""
+        leaves = flatten((args, kwargs)).items()
+        return {self.names[path]: leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
     @property
     def devices(self) -> set[torch.device]:
@@ -41,7 +63,7 @@ class Call:
     @property
     def argument_bytes(self) -> int:
         """What the copies for one run take of the CPU's memory."""
-        on_cpu = (x for x in self.tensors if x.is_cpu and _is_plain(x))
+        on_cpu = (x for x in self.tensors if x.is_cpu and is_plain(x))
         storages = (tensor.untyped_storage() for tensor in on_cpu)
         return sum({StorageWeakRef(each): each.nbytes() for each in storages}.values())
 
@@ -57,7 +79,7 @@ class Call:
         function = self.function
         if isinstance(function, torch.nn.Module):
             function = copy.deepcopy(function).cpu()
-        return Call(function, args, kwargs, self.seed)
+        return replace(self, function=function, args=args, kwargs=kwargs)
 
     def run(
         self, name: str, keep: Callable[[Tensor], Any] = torch.clone
@@ -66,14 +88,79 @@ class Call:
 
         `keep` makes the copy, and may take less than the whole.
         """
-        with isolated(self, keep_weights=True) as (args, kwargs):
+        with self.launching(name, keep=keep) as launch:
+            only = launch()
+        names = only.changed if self.written is None or not only.returned else self.written
+        written = {written_path(each): keep(only.arguments[each].cpu()) for each in names}
+        return only.returned | written, only.devices
+
+    @contextmanager
+    def launching(
+        self,
+        name: str,
+        function: Callable[..., Any] | None = None,
+        keep: Callable[[Tensor], Any] = torch.clone,
+    ) -> Iterator[Callable[[], "Launch"]]:
+        """For plain runs in a row, of its own function or another. Each has fresh arguments, and
+        whatever state the function has kept from the last.
+        """
+        call = self if function is None else replace(self, function=function)
+
+        def launch() -> Launch:
+            args, kwargs = unused.pop() if unused else Copier().copy((self.args, self.kwargs))
+            seed_generators(self.seed)
+            after = aliases(self.named_tensors(args, kwargs))
             try:
-                results = flatten(self.function(*args, **kwargs))
+                results = flatten(call.function(*args, **kwargs))
             except Exception as error:
                 raise InputError(f"{name} raised {describe(error)}") from error
             results = {path: leaf for path, leaf in results.items() if is_array_like(leaf)}
-            devices = {leaf.device for leaf in results.values() if isinstance(leaf, Tensor)}
-            return {p: keep(to_tensor(leaf, name)) for p, leaf in results.items()}, devices
+            returned = {path: keep(to_tensor(leaf, name)) for path, leaf in results.items()}
+            return Launch(returned, results, after, self.named_tensors(self.args, self.kwargs))
+
+        with ExitStack() as stack:
+            unused = [stack.enter_context(isolated(call, keep_weights=True))]
+            yield launch
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What one call left behind."""
+
+    returned: dict[Path, Any]  # copies, on the CPU
+    live: dict[Path, Any]  # the very objects
+    arguments: dict[str, Tensor]  # as they are now
+    originals: dict[str, Tensor]
+
+    @property
+    def devices(self) -> set[torch.device]:
+        tensors = instances(self.live or self.arguments, Tensor)
+        return {each.device for each in tensors}
+
+    @cached_property
+    def changed(self) -> list[str]:
+        after = self.arguments.items()
+        return [name for name, each in after if not same_bits(each, self.originals[name])]
+
+
+def aliases(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Of those that can be written. An alias keeps its shape, whatever becomes of the tensor's."""
+    return {
+        name: each.detach() for name, each in tensors.items() if is_plain(each) and not each.is_meta
+    }
+
+
+def written_path(name: str) -> Path:
+    """The place of a written argument among the results."""
+    return (f"argument {name}",)
+
+
+def _parameter_names(function: Any) -> list[str]:
+    with suppress(TypeError, ValueError):  # most of torch's own functions have no signature
+        target = function.forward if isinstance(function, torch.nn.Module) else function
+        parameters = inspect.signature(target).parameters.values()
+        return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return []
 
 
 @contextmanager
@@ -198,7 +285,7 @@ def _keep_tensor(tensor: Tensor, stack: ExitStack, keep_values: bool) -> None:
         stack.callback(put_back, tensor.detach().clone())
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_dense and not (tensor.is_quantized or tensor.is_nested)
 
@@ -224,7 +311,7 @@ class Copier:
         return self._tensors[id(item)]
 
     def _tensor(self, tensor: Tensor) -> Tensor:
-        if _is_plain(tensor):
+        if is_plain(tensor):
             key = StorageWeakRef(storage := tensor.untyped_storage())
             if key not in self._storages:
                 self._storages[key] = storage.clone()

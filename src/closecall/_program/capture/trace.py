@@ -1,8 +1,9 @@
 """Run a reference once, and keep what it did."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ from ..._precision import Precision
 from .. import compat
 from ..ir import Program, Source, Value, call
 from ..settings import observed_precision
-from ..tensors import to_tensor
-from .isolation import Call, isolated, library_generators
+from ..tensors import same_bits, to_tensor
+from .isolation import Call, aliases, isolated, library_generators, written_path
 from .recorder import Recorder
 
 aten = torch.ops.aten
@@ -42,6 +43,7 @@ class Trace:
     call: Call | None = None
     inputs: Sequence[Value] = ()  # the tensors among the arguments
     may_have_drawn: bool = True  # from Python's or NumPy's generator
+    writes: Sequence[str] = ()  # the arguments that it wrote to
 
 
 class _EscapeWatcher(TorchFunctionMode):
@@ -110,9 +112,19 @@ def _record(reference: Call, devices: set[torch.device]) -> Trace:
         for tensor in tensors:
             recorder.memory.adopt(tensor, "input")
         inputs = list(map(recorder.memory.read, tensors))
+        named = aliases(reference.named_tensors(args, kwargs))
+        given = {name: recorder.memory.read(each) for name, each in named.items()}
         before = library_generators()
         try:
             results = _results(run_reference(recorder, reference.function, args, kwargs))
+            touched = {n: x for n, x in named.items() if recorder.memory.read(x) != given[n]}
+            writes = _written(touched, reference)
+            judged = reference.written
+            if judged is None or not (results or judged):
+                reference = replace(reference, written=(judged := tuple(writes)))
+            results |= {written_path(name): named[name] for name in judged}
+            if not results:
+                raise InputError("the reference returned no tensor, and wrote to no argument")
             values = [_value(recorder, result) for result in results.values()]
             outputs = [_keep(recorder, result) for result in results.values()]
             observed = observed_precision(recorder.devices | devices)
@@ -120,11 +132,16 @@ def _record(reference: Call, devices: set[torch.device]) -> Trace:
             recorder.restore()
         drew = library_generators() != before
     reads_floats = any(value.node for value, _ in recorder.read_as_numbers)
-    program, paths = Program(values), list(results)
-    decisions, seed = recorder.decisions, reference.seed
-    return Trace(
-        program, paths, outputs, observed, decisions, reads_floats, seed, reference, inputs, drew
-    )
+    run = Program(values), list(results), outputs, observed, recorder.decisions, reads_floats
+    return Trace(*run, reference.seed, reference, inputs, drew, writes)
+
+
+def _written(touched: dict[str, Tensor], reference: Call) -> list[str]:
+    """A write to a storage touches every argument in it, as where all are cut from one tensor."""
+    before = reference.named_tensors(reference.args, reference.kwargs)
+    storages = {name: compat.identity(each.untyped_storage()) for name, each in touched.items()}
+    counts = Counter(storages.values())
+    return [n for n, x in touched.items() if counts[storages[n]] == 1 or not same_bits(x, before[n])]
 
 
 def run_reference(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -136,11 +153,6 @@ def run_reference(recorder: Recorder, function: Callable[..., Any], args: Any, k
 
 def _results(returned: Any) -> dict[Path, Any]:
     results = {path: leaf for path, leaf in flatten(returned).items() if is_array_like(leaf)}
-    if not results:
-        raise InputError(
-            f"the reference returned {type(returned).__name__} with no tensor in it;"
-            " only returned values are judged"
-        )
     if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in results.values()):
         raise InputError("the reference returned a meta tensor, which has no values to judge")
     return results
