@@ -3,7 +3,7 @@
 import copy
 import inspect
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..._arrays.convert import is_array_like
 from ..._core.budget import require
 from ..._core.errors import InputError, describe
+from ..._core.importing import accelerator_in_use
 from ..._core.tree import Path, flatten, instances, substitute
 from ..settings import settings_kept
 from ..tensors import same_bits, to_tensor
@@ -33,6 +34,7 @@ class Call:
     # The arguments that are results too, by name. None stands for whichever the function writes,
     # and so does () if it returns nothing.
     written: tuple[str, ...] | None = ()
+    parameters: Sequence[str] = ()  # their names, if the function's own signature lacks them
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -41,7 +43,7 @@ class Call:
     @cached_property
     def names(self) -> dict[Path, str]:
         """Of each leaf of `(args, kwargs)`, as in "weight" or "caches.0"."""
-        known = _parameter_names(self.function)
+        known = self.parameters or parameter_names(self.function)
 
         def name(path: Path) -> str:
             side, first, *inner = path
@@ -155,7 +157,7 @@ def written_path(name: str) -> Path:
     return (f"argument {name}",)
 
 
-def _parameter_names(function: Any) -> list[str]:
+def parameter_names(function: Any) -> list[str]:
     with suppress(TypeError, ValueError):  # most of torch's own functions have no signature
         target = function.forward if isinstance(function, torch.nn.Module) else function
         parameters = inspect.signature(target).parameters.values()
@@ -197,7 +199,7 @@ def _seeded(seed: int) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if backend := _device_module():
+        if hasattr(backend := accelerator_in_use(torch), "get_rng_state"):
             for index in range(backend.device_count()):
                 stack.callback(backend.set_rng_state, backend.get_rng_state(index), index)
         seed_generators(seed)
@@ -214,17 +216,8 @@ def seed_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
-    if backend := _device_module():
+    if hasattr(backend := accelerator_in_use(torch), "manual_seed"):
         getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
-
-
-def _device_module() -> Any:
-    """The accelerator's module. A device that has not been used yet is not woken up for this."""
-    device = torch.accelerator.current_accelerator()
-    backend = device and torch.get_device_module(device)
-    return (
-        backend if backend and getattr(backend, "is_initialized", backend.is_available)() else None
-    )
 
 
 def held_by(roots: list[Any]) -> list[Any]:
