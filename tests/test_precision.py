@@ -77,7 +77,7 @@ def test_a_record_checks_its_fields():
         Precision("tf32")
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"tf32", "bfloat16x3"}))
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"tf32", "tf32x3", "bfloat16x3"}))
 def test_formats_agree_with_ml_dtypes(name):
     ours, theirs = FORMATS[name], ml_dtypes.finfo(np.dtype(name))
     assert (ours.fraction_bits, ours.min_exponent) == (theirs.nmant, theirs.minexp)

@@ -144,7 +144,6 @@ def zip_of_text(path):
         (lambda path: path.write_bytes(gzip.compress(b"data")), "is compressed"),
         (zip_of_text, "is a zip archive"),
         (lambda path: torch.save(torch.nn.ReLU(), path), r"Python object \(torch\.nn.*ReLU"),
-        (lambda path: torch.save({"x": X}, path), "torch.as_tensor"),
     ],
 )
 def test_a_file_that_is_not_arrays_says_what_it_is(tmp_path, write, message):

@@ -113,6 +113,17 @@ CASES = {
         ("ill-posed", "non-finite"),
         {},
     ),
+    "NumPy, one ulp of bfloat16 that is a whole number": (
+        NUMPY.format(
+            0,
+            0,
+            "Max absolute difference: 2\nMax relative difference: 0.00775146",
+            "[256, 512], dtype=dtype(bfloat16)",
+            "[258, 512], dtype=dtype(bfloat16)",
+        ),
+        ("rounding", None),
+        {"max_abs": 2},
+    ),
     "NumPy, shapes": (
         "Arrays are not equal\n\n(shapes (2, 3), (3, 2) mismatch)",
         ("bug", "shape"),

@@ -24,6 +24,13 @@ def is_foreign(dtype: np.dtype[Any]) -> bool:
     return dtype.isbuiltin == 2
 
 
+def unpacked_float4(packed: Array) -> Array:
+    """Each byte holds two values, the first in its low bits, along the last axis."""
+    pairs = np.stack([packed & 0xF, packed >> 4], axis=-1)
+    shape = (*packed.shape[:-1], 2 * packed.shape[-1]) if packed.ndim else (2,)
+    return pairs.reshape(shape).view(np.dtype(dtype_named("float4_e2m1fn")))
+
+
 def is_array_like(value: object) -> bool:
     return isinstance(value, int | float | complex) or hasattr(value, "__array__")
 
@@ -55,6 +62,8 @@ def _from_torch(torch: Any, tensor: Any) -> Array:
         tensor = tensor.to_dense()
     if tensor.dtype == torch.complex32:
         tensor = tensor.to(torch.complex64)
+    if str(tensor.dtype) == "torch.float4_e2m1fn_x2":
+        return unpacked_float4(np.from_dlpack(tensor.view(torch.uint8)))
     dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
     # DLPack, since Tensor.numpy() would leave the caller's tensor unable to be resized.
     if dtype is not None and is_foreign(dtype):

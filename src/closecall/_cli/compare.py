@@ -108,6 +108,9 @@ class _FileComparison:
 
     def _add_arrays(self, pair: dumps.ArrayPair) -> None:
         finding = compare_arrays(pair.actual, pair.expected, self.contract, pair.key)
+        if finding.passes and pair.hidden_by_printing > (finding.resolution or 0.0):
+            facts = {"hidden": pair.hidden_by_printing}
+            finding = Finding("undecided", None, "too_few_digits", facts).under(self.contract)
         sides = None if finding.cause == "shape" else Sides(pair.actual, pair.expected)
         extras = {"agreement": sides and agreement(sides)}
         verdict = render(finding.with_facts(saved=True))

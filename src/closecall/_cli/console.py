@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from io import StringIO
 from types import FrameType
 from typing import NoReturn
@@ -21,6 +21,7 @@ from .._output.results.writing import printable
 
 _STDOUT, _STDERR = 1, 2
 _INTERRUPTED = "interrupted"
+_UNUSABLE_STATUS = 2
 _INTERRUPTED_STATUS = 130  # what a shell gives for a command that Ctrl-C ended
 # The parts of PyTorch that are imported late take about two seconds.
 _PATIENCE_SECONDS, _RETRY_SECONDS = 10.0, 0.05
@@ -53,6 +54,8 @@ def reserve_stdout() -> Iterator[StringIO]:
 
     The work inside shows its progress. If Ctrl-C stops it, no report is printed.
     """
+    if sys.stdout is None:
+        _cannot_print("it is closed")
     encoding = sys.stdout.encoding
     sys.stdout.flush()
     reserved = os.dup(_STDOUT)
@@ -65,16 +68,24 @@ def reserve_stdout() -> Iterator[StringIO]:
     except KeyboardInterrupt:
         warn(_INTERRUPTED)
         raise  # Typer gives it the status 130
-    with (
-        suppress(BrokenPipeError),  # as under `| head`
-        os.fdopen(reserved, "w", encoding=encoding, errors="backslashreplace") as stdout,
-    ):
-        stdout.write(report.getvalue())
+    try:
+        with os.fdopen(reserved, "w", encoding=encoding, errors="backslashreplace") as stdout:
+            stdout.write(report.getvalue())
+    except OSError as error:  # a full disk, or a closed pipe
+        _cannot_print(error.strerror)
+
+
+def _cannot_print(reason: str | None) -> NoReturn:
+    warn(f"the report cannot be written to standard output ({reason})")
+    raise typer.Exit(_UNUSABLE_STATUS)
 
 
 def warn(message: str) -> None:
-    make_room()
-    typer.echo(f"closecall: {printable(message)}", err=True)
+    try:
+        make_room()
+        typer.echo(f"closecall: {printable(message)}", err=True)
+    except OSError:  # or Python would try again as it exits, and change the status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), _STDERR)
 
 
 @contextmanager

@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .._arrays.convert import Array, as_array, is_array_like
 from .._arrays.io import files
 from .._arrays.io.pairing import Dump, Key, Pairing, list_dumps, listing, pair_names
 from .._arrays.io.raw import Raw, is_bits
+from .._arrays.io.text import Digits
+from .._arrays.numerics import finite, finite_abs, norm, widen
 from .._core.errors import InputError
-from .._core.formats import format_of
+from .._core.formats import FLOAT64, format_of
 from .._core.importing import require_torch
 from .._output.results.outcome import Outcome
 from .console import warn
@@ -22,6 +26,7 @@ class ArrayPair:
     key: Key  # None if the files hold nothing else
     actual: Array
     expected: Array
+    hidden_by_printing: float = 0.0  # the difference that too few digits explain, in norm
 
 
 def file_pairs(outcome: Outcome, actual: Path, expected: Path) -> list[tuple[Path, Path]]:
@@ -58,7 +63,7 @@ def _dumps_in(outcome: Outcome, folder: Path) -> list[str]:
 
 
 def load(path: Path, raw: Raw | None) -> Dump:
-    return Dump.of(files.load(path, _read_pt, raw), path)
+    return Dump.of(files.load(path, _read_pt, raw, may_be_text=True), path)
 
 
 def _read_pt(path: Path) -> Any:
@@ -86,7 +91,29 @@ def array_pairs(
             if arrays[0] is not None and arrays[1] is not None:
                 key = None if is_alone else got if isinstance(got, str) else due
                 test = str(actual.path) if key is None else f"{actual.path}:{key}"
-                yield ArrayPair(test, key, arrays[0], arrays[1])
+                pair = ArrayPair(test, key, arrays[0], arrays[1])
+                yield _within_printing(pair, actual.digits, expected.digits)
+
+
+def _within_printing(pair: ArrayPair, *digits: Digits | None) -> ArrayPair:
+    """Elements that agree as far as a text file prints them are made equal."""
+    if not any(digits) or pair.actual.shape != pair.expected.shape:
+        return pair
+    got, due = widen(pair.actual), widen(pair.expected)
+    allowed = np.zeros(got.shape)
+    for kept, values in zip(digits, (pair.actual, pair.expected), strict=True):
+        if kept:
+            # Reading the digits into a float has rounded them once more.
+            allowed += kept.uncertainty(widen(values))
+            allowed += finite_abs(values) * (format_of(values.dtype) or FLOAT64).unit
+    with np.errstate(invalid="ignore"):
+        agree = np.isfinite(got - due) & (np.abs(got - due) <= allowed)
+    hidden = norm(got[agree] - due[agree]) / (norm(finite(due)) or 1.0)
+    if digits[0]:
+        pair = replace(pair, actual=np.where(agree, due, got).astype(pair.actual.dtype))
+    else:
+        pair = replace(pair, expected=np.where(agree, got, due).astype(pair.expected.dtype))
+    return replace(pair, hidden_by_printing=hidden)
 
 
 def _as_floats(sides: list["_DumpedArray"], raw: Raw, is_alone: bool) -> list["_DumpedArray"]:
@@ -112,10 +139,29 @@ class _DumpedArray:
     def fitted(self, outcome: Outcome, other: "_DumpedArray", raw: Raw | None) -> Array | None:
         """A file can lose its shape or its dtype. That is no fault of the kernel that made it."""
         with outcome.using(self.dump.path):
+            if self.dump.format == "text":
+                return self._as_table_of(other, raw)
             self._refuse_raw_bits(other)
             is_flat = self.dump.format == "raw" and raw is not None and raw.shape is None
             return self._shaped_like(other) if is_flat else self.array
         return None
+
+    def _as_table_of(self, other: "_DumpedArray", raw: Raw | None) -> Array:
+        values, theirs = self.array, other.array
+        if values.size != theirs.size:
+            if other.dump.format == "text" and values.size < theirs.size:
+                return values  # one complaint is enough
+            raise InputError(
+                f"{self.dump.path} holds a table of shape {list(values.shape)}, but"
+                f" {other.dump.name(other.key)} has the shape {list(theirs.shape)}; look for a"
+                " row of column numbers, an index column, decimal commas or a file cut short"
+            )
+        if format_of(theirs.dtype) and values.dtype.kind == "i":
+            values = values.astype(np.float64)
+        if raw and format_of(raw.dtype) and values.dtype.kind != "c":
+            values = values.astype(raw.dtype)
+        is_folded = values.ndim != theirs.ndim and (other.dump.format != "text" or values.ndim < 2)
+        return values.reshape(theirs.shape) if is_folded and other.dump.format != "raw" else values
 
     def _shaped_like(self, other: "_DumpedArray") -> Array:
         is_longer_raw = other.dump.format == "raw" and self.array.size > other.array.size

@@ -14,6 +14,7 @@ import torch
 
 from .._arrays.convert import Array, dtype_named
 from .._arrays.io.files import data_offset
+from .._arrays.io.numpy_pickles import STAND_INS, NotNumbers
 from .._arrays.windows import FileMapping
 from .._core.errors import InputError, ignore_warnings
 
@@ -75,9 +76,14 @@ def read_pt(path: Path, device: str = "cpu") -> Any:
             path.open("rb") as file,  # given a path, torch.load would go by its suffix
             ignore_warnings(),
             # What topk, sort, svd and the like return: tuples with names, and no code.
-            torch.serialization.safe_globals(list(torch.return_types.all_return_types)),
+            torch.serialization.safe_globals([*torch.return_types.all_return_types, *STAND_INS]),
         ):
             return torch.load(file, map_location=device, weights_only=True)
+    except NotNumbers:
+        raise InputError(
+            f"{path} holds a NumPy array of objects or records, and unpickling it could run code;"
+            " save only arrays of numbers"
+        ) from None
     except pickle.UnpicklingError as error:
         # torch's own message advises weights_only=False, which is not on offer here.
         named = re.search(r"GLOBAL (\S+)", str(error))
@@ -86,9 +92,7 @@ def read_pt(path: Path, device: str = "cpu") -> Any:
                 f"{path} cannot be read without running it as a pickle; if it is not damaged,"
                 " save it again with torch.save and its default pickle_protocol"
             ) from None
-        advice = "save only tensors, numbers and strings, in plain lists, tuples and dicts"
-        if named[1].startswith("numpy."):
-            advice = "convert NumPy's arrays and numbers with torch.as_tensor, or use np.savez"
+        advice = "save only tensors, arrays, numbers and strings, in plain lists, tuples and dicts"
         raise InputError(
             f"{path} holds a Python object ({named[1]}), and unpickling it could run code; {advice}"
         ) from None

@@ -36,7 +36,12 @@ class Format:
 
     @property
     def is_float8(self) -> bool:
-        return self.name.startswith("float8")
+        """Of 8 bits or fewer: a format for storage, in which no kernel computes."""
+        return self.name.startswith("float8") or self.is_sub_byte
+
+    @property
+    def is_sub_byte(self) -> bool:
+        return self.name.startswith(("float4_", "float6_"))
 
 
 def _ieee(name: str, fraction_bits: int, max_exponent: int) -> Format:
@@ -48,6 +53,8 @@ FLOAT64 = _ieee("float64", 52, 1023)
 FLOAT32 = _ieee("float32", 23, 127)
 # Three bfloat16 products stand in for one of float32 and keep about 16 bits (PyTorch's "high").
 BFLOAT16X3 = _ieee("bfloat16x3", 15, 127)
+# Three TF32 products, of a high and a low part that are each truncated, keep about 21 bits.
+TF32X3 = _ieee("tf32x3", 20, 127)
 TF32 = _ieee("tf32", 10, 127)
 FLOAT16 = _ieee("float16", 10, 15)
 BFLOAT16 = _ieee("bfloat16", 7, 127)
@@ -57,16 +64,23 @@ FORMATS = {
     for each in (
         FLOAT64,
         FLOAT32,
+        TF32X3,
         BFLOAT16X3,
         TF32,
         FLOAT16,
         BFLOAT16,
         _ieee("float8_e5m2", 2, 15),
+        _ieee("float8_e4m3", 3, 7),
+        _ieee("float8_e3m4", 4, 3),
         # These give up infinity for range, so their limits are those of ml_dtypes.finfo.
         Format("float8_e4m3fn", 3, -6, 448.0),
         Format("float8_e4m3fnuz", 3, -7, 240.0),
         Format("float8_e5m2fnuz", 2, -15, 57344.0),
         Format("float8_e8m0fnu", 0, -127, 2.0**127),
+        Format("float8_e4m3b11fnuz", 3, -10, 30.0),
+        Format("float6_e2m3fn", 3, 0, 7.5),
+        Format("float6_e3m2fn", 2, -2, 28.0),
+        Format("float4_e2m1fn", 1, 0, 6.0),
     )
 }
 _COMPLEX_PARTS = {"complex32": FLOAT16, "complex64": FLOAT32, "complex128": FLOAT64}
@@ -86,7 +100,7 @@ def format_of(dtype: Hashable) -> Format | None:
 
 def operand_cut(name: str | None, data: Format) -> Format | None:
     """The format that a contract names for operands. Ways to multiply float32 spare float64."""
-    if name is None or (data == FLOAT64 and name in (TF32.name, BFLOAT16X3.name)):
+    if name is None or (data == FLOAT64 and name in (TF32.name, TF32X3.name, BFLOAT16X3.name)):
         return None
     return FORMATS[name]
 

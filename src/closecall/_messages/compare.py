@@ -107,6 +107,23 @@ def size_lead(facts: Facts) -> Wording:
 
 
 @message
+def sub_byte_values_differ(facts: Facts) -> Wording:
+    return Wording(
+        f"The {facts['stored']} values differ with no pattern; a near-tie can move one by a step.",
+        f"Compare them before they are quantised, or {_judge(facts)}.",
+    )
+
+
+add_templates(
+    too_few_digits=Wording(
+        "The arrays agree as far as the text file prints them, but so few digits hide a relative"
+        " difference of {hidden:number}, which is more than rounding.",
+        "Save it with np.save, or with every digit (%.17g).",
+    )
+)
+
+
+@message
 def integers_off_by_one(facts: Facts) -> Wording:
     return Wording(
         "The values that differ do so by 1, as when a float lies near a threshold or a tie.",

@@ -22,8 +22,8 @@ _ELEMENTS = re.compile(
 # PyTorch 0.4 printed a common factor first, which must not pass for an element.
 _FACTOR = re.compile(rf"{NUMBER} \* ")
 _VALUES = re.compile(NUMBER + _IMAGINARY)
-_CLOSING = re.compile(r"[\s,\]]*(?:[a-z_]+=(?:\([^()]*\)|[^\s,()]+)[\s,]*){0,5}\)")
-_DTYPE = re.compile(r"dtype=(?:torch\.|np\.|jnp\.)?['\"]?(\w+)")
+_CLOSING = re.compile(r"[\s,\]]*(?:[a-z_]+=(?:(?:dtype)?\([^()]*\)|[^\s,()]+)[\s,]*){0,5}\)")
+_DTYPE = re.compile(r"dtype=(?:dtype\(|torch\.|np\.|jnp\.)?['\"]?(\w+)")
 _LAST_PLACE = re.compile(r"\.(\d*)(?:[eE]([-+]?\d+))?|[eE]([-+]?\d+)")
 
 

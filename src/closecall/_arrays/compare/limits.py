@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..._core.formats import FLOAT32, FORMATS, TF32, Format, coarsest, operand_cut
+from ..._core.formats import FORMATS, TF32, TF32X3, Format, coarsest, operand_cut
 from ..._core.thresholds import (
     BEYOND_NARROW_ROUNDING,
     BEYOND_WIDE_ROUNDING,
@@ -37,7 +37,7 @@ def limits_for(stored: Format, contract: Precision) -> Limits:
     operands = operand_cut(contract.matmul_operands, stored)
     named = (contract.accumulator, contract.intermediates)
     format = coarsest(stored, operands, *(FORMATS.get(name or "") for name in named))
-    if format.fraction_bits >= FLOAT32.fraction_bits:
+    if format.fraction_bits >= TF32X3.fraction_bits:
         return Limits(format, WIDE_ROUNDING, WIDE_MEAN_ROUNDING, BEYOND_WIDE_ROUNDING)
     if format.is_float8 or (format == stored and contract.intermediates == "wide"):
         return Limits(format, CLOSE_ULP, 0.5, 4)  # one rounding on each side

@@ -64,6 +64,8 @@ def _compare(actual: Array, expected: Array, contract: Precision) -> Finding:
     sides = Sides(actual, expected)
     if (stored := sides.format) is None:
         return _compare_integers(sides)
+    if stored.is_sub_byte and not _are_equal(sides):
+        return _compare_sub_byte(sides, stored)
     if not all_close(sides, stored):
         return _compare_floats(UlpScale(sides, stored, contract), contract)
     arrays = (side for window in sides.windows() for side in sides.read(window))
@@ -73,8 +75,24 @@ def _compare(actual: Array, expected: Array, contract: Precision) -> Finding:
     return _rounding(limits_for(stored, contract), facts)
 
 
+def _are_equal(sides: Sides) -> bool:
+    return all(np.array_equal(*sides.read(window)) for window in sides.windows())
+
+
+def _compare_sub_byte(sides: Sides, stored: Format) -> Finding:
+    """Two ulp may be the whole value, so no difference passes for rounding."""
+    difference = difference_of(ErrorScale(sides))
+    found = values.gross(difference) or find_relation(difference)
+    if found is None and (place := locate(difference)) and place.firm:
+        found = place
+    # A near-tie in the wider values behind them moves a few scattered ones.
+    if found is None or found.message_id in ("wrong_elements", "reordered"):
+        found = Finding("undecided", None, "sub_byte_values_differ", {"stored": stored.name})
+    return replace(found, facts=difference.figures | found.facts)
+
+
 def _compare_integers(sides: Sides) -> Finding:
-    if all(np.array_equal(*sides.read(window)) for window in sides.windows()):
+    if _are_equal(sides):
         return Finding("rounding", None, "equal_integers", {"limit_ulp": 0, "total": sides.size})
     difference = difference_of(ErrorScale(sides))
     figures = difference.figures

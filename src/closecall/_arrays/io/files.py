@@ -21,13 +21,14 @@ import safetensors
 from numpy.lib import format as npy
 
 from ..._core.errors import InputError, describe
-from ..convert import Array, dtype_named
+from ..convert import Array, dtype_named, unpacked_float4
 from ..windows import FileMapping
+from . import text
 from .raw import Raw
 
 _SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 # A file with one of these names is never raw bytes, however damaged it is.
-_NOT_RAW = (*_SUFFIXES, ".gz", ".bz2", ".xz", ".zst", ".zip", ".pkl", ".csv", ".txt")
+_NOT_RAW = (*_SUFFIXES, ".gz", ".bz2", ".xz", ".zst", ".zip", ".pkl", *text.SUFFIXES)
 _NPY, _ZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
 LFS_POINTER = b"version https://git-lfs"
 # torch.save's format from before 1.6 starts with a pickle of this number.
@@ -63,20 +64,32 @@ class Saved:
     """`content` is an array, or a tuple or dict of them; a .pt file may hold any nesting."""
 
     content: Any
-    format: str  # "npy", "npz", "safetensors", "pt" or "raw"
+    format: str  # "npy", "npz", "safetensors", "pt", "onnx", "text" or "raw"
+    digits: text.Digits | None = None  # of text whose numbers may have been rounded
 
 
-def load(path: Path, read_pt: Callable[[Path], Any], raw: Raw | None = None) -> Saved:
-    """The format is told from the first bytes, since files get renamed.
+def load(
+    path: Path, read_pt: Callable[[Path], Any], raw: Raw | None = None, may_be_text: bool = False
+) -> Saved:
+    """The format is told from the first bytes, since files get renamed; or else from the suffix.
 
     Only torch can read a .pt file, and this layer does without it: the caller gives `read_pt`.
     With `raw`, a file in no known format is taken as raw bytes.
     """
-    format = _format_of(path, may_be_raw=raw is not None and path.suffix.lower() not in _NOT_RAW)
-    readers = {"npy": _read_npy, "npz": _read_npz, "safetensors": _read_safetensors}
+    may_be_raw = raw is not None and path.suffix.lower() not in _NOT_RAW
+    format = _format_of(path, may_be_raw, may_be_text)
+    readers = {
+        "npy": _read_npy,
+        "npz": _read_npz,
+        "safetensors": _read_safetensors,
+        "onnx": _read_tensor_proto,
+    }
     try:
         if format in readers:
             return Saved(_named_dtypes(readers[format](path), raw, str(path)), format)
+        if format == "text":
+            values, digits = text.read_table(path)
+            return Saved(values, format, digits)
         return Saved(raw.read(path) if raw and format == "raw" else read_pt(path), format)
     except InputError:
         raise
@@ -94,7 +107,7 @@ def position(name: object) -> int | None:
     return int(match[1]) if match else None
 
 
-def _format_of(path: Path, may_be_raw: bool) -> str:
+def _format_of(path: Path, may_be_raw: bool, may_be_text: bool) -> str:
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):
@@ -125,9 +138,15 @@ def _format_of(path: Path, may_be_raw: bool) -> str:
     fits = int.from_bytes(start[:8], "little") < status.st_size and start[9:10] in b'"} \n'
     if has_header and (fits or not may_be_raw):
         return "safetensors"
-    if may_be_raw and start and not start.startswith(LFS_POINTER):
-        return "raw"
-    raise InputError(f"{path} {_not_arrays(start, path.suffix.lower())}")
+    suffix = path.suffix.lower()
+    if start and not start.startswith(LFS_POINTER):
+        if suffix == ".pb":  # protobuf has no signature
+            return "onnx"
+        if may_be_text and suffix in text.SUFFIXES:
+            return "text"
+        if may_be_raw:
+            return "raw"
+    raise InputError(f"{path} {_not_arrays(start, suffix)}")
 
 
 def _format_of_archive(path: Path, names: list[str]) -> str:
@@ -149,8 +168,13 @@ def _not_arrays(start: bytes, suffix: str) -> str:
         return "is compressed; unpack it first"
     if start.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return "looks like a pickle, which can run code; save it with torch.save or np.savez"
-    raw = "" if suffix in _NOT_RAW else ", and compare reads raw bytes if given --dtype"
-    return f"is not a file of arrays; closecall reads .npy, .npz, .safetensors and .pt{raw}"
+    if suffix in text.SUFFIXES:
+        return "is text, which keeps no dtype, and only closecall compare reads it; use np.save"
+    raw = "" if suffix in _NOT_RAW else ", or raw bytes if given --dtype"
+    return (
+        "is not a file of arrays; closecall reads .npy, .npz, .safetensors, .pt and ONNX's .pb,"
+        f" and compare also reads .csv, .tsv and .txt{raw}"
+    )
 
 
 def _damaged(path: Path, error: Exception) -> InputError:
@@ -182,6 +206,11 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
     arrays = {}
     for name in names:
         tensor = header[name]
+        if tensor["dtype"] == "F4":
+            first, end = tensor["data_offsets"]
+            packed = mapping.array(start + first, np.dtype(np.uint8), (end - first,))
+            arrays[name] = unpacked_float4(packed).reshape(tensor["shape"])
+            continue
         if tensor["dtype"] not in _SAFETENSORS_DTYPES:
             raise InputError(
                 f"{name!r} in {path} has the dtype {tensor['dtype']}, which closecall does not know"
@@ -190,6 +219,21 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
         dtype = dtype if sys.byteorder == "little" else dtype.newbyteorder("<")
         arrays[name] = mapping.array(start + tensor["data_offsets"][0], dtype, tensor["shape"])
     return arrays
+
+
+def _read_tensor_proto(path: Path) -> Array:
+    """As in the test_data_set folders of ONNX's models."""
+    try:
+        import onnx
+    except ImportError:
+        raise InputError(f"reading {path} needs the onnx package: pip install onnx") from None
+    tensor = onnx.load_tensor(path, format="protobuf")
+    if onnx.external_data_helper.uses_external_data(tensor):
+        raise InputError(f"{path} is an ONNX tensor whose values are in another file")
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (TypeError, ValueError, KeyError):
+        raise InputError(f"{path} is protobuf, but not one whole ONNX TensorProto") from None
 
 
 # NumPy's files. np.load maps neither an archive's members nor a second array.

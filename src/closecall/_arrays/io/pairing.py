@@ -11,6 +11,7 @@ from typing import Any
 from ..._core.errors import InputError
 from ..._core.tree import flatten, label
 from .files import Saved, position
+from .text import Digits
 
 Key = int | str | None  # None for a file that holds one bare array
 
@@ -27,6 +28,7 @@ class Dump:
     path: Path
     format: str
     leaves: dict[Key, Any]
+    digits: Digits | None = None
 
     @classmethod
     def of(cls, saved: Saved, path: Path) -> "Dump":
@@ -43,7 +45,7 @@ class Dump:
             raise InputError(f"{path} holds no arrays")
         if len(leaves) < len(nested):
             raise InputError(f"{path} has two entries with one dotted name; rename one of them")
-        return cls(path, saved.format, leaves)
+        return cls(path, saved.format, leaves, saved.digits)
 
     @property
     def is_numbered(self) -> bool:
@@ -160,4 +162,6 @@ def pair_names(actual: list[str], expected: list[str]) -> dict[str, str]:
 
 def _stem(name: str) -> str:
     """The ending of "layer.3" or "q_proj.weight" is part of the name."""
-    return re.sub(r"\.(npy|npz|safetensors|pth?|bin|raw|dat)$", "", name, flags=re.IGNORECASE)
+    return re.sub(
+        r"\.(npy|npz|safetensors|pth?|pb|csv|tsv|bin|raw|dat)$", "", name, flags=re.IGNORECASE
+    )

@@ -15,7 +15,7 @@ from ..windows import FileMapping
 
 _NAMES = (
     *("float64", "float32", "float16", "bfloat16"),
-    *(name for name, format in FORMATS.items() if format.is_float8),
+    *(name for name, format in FORMATS.items() if format.is_float8 and not format.is_sub_byte),
     *("complex64", "complex128", "bool"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
