@@ -18,6 +18,7 @@ from unittest import mock
 
 import pytest
 
+from closecall import InputError
 from closecall._cli.app import app
 from closecall._core.errors import ignore_warnings
 
@@ -38,7 +39,10 @@ class InlineWorker:
     def ask(self, request):
         self.reply = {}
         with ignore_warnings():
-            self.send(**self.answer(request), done=True)
+            try:
+                self.send(**self.answer(request), done=True)
+            except InputError as error:
+                self.send(input_error=str(error), done=True)
         return self.reply
 
     def ask_each(self, request):
@@ -74,8 +78,9 @@ def forget_modules(folder):
 
 @contextmanager
 def _inline_workers(service, count):
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ):
         yield InlineWorker(service, scratch)
+        forget_modules(scratch)
 
 
 def _captured(stack, descriptor, encoding):

@@ -4,12 +4,10 @@ import json
 import os
 import signal
 import subprocess
-import sys
-import time
-from contextlib import ExitStack
 
 import psutil
 import pytest
+from clusters import dask_cluster, until
 from sweep_tools import CALM, CLOSECALL, TESTS, backend, result_of, spawned, swept
 
 # Every Python process of the sweep imports this as it starts.
@@ -25,14 +23,6 @@ def log(text):
 log("started")
 sys.addaudithook(lambda event, _: event.startswith("socket.") and log(event))
 """
-
-
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
 
 
 def is_gone(pid):
@@ -103,7 +93,7 @@ def test_an_interrupted_sweep_resumes_with_more_workers(plain, offline, tmp_path
 
 
 def test_a_child_says_why_it_cannot_start(tmp_path):
-    (tmp_path / "torch.py").write_text("raise ImportError('no such library')")
+    (tmp_path / "expecttest.py").write_text("raise ImportError('no such library')")
     paths = filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")])
     run = spawned("sweep", cwd=tmp_path, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
     assert (run.returncode, run.stdout) == (2, "")
@@ -124,21 +114,7 @@ def test_a_malformed_scheduler_address_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_a_cluster_of_the_teams_own(plain, tmp_path):
-    def start(*words):
-        command = [sys.executable, "-m", "dask", *words, "--scheduler-file", "scheduler.json"]
-        command += ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-        process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path))
-        stack.callback(process.terminate)
-        return psutil.Process(process.pid)
-
-    def address():
-        file = tmp_path / "scheduler.json"
-        return file.exists() and file.read_text().endswith("}") and json.loads(file.read_text())
-
-    with ExitStack() as stack:
-        start("scheduler", "--port", "0")
-        scheduler = until(address)["address"]
-        workers = [start("worker", "--no-nanny", "--nthreads", count) for count in "12"]
+    with dask_cluster(tmp_path) as (scheduler, workers):
         run = spawned("sweep", *CALM, "--scheduler", scheduler, "--json", cwd=tmp_path)
         assert result_of(run) == plain
         assert not [child for worker in workers for child in worker.children()]

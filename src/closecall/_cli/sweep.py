@@ -85,7 +85,8 @@ def run(
 
     def work(outcome: Outcome) -> list[str] | None:
         plan = options.plan()
-        pool = workers_for(Service(_WORKER, json.dumps(asdict(plan.target))), scheduler, workers)
+        service = Service(_WORKER, json.dumps(asdict(plan.target)), plan.target.device)
+        pool = workers_for(service, scheduler, workers)
         _check_writable(reports)
         if outcome.problems:
             return None
@@ -93,6 +94,8 @@ def run(
             journals.append(Sweep(plan, started, progress.show, warn).run(outcome, fresh))
         outcome.entries, outcome.groups = group(with_root_causes(outcome.entries))
         outcome.overrides = overrides(outcome.entries)
+        if plan.shard.parts > 1:
+            outcome.shard = plan.shard.part or plan.shard.parts, plan.shard.parts
         return []
 
     try:

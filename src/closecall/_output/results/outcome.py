@@ -36,6 +36,7 @@ class Outcome:
     # Of a sweep: each sample that had no answer to judge by, and the tolerances that ops need.
     left_out: list[dict[str, str]] | None = None
     overrides: list[dict[str, Any]] | None = None
+    shard: tuple[int, int] | None = None  # of a sweep: (I, N), with I from 1
 
     @contextmanager
     def using(self, given: object) -> Iterator[None]:
@@ -66,7 +67,12 @@ class Outcome:
         return "".join(f"{entry.verdict}\n" for entry in self.entries)
 
     def as_json(self) -> str:
-        optional = {"fixed": self.fixed, "left_out": self.left_out, "overrides": self.overrides}
+        optional = {
+            "fixed": self.fixed,
+            "left_out": self.left_out,
+            "overrides": self.overrides,
+            "shard": self.shard,
+        }
         report = {
             "format_version": FORMAT_VERSION,
             "failures": [entry.to_dict() for entry in self.entries if entry.is_failure],
@@ -108,6 +114,9 @@ def parse_result(text: str) -> Outcome:
             outcome.left_out = [
                 {key: str(each[key]) for key in keys} for each in report["left_out"]
             ]
+        if "shard" in report:
+            index, parts = map(int, report["shard"])
+            outcome.shard = index, parts
         return outcome
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"is a damaged result of closecall ({describe(error)})") from error

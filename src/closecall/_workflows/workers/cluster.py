@@ -6,11 +6,12 @@ three more, take other tasks with it, and need a nanny. A child needs no setting
 
 import asyncio
 import logging
+import threading
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -35,6 +36,7 @@ class Job:
 
 # On a Dask worker. A closed pool stays, so that a task that comes late starts no child.
 _pools: dict[Job, ChildPool] = {}
+_accelerator = threading.Lock()  # so that its threads share one child
 
 
 def _pool(job: Job) -> ChildPool:
@@ -42,7 +44,8 @@ def _pool(job: Job) -> ChildPool:
 
 
 def _ask(request: Request, job: Job) -> Reply:
-    return _pool(job).ask(request)
+    with _accelerator if job.service.is_on_accelerator else nullcontext():
+        return _pool(job).ask(request)
 
 
 def _close(job: Job) -> None:

@@ -47,6 +47,12 @@ class Service:
 
     module: str
     settings: str  # as JSON
+    device: str
+
+    @property
+    def is_on_accelerator(self) -> bool:
+        """Each child takes half a gigabyte of a GPU, and some GPUs admit only one."""
+        return self.device.partition(":")[0] != "cpu"
 
 
 class Workers(Protocol):
@@ -207,7 +213,8 @@ class LocalWorkers:
 
 @contextmanager
 def local_workers(service: Service, count: int | None) -> Iterator[Workers]:
-    """If no count is given, one for each core, as memory allows."""
+    """If no count is given, one for each core, as memory allows; or one for an accelerator."""
+    count = count or int(service.is_on_accelerator)
     count = count or max(min(_usable_cores(), free_memory() // _CHILD_BYTES), 1)
     children = ChildPool(service, str(Path.cwd()))
     # The children are killed first, since the executor waits for its threads.

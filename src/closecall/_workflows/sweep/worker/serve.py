@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from ...._core.errors import InputError, describe
+from ...._core.importing import require_torch
 from ...workers.serving import START_SECONDS, Answer, Parent
 from ..plan import SampleId, Target
 
@@ -29,6 +30,7 @@ class Server:
     def _under_test(self) -> "SystemUnderTest":
         gc.disable()  # looking for cycles among new modules takes a quarter of the start
         try:
+            require_torch("a sweep")
             from .system import SystemUnderTest
         except ImportError as error:
             raise InputError(
