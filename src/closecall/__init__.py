@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from ._api import (
         assert_gradients,
         assert_matches,
+        assert_verified,
         compare,
         judge,
         judge_gradients,
         locate,
         tolerance,
+        verify,
     )
     from ._core.errors import InputError
     from ._core.finding import Tolerance
@@ -28,11 +30,13 @@ __all__ = [
     "Verdict",
     "assert_gradients",
     "assert_matches",
+    "assert_verified",
     "compare",
     "judge",
     "judge_gradients",
     "locate",
     "tolerance",
+    "verify",
 ]
 
 # Imported on first use, since pytest imports this package in every run. The functions are in _api.

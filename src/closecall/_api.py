@@ -77,6 +77,72 @@ def assert_matches(
     _require(verdict, detect)
 
 
+def verify(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    vary: Sequence[str] = ("values", "shapes", "layouts", "calls"),
+    trials: int | None = None,
+    seconds: float | None = None,
+    precision: Precision | str | None = None,
+    seed: int = 0,
+    save: str | PathLike[str] | None = None,
+) -> Verdict:
+    """Search for an input at which `kernel` differs from `reference` by more than rounding.
+
+    A failure is shrunk, and `Verdict.counterexample` holds its `(args, kwargs)`. Gradients are
+    judged too if an argument requires them. A kernel may raise on an input that it does not take.
+
+    Args:
+        kernel: The function or Module under test. It runs in this process, about a hundred times.
+        reference: An ordinary PyTorch function or Module.
+        args: One example of the arguments, from which the others are made.
+        kwargs: Its keyword arguments.
+        vary: Any of "values", "shapes", "layouts" and "calls".
+        trials: How many inputs to try, those for shrinking included. If None, a planned set.
+        seconds: No trial starts after this long.
+        precision: What a correct kernel may do: a `Precision`, or a name such as "tf32".
+        seed: Seeds the inputs, the random generators for each call, and the simulated rounding.
+        save: A new folder, in which any verdict but "rounding" is saved as a case.
+
+    Raises:
+        InputError: An argument cannot be used, or a callable raised on the example.
+    """
+    spec = _precision.parse_precision(precision)
+    _check_callable(kernel, "kernel", "; for one output, use closecall.judge")
+    _check_callable(reference, "reference")
+    call = _call(reference, args, kwargs, seed)
+    from ._workflows.verify.search import SearchOptions
+    from ._workflows.verify.search import verify as run
+
+    options = SearchOptions((vary,) if isinstance(vary, str) else vary, trials, seconds)
+    with exclusive():
+        return render(run(kernel, call, spec, options, _free_folder(save)))
+
+
+def assert_verified(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    vary: Sequence[str] = ("values", "shapes", "layouts", "calls"),
+    trials: int | None = None,
+    seconds: float | None = None,
+    precision: Precision | str | None = None,
+    seed: int = 0,
+    save: str | PathLike[str] | None = None,
+) -> None:
+    """Raise AssertionError with the report unless `verify` says "rounding"."""
+    __tracebackhide__ = True
+    search: dict[str, Any] = {"vary": vary, "trials": trials, "seconds": seconds, "seed": seed}
+    _require(
+        verify(kernel, reference, args, kwargs, precision=precision, save=save, **search), None
+    )
+
+
 def tolerance(
     reference: Callable[..., Any],
     args: Any = (),

@@ -24,6 +24,11 @@ class Verdict:
     summary: str = ""
     evidence: dict[str, Any] = field(default_factory=dict, repr=False)
 
+    @property
+    def counterexample(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The `(args, kwargs)` of the smallest input at which `verify` found a fault."""
+        return vars(self).get("_counterexample")  # no field, since those are plain data
+
     def __bool__(self) -> bool:
         return self.kind == "rounding"
 
@@ -32,14 +37,17 @@ class Verdict:
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes as strict JSON: non-finite numbers are "nan", "inf" and "-inf"."""
-        return {key: plain(value) for key, value in asdict(self).items()}
+        fields = asdict(self)
+        if {"search", "counterexample"} & self.evidence.keys():
+            fields["counterexample"] = self.evidence.get("counterexample")
+        return {key: plain(value) for key, value in fields.items()}
 
 
 def render(finding: Finding) -> Verdict:
     evidence = _evidence(finding.message_id, finding.facts)
     evidence["notes"] = [_evidence(*note) for note in finding.notes]
     confidence = "firm" if finding.firm else "likely"
-    return Verdict(
+    verdict = Verdict(
         kind=finding.kind,
         cause=finding.cause,
         confidence=None if finding.kind == "undecided" else confidence,
@@ -50,6 +58,9 @@ def render(finding: Finding) -> Verdict:
         summary=_messages.summary(evidence, vars(finding.where)),
         evidence=evidence,
     )
+    if finding.counterexample:
+        object.__setattr__(verdict, "_counterexample", finding.counterexample)
+    return verdict
 
 
 def _evidence(message_id: str, facts: dict[str, Any]) -> dict[str, Any]:

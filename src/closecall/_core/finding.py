@@ -67,6 +67,7 @@ class Finding:
     contract: str | None = None
     resolution: float | None = None
     tolerance: Tolerance | None = None
+    counterexample: Any = field(default=None, compare=False)  # arguments, and keyword arguments
 
     @property
     def passes(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import cases, locate, pair
+from . import cases, locate, pair, verify
 from .gradients import on_its_side
 from .registry import (
     BEYOND_MEASURE,
@@ -49,12 +49,16 @@ def rows(verdict: Facts) -> Iterator[tuple[str, str | None]]:
 
 def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     evidence = verdict["evidence"]
+    if "counterexample" in evidence:
+        yield from verify.failure_rows(evidence)
     yield "where", _place(verdict["where"] or {}, "input" if "input" in evidence else "output")
     yield from locate.culprit_rows(evidence)
     if "graph" in evidence:
         yield from locate.part_rows(evidence)
     if "sides" in evidence:
         yield from pair.side_rows(evidence)
+    if "search" in evidence and "counterexample" not in evidence:
+        yield from verify.search_rows(evidence["search"])
     yield "error", _error(evidence, verdict["kind"])
     yield "worst", _worst(evidence.get("worst"))
     yield "contract", _contract(verdict)

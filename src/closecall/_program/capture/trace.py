@@ -141,7 +141,9 @@ def _written(touched: dict[str, Tensor], reference: Call) -> list[str]:
     before = reference.named_tensors(reference.args, reference.kwargs)
     storages = {name: compat.identity(each.untyped_storage()) for name, each in touched.items()}
     counts = Counter(storages.values())
-    return [n for n, x in touched.items() if counts[storages[n]] == 1 or not same_bits(x, before[n])]
+    return [
+        n for n, x in touched.items() if counts[storages[n]] == 1 or not same_bits(x, before[n])
+    ]
 
 
 def run_reference(recorder: Recorder, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,176 @@
+"""What `verify` says: of a pass, of what triggers a failure, and of the search itself."""
+
+from collections.abc import Iterator
+
+from .registry import Facts, Wording, add_templates, count, fault, message
+
+# So that a row stays within about two lines.
+_MAX_LISTED = 4
+_STATE = "Keep nothing from call to call that depends on the arguments"
+
+add_templates(
+    overwrites_argument=Wording(
+        "The kernel overwrites its argument {name}, and the reference leaves it alone.",
+        "Write to a new tensor. If the write is meant, make it in the reference too, or verify a"
+        " wrapper that passes a clone.",
+    ),
+    writes_outside=Wording(
+        "The kernel writes outside {name}, into memory that is not its own.",
+        "Mask the stores of the last tile, and use the tensor's own strides.",
+    ),
+    stored_result=Wording(
+        "The kernel gives the example's result, bit for bit, for other values.",
+        f"{_STATE}: look for a result that is cached or written into the code.",
+    ),
+    spoilt=Wording(
+        "After its calls on other inputs, the kernel is wrong on the example too.",
+        f"{_STATE}: look for a cache by shape, or a workspace that is not cleared.",
+    ),
+    stopped_working=Wording(
+        "After the inputs that it declined, the kernel no longer runs on the example.",
+        "Look for an access out of bounds, whose error sticks to the device, in the first of them.",
+    ),
+    # Notes
+    no_backward=Wording("Gradients were not judged: the backward pass raised {error}."),
+    not_again=Wording(
+        "The same input passed when it was tried again: look for a race, or for state that an"
+        " earlier call left."
+    ),
+    drops_nan=Wording("It does not pass on a NaN as the reference does ({input})."),
+    narrower_domain=Wording(
+        "It gives NaN or infinity outside the example's range, which may be meant ({input})."
+    ),
+    own_weights=Wording(
+        "It does not follow a change of the parameters, but it holds other tensors that may be"
+        " copies of them. So they were judged only as they are."
+    ),
+    faint_trial=Wording(
+        "Small results are beyond rounding, though not beside the large ones, on some values"
+        " ({input})."
+    ),
+    undecided_trial=Wording("One input was beyond rounding, and could not be decided ({input})."),
+    unpaired_weights=Wording(
+        "The kernel holds no equal of these parameters, so they were not varied: {names:list}."
+    ),
+)
+
+
+@message
+def aliased(facts: Facts) -> Wording:
+    other = facts.get("argument") or f"output {facts['other']!r}"
+    return Wording(
+        f"The result shares its memory with {other}, so a write to one changes the other. The"
+        " reference's does not.",
+        "Return a tensor of its own.",
+    )
+
+
+@message
+def other_call(facts: Facts) -> Wording:
+    if "later" in facts["history"]:
+        return Wording(
+            "A result is right at first, and wrong after a later call.",
+            "Give each call a result of its own, and keep what the backward pass needs in ctx.",
+        )
+    hint = "a cache by address" if "storage" in facts["history"] else "a cache, or a workspace"
+    return Wording(
+        f"The kernel is right on this input alone, and wrong {_when(facts['history'])}.",
+        f"{_STATE}: look for {hint} that is not cleared.",
+    )
+
+
+def _when(history: str) -> str:
+    return history if history.startswith("after") else f"when {history}"
+
+
+@message
+def verified(facts: Facts) -> Wording:
+    search = facts["search"]
+    what = "The results and the gradients are" if facts["has_backward"] else "The results are"
+    others = sum(search["passed"].values())
+    if not others:
+        return Wording(
+            f"{what} within rounding at the example, and no other input could be judged.",
+            "Give it more trials or seconds, or an example like those that the kernel takes.",
+        )
+    return Wording(f"{what} within rounding on the example and on {count(others, 'other input')}.")
+
+
+def failure_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:
+    found, trigger = evidence["counterexample"], evidence.get("trigger")
+    if trigger:
+        conditions = list(_conditions(trigger))
+        yield "trigger", f"only when {' and '.join(conditions)}" if conditions else None
+    recipe = found["recipe"]
+
+    def described(name: str) -> str:
+        parts = f"{name} {found['shapes'][name]}", *(recipe[k].get(name) for k in _PARTS)
+        return ", ".join(each for each in parts if each and each != "redrawn")
+
+    text = _listed([described(name) for name in found["shapes"]], "; ", 2 * _MAX_LISTED)
+    if trigger and trigger["weights"]:
+        text += f"; with other values in {_listed(trigger['weights'])}"
+    yield "input", text
+
+
+_PARTS = ("values", "layouts")
+
+
+def _conditions(trigger: Facts) -> Iterator[str]:
+    yield from filter(None, map(_size_condition, trigger.get("sizes", ())))
+    by_change: dict[str, list[str]] = {}
+    for name, change in (*trigger["values"].items(), *trigger["layouts"].items()):
+        by_change.setdefault(change, []).append(name)
+    for change, names in by_change.items():
+        yield f"{_listed(names)} {_predicate(change, len(names) > 1)}"
+    if trigger["dirty"]:
+        yield "new memory is dirty, so part of a result or a workspace is never written"
+
+
+def _predicate(change: str, is_plural: bool) -> str:
+    has, be = ("have", "are") if is_plural else ("has", "is")
+    if change == "redrawn":
+        return f"{has} other values than in the example"
+    if change.startswith("with "):
+        return f"{has} {change.removeprefix('with ')}"
+    if change.startswith(("some ", "both ", "-inf")):
+        return f"{has} {change}"
+    return f"{be} {change}"
+
+
+def _size_condition(rule: Facts) -> str | None:
+    axis, size = rule["axis"], rule.get("size", 0)
+    if rule["rule"] == "at":
+        failed, passed = (_listed(list(map(str, rule[key]))) for key in ("failed", "passed"))
+        return f"{axis} has some sizes (it fails at {failed}, and passes at {passed})"
+    return {
+        "is": f"{axis} is {size:,}",
+        "is not": f"{axis} is not {size:,}",
+        "above": f"{axis} is above {size:,}",
+        "below": f"{axis} is below {size:,}",
+        "differs": f"{axis} differs from {rule.get('other')}",
+        "no multiple": f"{axis} is {f'above {size:,} and ' * rule.get('above', 0)}no multiple of"
+        f" {size:,}",
+    }.get(rule["rule"])
+
+
+def search_rows(search: Facts) -> Iterator[tuple[str, str | None]]:
+    """Of a search that found nothing."""
+    tried = [f"{amount:,} {kind}" for kind, amount in search["passed"].items()]
+    text = ", ".join(tried) or "only the example"
+    if search["inconclusive"]:
+        text += f"; {search['inconclusive']:,} more could show nothing"
+    yield "tried", text + ("" if search["is_complete"] else "; then its budget was spent")
+    sizes = search["sizes"].items()
+    spans = [f"{axis} {seen[0]:,}..{seen[-1]:,}" for axis, seen in sizes if len(seen) > 1]
+    yield "sizes", _listed(spans, limit=6)
+    if declined := search["declined"]:
+        total, first = sum(each["count"] for each in declined), declined[0]
+        yield "declined", f"{count(total, 'input')}, such as ({first['first']}): {first['error']}"
+    if search["resolution"]:
+        yield "seen", f"on a typical other input, {fault(search['resolution'])}"
+
+
+def _listed(items: list[str], separator: str = ", ", limit: int = _MAX_LISTED) -> str:
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return separator.join(items[:limit]) + more

@@ -1,0 +1,1 @@
+"""`verify`: search for an input at which a kernel is wrong."""

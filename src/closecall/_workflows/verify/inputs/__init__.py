@@ -1,0 +1,1 @@
+"""From one example to other inputs that are just as valid."""

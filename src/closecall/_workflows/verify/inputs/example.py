@@ -1,0 +1,234 @@
+"""The one input that the user gave, and the inputs that recipes make of it."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...._core.errors import InputError
+from ...._core.formats import format_of
+from ...._core.tree import flatten, replaced
+from ...._program.capture.isolation import Call, Launch, is_plain
+from ...._program.capture.trace import Trace
+from ...._program.ir import Program, Value
+from ...._program.settings import replaying
+from ...._program.tensors import finite, is_float, same_bits
+from .floats import Floats, Values, float_values
+from .integers import integer_values
+from .layouts import EXPANDED, arranged, layouts_for
+from .recipe import REDRAWN, Recipe, Shape
+from .uses import Uses, uses_of
+from .weights import Weights
+
+Measure = Callable[[Tensor], int]
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+# Calibrated: a smaller integer is more often a dimension's number, a stride or a padding.
+_MIN_SIZE = 4
+
+
+class Inputs(NamedTuple):
+    call: Call  # of the reference
+    weights: dict[str, Tensor]  # those that are not the example's
+
+
+class Example:
+    def __init__(self, kernel: Any, call: Call, trace: Trace, program: Program) -> None:
+        """`program` is the trace's, lowered."""
+        self.call, self.trace, self.program = call, trace, program
+        leaves = {call.names[path]: x for path, x in flatten((call.args, call.kwargs)).items()}
+        # One tensor that is given twice stays one.
+        firsts: dict[int, str] = {}
+        self._first = {n: firsts.setdefault(id(x), n) for n, x in leaves.items() if _is_usable(x)}
+        self.tensors: dict[str, Tensor] = {name: leaves[name] for name in firsts.values()}
+        self.weights = Weights(kernel, call.function, set(leaves))
+        given = dict(zip(call.named_tensors(call.args, call.kwargs), trace.inputs, strict=True))
+        self.unread = _unread({name: given[name] for name in self.tensors}, trace)
+        given_values = set(given.values())
+        others = (leaf for leaf in trace.program.leaves if leaf not in given_values)
+        self._fixed_sizes = {size for leaf in others for size in leaf.shape}
+        uses = {name: uses_of(given[name], program) for name in self.tensors}
+        with replaying():
+            held = {name: pair[0] for name, pair in self.weights.pairs.items()}
+            self.values = {
+                name: self._values(x.detach().cpu(), name, uses.get(name, Uses()))
+                for name, x in {**self.tensors, **held}.items()
+            }
+        self.numbers = {n: x for n, x in leaves.items() if isinstance(x, float | bool)}
+        integers = {n: x for n, x in leaves.items() if type(x) is int}
+        self._counts = {n: found for n, x in integers.items() if (found := self._counted(n, x))}
+        # An out= buffer has the shape of what goes into it.
+        shapes = [each.shape for each in trace.outputs]
+        self.buffers = {n: shapes.index(s) for n in self.unread if (s := leaves[n].shape) in shapes}
+
+    def _values(self, x: Tensor, name: str, uses: Uses) -> Values:
+        if is_float(x):
+            return float_values(x, name)
+        return integer_values(x, name, uses, {n for y in self.tensors.values() for n in y.shape})
+
+    def _counted(self, name: str, number: int) -> list[tuple[str, Measure]]:
+        """An integer that equals a size, a stride or a longest length may be just that."""
+        is_stride = "stride" in name.lower()
+        found: list[tuple[str, Measure]] = []
+        for owner, x in self.tensors.items():
+            measures: list[Measure] = [
+                (lambda y, dim=dim: y.stride(dim) if is_stride else y.shape[dim])  # type: ignore[misc]
+                for dim in range(x.ndim)
+            ]
+            if not is_stride:
+                measures += [Tensor.numel] if is_float(x) else _LONGEST[: 1 + (x.ndim == 1)]
+            found += [(owner, each) for each in measures if each(x) == number]
+        if not found or any(word in name.lower() for word in ("block", "tile")):
+            return []
+        return found if number >= _MIN_SIZE or self._ignores(name, number + 1) else []
+
+    def _ignores(self, name: str, other: Any) -> bool:
+        launch = self.launch(self._with({name: other}))
+        results = launch.returned.values() if launch else ()
+        return launch is not None and all(map(same_bits, results, self.trace.outputs))
+
+    @cached_property
+    def is_repeatable(self) -> bool:
+        """False if the reference is meant to keep state, as a model with a cache is."""
+        with self.call.launching("the reference") as launch:
+            first, second = (launch().returned.values() for _ in range(2))
+        return all(map(same_bits, first, second))
+
+    @property
+    def free(self) -> list[str]:
+        """The arguments whose shapes can be chosen."""
+        return [name for name in self.tensors if name not in self.buffers]
+
+    @cached_property
+    def ranged(self) -> set[str]:
+        """The floats that keep one sign while another argument has both, so perhaps by design."""
+        floats = {
+            name: each
+            for name, each in self.values.items()
+            if name in self.tensors and isinstance(each, Floats) and not each.is_constant
+        }
+        signed = {name for name, each in floats.items() if each.low < 0 < each.high}
+        return floats.keys() - signed if signed else set()
+
+    def layouts(self, name: str) -> list[str]:
+        is_written = name in self.trace.writes or name in self.unread
+        may_repeat = is_float(self.tensors[name]) and not getattr(self.values[name], "structure", 0)
+        found = layouts_for(self.tensors[name])
+        return [each for each in found if each != EXPANDED or (may_repeat and not is_written)]
+
+    def shape(self, recipe: Recipe, name: str) -> Shape:
+        return recipe.shapes.get(name, tuple(self.tensors[name].shape))
+
+    def build(self, recipe: Recipe) -> Inputs | None:
+        """None if no valid input has that recipe."""
+        with replaying(), torch.random.fork_rng([]):
+            inputs = self._build(recipe)
+        if inputs is None or not (self.buffers and recipe.shapes):
+            return inputs
+        if (launch := self.launch(inputs.call)) is None:
+            return None
+        results = list(launch.returned.values())
+        shapes = {name: tuple(results[at].shape) for name, at in self.buffers.items()}
+        with replaying(), torch.random.fork_rng([]):
+            return self._build(replace(recipe, shapes={**recipe.shapes, **shapes}))
+
+    def _build(self, recipe: Recipe) -> Inputs | None:
+        sizes: dict[int, list[int]] = {}
+        for name in self.free:
+            for before, now in zip(self.tensors[name].shape, self.shape(recipe, name), strict=True):
+                sizes.setdefault(before, []).append(now)
+        for size in self._fixed_sizes:
+            sizes.setdefault(size, []).append(size)
+        is_resized = any(set(now) != {before} for before, now in sizes.items())
+
+        def drawn(name: str, shape: Shape) -> Tensor | None:
+            torch.default_generator.manual_seed(zlib.crc32(f"{recipe.seed} {name}".encode()))
+            return self.values[name].draw(shape, recipe.values.get(name), sizes)
+
+        built: dict[str, Any] = {}
+        for name, x in self.tensors.items():
+            shape = self.shape(recipe, name)
+            is_new = shape != x.shape or name in recipe.values or (is_resized and not is_float(x))
+            if is_new or name in recipe.layouts:
+                if (values := drawn(name, shape) if is_new else x.detach().cpu()) is None:
+                    return None
+                if is_float(x) and _overflows(values, x.dtype):
+                    return None
+                built[name] = arranged(values, x, recipe.layouts.get(name))
+        for name, found in self._counts.items():
+            number, *others = {each(built.get(of, self.tensors[of])) for of, each in found}
+            if others:
+                return None
+            built[name] = number
+        built |= {n: _other_number(x) for n, x in self.numbers.items() if n in recipe.values}
+        pairs = self.weights.pairs
+        weights = {n: drawn(n, tuple(pairs[n][0].shape)) for n in recipe.values if n in pairs}
+        return Inputs(self._with(built), {n: x for n, x in weights.items() if x is not None})
+
+    def _with(self, changes: dict[str, Any]) -> Call:
+        firsts = {path: self._first.get(name, name) for path, name in self.call.names.items()}
+        at = {path: changes[name] for path, name in firsts.items() if name in changes}
+        args, kwargs = replaced((self.call.args, self.call.kwargs), at)
+        return replace(self.call, args=args, kwargs=kwargs)
+
+    def launch(self, call: Call, is_strict: bool = False) -> Launch | None:
+        """A plain run of the reference. None if it refuses, or would resize an out= argument."""
+        # The fused attention kernels trust that keys and values are equally long.
+        attention = sdpa_kernel(SDPBackend.MATH) if is_strict else nullcontext()
+        with suppress(InputError), attention, warnings.catch_warnings():
+            warnings.filterwarnings("error", "An output with one or more elements was resized")
+            with call.launching("the reference") as run:
+                return run()
+        return None
+
+    def redrawn(self, recipe: Recipe) -> Recipe:
+        """With other values in every tensor among the arguments."""
+        return recipe.with_values(dict.fromkeys(self.tensors, REDRAWN))
+
+
+_LONGEST: list[Measure] = [
+    lambda x: int(x.max()) if x.numel() else 0,
+    lambda x: int(x.long().diff().max()) if len(x) > 1 else 0,
+]
+
+
+def _is_usable(x: Any) -> bool:
+    if not (isinstance(x, Tensor) and is_plain(x) and x.numel()):
+        return False
+    format = format_of(x.dtype)
+    return x.dtype in _INTEGERS or bool(format and format.fraction_bits > 1)
+
+
+def _unread(given: dict[str, Value], trace: Trace) -> set[str]:
+    """The float arguments that the reference neither reads nor writes: buffers for the kernel."""
+    if trace.reads_floats or trace.program.has("opaque"):
+        return set()
+    reached = Program([*trace.program.outputs, *(value for value, _ in trace.decisions)]).leaves
+    return {
+        name
+        for name, value in given.items()
+        if value.is_float and name not in trace.writes
+        if not any(leaf is value or _overlaps(leaf.data, value.data) for leaf in reached)
+    }
+
+
+def _overlaps(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None or not (is_plain(first) and is_plain(second)):
+        return False
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+def _overflows(values: Tensor, dtype: torch.dtype) -> bool:
+    sizes = values.abs() if values.is_complex() else values.double().abs()
+    return bool((finite(sizes) > torch.finfo(dtype).max).any())
+
+
+def _other_number(number: float) -> float:
+    """A rate stays within 0 and 1."""
+    return not number if isinstance(number, bool) else number * 0.7 or 0.1
