@@ -20,7 +20,13 @@ import closecall
 
 JUDGING = "reference, args=(), kwargs=None, *, precision=None, seed=0"
 GRADIENTS = "fn, args, kwargs=None, *, modes=('reverse',), precision=None, seed=0"
+SEARCHING = (
+    "kernel, reference, args=(), kwargs=None, *, vary=('values', 'shapes', 'layouts', 'calls'),"
+    " trials=None, seconds=None, precision=None, seed=0, save=None"
+)
 SIGNATURES = {
+    "verify": SEARCHING,
+    "assert_verified": SEARCHING,
     "judge": f"actual, {JUDGING}, save=None",
     "assert_matches": f"actual, {JUDGING}, save=None, detect=None",
     "locate": f"actual, {JUDGING}, save=None",
@@ -122,7 +128,9 @@ def test_a_signature(name):
 def test_a_verdict():
     expected = np.linspace(1, 2, 64)
     verdict = closecall.compare(np.where(np.arange(64) == 5, 9, expected), expected)
-    assert {name for name in dir(verdict) if name[0] != "_"} == names(f"{VERDICT} to_dict")
+    assert {name for name in dir(verdict) if name[0] != "_"} == names(
+        f"{VERDICT} to_dict counterexample"
+    )
     assert set(verdict.to_dict()) == names(VERDICT)
     assert set(dataclasses.asdict(verdict.where)) == set(verdict.to_dict()["where"]) == names(WHERE)
 
