@@ -12,6 +12,7 @@ from closecall._analysis.measure.bound import ErrorBound
 from closecall._core.formats import format_of
 from closecall._program.capture.isolation import Call
 from closecall._program.capture.trace import record
+from closecall._program.compat import has_composite_kernel as has_composite_kernel
 from closecall._program.decompositions import DECOMPOSITIONS as DECOMPOSITIONS
 from closecall._program.lower import lower
 from closecall._program.settings import replaying

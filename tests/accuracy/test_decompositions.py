@@ -6,7 +6,7 @@ One that raises is passed over in silence, since it may only be declining its ar
 import pytest
 import torch
 import torch.nn.functional as F
-from predictions import DECOMPOSITIONS, recorded_ops
+from predictions import DECOMPOSITIONS, has_composite_kernel, recorded_ops
 
 from closecall import judge
 
@@ -37,12 +37,6 @@ def layer_norm(x):
     return F.layer_norm(x, [8], x[0], x[1])
 
 
-def scaled_mm(x):
-    a, b = (each.repeat(2, 2).to(torch.float8_e4m3fn) for each in (x, x.cos()))
-    scale = torch.tensor(0.3)
-    return torch._scaled_mm(a, b.T, scale, scale, out_dtype=torch.float32)
-
-
 # For each decomposition, one of its ops, and a function of an 8 x 8 matrix that runs that op.
 CASES = {
     "copy": lambda x: torch.zeros_like(x).copy_(x[0]),
@@ -65,7 +59,6 @@ CASES = {
     "addmv": lambda x: x[0].addmv(x, x[1], beta=0.3),
     "dot": lambda x: x[0].dot(x[1]),
     "vdot": lambda x: torch.complex(x[0], x[1]).vdot(torch.complex(x[2], x[3])),
-    "_scaled_mm": scaled_mm,
     "_trilinear": lambda x: F.bilinear(x[:, :4], x[:, 4:], x.view(4, 4, 4)),
     "convolution": convolution,
     "convolution_backward": gradient(convolution),
@@ -90,14 +83,33 @@ CASES = {
     "native_batch_norm": lambda x: F.batch_norm(x, None, None, x[0], x[1], training=True),
 }
 LOWERED_FROM = {"closecall::scores_backward": "_softmax_backward_data"}
-# No CPU kernel reaches these.
-ON_ACCELERATORS = {"mm", "_fused_rms_norm"}
+# No float64 CPU kernel reaches these. tests/devices has their cases.
+ON_ACCELERATORS = """
+    mm _fused_rms_norm cudnn_convolution_relu cudnn_grid_sampler cudnn_affine_grid_generator
+    cudnn_affine_grid_generator_backward _cudnn_ctc_loss max_pool2d linear_backward _cudnn_rnn
+    _lstm_mps _thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell
+    _thnn_fused_gru_cell_backward _scaled_mm _scaled_mm_v2 _scaled_addmm _grouped_mm
+    _scaled_grouped_mm_v2 _weight_int8pack_mm _weight_int4pack_mm batch_norm_stats
+    batch_norm_gather_stats batch_norm_elemt batch_norm_backward_reduce batch_norm_backward_elemt
+"""
 
 
 def test_every_decomposition_has_a_case():
-    covered = {DECOMPOSITIONS[op] for op in {*CASES, *ON_ACCELERATORS}}
-    missing = [op for op, each in DECOMPOSITIONS.items() if each not in covered]
+    covered = {DECOMPOSITIONS[op].function for op in {*CASES, *ON_ACCELERATORS.split()}}
+    missing = [op for op, each in DECOMPOSITIONS.items() if each.function not in covered]
     assert not missing, f"add one of each decomposition's ops to CASES: {missing}"
+
+
+def test_no_decomposition_declines_an_argument_that_every_call_has():
+    for name, decomposition in DECOMPOSITIONS.items():
+        packet = getattr(aten, name, None)
+        for op in (getattr(packet, each) for each in (packet.overloads() if packet else ())):
+            arguments = op._schema.arguments
+            is_recorded = torch._C._dispatch_has_kernel(op.name()) and not has_composite_kernel(op)
+            if is_recorded and not any(each.is_out for each in arguments):
+                needed = [a for a in arguments if not a.has_default_value()]
+                given = {a.name: 0 for a in needed if "Optional" not in str(a.type)}
+                assert decomposition.unknown_arguments(op, (), given) == [], op
 
 
 @pytest.mark.parametrize("op", CASES)

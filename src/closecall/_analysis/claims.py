@@ -13,7 +13,7 @@ from .._program.settings import replaying
 from . import validity
 from .diagnose.causes import diagnose
 from .diagnose.subthreshold import subthreshold_fault
-from .measure.measurement import Measurement
+from .measure.measurement import Measurement, measure
 from .passes import of_pass
 from .problem import Problem
 
@@ -44,6 +44,11 @@ def of_measurement(
     is_far = lossy is not None and error > _SWITCHED_ERROR
     if lossy is not None and is_far and not validity.is_faithful(trace, measurement.program, lossy):
         return problem.at_output(lossy, Finding("undecided", None, "unfaithful_tape", method)), None
+    if lossy is not None and is_far and (ops := _contradicted_replays(problem, measurement, lossy)):
+        facts = method | {"ops": ops, "reference_error": error}
+        return problem.at_output(
+            lossy, Finding("undecided", None, "replay_contradicted", facts)
+        ), None
     if measurement.passes:
         hidden = _subthreshold_fault(problem, measurement) if search_subthreshold else None
         finding = hidden or of_pass(problem, measurement)
@@ -63,6 +68,21 @@ def _lossy_reference_output(problem: Problem, measurement: Measurement) -> int |
     """The first at which the reference's own run is beyond rounding. Only a call has one."""
     stats = enumerate(measurement.reference_stats if problem.trace.call else ())
     return next((i for i, own in stats if own.limit_ratio > CLEARLY_BEYOND and own.rms_z > 1), None)
+
+
+def _contradicted_replays(problem: Problem, measurement: Measurement, index: int) -> list[str]:
+    """Accelerators' ops in a reference that is off by more than any lost precision explains.
+
+    Their kernels are then wrong, or else our reading of them is.
+    """
+    if not (ops := validity.accelerator_ops(measurement.program)):
+        return []
+    own = measure(problem.trace, problem.trace.outputs, None, problem.contract)
+    if own.passes:
+        return []
+    index = index if index in own.worst else own.worst_output
+    with replaying():
+        return ops if diagnose(own, index, own.difference(index)).kind == "bug" else []
 
 
 def _subthreshold_fault(problem: Problem, measurement: Measurement) -> Finding | None:
@@ -90,6 +110,9 @@ def _of_failure(problem: Problem, measurement: Measurement) -> Finding:
     finding = _unless_ill_posed(problem, finding, figures)
     if ops := validity.fallback_ops(measurement.program):
         finding = finding.with_note("fallback_used", ops=ops)
+    is_unchecked = finding.kind == "bug" and problem.trace.call is None
+    if is_unchecked and (ops := validity.accelerator_ops(measurement.program)):
+        finding = finding.with_note("accelerator_replay", ops=ops)
     return problem.at_output(index, replace(finding, facts=figures | finding.facts))
 
 

@@ -162,6 +162,11 @@ def shared_loss(own: Tensor, difference: Difference) -> Finding | None:
     return Finding("precision-loss", format.name, "loss_shared", {"format": format.name})
 
 
+def accelerator_ops(program: Program) -> list[str]:
+    """Those that no float64 kernel of PyTorch's stands behind."""
+    return sorted({n.source.op for n in program.nodes if n.source.op in ops.ON_ACCELERATORS})
+
+
 def fallback_ops(program: Program) -> list[str]:
     return sorted({node.name for node in program.nodes if rule_for(node).is_fallback})
 

@@ -168,6 +168,8 @@ def _name(entry: Entry) -> str:
 
 def _gist(entry: Entry) -> str:
     verdict = entry.verdict
+    if verdict and (bound := verdict.evidence.get("metric", {}).get("suggested")):
+        return f"use {bound}"  # a test with a metric of its own has no use for rtol and atol
     if verdict and verdict.tolerance and "present" in verdict.evidence:
         return f"use rtol={verdict.tolerance.rtol:.2g}, atol={verdict.tolerance.atol:.2g}"
     return verdict.summary

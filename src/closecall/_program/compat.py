@@ -7,16 +7,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
+from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch._decomp import decomposition_table as decomposition_table
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.nn.modules import module as _modules
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _python_dispatch, _pytree
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 Op = Any  # an OpOverload
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
@@ -36,11 +38,30 @@ def is_higher_order(op: Op) -> bool:
 
 
 @cache
-def is_composite(op: Op) -> bool:
-    """Whether the op is only ever run as other ops, which `inference_mode` hides from a mode."""
-    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    is_known = _C._dispatch_has_kernel(op.name())
-    return is_known and has_kernel(_Key.CompositeImplicitAutograd) and not has_kernel(_Key.CPU)
+def has_composite_kernel(op: Op) -> bool:
+    """Whether PyTorch defines the op by other ops, for the devices that have no kernel for it."""
+    return bool(_C._dispatch_has_kernel(op.name())) and _has_kernel(
+        op, _Key.CompositeImplicitAutograd
+    )
+
+
+def is_composite(op: Op, tensors: list[Tensor]) -> bool:
+    """Whether it runs as other ops on their device, which `inference_mode` hides from a mode."""
+    if not has_composite_kernel(op):
+        return False
+    device = next((each.device for each in tensors if not (each.is_cpu or each.is_meta)), None)
+    return not _has_kernel(op, _key(device) if device else _Key.CPU)
+
+
+def _has_kernel(op: Op, key: Any) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def _key(device: torch.device) -> Any:
+    is_vendors = device.type == _C._get_privateuse1_backend_name()
+    return (
+        _Key.PrivateUse1 if is_vendors else getattr(_Key, _C._dispatch_key_for_device(device.type))
+    )
 
 
 def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -49,8 +70,7 @@ def run_composite(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def run_kernel(op: Op, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the op's kernel directly, so that a mode sees the ops inside it."""
-    key = getattr(_Key, _C._dispatch_key_for_device(device.type))
-    return op.redispatch(_C.DispatchKeySet(key), *args, **kwargs)
+    return op.redispatch(_C.DispatchKeySet(_key(device)), *args, **kwargs)
 
 
 def dense_flex_attention(*args: Any, **kwargs: Any) -> Any:
@@ -64,6 +84,25 @@ def scoped_library(namespace: str, kind: str) -> AbstractContextManager[torch.li
 
 
 # Modes
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """With what later releases do for a mode that meets `torch.compile`."""
+
+    def __init__(self) -> None:
+        # Ops import it as they need it. In 2.7 that fails where function modes are switched off.
+        import_module("torch._dynamo")
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+        own = vars(cls)
+        if not hasattr(cls, "_should_skip_dynamo") and "__torch_dispatch__" in own:
+            cls.__torch_dispatch__ = _disable_dynamo(own["__torch_dispatch__"])  # type: ignore[method-assign]
+        is_known = hasattr(_python_dispatch.TorchDispatchMode, "ignore_compile_internals")
+        if not is_known and "ignore_compile_internals" in own:
+            cls.is_infra_mode = own["ignore_compile_internals"]  # type: ignore[method-assign]
+
 
 no_dispatch_modes: Callable[[], AbstractContextManager[Any]] = (
     _python_dispatch._disable_current_modes
@@ -80,6 +119,12 @@ FUNCTION_MODE_FILES = (torch.overrides.__file__, torch._tensor.__file__)
 def no_modes() -> Iterator[None]:
     with no_dispatch_modes(), no_function_modes():
         yield
+
+
+def past_function_modes(function: Any) -> Callable[..., Any]:
+    """A function of torch.nn.functional that runs its own body, whose calls a mode then sees."""
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
 def is_tracing() -> bool:
@@ -206,6 +251,16 @@ def fp32_precision(backend: str, op: str) -> Setting:
         return partial(_by_older_switches, backend, op), lambda precision: None
     get, put = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
     return partial(get, backend, op), partial(put, backend, op)
+
+
+def fp32_precision_statement(backend: str, op: str, value: str) -> str:
+    """Python that sets it in this release."""
+    library = "cudnn" if (backend, op) == ("cuda", "conv") else backend
+    if hasattr(_C, "_get_fp32_precision_getter"):
+        return f'torch.backends.{library}.{op}.fp32_precision = "{value}"'
+    if library == "cudnn":
+        return "torch.backends.cudnn.allow_tf32 = True"
+    return f'torch.set_float32_matmul_precision("{"high" if value == "tf32" else "medium"}")'
 
 
 def _by_older_switches(backend: str, op: str) -> str:

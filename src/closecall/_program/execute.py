@@ -11,6 +11,7 @@ from .._core.budget import checkpoint
 from .._core.errors import TooLarge, TraceError, describe
 from .._core.tree import leaves, substitute
 from . import ops
+from .decompositions import DECOMPOSITIONS
 from .ir import Node, Program, Value, argument
 from .numpy_kernels import independent_kernel
 from .tensors import widen
@@ -58,6 +59,9 @@ def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
         raise
     except Exception as error:
         reason = f"it does not run in float64 on the CPU ({describe(error)})"
+        own = DECOMPOSITIONS.get(node.name)
+        if unknown := own and own.unknown_arguments(node.op, node.args, node.kwargs):
+            reason = f"it is given {' and '.join(unknown)}, for which there is no exact replay"
         raise TraceError(reason, node.source.op) from error
     for value, result in zip(node.outputs, results, strict=False):
         if value is not None and value.is_float and result.shape != value.shape:

@@ -18,6 +18,8 @@ from .compat import Op as Op
 # random: a frozen draw. opaque: computed out of the recorder's sight.
 Role = Literal["input", "constant", "random", "opaque"]
 
+# Two numbers to a byte, with no arithmetic or cast of its own. It came with PyTorch 2.8.
+PACKED_FLOAT4 = getattr(torch, "float4_e2m1fn_x2", None)
 _serial_numbers = itertools.count()
 _PASSES_VALUES_ON = (
     ops.MOVES | ops.SATURATING | ops.CASTS | ops.STRIDED_RESHAPES | {ops.REINTERPRET}
@@ -38,6 +40,8 @@ class Value:
 
     @classmethod
     def leaf(cls, data: torch.Tensor, role: Role) -> "Value":
+        if role == "input" and data.dtype is PACKED_FLOAT4:  # no other draw can be made of bytes
+            role = "constant"
         return cls(tuple(data.shape), data.dtype, data=data, role=role)
 
     @cached_property
@@ -46,7 +50,7 @@ class Value:
 
     @cached_property
     def is_float(self) -> bool:
-        return self.dtype.is_floating_point or self.dtype.is_complex
+        return wide(self.dtype) in (torch.float64, torch.complex128)
 
     @property
     def format(self) -> Format:
@@ -88,6 +92,8 @@ class Node:
     recorded: Sequence[torch.Tensor] = ()
     # Values are dense. An op for sparse tensors gets these arguments back with their patterns.
     sparse: dict[int, torch.Tensor] = field(default_factory=dict)
+    # The log-sums that an attention kernel gave. What it pads them with is its own affair.
+    padded: torch.Tensor | None = None
     serial: int = field(default_factory=lambda: next(_serial_numbers))
 
     def __post_init__(self) -> None:
@@ -117,9 +123,8 @@ class Node:
     def copy(self, swap: Callable[[Value], Any]) -> "Node":
         """The same call on other values, as yet without outputs."""
         args, kwargs = substitute((self.args, self.kwargs), Value, swap)
-        return Node(
-            self.op, args, kwargs, self.source, [], self.mutates, self.recorded, self.sparse
-        )
+        kept = self.mutates, self.recorded, self.sparse, self.padded
+        return Node(self.op, args, kwargs, self.source, [], *kept)
 
 
 class Program:
@@ -205,6 +210,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which a value is replayed."""
     if dtype.is_complex:
         return torch.complex128
+    if dtype is PACKED_FLOAT4:
+        return torch.uint8
     return torch.float64 if dtype.is_floating_point else dtype
 
 

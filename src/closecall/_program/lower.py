@@ -13,7 +13,7 @@ from .._core.tree import leaves, substitute
 from . import compat, ops, primitives
 from .capture.recorder import Recorder
 from .decompositions import DECOMPOSITIONS
-from .ir import Node, Op, Program, Value, argument, ends_of, op_name, sum_length, wide
+from .ir import Node, Op, Program, Value, argument, call, ends_of, op_name, sum_length, wide
 
 aten = torch.ops.aten
 
@@ -28,14 +28,20 @@ _CASTS = {aten._to_copy.default, torch.ops.prims.convert_element_type.default}
 def lower(program: Program, is_primitive: IsPrimitive) -> Program:
     """The same mathematics in primitives, with every dtype argument wide and on the CPU."""
 
+    attended: dict[Value | None, Value] = {}  # the keys behind each result of an attention op
+
     def expand(node: Node) -> list[Value | None] | None:
         _normalise(node)
         if node.sparse or (is_primitive(node) and not node.mutates):
             return None
-        template = _template(
-            node.op, _signature((node.args, node.kwargs)), node.mutates, is_primitive
+        given = (
+            _without_own_log_sums(node, attended) if node.name in ops.ATTENTION_BACKWARD else node
         )
-        return template.instantiate(node.inputs, node) if template else None
+        template = _template(node.op, _signature(given), node.mutates, is_primitive)
+        results = template.instantiate(given.inputs, node) if template else None
+        if results and node.name in ops.ATTENTION:
+            attended.update(dict.fromkeys(results, node.get("key")))
+        return results
 
     return rewrite(program, expand)
 
@@ -77,6 +83,14 @@ def _normalise(node: Node) -> None:
     node.kwargs = {k: v for k, v in kwargs.items() if k not in ("device", "pin_memory", "layout")}
 
 
+def _without_own_log_sums(node: Node, attended: dict[Value | None, Value]) -> Node:
+    """Kernels work the scores out alike in both passes, so the log-sums share their errors."""
+    sums = node.get("logsumexp")
+    keys = next((attended[each] for each in ends_of(sums) if each in attended), None)
+    is_own = keys is not None and keys.size == node.get("key").size
+    return node.copy(lambda value: None if value is sums else value) if is_own else node
+
+
 def _matmul_depth(value: Value) -> int:
     """The length of the sums, if the value is a matmul's result; or else 0."""
     *_, origin = ends_of(value)
@@ -101,6 +115,7 @@ def _fill_dtype_defaults(node: Node) -> None:
 class _Placeholder:
     shape: tuple[int, ...]
     dtype: torch.dtype
+    numbers: list[int] | None = None  # its values, for an argument in `ops.SEGMENTS`
 
 
 class _Signature:
@@ -117,8 +132,14 @@ class _Signature:
         return isinstance(other, _Signature) and self._text == other._text
 
 
-def _signature(arguments: Any) -> _Signature:
-    return _Signature(substitute(arguments, Value, lambda v: _Placeholder(v.shape, wide(v.dtype))))
+def _signature(node: Node) -> _Signature:
+    segments = [node.get(name) for name in ops.SEGMENTS.get(node.name, ())]
+
+    def placeholder(value: Value) -> _Placeholder:
+        data = value.data if value in segments else None
+        return _Placeholder(value.shape, wide(value.dtype), None if data is None else data.tolist())
+
+    return _Signature(substitute((node.args, node.kwargs), Value, placeholder))
 
 
 @dataclass
@@ -147,7 +168,11 @@ class _Template:
                     dtype = _nominal(value.dtype, working, is_data)
                     moved[value] = node.add_output(value.shape, dtype)
         pairs = zip(self.outputs, fused.outputs, strict=False)
-        return [new and old and _conform(moved.get(new, new), old, fused) for new, old in pairs]
+        results = [new and old and _conform(moved.get(new, new), old, fused) for new, old in pairs]
+        # What it does not give is still the fused op's to give, in the programs that need it.
+        return results + [
+            old and (old if old.size else _empty(old)) for old in fused.outputs[len(results) :]
+        ]
 
 
 def _nominal(traced: torch.dtype, working: torch.dtype, is_data: bool) -> torch.dtype:
@@ -159,17 +184,33 @@ def _nominal(traced: torch.dtype, working: torch.dtype, is_data: bool) -> torch.
     return working.to_complex() if traced.is_complex else working
 
 
+def _empty(like: Value) -> Value:
+    return Value.leaf(torch.zeros(like.shape, dtype=like.dtype), "constant")
+
+
+def _cast(value: Value, dtype: torch.dtype, fused: Node) -> Value:
+    if value.dtype == dtype:
+        return value
+    node = Node(aten._to_copy.default, (value,), {}, fused.source)
+    value = node.add_output(value.shape, dtype)
+    _normalise(node)
+    return value
+
+
 def _conform(value: Value, like: Value, fused: Node) -> Value:
     if not like.size:  # a statistic that this device's kernel does not fill in
-        return Value.leaf(torch.zeros(like.shape, dtype=like.dtype), "constant")
-    if value.shape != like.shape and value.size == like.size:
+        return _empty(like)
+    if value.size != like.size:
+        if fused.padded is None or like is not fused.outputs[1]:
+            return like
+        padding = Value.leaf(fused.padded[..., value.shape[-1] :], "constant")
+        return call(
+            aten.cat.default, ([_cast(value, like.dtype, fused), padding], -1), like, fused.source
+        )
+    if value.shape != like.shape:
         reshape = Node(aten.reshape.default, (value, list(like.shape)), {}, fused.source)
         value = reshape.add_output(like.shape, value.dtype)
-    if value.dtype != like.dtype:
-        cast = Node(aten._to_copy.default, (value,), {}, fused.source)
-        value = cast.add_output(value.shape, like.dtype)
-        _normalise(cast)
-    return value
+    return _cast(value, like.dtype, fused)
 
 
 @lru_cache(maxsize=1024)
@@ -179,6 +220,8 @@ def _template(
     """None if the op has no decomposition that can be traced. It is then replayed whole."""
     own = DECOMPOSITIONS.get(op_name(op))
     function = own.bind(op) if own else compat.decomposition_table.get(op)
+    if function is None and compat.has_composite_kernel(op):  # a device ran a kernel of its own
+        function = op.decompose
     if function is None:
         return None
 
@@ -208,15 +251,18 @@ def _trace(
     recorder = Recorder()
     parameters: list[Value] = []
 
-    def placeholder(slot: _Placeholder) -> Tensor:
-        tensor = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
+    def placeholder(slot: _Placeholder) -> Tensor | list[int]:
         parameters.append(Value(slot.shape, slot.dtype))
+        if slot.numbers is not None:
+            return slot.numbers
+        tensor = torch.empty(slot.shape, dtype=slot.dtype, device="meta")
         recorder.memory.write(tensor, parameters[-1])
         return tensor
 
-    args, kwargs = substitute(signature.arguments, _Placeholder, placeholder)
-    with ignore_warnings(), recorder:
-        result = function(*args, **kwargs)
+    with torch.inference_mode(False), torch.no_grad(), ignore_warnings():  # some use autograd
+        args, kwargs = substitute(signature.arguments, _Placeholder, placeholder)
+        with recorder:
+            result = function(*args, **kwargs)
     results = outputs(result, args, kwargs)
     template = _Template(
         parameters, [recorder.memory.read(r) if isinstance(r, Tensor) else None for r in results]

@@ -109,14 +109,53 @@ REDUCING_SCATTERS = _ops("scatter scatter_reduce index_reduce")
 POOLS_3D = _ops("avg_pool3d avg_pool3d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward")
 
 # Fused ops, as the `source.op` of the primitives that they are lowered to
-CONVOLUTIONS = _ops("convolution _convolution convolution_backward")
-ATTENTION = _ops("""
+PLAIN_CONVOLUTIONS = _ops("""
+    convolution _convolution convolution_overrideable cudnn_convolution cudnn_convolution_transpose
+    miopen_convolution miopen_convolution_transpose miopen_depthwise_convolution _mps_convolution
+    _mps_convolution_transpose
+""")
+RECTIFIED_CONVOLUTIONS = _ops("""
+    cudnn_convolution_relu cudnn_convolution_add_relu miopen_convolution_relu
+    miopen_convolution_add_relu
+""")
+CONVOLUTION_BACKWARD = _ops("""
+    convolution_backward convolution_backward_overrideable mps_convolution_backward
+    mps_convolution_transpose_backward
+""")
+CONVOLUTIONS = PLAIN_CONVOLUTIONS | RECTIFIED_CONVOLUTIONS | CONVOLUTION_BACKWARD
+# What `scaled_dot_product_attention` calls, and the kernels' own entry points below those.
+SDPA = _ops("""
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps
 """)
-ATTENTION_BACKWARD = frozenset(f"{name}_backward" for name in ATTENTION)
-RECURRENT = _ops("_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward _lstm_mps")
+ATTENTION = SDPA | _ops("""
+    _flash_attention_forward _flash_attention_forward_no_dropout_inplace
+    _efficient_attention_forward _cudnn_attention_forward
+""")
+ATTENTION_BACKWARD = frozenset(f"{name}_backward" for name in SDPA) | _ops(
+    "_flash_attention_backward _efficient_attention_backward _cudnn_attention_backward"
+)
+PACKS_SEQUENCES = _ops("""
+    _flash_attention_forward _flash_attention_forward_no_dropout_inplace _flash_attention_backward
+    _efficient_attention_forward _efficient_attention_backward _cudnn_attention_forward
+    _cudnn_attention_backward
+""")
+POSITIONS_FIRST = _Family("_flash_attention_* _efficient_attention_*")  # and then the heads
+# Its causal mask lies in the lower right. The CPU's is another kernel.
+FLASH_ATTENTION = _Family("""
+    _flash_attention_* _scaled_dot_product_flash_attention
+    _scaled_dot_product_flash_attention_backward
+""")
+PADS_LOG_SUMS = _ops("_scaled_dot_product_efficient_attention _efficient_attention_forward")
+RECURRENT = _ops(
+    "_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward _lstm_mps lstm_mps_backward"
+)
+# PyTorch has no float64 CPU kernel for these, so their replays rest on a reading of its source.
+ON_ACCELERATORS = _Family("""
+    *attention *attention_backward *attention_forward* *cudnn_* miopen_* *mps* _thnn_fused_*
+    _scaled_*mm* _grouped_mm _weight_int* batch_norm_*stats* batch_norm_*elemt batch_norm_*reduce
+""")
 GELUS = _ops("gelu gelu_backward")
 
 # Ops that get the general error model
@@ -135,7 +174,12 @@ UNINITIALISED = _ops("empty empty_like empty_strided empty_permuted new_empty ne
 BOOKKEEPING = _ops("lift_fresh _local_scalar_dense is_same_size")
 CHANGES_LAYOUT = _ops("set_ as_strided record_stream")  # beside those tagged inplace_view
 # They update their running statistics in training, and their schemas do not say so.
-SILENT_WRITERS = _ops("native_batch_norm cudnn_batch_norm miopen_batch_norm")
+SILENT_WRITERS = _ops("""
+    native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats
+    batch_norm_gather_stats batch_norm_gather_stats_with_counts
+""")
+# Their integer results are seeds, workspaces and private layouts, which are taken as they come.
+GIVES_STATE = ATTENTION | RECURRENT | {"_convert_weight_to_int4pack"}
 # They multiply their input by random numbers, which they return too.
 RANDOM_FACTORS = _ops("native_dropout rrelu_with_noise")
 RANDOM_MASKS = RANDOM_FACTORS | _ops("bernoulli bernoulli_")
@@ -144,14 +188,23 @@ FREE_PHASE = _ops("_linalg_svd _linalg_eigh linalg_eig")  # vectors fixed only u
 NEEDS_SPARSE = _ops("""
     sparse_sampled_addmm _sparse_mm_reduce_impl sparse_mask _sparse_softmax _sparse_log_softmax
 """)
-# The argument whose values set the shape of the result. Every sample must get the same shape.
-SETS_SHAPE = {
-    **dict.fromkeys(_ops("index index_put _index_put_impl"), "indices"),
-    **dict.fromkeys(_ops("masked_select masked_scatter"), "mask"),
+# The arguments whose values say where an op's groups or sequences end.
+SEGMENTS = {
     **dict.fromkeys(
-        _ops("nonzero bincount _unique _unique2 unique_dim unique_consecutive"), "self"
+        PACKS_SEQUENCES, _ops("cum_seq_q cum_seq_k cu_seqlens_q cu_seqlens_k seqused_k")
     ),
-    "repeat_interleave": "repeats",
+    **dict.fromkeys(_ops("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2"), _ops("offs")),
+    **dict.fromkeys(_ops("_cudnn_ctc_loss miopen_ctc_loss"), _ops("input_lengths target_lengths")),
+}
+# Those, and the ones whose values set the shape of the result. Every sample must get the same.
+SETS_SHAPE = {
+    **SEGMENTS,
+    **dict.fromkeys(_ops("index index_put _index_put_impl"), _ops("indices")),
+    **dict.fromkeys(_ops("masked_select masked_scatter"), _ops("mask")),
+    **dict.fromkeys(
+        _ops("nonzero bincount _unique _unique2 unique_dim unique_consecutive"), _ops("self")
+    ),
+    "repeat_interleave": _ops("repeats"),
 }
 # Switches such as TF32 bear on these.
-USES_MATRIX_UNIT = _Family("*mm *mm_* *mv *dot *conv* *attention* *linear*")
+USES_MATRIX_UNIT = _Family("*mm *mm_* *mv *dot *conv* *attention* *linear* *_rnn*")

@@ -73,3 +73,18 @@ def inject_error(
 def scores_backward(grad: Tensor, weights: Tensor, dim: int, terms: int) -> Tensor:
     """A softmax's backward pass, where `grad` is a matmul of that many terms, as in attention."""
     return weights * (grad - (weights * grad).sum(dim, True))
+
+
+@_define("(Tensor x, Tensor targets, int[] lengths, int[] target_lengths, int blank) -> Tensor")
+def ctc_gradient(
+    x: Tensor, targets: Tensor, lengths: list[int], target_lengths: list[int], blank: int
+) -> Tensor:
+    """Of each sequence's loss. ATen's own op for it cannot be traced on meta tensors."""
+    if x.is_meta:
+        return torch.empty_like(x)
+    arguments = x, targets, lengths, target_lengths
+    loss, table = torch.ops.aten._ctc_loss(*arguments, blank)
+    grad: Tensor = torch.ops.aten._ctc_loss_backward(
+        torch.ones_like(loss), *arguments, loss, table, blank
+    )
+    return grad

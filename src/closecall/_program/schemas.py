@@ -19,7 +19,7 @@ def _declared_writes(op: Op) -> tuple[str, ...]:
 
 def written_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
     names = _declared_writes(op)
-    if op_name(op) in ops.SILENT_WRITERS and argument(op, args, kwargs, "training"):
+    if op_name(op) in ops.SILENT_WRITERS and argument(op, args, kwargs, "training") in (None, True):
         names = ("running_mean", "running_var")
     return tuple(name for name in names if argument(op, args, kwargs, name) is not None)
 
@@ -66,5 +66,6 @@ def only_changes_layout(op: Op) -> bool:
 def draws_random_numbers(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    switches = (argument(op, args, kwargs, name) for name in ("dropout_p", "train", "training"))
+    names = "dropout_p", "dropout", "train", "training"
+    switches = (argument(op, args, kwargs, name) for name in names)
     return all(switch is None or switch for switch in switches)

@@ -10,7 +10,7 @@ from .._arrays.convert import to_numpy
 from .._arrays.windows import copied
 from .._core.errors import InputError
 from .._core.formats import Format
-from .ir import wide
+from .ir import PACKED_FLOAT4, wide
 
 
 def to_tensor(value: Any, name: str) -> Tensor:
@@ -37,6 +37,8 @@ def is_float(item: object) -> TypeGuard[Tensor]:
 
 
 def widen(tensor: Tensor) -> Tensor:
+    if tensor.dtype is PACKED_FLOAT4:
+        tensor = tensor.view(torch.uint8)
     return tensor.detach().cpu().resolve_conj().resolve_neg().to(wide(tensor.dtype))
 
 

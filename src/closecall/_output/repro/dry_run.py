@@ -14,6 +14,7 @@ from ..._analysis.measure.measurement import Measurement
 from ..._core.errors import ignore_warnings
 from ..._core.finding import FAULTS
 from ..._core.thresholds import CLEARLY_BEYOND, explains, is_clearly_larger
+from ..._program import compat
 from ..._program.tensors import widen
 from ..cases.case import SCRIPT, Case
 from ..cases.script import ProgramListing, Rerun, ScriptOptions, script_text, tolerance_of
@@ -116,13 +117,10 @@ def _is_alike(again: Tensor, observed: Tensor, exact: Tensor) -> bool:
 def _rerun(case: Case) -> Rerun:
     device = case.device or "cpu"
     is_cuda = torch.device(device).type == "cuda"
-    switches = ("cuda.matmul", "cudnn.conv") if is_cuda else ("mkldnn.matmul", "mkldnn.conv")
-    settings = []
-    for switch in switches:
-        library, op = switch.split(".")
-        value = getattr(getattr(torch.backends, library), op).fp32_precision
-        if value != "none":
-            settings.append(f'torch.backends.{switch}.fp32_precision = "{value}"')
+    backend, settings = "cuda" if is_cuda else "mkldnn", []
+    for op in ("matmul", "conv"):
+        if (value := compat.fp32_precision(backend, op)[0]()) != "none":
+            settings.append(compat.fp32_precision_statement(backend, op, value))
     return Rerun(device, case.backend in _COMPILER_NAMES, settings)
 
 

@@ -173,7 +173,11 @@ class _ListingWriter:
 
 def _is_plain_attention(node: Node, needed: set[Value]) -> bool:
     """Each device has attention ops of its own. The call that the user made runs on any."""
-    return node.name in ops.ATTENTION and needed.isdisjoint(node.outputs[1:])
+    if node.name not in ops.SDPA or not needed.isdisjoint(node.outputs[1:]):
+        return False
+    is_square = node.args[0].shape[-2] == node.args[1].shape[-2]
+    is_lower_right = node.name in ops.FLASH_ATTENTION and node.get("is_causal") and not is_square
+    return not is_lower_right and not node.args[0].format.is_float8
 
 
 def _attention_arguments(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:

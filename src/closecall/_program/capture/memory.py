@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..._core.importing import accelerator_in_use
 from .. import compat, primitives
 from ..ir import Role, Source, Value, call
 
@@ -60,6 +61,7 @@ class _Contents:
     is_callers: bool = False
     is_protected: bool = False
     watched: torch.UntypedStorage | None = None  # the bytes last seen, if others can write them
+    is_captured: bool = False  # a device's graph writes it, and its bytes have not been seen yet
 
 
 class Memory:
@@ -156,9 +158,17 @@ class Memory:
 
     def watch(self, tensor: Tensor) -> None:
         """From now on, code that we cannot see may write to this tensor."""
-        if _has_storage(tensor) and not tensor.is_meta:
+        if is_capturing():
+            self.leave_to_graph(tensor)
+        elif _has_storage(tensor) and not tensor.is_meta:
             self.protect(tensor)
             self._storages[_key(tensor)].watched = tensor.untyped_storage().clone()
+
+    def leave_to_graph(self, tensor: Tensor) -> None:
+        """A graph that is being captured will write to this tensor, each time that it is run."""
+        if _has_storage(tensor):
+            storage = tensor.untyped_storage()
+            self._storages[_key(tensor)] = _Contents("opaque", storage, is_captured=True)
 
     def will_restore(self, tensor: Tensor) -> bool:
         keys = (StorageWeakRef(live) for live, _ in self._originals)
@@ -172,11 +182,19 @@ class Memory:
     def _current(self, tensor: Tensor) -> _Contents:
         contents, storage = self._storages[_key(tensor)], tensor.untyped_storage()
         seen = contents.watched
-        if seen is not None and not _bytes(seen).equal(_bytes(storage)[: seen.nbytes()]):
+        if (seen is None and not contents.is_captured) or is_capturing():
+            return contents
+        if seen is None or not _bytes(seen).equal(_bytes(storage)[: seen.nbytes()]):
             now = storage.clone()
             contents = _Contents("opaque", now, is_protected=True, watched=now)
             self._storages[_key(tensor)] = contents
         return contents
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is captured no op runs, and to wait for the device is an error."""
+    asks = getattr(accelerator_in_use(torch), "is_current_stream_capturing", None)
+    return bool(asks and asks())
 
 
 def _window(contents: _Contents, layout: Layout, nbytes: int) -> Value:

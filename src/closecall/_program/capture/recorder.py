@@ -15,7 +15,7 @@ from ..._core.tree import instances, leaves, substitute
 from .. import compat, ops, schemas
 from ..ir import Node, Op, Program, RandomDraw, Source, Value, argument, call, op_name
 from ..tensors import is_float
-from .memory import Memory, is_whole_storage
+from .memory import Memory, is_capturing, is_whole_storage
 
 IsOwn = Callable[[CodeType], bool]  # whether this is a test's own code
 
@@ -67,7 +67,7 @@ class Recorder(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, memory: Memory | None = None, sources: Sources | None = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.memory = memory or Memory()
         self.devices: set[torch.device] = set()
         # Values that steered the control flow or set a shape, with what they were.
@@ -90,9 +90,11 @@ class Recorder(compat.TorchDispatchMode):
             return NotImplemented  # a tensor subclass: record the plain ops that it runs
         tensors = instances((args, kwargs), Tensor)
         with compat.no_function_modes():
-            if compat.is_composite(op):
+            if compat.is_composite(op, tensors):
                 with self:
                     return compat.run_composite(op, args, kwargs)
+            if is_capturing():
+                return self._capture(op, args, kwargs)
             if op_name(op) == "lift_fresh":
                 return self._lift(args[0])
             self._note_state(tensors, kwargs.get("generator"))
@@ -126,6 +128,16 @@ class Recorder(compat.TorchDispatchMode):
             if not self.memory.knows(tensor) and not tensor.is_inference():
                 grad = tensor.grad if tensor.is_leaf else None
                 self._leaf_tensors.setdefault(id(tensor), (tensor, grad, compat.version(tensor)))
+
+    def _capture(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The op joins a graph, which is a kernel like any other that bypasses PyTorch."""
+        result = op(*args, **kwargs)
+        names = schemas.written_arguments(op, args, kwargs)
+        written = [argument(op, args, kwargs, name) for name in names]
+        if not (op.is_view or schemas.only_changes_layout(op)):
+            for tensor in instances((result, written), Tensor):
+                self.memory.leave_to_graph(tensor)
+        return result
 
     def _lift(self, tensor: Tensor) -> Tensor:
         """A tensor made from Python or NumPy data: a table, or a result that went round us."""
@@ -189,7 +201,9 @@ class Recorder(compat.TorchDispatchMode):
 
     def _bind(self, node: Node, results: list[Any], written: list[Tensor]) -> None:
         for result in results:
-            if not isinstance(result, Tensor):
+            if not isinstance(result, Tensor) or (
+                node.name in ops.GIVES_STATE and not is_float(result)
+            ):
                 node.outputs.append(None)
                 self._note_number(node, result)
                 continue
@@ -200,6 +214,8 @@ class Recorder(compat.TorchDispatchMode):
                 self.memory.alias(result, value)
         if node.name in ops.FREE_PHASE:
             node.recorded = [result.detach().clone() for result in results]
+        elif node.name in ops.PADS_LOG_SUMS:
+            node.padded = results[1].detach().clone()
 
     def _note_number(self, node: Node, number: object) -> None:
         if node.name != "_local_scalar_dense":
@@ -269,11 +285,11 @@ def _copies_storage(op: Op, tensors: list[Tensor]) -> bool:
 
 
 def _shape_setters(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    name = ops.SETS_SHAPE.get(op_name(op))
-    if name is None:
+    names = ops.SETS_SHAPE.get(op_name(op))
+    if names is None:
         return []
-    tensors = instances(argument(op, args, kwargs, name), Tensor)
-    if name != "indices":
+    tensors = instances([argument(op, args, kwargs, name) for name in names], Tensor)
+    if "indices" not in names:
         return tensors
     source = argument(op, args, kwargs, "values")
     if source is not None and source.numel() == 1:  # x[mask] = 0 suits any mask

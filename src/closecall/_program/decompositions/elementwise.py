@@ -47,7 +47,7 @@ def celu(x: Tensor, alpha: float) -> Tensor:
     return elu(x, alpha, 1.0, 1 / alpha)
 
 
-@register_decomposition("rrelu_with_noise")
+@register_decomposition("rrelu_with_noise", ignores="noise generator")
 def rrelu_in_evaluation(x: Tensor, lower: float, upper: float) -> Tensor:
     return torch.where(x > 0, x, x * ((lower + upper) / 2))
 

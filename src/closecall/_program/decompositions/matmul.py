@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import ops
 from ..primitives import inject_error
 from ..tensors import is_float
 from .registry import register_decomposition
@@ -23,7 +24,7 @@ def add_bias(product: Tensor, bias: Tensor, terms: int) -> Tensor:
     return product + bias
 
 
-def _finish(product: Tensor, x: Tensor, beta: float, alpha: float, terms: int) -> Tensor:
+def with_addend(product: Tensor, x: Tensor, beta: float, alpha: float, terms: int) -> Tensor:
     product = product if alpha == 1 else product * alpha
     if beta == 0:  # x is not read, so its NaNs do not spread
         return product
@@ -32,12 +33,12 @@ def _finish(product: Tensor, x: Tensor, beta: float, alpha: float, terms: int) -
 
 @register_decomposition("addmm")
 def addmm(x: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> Tensor:
-    return _finish(torch.mm(mat1, mat2), x, beta, alpha, mat1.shape[-1])
+    return with_addend(torch.mm(mat1, mat2), x, beta, alpha, mat1.shape[-1])
 
 
 @register_decomposition("baddbmm")
 def baddbmm(x: Tensor, batch1: Tensor, batch2: Tensor, beta: float, alpha: float) -> Tensor:
-    return _finish(torch.bmm(batch1, batch2), x, beta, alpha, batch1.shape[-1])
+    return with_addend(torch.bmm(batch1, batch2), x, beta, alpha, batch1.shape[-1])
 
 
 @register_decomposition("addbmm")
@@ -52,7 +53,7 @@ def mv(x: Tensor, vec: Tensor) -> Tensor:
 
 @register_decomposition("addmv")
 def addmv(x: Tensor, mat: Tensor, vec: Tensor, beta: float, alpha: float) -> Tensor:
-    return _finish(mv(mat, vec), x, beta, alpha, len(vec))
+    return with_addend(mv(mat, vec), x, beta, alpha, len(vec))
 
 
 @register_decomposition("dot")
@@ -70,15 +71,7 @@ def product_into_another_dtype(op: str, x: Tensor, mat2: Tensor) -> Tensor:
     return x.int() @ mat2.int() if op == "_int_mm" else x @ mat2
 
 
-@register_decomposition("_scaled_mm")
-def scaled_mm(
-    x: Tensor, mat2: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None
-) -> Tensor:
-    product = torch.mm(x, mat2) * scale_a * scale_b
-    return product if bias is None else product + bias
-
-
-@register_decomposition("_trilinear")
+@register_decomposition("_trilinear", ignores="unroll_dim")
 def trilinear(
     i1: Tensor,
     i2: Tensor,
@@ -164,21 +157,23 @@ def _filter_gradient(
     return torch.bmm(columns, _as_rows(patches, groups)).reshape(weight.shape)
 
 
-@register_decomposition("convolution", "_convolution")
+@register_decomposition(*ops.PLAIN_CONVOLUTIONS)
 def convolution(
+    op: str,
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
+    bias: Tensor | None = None,
+    *,
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
     groups: int,
+    transposed: bool = False,
+    output_padding: Sizes = (0,),
 ) -> Tensor:
     rank = x.ndim - 2
     stride, padding, dilation = (_per_dim(sizes, rank) for sizes in (stride, padding, dilation))
-    if transposed:
+    if transposed or op.endswith("transpose"):
         extra = _per_dim(output_padding, rank)
         space = [
             (n - 1) * stride[i] - 2 * padding[i] + dilation[i] * (k - 1) + extra[i] + 1
@@ -193,20 +188,40 @@ def convolution(
     return add_bias(out, bias.reshape(-1, *[1] * rank), terms)
 
 
-@register_decomposition("convolution_backward")
+@register_decomposition(*ops.RECTIFIED_CONVOLUTIONS)
+def rectified_convolution(
+    op: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    groups: int,
+    z: Tensor | None = None,
+    alpha: float | None = None,
+) -> Tensor:
+    out = convolution(
+        op, x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
+    return (out if z is None else out.add(z, alpha=1 if alpha is None else alpha)).relu()
+
+
+@register_decomposition(*ops.CONVOLUTION_BACKWARD, ignores="bias_sizes output_padding")
 def convolution_backward(
+    op: str,
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
-    transposed: bool,
     groups: int,
+    transposed: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rank = x.ndim - 2
     stride, padding, dilation = (_per_dim(sizes, rank) for sizes in (stride, padding, dilation))
-    if transposed:
+    if transposed or "transpose" in op:
         padded = _pad(grad, padding, padding)
         grad_x = _correlate(padded, weight, stride, dilation, groups)
         grad_x = grad_x[tuple(map(slice, x.shape))]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as modules
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...._core.errors import TraceError, describe
@@ -44,7 +44,7 @@ class EffectObserver(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.sources = Sources()
         self.effects = Effects()
         # By memory. Tensors made under inference_mode have no version counter of their own.
@@ -156,7 +156,7 @@ class _Tracer(TorchFunctionMode):
             return function(*args, **kwargs)
         if function in _OPENED:
             with self:
-                return redispatch_function(function, types, args, kwargs)
+                return compat.past_function_modes(function)(*args, **kwargs)
         node = self._begin(as_fx_call(function, args), getattr(function, "__name__", ""), kwargs)
         result = function(*args, **kwargs)
         self._end(node, result, args[0] if node.name == "__setitem__" else None)

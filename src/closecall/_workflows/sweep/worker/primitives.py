@@ -33,7 +33,7 @@ class Primitive:
 
 class Primitives(compat.TorchDispatchMode):
     def __init__(self, reference: Call) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._seed = reference.seed
         self.found: dict[str, Primitive] = {}  # in the order in which they first ran
         with isolated(reference) as (args, _):
@@ -65,7 +65,7 @@ class _Substitution(compat.TorchDispatchMode):
     """The CPU, with some primitives taken from the back end."""
 
     def __init__(self, names: set[str], under_test: SystemUnderTest) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._names, self._under_test = names, under_test
 
     def __torch_dispatch__(
