@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from . import metrics
 from .judge import better_test
 from .registry import (
     BEYOND_MEASURE,
@@ -18,6 +19,8 @@ from .registry import (
 # The odds of a failure are estimated from one seed, so they are given in few and wide steps.
 _ALWAYS, _OFTEN, _SELDOM = 0.95, 0.095, 1e-3
 _STANDINGS = {"rounding": "right", "bug": "WRONG", "precision-loss": "LOSSY"}
+_BOTH_RIGHT = "Both sides are within rounding of the exact result."
+_OTHER_INPUTS = "This is one input; closecall.verify tries others."
 _DISPUTED = _STANDINGS | {"rounding": "as written", "bug": "DIFFERS"}
 
 
@@ -71,12 +74,12 @@ def override_row(dtype: str, tolerance: Facts) -> str:
 
 @message
 def both_right(facts: Facts) -> Wording:
+    if "metric" in facts and (advice := metrics.advice(facts["metric"])):
+        return Wording(_BOTH_RIGHT, f"{advice} {_OTHER_INPUTS}")
     bound = facts["present"].get("bound")
     other_way = f", or bound the largest difference by {bound:.2g}" if bound else ""
-    return Wording(
-        "Both sides are within rounding of the exact result.",
-        better_test(facts) or f"Give this comparison the tolerance above{other_way}.",
-    )
+    advice = better_test(facts) or f"Give this comparison the tolerance above{other_way}."
+    return Wording(_BOTH_RIGHT, f"{advice} {_OTHER_INPUTS}")
 
 
 add_templates(

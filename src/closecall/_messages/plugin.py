@@ -1,5 +1,6 @@
 """What the pytest plugin says about a second run, a gradient check and an audit."""
 
+from . import metrics
 from .pair import present_row
 from .registry import Facts, Wording, add_templates, fault, message
 
@@ -115,11 +116,16 @@ def audit_remark(facts: Facts) -> str:
     verdict = facts["verdict"]
     if facts["finding"] == "hides-fault":
         cause = f", {verdict['cause']}" if verdict["cause"] else ""
-        return f"It passes, but the verdict is {verdict['kind']}{cause}. {verdict['summary']}"
+        remark = f"It passes, but the verdict is {verdict['kind']}{cause}. {verdict['summary']}"
+        metric = verdict["evidence"].get("metric")
+        return f"{remark} {metrics.audit_remark(metric)}".rstrip() if metric else remark
     tolerance = verdict["tolerance"]
     advice = (
         f" Use rtol={tolerance['rtol']:.2g}, atol={tolerance['atol']:.2g}." if tolerance else ""
     )
+    if metric := verdict["evidence"].get("metric"):
+        is_enough = "bound" in metric and not metric["blind_to"]
+        return f"{metrics.audit_remark(metric)}{'' if is_enough else advice}"
     if facts["finding"] == "flaky":
         return f"{present_row(verdict['evidence']['present'])}.{advice}"
     passes = "all zeros" if facts["zeros_pass"] else fault(facts["detects"])

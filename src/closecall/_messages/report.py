@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import cases, locate, pair, verify
+from . import cases, locate, metrics, pair, verify
 from .gradients import on_its_side
 from .registry import (
     BEYOND_MEASURE,
@@ -62,6 +62,8 @@ def _findings(verdict: Facts) -> Iterator[tuple[str, str | None]]:
     yield "error", _error(evidence, verdict["kind"])
     yield "worst", _worst(evidence.get("worst"))
     yield "contract", _contract(verdict)
+    if "metric" in evidence:
+        yield from metrics.rows(evidence["metric"])
     yield "tolerance", _tolerance(verdict["tolerance"])
     if "override" in evidence:
         yield "OpInfo", pair.override_row(evidence["override"], verdict["tolerance"])

@@ -18,6 +18,7 @@ from typing import Any
 import pytest
 
 from .._core.errors import InputError, describe
+from .._core.importing import unsupported
 from .._precision import parse_precision
 from .protocol import Invocation, RerunResults, RerunTest, Settings, address_of
 from .random_state import StartStates, last_seed, save_at_import
@@ -162,8 +163,11 @@ class FirstRun:
         try:
             from .supervisor import Supervisor
 
-            supervisor = Supervisor(self._config, self._settings, self._as_resolved(), results)
-            supervisor.run([*failed.values(), *_in_turns(passed)])
+            if (torch := sys.modules.get("torch")) and (reason := unsupported(torch)):
+                results.stopped = f"closecall {reason}"
+            else:
+                supervisor = Supervisor(self._config, self._settings, self._as_resolved(), results)
+                supervisor.run([*failed.values(), *_in_turns(passed)])
         except KeyboardInterrupt:
             results.stopped = "the analysis was interrupted"
         except Exception as error:  # noqa: BLE001 - the run's outcome must stand

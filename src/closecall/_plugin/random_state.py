@@ -194,10 +194,6 @@ def last_seed() -> int | None:
     return int(torch.initial_seed()) if torch else None
 
 
-def device_module(torch: Any) -> Any:
-    return accelerator_in_use(torch)
-
-
 def _generators_in(names: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
     kinds: list[type] = [random.Random]
     if numpy := sys.modules.get("numpy.random"):

@@ -26,9 +26,12 @@ from . import audit, verdicts
 from .protocol import Channel, RerunJob, RerunResults, Step, address_of, over_budget, undecided
 from .random_state import StartStates
 from .rerun import numpy_checks
+from .rerun.by_hand.checks import logged_steps
+from .rerun.by_hand.steps import untraced
 from .rerun.checksums import changed, input_checksums
 from .rerun.failure import Failure
 from .rerun.listener import Check, Listener
+from .rerun.own_code import own_code_of
 from .rerun.patching import patch
 
 # Subtests report through these while the test runs.
@@ -165,10 +168,10 @@ class SecondRun:
 
     def _audit(self, item: pytest.Item, following: pytest.Item | None) -> None:
         examined = audit.Audit(self._test.nodeid, self._settings.precision)
-        self._listener.on_pass = examined.examine
+        self._listener.on_pass, self._listener.is_audited = examined.examine, examined.has_seen
         self._run(item, following)
         results = RerunResults(
-            audit=list(examined.entries.values()),
+            audit=examined.findings(),
             audited=examined.counts.total(),
             finished=int(not self._budget.exceeded),
         )
@@ -208,7 +211,11 @@ class SecondRun:
         with self._budget.enforced():
             return (yield)
 
-    pytest_runtest_call = pytest_runtest_setup
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        statements = logged_steps(self._listener, own_code_of(item), self._test.failures)
+        with self._budget.enforced(), statements:
+            return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self) -> None:
@@ -223,21 +230,31 @@ class SecondRun:
             report = yield
             if call.when == "call":
                 self._other_inputs = changed(self._test.inputs, input_checksums(item))
-            if call.excinfo and call.when != "teardown" and not self._budget.exceeded:
+        if call.excinfo and call.when != "teardown" and not self._budget.exceeded:
+            with untraced():
                 self._failed_again(call.excinfo.value)
         return report
 
     def _failed_again(self, error: BaseException) -> None:
-        again = Failure.of("", error)
+        with self._listener.paused():
+            again = Failure.of("", error)
         first = next((each for each in self._waiting if each.is_at(again)), None)
         if first is None:
             self._instead = self._instead or describe(error)
             return
         self._waiting.remove(first)
-        checks = verdicts.behind(self._listener, again)
+        checks: list[Check] = []
+        with suppress(OverBudget), self._budget.enforced():
+            checks = verdicts.behind(self._listener, again, error)
         self._listener.forget()
+        with self._listener.paused():
+            self._conclude(first, again, checks)
+
+    def _conclude(self, first: Failure, again: Failure, checks: list[Check]) -> None:
         try:
             with self._budget.enforced():
+                if self._budget.exceeded:
+                    raise OverBudget
                 finding, check = verdicts.judge(checks, self._listener)
                 if check:
                     finding = verdicts.for_first_run(

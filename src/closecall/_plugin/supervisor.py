@@ -17,6 +17,7 @@ import pytest
 
 from .._core.budget import free_memory
 from .._core.finding import Finding
+from .._core.importing import accelerator_in_use
 from .._messages import plugin as words
 from .child import kill_descendants
 from .protocol import (
@@ -34,7 +35,6 @@ from .protocol import (
     over_budget,
     undecided,
 )
-from .random_state import device_module
 
 _POLL_SECONDS = 0.05  # at some GB/s, memory grows by about 0.1 GB between two looks
 # Budget: past its time, the child gets this long to stop by itself and tear its fixtures down.
@@ -174,10 +174,11 @@ class Supervisor:
 def _release_memory() -> None:
     """The child cannot use what this process's allocator keeps on the device."""
     torch = sys.modules.get("torch")
-    if torch and device_module(torch):
+    device = torch and accelerator_in_use(torch)
+    if hasattr(device, "empty_cache"):
         gc.collect()
         with suppress(RuntimeError):  # a failed kernel may have left the device unusable here
-            torch.accelerator.empty_cache()
+            device.empty_cache()  # type: ignore[union-attr]
 
 
 def _ending(status: int) -> str:

@@ -15,15 +15,18 @@ from .._core.thresholds import SAME_SIZE, is_clearly_larger
 from .._output.results.entry import Entry
 from .._triage.parsers import figures_in
 from .._workflows.pair.comparison import Comparison
+from .._workflows.pair.judge import in_its_metric
 from .protocol import entry_for, undecided
+from .rerun.by_hand.checks import checks_behind
 from .rerun.failure import Failure, Place, Stack, change_in_one_side, is_upper_bound, line_behind
 from .rerun.listener import Check, Listener
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
-def behind(listener: Listener, failure: Failure) -> list[Check]:
-    """The checks that the failed assertion made, or else the differences that it looked at."""
+def behind(listener: Listener, failure: Failure, error: BaseException) -> list[Check]:
+    """The checks that the failed assertion made, by a library or by hand; or else the differences
+    that it looked at."""
     by_line = _by_line(listener.failed, failure.stacks)
     # A line may run the code under test, with comparisons of its own, before it makes the test's.
     checks = [
@@ -34,7 +37,23 @@ def behind(listener: Listener, failure: Failure) -> list[Check]:
     ]
     bounds = list(filter(is_upper_bound, failure.stacks))
     guesses = [check for made in _by_line(listener.guesses, bounds) for check in made]
-    return [check for check in checks if check.raises] or checks or guesses
+    if raising := [check for check in checks if check.raises]:
+        return raising
+    by_hand = checks_behind(error, listener)
+    # A share of `isclose`, or `approx` of a cosine, says more than the library's part in it does.
+    if any(map(_has_figure, by_hand)) or all(map(_is_of_numbers, checks)):
+        return by_hand or checks or guesses
+    return checks
+
+
+def _has_figure(check: Check) -> bool:
+    metric = check.comparison and check.comparison.metric
+    return bool(metric and not metric.threshold.is_flag) and not _is_of_numbers(check)
+
+
+def _is_of_numbers(check: Check) -> bool:
+    operands = check.comparison.operands if check.comparison else ()
+    return all(math.prod(getattr(each.data, "shape", ())) == 1 for each in operands)
 
 
 def _by_line(checks: Iterable[Check], stacks: list[Stack]) -> list[list[Check]]:
@@ -68,6 +87,9 @@ def judge(checks: list[Check], listener: Listener) -> tuple[Finding, Check | Non
     finding = combine(findings, _loosest_first)  # one assertion has one tolerance
     if finding.tolerance and "op" in check.about:
         finding = finding.with_facts(override=check.about["dtype"])
+    if check.comparison:
+        with listener.keeping_errors():
+            finding = in_its_metric(finding, check.comparison)
     return finding, check
 
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from types import FrameType
+from itertools import islice
+from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 if sys.version_info < (3, 11):
@@ -26,6 +27,9 @@ _COMPARING_WORDS = re.compile(r"not close|not equal!|Mismatch|allclose|isclose|t
 _UPPER_BOUND = re.compile(r"<|assertLess")
 # A frame with more arrays than this is no small test, and they would take long to add up.
 _MAX_ARRAYS = 32
+_MAX_FRAMES = 3  # an assertion, the helper that calls it, and the test
+_ARRAY_LIBRARIES = frozenset({"torch", "F", "np", "numpy", "jnp"})
+_METADATA = ("shape", "dtype", "device", "ndim", "size", "dim", "numel", "stride", "is_contiguous")
 
 
 class Place(NamedTuple):
@@ -42,12 +46,15 @@ class Failure:
     stacks: list[Stack]
     message: str
     digests: dict[str, float]  # `allclose` prints no figures to compare two runs by
+    is_from_library: bool  # whether one of the assertions that are intercepted raised it
 
     @classmethod
     def of(cls, key: str, error: BaseException) -> "Failure":
-        chain = _chain_of(error)
+        chain = chain_of(error)
         stacks = [stack for stack in map(_stack_of, chain) if stack]
-        return cls(key, stacks, "\n".join(map(str, chain)), _digests_of(error))
+        return cls(
+            key, stacks, "\n".join(map(str, chain)), _digests_of(error), _is_from_library(chain)
+        )
 
     def is_at(self, other: "Failure") -> bool:
         """Outer frames may be those of plugins that only the first run has."""
@@ -72,17 +79,17 @@ def is_library(names: Mapping[str, Any]) -> bool:
     return str(names.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
-def _frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
     """The user's frames that it came through, innermost first."""
     frames = traceback.walk_tb(error.__traceback__)
     return [(frame, line) for frame, line in frames if not is_library(frame.f_globals)][::-1]
 
 
 def _stack_of(error: BaseException) -> Stack:
-    return [Place(frame.f_code.co_filename, line) for frame, line in _frames_of(error)]
+    return [Place(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
 
 
-def _chain_of(error: BaseException) -> list[BaseException]:
+def chain_of(error: BaseException) -> list[BaseException]:
     """The exception, and those that it only passes on."""
     chain, pending = [], [error]
     while pending:
@@ -98,9 +105,8 @@ def _chain_of(error: BaseException) -> list[BaseException]:
 
 def may_be_numerical(error: BaseException) -> bool:
     """Whether a second run is worth its time and its side effects."""
-    chain = _chain_of(error)
-    frames = (frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__))
-    if any(str(frame.f_globals.get("__name__")).startswith(_COMPARING_MODULES) for frame in frames):
+    chain = chain_of(error)
+    if _is_from_library(chain) or any(map(_was_decided_by_arrays, chain)):
         return True
     # pytest.fail raises no Exception.
     failures = [e for e in chain if isinstance(e, AssertionError) or not isinstance(e, Exception)]
@@ -108,6 +114,61 @@ def may_be_numerical(error: BaseException) -> bool:
     return any(_COMPARING_WORDS.search(str(each)) for each in failures) or any(
         map(_COMPARING_CODE.search, code)
     )
+
+
+def _is_from_library(chain: list[BaseException]) -> bool:
+    frames = (frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__))
+    return any(str(f.f_globals.get("__name__")).startswith(_COMPARING_MODULES) for f in frames)
+
+
+def _was_decided_by_arrays(error: BaseException) -> bool:
+    """Whether a check failed, and the values of an array, or a function's number, led to it."""
+    frames = frames_of(error)
+    if not frames or isinstance(error, TypeError | NotImplementedError):
+        return False
+    is_raised_by_hand = _fails_outright(frames[0][0].f_code.co_filename, frames[0][1])
+    if not (is_raised_by_hand or isinstance(error, AssertionError)):
+        return False
+    for frame, line in frames[:_MAX_FRAMES]:
+        code = _behind(frame.f_code.co_filename, line)
+        names = {name for each in code for name in _values_read(each)}
+        values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+        if any(map(_holds_array, values)) or any(map(_uses_arrays, values)):
+            return True
+        if not names & set(frame.f_code.co_varnames[: frame.f_code.co_argcount]):
+            break  # the caller has given it nothing to check
+    return False
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+
+
+def _holds_array(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(islice(value.values(), _MAX_ARRAYS))
+    return any(map(is_array, value[:_MAX_ARRAYS] if isinstance(value, list | tuple) else [value]))
+
+
+def _uses_arrays(function: Any) -> bool:
+    """As a helper that runs both sides, and gives only their error."""
+    is_function = isinstance(function, FunctionType | MethodType)
+    return is_function and not _ARRAY_LIBRARIES.isdisjoint(function.__code__.co_names)
+
+
+def _values_read(node: ast.AST) -> Iterator[str]:
+    match node:
+        case ast.Attribute(_, name) if name in _METADATA:
+            pass
+        case ast.Call(ast.Name("len" | "isinstance" | "type")):
+            pass
+        case ast.Compare(_, [ast.Is() | ast.IsNot()]):
+            pass
+        case ast.Name(name, ast.Load()):
+            yield name
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _values_read(child)
 
 
 def line_behind(check: Sequence[Place], failure: Stack) -> Place | None:
@@ -126,7 +187,7 @@ def is_upper_bound(failure: Stack) -> bool:
     return bool(_UPPER_BOUND.search(_code_behind(*failure[0])))
 
 
-def _digest(array: Any) -> float | None:
+def digest(array: Any) -> float | None:
     """The sum of the magnitudes, for a tensor or an array of floats."""
     with suppress(Exception):  # anything may pose as an array
         if hasattr(array, "detach") and array.is_floating_point():
@@ -138,17 +199,17 @@ def _digest(array: Any) -> float | None:
 
 def _digests_of(error: BaseException) -> dict[str, float]:
     """By variable. pytest keeps the operands of a failed `assert` in variables of its own."""
-    frames = _frames_of(error)
+    frames = frames_of(error)
     names = frames[0][0].f_locals if frames else {}
     arrays = [(name, item) for name, item in names.items() if hasattr(type(item), "dtype")]
-    found = {name: _digest(item) for name, item in arrays[-_MAX_ARRAYS:]}
+    found = {name: digest(item) for name, item in arrays[-_MAX_ARRAYS:]}
     return {name: total for name, total in found.items() if total is not None}
 
 
 def change_in_one_side(first: dict[str, float], again: dict[str, float], sides: list[Any]) -> float:
     """How far one side moved between the runs, if the other stayed, so that the inputs did too."""
     changes = []
-    for total in map(_digest, sides):
+    for total in map(digest, sides):
         name = next((name for name in again if again[name] == total and name in first), None)
         if name is None:
             return 0.0
@@ -164,27 +225,39 @@ def _code_behind(file: str, line: int) -> str:
     return "\n".join(map(ast.unparse, _behind(file, line)))
 
 
+def is_mentioned(name: str, file: str, line: int) -> bool:
+    return any(name in ast.unparse(each) for each in statements_around(file, line)[-1:])
+
+
+def is_same_statement(first: Place, second: Place) -> bool:
+    return first.file == second.file and statements_around(*first) == statements_around(*second)
+
+
 def is_assertion(file: str, line: int) -> bool:
     """Whether a comparison in this statement ends the test if it fails, and is not just kept."""
-    statement = next(reversed(_around(file, line)), None)
+    statement = next(reversed(statements_around(file, line)), None)
     if statement is None or any(isinstance(node, ast.ListComp) for node in ast.walk(statement)):
         return False
     return isinstance(statement, ast.Assert | ast.Expr) and not _written(statement)
 
 
 def _fails_outright(file: str, line: int) -> bool:
-    """Whether the statement tests nothing itself: a `raise`, a `fail(...)` or `assert False`."""
-    statement = next(reversed(_around(file, line)), None)
+    statement = next(reversed(statements_around(file, line)), None)
+    return statement is None or isinstance(statement, ast.With) or fails_outright(statement)
+
+
+def fails_outright(statement: ast.stmt) -> bool:
+    """Whether it tests nothing itself: a `raise`, a `fail(...)` or `assert False`."""
     if isinstance(statement, ast.Assert):
         return isinstance(statement.test, ast.Constant)
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         return ast.unparse(statement.value.func).endswith("fail")
-    return statement is None or isinstance(statement, ast.Raise | ast.With)
+    return isinstance(statement, ast.Raise)
 
 
 def _behind(file: str, line: int) -> list[_Code]:
     """The statement, the conditions that led to it, and the assignments that those read."""
-    if not (around := _around(file, line)):
+    if not (around := statements_around(file, line)):
         return []
     statement = around[-1]
     scope = next((each for each in around[::-1] if isinstance(each, ast.FunctionDef)), around[0])
@@ -194,30 +267,36 @@ def _behind(file: str, line: int) -> list[_Code]:
     found: list[_Code] = [statement.test if isinstance(statement, ast.Assert) else statement]
     if _fails_outright(file, line):
         found = [*[each.test for each in around[:-1] if isinstance(each, ast.If)][-1:]]
-        found += [each.test for each in earlier if isinstance(each, ast.If) and _leaves(each)]
-    names = {name for each in found for name in _names(each, ast.Load)}
+        found += [each.test for each in earlier if isinstance(each, ast.If) and leaves_early(each)]
+    names = {name for each in found for name in _values_read(each)}
     for each in sorted(earlier, key=lambda each: -each.lineno):
         if written := _written(each) & names:
-            found.append(each)
-            names = names - written | set(_names(each, ast.Load))
+            # `if error > limit: failures.append(name)`
+            guards = [g.test for g in statements_around(file, each.lineno) if isinstance(g, ast.If)]
+            found += [each, *guards[-1:]]
+            names = names - written | {
+                n for code in (each, *guards[-1:]) for n in _values_read(code)
+            }
     return found
 
 
-def _leaves(condition: ast.If) -> bool:
+def leaves_early(statement: ast.stmt) -> bool:
     """As in `if allclose(a, b): return`."""
-    return isinstance(condition.body[-1], ast.Return | ast.Continue)
+    return isinstance(statement, ast.If) and isinstance(
+        statement.body[-1], ast.Return | ast.Continue
+    )
 
 
 def _written(statement: ast.stmt) -> set[str]:
     match statement:
         case ast.Assign() | ast.AugAssign() | ast.AnnAssign():
-            return set(_names(statement, ast.Store))
+            return set(names_in(statement, ast.Store))
         case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"))):
             return {name}
     return set()
 
 
-def _names(tree: ast.AST, use: type) -> Iterator[str]:
+def names_in(tree: ast.AST, use: type | tuple[type, ...]) -> Iterator[str]:
     names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
     return (name.id for name in names if isinstance(name.ctx, use))
 
@@ -226,12 +305,12 @@ def _lines(code: _Code) -> range:
     return range(code.lineno, (code.end_lineno or code.lineno) + 1)
 
 
-def _around(file: str, line: int) -> list[ast.stmt]:
+def statements_around(file: str, line: int) -> list[ast.stmt]:
     """The statements that hold a line, outermost first."""
     return [each for each in _statements(file) if line in _lines(each)]
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=64)
 def _statements(file: str) -> list[ast.stmt]:
     try:
         tree = ast.parse("".join(linecache.getlines(file)))

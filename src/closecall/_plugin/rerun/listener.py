@@ -46,6 +46,8 @@ class Listener:
         # Sizes of differences, as in `(a - b).abs()`, which the test may go on to bound.
         self.guesses: deque[Check] = deque(maxlen=2)
         self.on_pass: Callable[[Check], None] | None = None
+        # Whether the audit needs no more from the statement with this call stack.
+        self.is_audited: Callable[[list[Place]], bool] = lambda places: False
         self.trouble: str | None = None  # why a comparison could not be recorded
         self._is_listening = False
 
@@ -82,9 +84,14 @@ class Listener:
     @contextmanager
     def catching_errors(self) -> Iterator[None]:
         """A fault of ours must not pass for one of the test's."""
+        with self.keeping_errors(), self.paused():
+            yield
+
+    @contextmanager
+    def keeping_errors(self) -> Iterator[None]:
+        """The same, while the recording goes on."""
         try:
-            with self.paused():
-                yield
+            yield
         except Exception as error:  # noqa: BLE001 - reported, if the test fails with no verdict
             self.trouble = describe(error)
 

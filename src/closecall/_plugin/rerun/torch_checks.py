@@ -20,9 +20,10 @@ from ..._program import compat
 from ..._program.ir import Op, argument, op_name
 from ..._program.settings import settings_kept
 from ..._workflows.pair.comparison import Operand
-from .declared_casts import Autocasts, own_code_of
+from .declared_casts import Autocasts
 from .failure import user_frames
 from .listener import Listener
+from .own_code import own_code_of
 from .patching import Function, patch, rebind
 from .recording import Recording
 

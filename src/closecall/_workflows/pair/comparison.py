@@ -9,6 +9,7 @@ from ..._core.formats import Format
 from ..._precision import Precision
 
 if TYPE_CHECKING:
+    from ..._analysis.tolerance.metric import Metric
     from ..._program.ir import Value
 
 NAMES = ("actual", "expected")
@@ -40,3 +41,5 @@ class Comparison:
     equal_nan: bool = True
     output: int | str | None = None  # its place among nested values
     history: History = field(default_factory=History)
+    metric: "Metric | None" = None  # the test's own, where it has one
+    texts: tuple[str, str] | None = None  # the operands as the test wrote them, if that is known

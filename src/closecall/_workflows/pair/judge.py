@@ -25,6 +25,19 @@ def judge_comparison(comparison: Comparison, precision: PrecisionSpec) -> Findin
     return finding.at(output=comparison.output)
 
 
+def in_its_metric(finding: Finding, comparison: Comparison) -> Finding:
+    """With what the test's own metric should demand, and what it cannot see."""
+    if comparison.metric is None:
+        return finding
+    is_noise = finding.passes and finding.message_id not in ("near_tie", "printed_digits")
+    facts = comparison.metric.facts(is_noise, finding.tolerance)
+    facts["operands"] = comparison.texts
+    if "bound" in facts:
+        bound = facts["bound"]
+        facts["suggested"] = f"{facts['text']} {bound['demand']} {bound['limit']:.15g}"
+    return finding.with_facts(metric=facts)
+
+
 def _as_arrays(comparison: Comparison, precision: PrecisionSpec) -> Finding:
     import numpy as np
 
