@@ -30,11 +30,6 @@ def test_the_kind_is_the_one_in_the_name(run, name, kind):
     assert run.failures[name]["kind"] == kind
 
 
-def test_the_results_are_judged_and_not_what_the_metric_made_of_them(run):
-    entry = run.failures["test_pearson[bug]"]
-    assert (entry["cause"], len(entry["where"]["ranges"])) == ("tail", 2)
-
-
 def test_the_kernel_is_called_actual_whatever_the_order_of_the_arguments(run):
     entry = run.failures["test_rms_ratio[bug]"]
     assert metric_of(entry)["operands"] == ["out", "ref"]

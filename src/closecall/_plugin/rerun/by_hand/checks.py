@@ -13,7 +13,7 @@ from ..failure import Failure, chain_of, frames_of
 from ..listener import Check, Listener
 from .conditions import asserted_by, behind_failure
 from .search import HandWritten, comparisons_in
-from .steps import Step, StepTracer, log_of
+from .steps import StatementRun, StepTracer, log_of
 from .terms import TermGraph
 
 _EXPECTED = re.compile(r"ref|expect|gold|baseline|orig|want|target|true|truth|naive|eager", re.I)
@@ -47,13 +47,13 @@ def checks_behind(error: BaseException, listener: Listener) -> list[Check]:
     return []
 
 
-def _failed_steps(error: BaseException) -> Iterator[Step]:
+def _failed_steps(error: BaseException) -> Iterator[StatementRun]:
     for each in chain_of(error):
         logs = (log_of(frame) for frame, _ in frames_of(each))
         yield from (log.failed for log in logs if log and log.failed)
 
 
-def _passed(listener: Listener, step: Step) -> None:
+def _passed(listener: Listener, step: StatementRun) -> None:
     audit = listener.on_pass
     is_candidate = isinstance(step.statement, ast.Assert | ast.If | ast.Expr)
     if audit is None or not is_candidate or not listener.is_listening:

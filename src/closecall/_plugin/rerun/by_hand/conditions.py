@@ -9,7 +9,7 @@ from typing import Any
 
 from ...._analysis.tolerance.metric import Threshold
 from ..failure import fails_outright, is_array, leaves_early
-from .steps import Step
+from .steps import StatementRun
 from .terms import Term, TermGraph
 
 _SYMBOLS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
@@ -33,11 +33,11 @@ class Reading:
 
 @dataclass(frozen=True)
 class Condition:
-    step: Step
+    step: StatementRun
     readings: list[Reading]  # the most telling first
 
 
-def asserted_by(step: Step, graph: TermGraph) -> Iterator[Condition]:
+def asserted_by(step: StatementRun, graph: TermGraph) -> Iterator[Condition]:
     """Of an assertion, or of an `if` that guards a `raise`."""
     match step.statement:
         case ast.Assert(test):
@@ -52,7 +52,7 @@ def asserted_by(step: Step, graph: TermGraph) -> Iterator[Condition]:
             yield from _split(ast.Compare(left, [_UNITTEST[name]()], [right]), True, step, graph)
 
 
-def behind_failure(step: Step, graph: TermGraph) -> Iterator[list[Condition]]:
+def behind_failure(step: StatementRun, graph: TermGraph) -> Iterator[list[Condition]]:
     """What may have made this statement raise, the likeliest first."""
     if fails_outright(step.statement):
         leaving = (each for each in step.log.branches.values() if leaves_early(each.statement))
@@ -68,17 +68,17 @@ def behind_failure(step: Step, graph: TermGraph) -> Iterator[list[Condition]]:
             yield [Condition(step, [Reading(flag, Threshold.flag(True))])]
 
 
-def _guards(step: Step) -> Iterator[Step]:
+def _guards(step: StatementRun) -> Iterator[StatementRun]:
     while step.guard:
         yield (step := step.guard)
 
 
-def _other_way(branch: Step, graph: TermGraph) -> Iterator[Condition]:
+def _other_way(branch: StatementRun, graph: TermGraph) -> Iterator[Condition]:
     assert isinstance(branch.statement, ast.If)
     return _split(branch.statement.test, not branch.is_taken, branch, graph)
 
 
-def _guards_behind(step: Step, graph: TermGraph) -> list[Condition]:
+def _guards_behind(step: StatementRun, graph: TermGraph) -> list[Condition]:
     """As in `if error > limit: failures.append(name)`, or `return False`."""
     seen, pending = {step: None}, [step]
     while pending:
@@ -91,7 +91,9 @@ def _guards_behind(step: Step, graph: TermGraph) -> list[Condition]:
     return [condition for guard in guards for condition in _other_way(guard, graph)]
 
 
-def _split(test: ast.expr, wanted: bool, step: Step, graph: TermGraph) -> Iterator[Condition]:
+def _split(
+    test: ast.expr, wanted: bool, step: StatementRun, graph: TermGraph
+) -> Iterator[Condition]:
     with suppress(Exception):  # the user's code, in a state that has moved on
         for term, is_wanted in _parts(graph.of(test, step), wanted):
             yield Condition(step, list(_readings(term, is_wanted)))

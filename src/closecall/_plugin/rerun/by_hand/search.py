@@ -20,7 +20,7 @@ from ...._arrays.convert import Array, to_numpy
 from ...._arrays.numerics import finite, is_same, norm, widen
 from ...._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of
 from .conditions import Condition, Reading
-from .steps import Step
+from .steps import StatementRun
 from .terms import Term, evaluate
 
 Pair = tuple[Term, Term]
@@ -40,7 +40,7 @@ _NAN_CHECK = re.compile(r"isnan|isfinite")
 class HandWritten:
     """A comparison."""
 
-    step: Step
+    step: StatementRun
     values: tuple[Any, Any]
     texts: tuple[str, str]
     metric: Metric
@@ -52,7 +52,7 @@ def comparisons_in(
     """Those that have passed, or those that have not."""
     found: dict[frozenset[int], HandWritten] = {}
     for condition in conditions:
-        searches = (_Search(each, condition.step, paused) for each in condition.readings)
+        searches = (_PairSearch(each, condition.step, paused) for each in condition.readings)
         for each in next(filter(None, (search.run(passed) for search in searches)), []):
             key = frozenset(map(id, each.values))
             if key not in found or found[key].metric.threshold.is_flag:
@@ -60,8 +60,8 @@ def comparisons_in(
     return list(found.values())
 
 
-class _Search:
-    def __init__(self, reading: Reading, step: Step, paused: Paused) -> None:
+class _PairSearch:
+    def __init__(self, reading: Reading, step: StatementRun, paused: Paused) -> None:
         self._root, self._threshold = reading.figure, reading.threshold
         self._step, self._paused = step, paused
         self._followed: set[Term] = set()

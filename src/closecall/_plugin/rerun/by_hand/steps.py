@@ -31,18 +31,18 @@ class Returned:
 
     code: CodeType
     value: Any
-    step: "Step | None"  # the `return`, if the function was followed
+    step: "StatementRun | None"  # the `return`, if the function was followed
 
 
 @dataclass(eq=False)
-class Step:
+class StatementRun:
     """One run of a statement; of a compound one, only its head."""
 
     statement: ast.stmt
     log: "FrameLog"
     held: dict[str, Any]  # the local variables that it read
-    origins: dict[str, "Step"]  # where those were last written
-    guard: "Step | None" = None  # the `if` that it is under
+    origins: dict[str, "StatementRun"]  # where those were last written
+    guard: "StatementRun | None" = None  # the `if` that it is under
     kept_bytes: int = 0
     serial: int = field(default_factory=lambda: next(_serial_numbers))
     calls: list[Returned] = field(default_factory=list)
@@ -58,15 +58,17 @@ class Step:
 class FrameLog:
     """A frame's trace function. So a traceback leads to the log of each frame in it."""
 
-    def __init__(self, tracer: "StepTracer", frame: FrameType, caller: Step | None, depth: int):
+    def __init__(
+        self, tracer: "StepTracer", frame: FrameType, caller: StatementRun | None, depth: int
+    ):
         self.code, self.names = frame.f_code, frame.f_globals
         self.callers = caller.places if caller else []
         self.depth = depth  # below the last frame that is there for its assertions
-        self.current: Step | None = None
-        self.failed: Step | None = None  # the last that raised
-        self.branches: dict[ast.stmt, Step] = {}  # the last run of each `if`
+        self.current: StatementRun | None = None
+        self.failed: StatementRun | None = None  # the last that raised
+        self.branches: dict[ast.stmt, StatementRun] = {}  # the last run of each `if`
         self._tracer, self._caller, self._steps = tracer, caller, 0
-        self._writers: dict[str, Step] = {}
+        self._writers: dict[str, StatementRun] = {}
 
     def __call__(self, frame: FrameType, event: str, value: Any) -> "FrameLog":
         if event == "line":
@@ -100,9 +102,9 @@ class FrameLog:
         earlier = max((each.kept_bytes for each in origins.values()), default=0)
         if earlier > _MAX_KEPT_BYTES:
             origins, earlier = {}, 0
-        self.current = Step(statement, self, held, origins, guard, kept + earlier)
+        self.current = StatementRun(statement, self, held, origins, guard, kept + earlier)
 
-    def _finish(self, step: Step) -> None:
+    def _finish(self, step: StatementRun) -> None:
         match step.statement:
             case ast.If():
                 self.branches[step.statement] = step
@@ -126,7 +128,7 @@ class FrameLog:
 
 class StepTracer:
     def __init__(
-        self, is_wanted: Callable[[CodeType], bool], on_passed: Callable[[Step], None]
+        self, is_wanted: Callable[[CodeType], bool], on_passed: Callable[[StatementRun], None]
     ) -> None:
         """`is_wanted` picks the functions to follow. Their helpers are followed too."""
         self._is_wanted, self.on_passed = cache(is_wanted), on_passed

@@ -12,7 +12,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ..failure import digest, is_array, is_library, names_in
-from .steps import Returned, Step, changed_in_place
+from .steps import Returned, StatementRun, changed_in_place
 
 # Budget: a comprehension with more turns than this goes over elements, and not over results.
 _MAX_TURNS = 64
@@ -78,7 +78,7 @@ class TermGraph:
         self._known: dict[object, Term] = {}
         self._order = itertools.count()
 
-    def of(self, node: ast.expr, step: Step) -> Term:
+    def of(self, node: ast.expr, step: StatementRun) -> Term:
         if isinstance(node, ast.NamedExpr):
             return self.of(node.value, step)
         if isinstance(node, ast.Name):
@@ -89,7 +89,7 @@ class TermGraph:
             self._known[key] = self._expression(node, step)
         return self._known[key]
 
-    def succeeds(self, call: ast.expr, step: Step) -> Term:
+    def succeeds(self, call: ast.expr, step: StatementRun) -> Term:
         """The flag that a call, which has raised, does not."""
         formula = self._operation(call, step)
 
@@ -103,11 +103,11 @@ class TermGraph:
         moment = step.serial, next(self._order)
         return Term(ast.unparse(call), False, moment, None, replace(formula, run=run))
 
-    def _key(self, name: str, step: Step) -> object:
+    def _key(self, name: str, step: StatementRun) -> object:
         origin = step.origins.get(name)
         return (origin, name) if origin else id(_value_of(name, step))
 
-    def _variable(self, name: str, step: Step) -> Term:
+    def _variable(self, name: str, step: StatementRun) -> Term:
         if (key := self._key(name, step)) not in self._known:
             origin = step.origins.get(name)
             define = partial(self._written, name, origin) if origin else None
@@ -115,7 +115,7 @@ class TermGraph:
             self._known[key] = Term(name, _value_of(name, step), moment, define)
         return self._known[key]
 
-    def _expression(self, node: ast.expr, step: Step) -> Term:
+    def _expression(self, node: ast.expr, step: StatementRun) -> Term:
         text, define = ast.unparse(node), partial(self._formula, node, step)
         if returned := _returned_by(node, step):
             return Term(text, returned.value, (step.serial, next(self._order)), define)
@@ -126,7 +126,7 @@ class TermGraph:
             raise ValueError("it works in place, so a second call gives another result")
         return Term(text, value, (step.serial, next(self._order)), None, formula)
 
-    def _written(self, name: str, step: Step) -> Formula | None:
+    def _written(self, name: str, step: StatementRun) -> Formula | None:
         statement = step.statement
         if step.is_loss:
             return None
@@ -137,7 +137,9 @@ class TermGraph:
                 return self._part(name, target, value, step)
         return None
 
-    def _part(self, name: str, target: ast.expr, value: ast.expr, step: Step) -> Formula | None:
+    def _part(
+        self, name: str, target: ast.expr, value: ast.expr, step: StatementRun
+    ) -> Formula | None:
         if isinstance(target, ast.Name):
             return self._formula(value, step) if target.id == name else None
         if not isinstance(target, ast.Tuple | ast.List):
@@ -150,7 +152,7 @@ class TermGraph:
         whole = self._operation(value, step)
         return replace(whole, run=lambda *values: list(whole.run(*values))[index])
 
-    def _formula(self, node: ast.expr, step: Step) -> Formula:
+    def _formula(self, node: ast.expr, step: StatementRun) -> Formula:
         if (returned := _returned_by(node, step)) and returned.step:
             inner = returned.step.statement.value  # type: ignore[attr-defined]
             return replace(self._formula(inner, returned.step), calls_user_code=True)
@@ -160,7 +162,9 @@ class TermGraph:
             return Formula(ast.Name("_0", ast.Load()), [self.of(node, step)], lambda value: value)
         return self._operation(node, step)
 
-    def _turns(self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp, step: Step) -> list[Term]:
+    def _turns(
+        self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp, step: StatementRun
+    ) -> list[Term]:
         names = [name for each in node.generators for name in names_in(each.target, ast.Store)]
         row = ast.Tuple([ast.Name(name, ast.Load()) for name in names], ast.Load())
         rows = _run(ast.GeneratorExp(row, node.generators), step, step.held)
@@ -172,7 +176,7 @@ class TermGraph:
             self.of(node.elt, replace(step, held=held, origins=origins, calls=[])) for held in turns
         ]
 
-    def _operation(self, node: ast.expr, step: Step) -> Formula:
+    def _operation(self, node: ast.expr, step: StatementRun) -> Formula:
         if isinstance(node, ast.Call) and _is_in_place(node) and _root(node.func) in step.held:
             raise ValueError("its operand has been overwritten")
         inputs: list[Term] = []
@@ -185,7 +189,7 @@ class TermGraph:
             isinstance(node, ast.Call) and _is_users(_callee(node, step)),
         )
 
-    def _in_place(self, name: str, step: Step) -> Formula:
+    def _in_place(self, name: str, step: StatementRun) -> Formula:
         inputs = [self._variable(name, step)]
         template = self._with_inputs_named(step.statement, step, inputs, name)
         code = _compiled(ast.Module([template], []), "exec")
@@ -198,7 +202,7 @@ class TermGraph:
         return Formula(template, inputs, run)
 
     def _with_inputs_named(
-        self, node: Any, step: Step, inputs: list[Term], target: str | None = None
+        self, node: Any, step: StatementRun, inputs: list[Term], target: str | None = None
     ) -> Any:
         """A copy of the node, in which each operand is a name for a term added to `inputs`."""
         if isinstance(node, _OWN_SCOPE):
@@ -231,7 +235,9 @@ class TermGraph:
             setattr(made, name, operand(child))
         return made
 
-    def _with_variables_named(self, node: ast.expr, step: Step, inputs: list[Term]) -> ast.expr:
+    def _with_variables_named(
+        self, node: ast.expr, step: StatementRun, inputs: list[Term]
+    ) -> ast.expr:
         own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
         own.update(names_in(node, ast.Store))
         made = deepcopy(node)
@@ -247,19 +253,21 @@ def _compiled(tree: ast.Expression | ast.Module, mode: str) -> CodeType:
     return code
 
 
-def _scope(step: Step, held: dict[str, Any], values: tuple[Any, ...] = ()) -> dict[str, Any]:
+def _scope(
+    step: StatementRun, held: dict[str, Any], values: tuple[Any, ...] = ()
+) -> dict[str, Any]:
     return step.log.names | held | {f"_{index}": value for index, value in enumerate(values)}
 
 
-def _run(node: ast.expr, step: Step, held: dict[str, Any]) -> Any:
+def _run(node: ast.expr, step: StatementRun, held: dict[str, Any]) -> Any:
     return eval(_compiled(ast.Expression(node), "eval"), _scope(step, held))
 
 
-def _value_of(name: str, step: Step) -> Any:
+def _value_of(name: str, step: StatementRun) -> Any:
     return step.held[name] if name in step.held else step.log.names.get(name)
 
 
-def _is_code(name: str, step: Step) -> bool:
+def _is_code(name: str, step: StatementRun) -> bool:
     """A module, a function or a built-in, which is no operand."""
     value = _value_of(name, step)
     return value is None or callable(value) or isinstance(value, ModuleType)
@@ -277,7 +285,7 @@ def _is_in_place(call: ast.Call) -> bool:
     return name.endswith("_") and not name.endswith("__")
 
 
-def _callee(call: ast.Call, step: Step) -> Any:
+def _callee(call: ast.Call, step: StatementRun) -> Any:
     """None for a method of a computed value, such as `(a - b).norm`."""
     with suppress(Exception):
         return _run(call.func, step, step.held) if _root(call.func) else None
@@ -302,7 +310,7 @@ def _code_of(callee: Any) -> CodeType | None:
     return getattr(function, "__code__", None)
 
 
-def _returned_by(node: ast.expr, step: Step) -> Returned | None:
+def _returned_by(node: ast.expr, step: StatementRun) -> Returned | None:
     if not isinstance(node, ast.Call) or not (code := _code_of(_callee(node, step))):
         return None
     written = [each for each in _calls(step.statement) if _code_of(_callee(each, step)) is code]
