@@ -43,9 +43,14 @@ SIGNATURES = {
 }
 CONTRACTS = "default strict tf32 cuda tpu auto cuda+tf32"
 
-COMMANDS = "judge compare triage locate sweep"
+COMMANDS = "judge verify compare triage locate sweep"
 USAGE = {
     "judge": "ACTUAL --reference --inputs --precision --html --save --json",
+    "verify": (
+        "CANDIDATE... --task --reference --inputs --workloads --vary --trials --seconds --seed"
+        " --precision --device --dtype --elements --timeout --save --workers --scheduler --fresh"
+        " --json"
+    ),
     "compare": "ACTUAL [EXPECTED] --dtype --shape --precision --html --json",
     "triage": "[LOG]... --baseline --markdown --cases --deselect --overrides --json",
     "locate": "[ACTUAL] --reference --backend --device --inputs --precision --save --json",

@@ -21,6 +21,7 @@ from .options import (
     OverridesOption,
     PrecisionOption,
 )
+from .verify import verify
 
 # No Rich markup, so that a user's text such as "x[bold]" is printed as it was typed.
 app = typer.Typer(
@@ -100,6 +101,9 @@ def judge(
         run(outcome, Path(actual), reference, _path(inputs), precision, _path(html), save)
 
     run_command(work, as_json)
+
+
+app.command(cls=Command)(verify)
 
 
 @app.command(cls=Command)

@@ -65,7 +65,7 @@ def _judge_files(
     with outcome.using(inputs):
         given = saved_call.load_arguments(inputs)
     with outcome.using(reference):
-        function = _load_reference(reference)
+        function = load_reference(reference)
     if len(outcome.problems) > reported:
         return None
     at_fault: object = inputs
@@ -126,7 +126,7 @@ class UnderTest(NamedTuple):
         from .._workflows.backends import backend_named
 
         if self.actual is not None:
-            return _load_reference(self.actual, "ACTUAL", imported)
+            return load_reference(self.actual, "ACTUAL", imported)
         return self.device if self.backend is None else backend_named(self.backend)
 
 
@@ -164,7 +164,7 @@ def _locate(
     with outcome.using(inputs):
         given = saved_call.load_arguments(inputs)
     with outcome.using(reference):
-        function = _load_reference(reference, imported=imported)
+        function = load_reference(reference, imported=imported)
     with outcome.using(under_test.name):
         actual = under_test.load(imported)
     if outcome.problems:
@@ -195,7 +195,7 @@ def split_reference(text: str, option: str = "--reference") -> tuple[Path, str]:
     return Path(file.removesuffix(":")), name  # pytest's habit is file.py::name
 
 
-def _load_reference(
+def load_reference(
     text: str, option: str = "--reference", imported: dict[Path, ModuleType] | None = None
 ) -> Callable[..., Any]:
     path, name = split_reference(text, option)
