@@ -6,7 +6,7 @@ import pytest
 
 from closecall import InputError, Precision
 from closecall._core.formats import FORMATS
-from closecall._precision import parse_precision
+from closecall._precision import as_text, parse_precision
 
 NAMED = {
     "default": Precision(),
@@ -82,3 +82,57 @@ def test_formats_agree_with_ml_dtypes(name):
     ours, theirs = FORMATS[name], ml_dtypes.finfo(np.dtype(name))
     assert (ours.fraction_bits, ours.min_exponent) == (theirs.nmant, theirs.minexp)
     assert ours.largest == float(theirs.max)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hopper",
+        "cuda+tf32+ampere",
+        "strict+cdna2+cdna3",
+        "tf32x3+blackwell",
+        "float16:block=8:terms=24:sum=10",
+        "cuda+flush_to_zero=true+ada+bfloat16:block=4:down:pairwise:flush",
+    ],
+)
+def test_a_contract_with_a_matrix_unit_prints_as_it_is_written(text):
+    assert str(parse_precision(text).declared) == text
+    assert parse_precision("+".join(reversed(text.split("+")))) == parse_precision(text)
+
+
+def test_any_field_can_be_given_as_text():
+    contract = Precision(matmul_operands="bfloat16", math_library="fast", flush_to_zero=True)
+    assert parse_precision(as_text(contract)).declared == contract
+    assert parse_precision("hopper").declared == Precision(matrix_unit="Hopper")
+
+
+@pytest.mark.parametrize(
+    ("declared", "settled"),
+    [
+        ("cuda", "cuda+hopper"),
+        ("auto", "cuda+hopper"),
+        ("cuda+tf32", "cuda+tf32+hopper"),
+        ("cuda+ampere", "cuda+ampere"),
+        ("auto+ampere", "cuda+ampere"),
+        ("tf32", "tf32"),
+    ],
+)
+def test_cuda_and_auto_take_the_architecture_at_hand_unless_one_is_named(declared, settled):
+    observed = parse_precision("cuda+hopper").declared
+    assert str(parse_precision(declared).settle(observed)) == settled
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("half:block=4", "unknown matrix unit"),
+        ("float16:block=0", "block must be from 1 to 1024"),
+        ("float16:sum=many", "sum must be from 1 to 52"),
+        ("float16:sideways", "cannot have 'sideways'"),
+        ("float16:block=6:pairwise", "needs a block of 2, 4, 8"),
+        ("accumulator=half", "accumulator cannot be 'half'"),
+    ],
+)
+def test_a_part_that_is_written_wrongly_is_named(given, message):
+    with pytest.raises(InputError, match=message):
+        parse_precision(given)

@@ -38,10 +38,12 @@ SIGNATURES = {
     "Precision": (
         "*, matmul_operands=None, conv_operands=None, accumulator=None,"
         " accumulator_rounding='nearest', narrow_partial_sums=False, intermediates='narrow',"
-        " flush_to_zero=False, math_library='standard'"
+        " flush_to_zero=False, math_library='standard', matrix_unit=None"
     ),
 }
-CONTRACTS = "default strict tf32 cuda tpu auto cuda+tf32"
+CONTRACTS = (
+    "default strict tf32 cuda tpu auto cuda+tf32 tf32x3 hopper cuda+cdna3 flush_to_zero=true"
+)
 
 COMMANDS = "judge verify compare triage locate sweep"
 USAGE = {

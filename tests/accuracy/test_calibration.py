@@ -37,8 +37,8 @@ OUT_OF_BAND = {
     "_upsample_bilinear2d_aa-*": (0.24, "every coordinate is given the error of the largest"),
     "mm, tf32-*-one_signed-*": (1.85, "truncation is one shared error, and is given two sigma"),
     "*m, equal terms-*-quick": (7.8, "the quick rules for sum and mm leave out bias, by design"),
-    "mm, narrow partial sums-*-zero_mean-quick": (29, "the quick rule leaves these sums out"),
-    "mm, narrow partial sums-*-one_signed-quick": (1.7, "the quick rule leaves these sums out"),
+    "mm, toward zero-*-zero_mean-*": (0.35, "there is room for the terms in any other order"),
+    "mm, toward zero-*-one_signed-*": (1.6, "the loss is one shared error, and is given two sigma"),
 }
 
 PREDICTORS = {"monte_carlo": MONTE_CARLO, "quick": QUICK}

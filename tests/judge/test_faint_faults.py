@@ -65,12 +65,13 @@ def test_a_lost_tail_under_half_an_ulp():
     assert "last 4 terms" in verdict.summary
 
 
+@pytest.mark.parametrize("contract", ["tf32", "cuda+tf32"])
 @pytest.mark.parametrize(("form", "kind"), [("tanh", "bug"), ("none", "rounding")])
-def test_the_form_of_gelu_under_tf32(form, kind):
+def test_the_form_of_gelu_under_tf32(form, kind, contract):
     args = torch.randn(64, 64), torch.randn(64, 256) / 8, torch.randn(256, 64) / 16
     x, up, down = map(truncated, args)
     actual = truncated(F.gelu(x @ up, approximate=form)) @ down
-    verdict = judge(actual, lambda x, up, down: F.gelu(x @ up) @ down, args, precision="tf32")
+    verdict = judge(actual, lambda x, up, down: F.gelu(x @ up) @ down, args, precision=contract)
     assert verdict.kind == kind
     assert verdict or verdict.cause == "formula"
 

@@ -11,9 +11,9 @@ from dataclasses import asdict, replace
 import torch
 
 from .._core.finding import Finding, Note
-from .._core.formats import Format, coarsest, format_of
+from .._core.formats import FLOAT32, Format, coarsest, format_of
 from .._core.thresholds import HANDFUL, LOW_RESOLUTION, is_clearly_larger
-from .._precision import Precision
+from .._precision import Precision, allowed_units
 from .._program.execute import evaluate
 from .._program.ir import Program
 from .._program.settings import replaying
@@ -71,6 +71,8 @@ def _objections(problem: Problem, measurement: Measurement) -> Iterator[Finding]
         if stat.masked_count:
             finding = Finding("ill-posed", "non-finite", "edge_of_domain")
             finding = finding.with_facts(amount=stat.masked_count)
+        elif _is_flushed(measurement, index):
+            continue
         elif (stat.resolution or 0) > 1 and stat.relative_error > large:
             finding = Finding("ill-posed", "ill-conditioned", "ill_conditioned", firm=True)
         elif _has_lost_its_digits(measurement, index, stat):
@@ -81,13 +83,23 @@ def _objections(problem: Problem, measurement: Measurement) -> Iterator[Finding]
             yield problem.at_output(index, finding.with_facts(relative_error=stat.relative_error))
 
 
+def _is_flushed(measurement: Measurement, index: int) -> bool:
+    """A contract that takes subnormal numbers as zero asks for no digits down there."""
+    stat, format = measurement.stats[index], measurement.config.formats[index]
+    contract = measurement.contract
+    by_unit = any(unit.flushes for unit in allowed_units(contract, "bfloat16"))
+    if not (format and (contract.flush_to_zero or by_unit)):
+        return False
+    terms = validity.longest_sum(measurement.program)
+    least = max(format.tiny * contract.flush_to_zero, min(format.tiny, FLOAT32.tiny) * terms)
+    return stat.error_norm < least * math.sqrt(stat.count)
+
+
 def _has_lost_its_digits(measurement: Measurement, index: int, stat: ResidualStats) -> bool:
     if (format := measurement.config.formats[index]) is None:
         return False
     if measurement.can_jump:
         return stat.lost_count > _TIPPED_SHARE * stat.count
-    if measurement.contract.flush_to_zero and stat.error_norm < format.tiny * stat.count**0.5:
-        return False
     most = max(_LAST_DIGIT * _luck(stat), format.eps)
     return stat.relative_error > most or stat.lost_count > max(LOST_SHARE * stat.count, HANDFUL)
 

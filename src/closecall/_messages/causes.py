@@ -37,8 +37,10 @@ def _contract(name: str, facts: Facts) -> str:
 
 
 def _or_declare(verb: str, fields: str, facts: Facts) -> str:
-    """The flag takes only names."""
-    return "" if "sides" in facts else f"; or {verb} it with Precision({fields})"
+    if "sides" in facts:
+        name = fields.replace("'", "").lower()
+        return f"; or {verb} it with {_contract(name, facts)}"
+    return f"; or {verb} it with Precision({fields})"
 
 
 def _unless_absent(advice: str, facts: Facts) -> str:
@@ -56,6 +58,8 @@ def narrow_operands(facts: Facts) -> Wording:
         switches = " and ".join(_TF32_SWITCHES[each] for each in products)
         switches = switches if facts.get("on_cuda") else 'torch.backends.fp32_precision = "ieee"'
         advice = f"Set {switches} ({OTHER_STACKS}); or keep it and pass {_contract('tf32', facts)}."
+    elif format == "tf32x3":
+        advice = f"If three TF32 passes are meant, pass {_contract(format, facts)}."
     elif format.startswith("bfloat16"):
         otherwise = _or_declare("keep", f"matmul_operands={format!r}", facts)
         advice = (
@@ -75,6 +79,8 @@ def narrow_accumulator(facts: Facts) -> Wording:
     switch = (
         " Check allow_fp16_accumulation." if format == "float16" and facts.get("on_cuda") else ""
     )
+    if facts.get("step") == "cumsum" and format != "float32":
+        switch = f" PyTorch's own GPU scan does not; {_contract('cuda', facts)} allows for that."
     return Wording(
         f"A sum is accumulated in {format}: {proof(facts)}.",
         _unless_absent(
@@ -101,20 +107,52 @@ def narrow_intermediate(facts: Facts) -> Wording:
     return Wording(f"{what}: {proof(facts)}.", advice)
 
 
+def chip_names(names: list[str]) -> str:
+    *others, last = (name.upper() if name.startswith("cdna") else name.title() for name in names)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 @message
 def matrix_unit(facts: Facts) -> Wording:
-    if facts["habit"] == "toward-zero":
-        return Wording(
-            "The error fits a product whose sum is rounded toward zero, as on tensor cores.",
-            f"If this ran on a GPU, pass {_contract('cuda', facts)}.",
+    chips, bits = facts["architectures"], facts["bits"]
+    operands = {"tf32": " on TF32 operands", "tf32x3": " in three TF32 passes", None: ""}
+    habit = "truncate as they add" if bits == 23 else f"truncate their sum to {bits} fraction bits"
+    run = f", emptied every {facts['run']:,} terms" if facts["run"] else ""
+    advice = f"If this ran on such a GPU, pass {_contract(facts['fitting_contract'], facts)}"
+    if len(chips) > 1:
+        advice += ", or the same with your GPU's name"
+    if bits < 23 and not facts["run"]:
+        advice += (
+            ". To lose less, add the unit's sum into float32 every 128 terms (Triton:"
+            " max_num_imprecise_acc; PyTorch: use_fast_accum=False)"
         )
-    advice = "Keep split-K sums in float32"
-    if facts.get("on_cuda"):
-        name = "fp16" if facts["format"] == "float16" else "bf16"
+    return Wording(
+        f"The error fits products{operands[facts['operands']]} on the tensor cores of"
+        f" {chip_names(chips)}, which {habit}{run}: {proof(facts)}.",
+        _unless_absent(f"{advice}.", facts),
+    )
+
+
+@message
+def partial_sums(facts: Facts) -> Wording:
+    format, is_scan = facts["format"], facts["step"] == "cumsum"
+    advice = "Scan in float32" if is_scan else "Keep split-K sums in float32"
+    if facts.get("on_cuda") and not is_scan:
+        name = "fp16" if format == "float16" else "bf16"
         advice = f"Set torch.backends.cuda.matmul.allow_{name}_reduced_precision_reduction = False"
     return Wording(
-        f"The error fits a product whose partial sums are stored in {facts['format']}.",
+        f"The error fits a {'scan' if is_scan else 'product'} whose partial sums are stored in"
+        f" {format}.",
         f"{advice}; or, if this ran on a GPU and is meant, pass {_contract('cuda', facts)}.",
+    )
+
+
+@message
+def flushed_products(facts: Facts) -> Wording:
+    return Wording(
+        f"A matrix product takes subnormal operands or products as zero: {proof(facts)}.",
+        "Scale the operands up; or, if the device has to do that, as AMD's MI200 does, pass"
+        f" {_contract(facts['fitting_contract'], facts)}.",
     )
 
 
@@ -127,6 +165,17 @@ def flushed_inside(facts: Facts) -> Wording:
 
 
 add_templates(
+    unlike_matrix_unit=Wording(
+        "The error is no larger than this contract's matrix unit may give, but no replay of that"
+        " unit comes near it, and a fault of this size could hide there.",
+        "Judge it on inputs of both signs, or with a shorter sum, where the unit loses less.",
+    ),
+    beside_matrix_unit=Wording("The rest of the error is that of a matrix unit, which truncates."),
+    saturated_cast=Wording(
+        "Values beyond {largest:number}, the range of {format}, are saturated, where PyTorch's cast"
+        " gives infinity or NaN. GPUs do either, and that accounts for every wrong element.",
+        "Clamp before the cast in the reference, or scale the inputs into range.",
+    ),
     loss_shared=Wording(
         "The reference's own {format} kernel makes the same error, which float64 does not: both"
         " seem to work in {format} inside.",

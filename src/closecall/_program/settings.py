@@ -8,10 +8,17 @@ from typing import Any
 
 import torch
 
+from .._core.matrix_units import units_of
 from .._precision import Precision, loosest, parse_precision
 from . import compat
 
 _FLAG_FORMATS = {"tf32": "tf32", "bf16": "bfloat16"}
+# Cited: NVIDIA's compute capabilities, as major and minor; and LLVM's names for AMD's processors.
+_NVIDIA: dict[tuple[int, int | None], str] = {
+    **{(7, 5): "turing", (7, None): "volta", (8, 9): "ada", (8, None): "ampere"},
+    **{(9, None): "hopper", **{(major, None): "blackwell" for major in (10, 11, 12)}},
+}
+_AMD = {"gfx90a": "cdna2", **dict.fromkeys(("gfx940", "gfx941", "gfx942"), "cdna3")}
 
 
 def _flushes_subnormals() -> bool:
@@ -92,28 +99,45 @@ def replaying() -> Iterator[None]:
 
 def observed_precision(devices: set[torch.device]) -> Precision:
     """What "auto" means for ops that ran on these devices, under the present flags."""
-    return loosest(Precision(), *(_device_precision(device.type) for device in devices))
+    return loosest(Precision(), *map(_device_precision, devices))
 
 
-def _device_precision(kind: str) -> Precision:
+def architecture(device: torch.device) -> str | None:
+    """As a contract names it. PyTorch calls AMD's GPUs "cuda" too."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return None
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return _AMD.get(found.gcnArchName.partition(":")[0])
+    return _NVIDIA.get((found.major, found.minor)) or _NVIDIA.get((found.major, None))
+
+
+def _device_precision(device: torch.device) -> Precision:
+    kind = device.type
     if kind == "xla":
         return parse_precision("tpu").declared
     backend = "cuda" if kind == "cuda" else "mkldnn"
-    matmul, conv = (
-        _FLAG_FORMATS.get(compat.fp32_precision(backend, op)[0]()) for op in ("matmul", "conv")
+    matmul, conv, rnn = (
+        _FLAG_FORMATS.get(compat.fp32_precision(backend, op)[0]())
+        for op in ("matmul", "conv", "rnn")
     )
     if kind == "cuda":
-        flags = torch.backends.cuda.matmul
+        flags, chip = torch.backends.cuda.matmul, architecture(device)
+        units = [chip] if chip else []
+        if flags.allow_fp16_accumulation:
+            (unit,) = units_of(chip or "volta", "float16")  # Volta's rounds most often
+            units.append(str(unit.with_float16_sum()))
         return replace(
             parse_precision("cuda").declared,
             matmul_operands=matmul,
-            conv_operands=conv,
+            conv_operands=conv or rnn,
             narrow_partial_sums=flags.allow_fp16_reduced_precision_reduction
             or flags.allow_bf16_reduced_precision_reduction,
+            matrix_unit="+".join(units),
         )
-    if kind == "xpu" and torch.backends.mkldnn.allow_tf32:
-        conv = "tf32"
+    if kind == "xpu" and compat.switch("onednn_allow_tf32")[0]():
+        matmul = conv = "tf32"
     if kind in ("cpu", "xpu"):
         flushes = kind == "cpu" and _flushes_subnormals()
-        return Precision(matmul_operands=matmul, conv_operands=conv, flush_to_zero=flushes)
+        return Precision(matmul_operands=matmul, conv_operands=conv or rnn, flush_to_zero=flushes)
     return Precision()

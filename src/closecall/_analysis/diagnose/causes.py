@@ -13,7 +13,7 @@ from ..._core.thresholds import is_clearly_larger
 from ..._precision import Precision
 from ..._program.ir import Program
 from ..measure.measurement import Measurement
-from . import algorithms, looser_contracts, signatures
+from . import algorithms, flushing, looser_contracts, matrix_units, signatures
 from .failure import FailedOutput
 from .hypotheses import GIVE_ZEROS, constants, low_precision
 from .search import HypothesisSearch
@@ -77,6 +77,8 @@ def _explanations(
     is_float = difference.format is not None
     yield values.flushed(difference)
     yield signatures.out_of_range(failure) if is_float else None
+    yield signatures.saturated_cast(failure) if is_float else None
+    yield flushing.flushed_products(failure) if is_float else None
     if (gross := values.gross(difference)) and gross.cause == "zeros":
         match = HypothesisSearch(failure, GIVE_ZEROS).match()
         yield match if match and match.firm else None
@@ -91,6 +93,8 @@ def _explanations(
         failure.work_left = min(failure.work_left, _WORK_BESIDE_PLACE)
     fits = HypothesisSearch(failure)
     match = _unless_rough(fits.match())
+    on_unit = matrix_units.of_failure(failure) if is_float and not _is_settled(match) else None
+    yield on_unit if on_unit and _explained(on_unit) > _explained(match) else None
     if match and place:
         match = match.at(ranges=place.where.ranges)
     fitted = _plainer(failure, match, _relation(difference, failure))
@@ -99,7 +103,8 @@ def _explanations(
     yield fitted if is_replayed and not _is_open_ended(fitted) else None
     if not is_sure:
         yield values.narrow_grid(difference)
-        yield looser_contracts.matrix_unit_rounding(failure) if is_float else None
+        yield on_unit
+        yield looser_contracts.narrow_partial_sums(failure) if is_float else None
     yield fitted
     if not is_float or (is_sure and is_confined):
         yield place
@@ -125,6 +130,18 @@ def _explanations(
     yield looser_contracts.lower_precision(failure)
     yield place
     yield algorithms.right_in_norm(failure)
+
+
+def _is_settled(match: Finding | None) -> bool:
+    """A matrix unit can mimic a narrow accumulator or a wrong factor, but not these."""
+    is_mimicked = (
+        match is None or match.facts.get("place") == "accumulator" or _is_open_ended(match)
+    )
+    return match is not None and match.firm and not is_mimicked
+
+
+def _explained(finding: Finding | None) -> float:
+    return float(finding.facts.get("explained", 0.0)) if finding else 0.0
 
 
 def _place(program: Program, difference: Difference) -> tuple[Finding | None, bool]:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core.finding import Finding
-from ..._core.formats import BFLOAT16X3, FLOAT32, FORMATS, TF32
+from ..._core.formats import BFLOAT16X3, FLOAT32, FORMATS, TF32, TF32X3
+from ..._precision import Precision
 from ..._program import ops
 from ..._program.ir import Node
 from ..._program.schemas import is_pointwise
@@ -31,27 +32,25 @@ _MAX_UNKNOWN_LOSS = 0.05
 Candidate = tuple[Finding, dict[str, Any]]
 
 
-def matrix_unit_rounding(failure: FailedOutput) -> Finding | None:
-    """What matrix units do by default. It is biased, so it looks like a wrong factor."""
-    matmuls = failure.nodes(*ops.MATMULS)
-    format = failure.assignment.operand(matmuls[0].inputs[0]) if matmuls else FLOAT32
-    if format.fraction_bits >= FLOAT32.fraction_bits:
-        return None
-    candidates: list[Candidate] = []
-    for cause, habit, changes in (
-        ("float32", "toward-zero", {"accumulator_rounding": "toward-zero"}),
-        (format.name, "split-k", {"narrow_partial_sums": True}),
-    ):
-        facts = {"place": "accumulator", "format": cause, "habit": habit}
-        finding = Finding("precision-loss", cause, "matrix_unit", facts, where=place(matmuls))
-        candidates.append((finding, changes))
-    return next((finding for finding, changes in candidates if _fits(failure, changes)), None)
+def narrow_partial_sums(failure: FailedOutput) -> Finding | None:
+    """What PyTorch's CUDA kernels do by default, in 16-bit products and scans."""
+    for nodes in (failure.nodes(*ops.MATMULS), failure.nodes("cumsum")):
+        format = failure.assignment.operand(nodes[0].inputs[0]) if nodes else FLOAT32
+        if format.is_half and fits(failure, replace(failure.contract, narrow_partial_sums=True)):
+            facts = {"place": "accumulator", "format": format.name, "step": nodes[0].name}
+            return Finding("precision-loss", format.name, "partial_sums", facts, where=place(nodes))
+    return None
 
 
 def lower_precision(failure: FailedOutput) -> Finding | None:
     if failure.actual.numel() < _MIN_ELEMENTS:
         return None
-    found = next((each for each, changes in _candidates(failure) if _fits(failure, changes)), None)
+    fitting = (
+        each
+        for each, changes in _candidates(failure)
+        if fits(failure, replace(failure.contract, **changes), "flush_to_zero" in changes)
+    )
+    found = next(fitting, None)
     if found is None or _has_no_rival(failure, found):
         return found
     if failure.relative_error > _MAX_UNKNOWN_LOSS:
@@ -63,7 +62,7 @@ def lower_precision(failure: FailedOutput) -> Finding | None:
 def _has_no_rival(failure: FailedOutput, finding: Finding) -> bool:
     """One bfloat16 step is as large as many in float16, and so is a formula that cancels."""
     nodes = failure.nodes()
-    if finding.cause == BFLOAT16X3.name:
+    if finding.cause in (TF32X3.name, BFLOAT16X3.name):
         return all(node.name in ops.MATMULS | ops.ADDITIONS for node in nodes)
     if finding.cause == "approximate-math":
         return all(is_pointwise(node.op) for node in nodes) or _is_one_op(nodes)
@@ -83,8 +82,10 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
     )
     if failure.arithmetic is FLOAT32:
         if matmuls := failure.nodes(*ops.MATMULS):
-            changes = {"matmul_operands": BFLOAT16X3.name, "conv_operands": BFLOAT16X3.name}
-            yield low_precision.operand_finding(matmuls, BFLOAT16X3, None), changes
+            for format, rounding in ((TF32X3, "toward-zero"), (BFLOAT16X3, "nearest")):
+                changes = dict.fromkeys(("matmul_operands", "conv_operands"), format.name)
+                finding = low_precision.operand_finding(matmuls, format, None)
+                yield finding, changes | {"accumulator_rounding": rounding}
         yield Finding("precision-loss", "approximate-math", "fast_math"), {"math_library": "fast"}
         # TF32 in a plain product would have left its reproduction; in a factorisation it cannot.
         if hidden and not matmuls:
@@ -107,19 +108,28 @@ def _candidates(failure: FailedOutput) -> Iterator[Candidate]:
                 yield accumulators.accumulator_finding(sums, format), {"accumulator": format.name}
 
 
-def _fits(failure: FailedOutput, changes: dict[str, Any]) -> bool:
-    contract = replace(failure.contract, **changes)
+def passes(failure: FailedOutput, contract: Precision) -> bool:
+    return _bound_under(failure, contract).score(failure.actual).passes
+
+
+def fits(failure: FailedOutput, contract: Precision, has_any_shape: bool = False) -> bool:
+    """Whether it passes, with an error that is much like those that this contract allows."""
     if contract == failure.contract:
         return False
-    plan = SamplingPlan(
-        FIRST_SAMPLES, amplified=failure.bound.estimate.can_jump or has_kink(failure.program)
-    )
-    (bound,) = error_bounds(failure.program, replace(failure.config, contract=contract), plan)
+    bound = _bound_under(failure, contract)
     score = bound.score(failure.actual)
     is_sharp = math.sqrt(bound.signal / bound.exact.numel()) >= _MIN_SIGNAL
     if not (score.passes and score.rms_z >= _MIN_RMS and is_sharp):
         return False
-    return "flush_to_zero" in changes or _has_its_shape(failure, bound, "math_library" in changes)
+    may_be_smooth = contract.math_library != failure.contract.math_library
+    return has_any_shape or _has_its_shape(failure, bound, may_be_smooth)
+
+
+def _bound_under(failure: FailedOutput, contract: Precision) -> ErrorBound:
+    plan = SamplingPlan(
+        FIRST_SAMPLES, amplified=failure.bound.estimate.can_jump or has_kink(failure.program)
+    )
+    return error_bounds(failure.program, replace(failure.config, contract=contract), plan)[0]
 
 
 def _has_its_shape(failure: FailedOutput, bound: ErrorBound, may_be_smooth: bool) -> bool:

@@ -16,16 +16,16 @@ from ..._arrays.compare.location import locate
 from ..._arrays.compare.masks import bounds
 from ..._arrays.convert import Array
 from ..._core.finding import Finding, Where
-from ..._core.formats import Format, format_of
+from ..._core.formats import BFLOAT16, FLOAT32, Format, format_of
 from ..._core.thresholds import HANDFUL
 from ..._program import ops
 from ..._program.execute import evaluate
 from ..._program.ir import Node, Program, Value
-from ..._program.tensors import widen
+from ..._program.tensors import finite, widen
 from ..error_model.estimate import SamplingPlan
-from ..error_model.noise import round_to
+from ..error_model.noise import round_to, ulp
 from ..measure.sampling import FIRST_SAMPLES, AnalysisConfig, error_bounds
-from .failure import FailedOutput, place, unchanged
+from .failure import FailedOutput, place, unchanged, with_argument
 
 # Derived: a right kernel lands on the truncated side of a value about half the time, so that 95% of
 # 32 values or more is no accident.
@@ -56,6 +56,30 @@ def out_of_range(failure: FailedOutput) -> Finding | None:
         return None
     facts = {"format": formats[spoilt[0]].name, "step": spoilt[0].name}
     return Finding("ill-posed", "non-finite", "step_overflows", facts, True, place(spoilt[:1]))
+
+
+def saturated_cast(failure: FailedOutput) -> Finding | None:
+    """Beyond float8's range, PyTorch's cast gives infinity or NaN, and a GPU's may saturate."""
+    values = failure.exact_values or {}
+    formats = {node: node.results[0].format for node in failure.nodes(ops.QUANTISE) if values}
+    spoilt = [n for n, f in formats.items() if (values[n.inputs[0]].abs() > f.largest).any()]
+    output = (
+        failure.predict({n: partial(_saturated, formats[n]) for n in spoilt}) if spoilt else None
+    )
+    if output is None or output.is_complex() or not failure.wrong.any():
+        return None
+    # Where the exact result is not finite it has no sigma, and one 16-bit step has to do.
+    format, bound = failure.bound.format or FLOAT32, failure.bound
+    room = (bound.limit * finite(bound.sigma)).maximum(ulp(output, format))
+    room = room.where(bound.exact.isfinite(), room.maximum(BFLOAT16.eps * output.abs()))
+    if not ((widen(failure.actual) - output).abs() <= room).flatten()[failure.wrong].all():
+        return None
+    facts = {"format": formats[spoilt[0]].name, "largest": formats[spoilt[0]].largest}
+    return Finding("ill-posed", "non-finite", "saturated_cast", facts, True, place(spoilt[:1]))
+
+
+def _saturated(format: Format, node: Node, args: Any, kwargs: Any) -> Tensor:
+    return with_argument(0, args[0].clamp(-format.largest, format.largest), node, args, kwargs)
 
 
 def _leaves_range(x: Tensor, format: Format) -> bool:

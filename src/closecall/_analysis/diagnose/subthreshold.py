@@ -17,7 +17,7 @@ from ..error_model.estimate import SamplingPlan
 from ..error_model.noise import round_to
 from ..measure.measurement import Measurement
 from ..measure.sampling import FIRST_SAMPLES, error_bounds
-from . import legal_roundings
+from . import legal_roundings, matrix_units
 from .failure import FailedOutput, Hypothesis, Series
 from .hypotheses import accumulators, constants, formulas, padding, terms
 from .matched_filter import MatchedFilter, WhitenedResidual
@@ -55,6 +55,13 @@ def subthreshold_fault(passed: Measurement) -> tuple[int, Finding] | None:
         finding = wrong_choice(*pair, passed.config)
         if finding and finding.firm:
             return index, finding
+    if not (found := matrix_units.of_pass(passed) or _in_the_steps(passed)):
+        return None
+    finding = matrix_units.unless_mimicked(passed, *found)
+    return (found[0], finding) if finding else None
+
+
+def _in_the_steps(passed: Measurement) -> tuple[int, Finding] | None:
     sharper = _beyond_strict(passed)
     if sharper and (finding := unlike_narrow_steps(sharper, passed.contract)):
         figures = sharper.difference(sharper.worst_output).figures
@@ -135,8 +142,7 @@ def _each_alone(family: Callable[[FailedOutput], Iterable[Hypothesis]]) -> _Fami
 
 def _accumulators(failure: FailedOutput) -> Iterable[Hypothesis]:
     is_half = failure.bound.format is not None and failure.bound.format.is_half
-    is_forbidden = is_half and not failure.contract.narrow_partial_sums
-    return accumulators.long_narrow_accumulators(failure) if is_forbidden else ()
+    return accumulators.long_narrow_accumulators(failure) if is_half else ()
 
 
 # None has a free number: that the error has the very size of the fault is half of the evidence.

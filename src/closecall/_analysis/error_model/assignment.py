@@ -34,6 +34,7 @@ class FormatAssignment:
         self._stored: dict[Value, Format] = {}
         self._inherited: dict[Value, Format] = {}
         self._operand: dict[Value, Format] = {}
+        self._scaled: dict[Value, Format] = {}
         self._final: dict[Value, Format | None] = {}
         self._inherit(program)
         self._find_final_values(program)
@@ -72,6 +73,10 @@ class FormatAssignment:
         """The coarsest format in which a matrix unit may be given `value`."""
         return coarsest(self.stored(value), self._operand.get(value))
 
+    def unit_operand(self, value: Value) -> Format:
+        """A reference may scale float8 operands first, where a kernel scales their product."""
+        return self._scaled.get(value) or self.operand(value)
+
     def is_rounded_by_output(self, value: Value) -> bool:
         """Whether its only rounding is the output's own, which the error bound adds exactly."""
         final = self._final.get(value)
@@ -104,6 +109,13 @@ class FormatAssignment:
                 self._operand.update(dict.fromkeys(floats, given))
         elif node.name == ops.QUANTISE:
             self._operand[floats[0]] = floats[0].format
+        if node.name in ops.SCALINGS and node.inputs:
+            x, *scales = sorted(node.inputs, key=lambda value: -value.size)
+            given = self._scaled.get(x) or self._operand.get(x)
+            if given and given.is_float8 and all(each.size < x.size for each in scales):
+                self._scaled.update(dict.fromkeys(floats, given))
+        elif node.inputs and node.inputs[0] in self._scaled and self._only_moves(node):
+            self._scaled.update(dict.fromkeys(floats, self._scaled[node.inputs[0]]))
 
     def _find_final_values(self, program: Program) -> None:
         """Those that are only moved and cast on their way out."""

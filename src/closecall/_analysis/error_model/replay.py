@@ -142,6 +142,7 @@ class Replay:
             self.assignment.arithmetic(like),
             self.assignment.inside(like),
             finest(*map(self.assignment.operand, floats or [like])),
+            finest(*map(self.assignment.unit_operand, floats or [like])),
             self.thorough,
         )
 

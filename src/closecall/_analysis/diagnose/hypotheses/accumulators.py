@@ -12,11 +12,14 @@ from torch import Tensor
 from ...._core.finding import Finding
 from ...._core.formats import FORMATS, Format
 from ...._core.tree import leaves, substitute
+from ...._precision import allowed_units
 from ...._program import ops
 from ...._program.ir import Node, argument, sum_length
 from ...._program.tensors import torch_dtype
 from ...error_model.rules import rule_for
+from ...error_model.rules.matmul import MAX_SPLITS, MIN_SPLIT_TERMS
 from ...error_model.rules.sums import as_rows, average, scattered_sum
+from ...error_model.rules.units import Feed
 from ..failure import (
     ELEMENTS_PER_CALL,
     FailedOutput,
@@ -32,6 +35,8 @@ from .low_precision import narrow_result
 _WIDTHS = (8, 1, 32, 4, 16)
 # Cited: the k of PTX's mma shapes, for which a matrix unit rounds once; and 1, for a plain loop.
 _BLOCKS = (16, 1, 8, 32, 64)
+# Cited: times those widths, this gives the blocks of 64 to 512 in CUDA's ScanUtils.cuh.
+_SCAN_BLOCK = 16
 # Budget: a longer simulation would take seconds. The other widths and blocks remain.
 _MAX_SUM_STEPS, _MAX_ROUNDINGS = 2**14, 2**28
 # Calibrated: attention and its backward pass have up to this many kinds of sum. With more, some
@@ -75,7 +80,7 @@ def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[H
             roundings = sum(n * node.results[0].size for n, node in zip(steps, nodes, strict=True))
             if max(steps) < min_steps or sum(steps) > _MAX_SUM_STEPS or roundings > _MAX_ROUNDINGS:
                 continue
-            for format in formats:
+            for format in (f for f in formats if not _is_allowed(failure, nodes, f, block)):
                 failure.work_left -= roundings + ELEMENTS_PER_CALL * sum(steps)
                 change = partial(_simulate, torch_dtype(format), width, block)
                 is_one_of_few = nodes in broad or len(kinds) <= _FEW_KINDS
@@ -85,6 +90,23 @@ def narrow_accumulators(failure: FailedOutput, min_steps: int = 0) -> Iterator[H
                     dict.fromkeys(nodes, change),
                     is_chaotic=is_size_informative,
                 )
+
+
+def _is_allowed(failure: FailedOutput, nodes: list[Node], format: Format, block: int) -> bool:
+    """As split-K, as a scan, or by a matrix unit whose own sum is that short."""
+    contract = failure.contract
+
+    def may(node: Node) -> bool:
+        operands = failure.assignment.operand(node.inputs[0]) if node.inputs[0].is_float else format
+        is_narrow = contract.narrow_partial_sums and operands is format
+        if node.name not in ops.MATMULS:
+            return is_narrow and node.name == "cumsum"
+        is_split = block >= MIN_SPLIT_TERMS and sum_length(node) <= MAX_SPLITS * block
+        units = allowed_units(contract, Feed(operands).kind)
+        is_short = any(unit.sum_bits <= format.fraction_bits for unit in units)
+        return (is_narrow and is_split) or is_short
+
+    return all(map(may, nodes))
 
 
 def narrower_than_allowed(failure: FailedOutput) -> list[Format]:
@@ -100,7 +122,7 @@ def is_plausible(failure: FailedOutput, format: Format) -> bool:
 
 
 def accumulator_finding(nodes: list[Node], format: Format) -> Finding:
-    facts = {"place": "accumulator", "format": format.name}
+    facts = {"place": "accumulator", "format": format.name, "step": nodes[0].name}
     return Finding("precision-loss", format.name, "narrow_accumulator", facts, where=place(nodes))
 
 
@@ -128,9 +150,25 @@ def _simulate(
         rows = as_rows(x.double(), dim)
         rows = F.pad(rows, (0, -rows.shape[-1] % width)).unflatten(-1, (-1, width))
         return _last(dtype, rows.unbind(-2)).sum(-1).reshape(node.results[0].shape)
-    if node.name == "cumsum":
+    if node.name == "cumsum" and width == 1:
         return torch.stack(list(_running(dtype, x.double().unbind(dim))), dim).double()
+    if node.name == "cumsum":
+        return _tree_scan(dtype, width * _SCAN_BLOCK, x.double().movedim(dim, -1)).movedim(-1, dim)
     return _scatter(dtype, width, node, args, kwargs)
+
+
+def _tree_scan(dtype: torch.dtype, block: int, x: Tensor) -> Tensor:
+    """Sklansky's scan of each block, whose first term takes the carry, as on CUDA."""
+    parts, carry = [], torch.zeros(())
+    for part in F.pad(x, (0, -x.shape[-1] % block)).split(block, -1):
+        part = part.to(dtype).contiguous().clone()
+        part[..., 0] += carry.to(dtype)
+        for level in range(block.bit_length() - 1):
+            halves = part.unflatten(-1, (-1, 2, 2**level))
+            halves[..., 1, :] += halves[..., 0, -1:].clone()
+        parts.append(part)
+        carry = part[..., -1]
+    return torch.cat(parts, -1)[..., : x.shape[-1]].double()
 
 
 def _scatter(dtype: torch.dtype, width: int, node: Node, args: Any, kwargs: Any) -> Tensor:

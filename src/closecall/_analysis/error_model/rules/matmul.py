@@ -5,10 +5,22 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...._core.formats import FLOAT16, FLOAT32, ROUNDING_SIGMA, TF32, Format, format_of, operand_cut
-from ...._precision import Precision
+from ...._core.formats import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    ROUNDING_SIGMA,
+    TF32,
+    TF32X3,
+    Format,
+    format_of,
+    operand_cut,
+)
+from ...._core.matrix_units import MatrixUnit, units_of
+from ...._precision import Precision, allowed_units, architectures
 from ...._program import ops
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.execute import evaluate
@@ -24,18 +36,14 @@ from .sums import (
     interleaved,
     summation_bias,
 )
+from .units import Feed, lost_by_flushing, truncation
 
 # Derived: truncation takes half an ulp from each operand, on average 0.36 eps of it, and both
 # shrink.
 _TRUNCATION_SHRINK = 0.72
-# Derived: a sum rounded toward zero once per block of 16 loses about 0.4u a block; older units have
-# blocks of 4 or 8, which is within the limit on a shared error.
-_TOWARD_ZERO_PER_TERM = 0.4 / 16
-# Cited: Ada and Hopper add float8 products with 13 fraction bits (microsoft/MMA-Sim).
-_FLOAT8_ACCUMULATOR_UNIT = 2.0**-14
 # Calibrated: Split-K kernels add up to about this many partial sums, and give each at least 32
 # terms.
-_MAX_SPLITS, _MIN_SPLIT_TERMS = 8, 32
+MAX_SPLITS, MIN_SPLIT_TERMS = 8, 32
 # Budget: partial sums are sampled at this many points, and their bias in so many rows and columns.
 _CHECKPOINTS, _SAMPLED_LINES = 6, 4
 # Derived: evenly spaced points would all meet a wave at its zeros. Multiples of this keep step with
@@ -47,13 +55,24 @@ _PASSED = ops.KEEPS_ORDER | ops.TRANSPOSES | {ops.INJECT_ERROR}
 
 
 def is_convolution(node: Node) -> bool:
-    return node.source.op in ops.CONVOLUTIONS
+    """Or a recurrent layer's product: cuDNN serves both, with switches of its own."""
+    return node.source.op in ops.CONVOLUTIONS or node.source.is_recurrent
 
 
 def operand_format(node: Node, contract: Precision, arithmetic: Format) -> Format | None:
     """The format to which the contract lets this product cut its operands."""
+    chips, source = architectures(contract), node.source
     name = contract.conv_operands if is_convolution(node) else contract.matmul_operands
-    return operand_cut(name, arithmetic)
+    is_attention = source.op in ops.ATTENTION | ops.ATTENTION_BACKWARD
+    if not name and is_attention and contract.accumulator_rounding == "toward-zero":
+        name = TF32X3.name  # PyTorch's memory-efficient kernel, by CUTLASS's OpMultiplyAddFastF32
+    is_half_gradient = source.is_backward and format_of(node.results[0].dtype) is FLOAT16
+    if is_half_gradient and "cdna2" in chips and contract.narrow_partial_sums:
+        return BFLOAT16  # PyTorch's way round the flushing of MI200
+    lacks_tf32 = chips and not any(units_of(chip, TF32.name) for chip in chips)
+    return (
+        None if lacks_tf32 and name in (TF32.name, TF32X3.name) else operand_cut(name, arithmetic)
+    )
 
 
 @error_model("mm bmm")
@@ -63,7 +82,16 @@ def matmul(op: OpContext) -> RoundingError:
         error.inputs[index] = sigma.hypot(error.inputs[index]) if index in error.inputs else sigma
     if op.thorough:
         error.add_independent(_underflow(op))
+        feed, units = _units(op)
+        flushes = op.contract.flush_to_zero or any(each.flushes for each in units)
+        if flushes and op.arithmetic is FLOAT32 and not op.result.is_complex():
+            error.add_common_mode(lost_by_flushing(op.inputs[0], op.inputs[1], feed.format))
     return error
+
+
+def _units(op: OpContext) -> tuple[Feed, list[MatrixUnit]]:
+    feed = Feed.of(op.unit_operands, operand_format(op.node, op.contract, op.arithmetic))
+    return feed, [] if op.result.is_complex() else allowed_units(op.contract, feed.kind)
 
 
 def _underflow(op: OpContext) -> Tensor | None:
@@ -81,7 +109,11 @@ def _as_written(op: OpContext) -> RoundingError:
     (a, b), y = op.inputs, op.result
     depth = a.shape[-1] * (2 if y.is_complex() else 1)
     cut = operand_format(op.node, op.contract, op.arithmetic)
-    is_plain = not cut and op.contract.accumulator_rounding == "nearest"
+    cut = cut if cut and cut.fraction_bits < op.operands.fraction_bits else None
+    feed, units = _units(op)
+    has_narrow_sums = op.contract.narrow_partial_sums and op.operands.is_half
+    splits = min(MAX_SPLITS, depth // MIN_SPLIT_TERMS) if has_narrow_sums else 1
+    is_plain = not (cut or units or splits > 1)
     if not op.thorough and is_plain and not _is_vector_product(y):
         return _as_noisy_operand(a, depth, op.accumulator)
     squares = magnitude(a).square() @ magnitude(b).square()
@@ -95,23 +127,24 @@ def _as_written(op: OpContext) -> RoundingError:
         )
         if bias := _relative_bias(a, b, op.accumulator) * BIAS_SHARE:
             error.common_mode = finite(y) * bias
-    error.independent = from_partials(partials, op.accumulator)
+    error.independent = from_partials(partials.clone() if units else partials, op.accumulator)
     if _is_vector_product(y) and op.inside.is_half and depth > 1:
         error.add_independent(from_partials(squares.clone(), op.inside))
-    if cut and cut.fraction_bits < op.operands.fraction_bits:
+    if cut:
         error.inputs = {index: rounding(x, cut) for index, x in enumerate(op.inputs)}
         if op.thorough:  # what is already on the grid loses nothing
             inexact = (i for i, x in enumerate(op.inputs) if not round_to(x, cut).equal(x))
             error.inputs = {index: error.inputs[index] for index in inexact}
         error.relative_bias += _TRUNCATION_SHRINK * cut.eps * BIAS_SHARE
-    on_matrix_unit = cut is not None or op.operands.fraction_bits < FLOAT32.fraction_bits
-    if op.contract.accumulator_rounding == "toward-zero" and on_matrix_unit:
-        unit = _FLOAT8_ACCUMULATOR_UNIT if op.operands.is_float8 else FLOAT32.unit
-        loss = unit * (_TOWARD_ZERO_PER_TERM * depth + 1)
-        error.relative_bias += loss
-        error.add_independent(finite(squares.sqrt()) * loss)
-    splits = min(_MAX_SPLITS, depth // _MIN_SPLIT_TERMS)
-    if op.contract.narrow_partial_sums and op.operands.is_half and splits > 1:
+    if lost := truncation(units, a, b, squares, feed.passes):
+        error.add_common_mode(lost.drift * BIAS_SHARE)
+        error.add_independent(lost.sigma)
+    for short in (each for each in units if each.sum_bits < FLOAT32.fraction_bits):
+        if short.rounding == "nearest":
+            error.add_independent(from_partials(partials / short.block, short.accumulator))
+            bias = _relative_bias(a, b, short.accumulator, short.block) if y.numel() * depth else 0
+            error.add_common_mode(finite(y) * (bias * BIAS_SHARE))
+    if splits > 1:
         stored = from_partials(any_order(splits, squares, magnitude(y)), op.operands)
         error.add_independent(stored)
     return error
@@ -160,11 +193,13 @@ def _real_partials(a: Tensor, b: Tensor) -> Tensor:
     return squares * (depth / _CHECKPOINTS)
 
 
-def _relative_bias(a: Tensor, b: Tensor, format: Format) -> float:
+def _relative_bias(a: Tensor, b: Tensor, format: Format, block: int = 1) -> float:
     if a.ndim == 3:
         a, b = a[len(a) // 2], b[len(b) // 2]
     rows, columns = (x[:: -(-len(x) // _SAMPLED_LINES)] for x in (a, b.T))
     terms = finite(rows[:, None] * columns).flatten(0, 1)
+    if block > 1:
+        terms = F.pad(terms, (0, -terms.shape[-1] % block)).unflatten(-1, (-1, block)).sum(-1)
     return finite(summation_bias(terms, format) / terms.abs().sum(-1)).max().item()
 
 

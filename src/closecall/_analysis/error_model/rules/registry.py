@@ -33,6 +33,7 @@ class OpContext:
     arithmetic: Format  # of the registers
     inside: Format  # in which the op's own steps may be stored
     operands: Format  # in which its inputs may reach a matrix unit
+    unit_operands: Format  # the same, if their scales are applied after it
     thorough: bool  # whether to look for the errors that only structured data has
 
     def get(self, name: str) -> Any:
@@ -61,6 +62,12 @@ class RoundingError:
     def add_independent(self, sigma: Tensor | None) -> None:
         if sigma is not None:
             self.independent = sigma if self.independent is None else self.independent.hypot(sigma)
+
+    def add_common_mode(self, error: Tensor | None) -> None:
+        """The two may lean either way, so that neither makes up for the other."""
+        if error is not None:
+            known = self.common_mode
+            self.common_mode = error if known is None else known.hypot(error).copysign(error)
 
     def times(self, factor: float, input_factors: dict[int, float]) -> "RoundingError":
         return replace(

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._core.formats import Format
+from ...._core.formats import FLOAT32, Format, format_of
 from ...._core.tree import substitute
+from ...._precision import allowed_units
 from ...._program import ops
 from ...._program.decompositions.matmul import STEP_ERROR
 from ...._program.execute import run
@@ -17,6 +18,7 @@ from ...._program.ir import Value, sum_length
 from ...._program.tensors import finite, is_float
 from ..noise import rounding, ulp, unit
 from .registry import OpContext, RoundingError, error_model, scale_invariant
+from .units import truncation
 
 # Calibrated: a bias is worked out for the worst order, so the samples need only half of it as their
 # sigma.
@@ -38,6 +40,8 @@ AddUp = Callable[[Change], Tensor]
 _EQUAL_TERMS_BIAS = 0.2
 # Budget: each spacing costs two runs of the op. These cover totals down to 1/500 of the largest.
 _MAX_SPACINGS = 12
+# Derived: a carry passes through 6 additions in a block of 32, the least in CUDA's ScanUtils.cuh.
+_BLOCKED_SCAN_SHARE = math.sqrt(6 / 32)
 # Cited: ATen's EmbeddingBagMode.
 _MEAN_MODE, _MAX_MODE = 1, 2
 
@@ -114,12 +118,18 @@ def total(op: OpContext) -> RoundingError:
         return RoundingError()
     squares = torch.linalg.vector_norm(terms, dim=-1).square_()
     partials = any_order(count - 1, squares, y.abs().reshape(-1))
-    if not op.thorough or count < MIN_BIASED_TERMS:
-        return RoundingError(from_partials(partials, format).reshape(y.shape))
-    partials = partials.maximum(torch.linalg.vector_norm(terms.cumsum(-1), dim=-1).square_())
-    partials = partials.maximum(interleaved(count, lambda some: terms[:, some].sum(-1)))
-    bias = finite(summation_bias(terms, format)) * BIAS_SHARE
-    return RoundingError(from_partials(partials, format).reshape(y.shape), bias.reshape(y.shape))
+    error = RoundingError()
+    if op.thorough and count >= MIN_BIASED_TERMS:
+        partials = partials.maximum(torch.linalg.vector_norm(terms.cumsum(-1), dim=-1).square_())
+        partials = partials.maximum(interleaved(count, lambda some: terms[:, some].sum(-1)))
+        error.common_mode = finite(summation_bias(terms, format)).reshape(y.shape) * BIAS_SHARE
+    error.independent = from_partials(partials, format).reshape(y.shape)
+    units = allowed_units(op.contract, "sum") if op.arithmetic is FLOAT32 else []
+    if units and not y.is_complex():
+        lost = truncation(units, terms, terms.new_ones(count, 1), squares[:, None])
+        error.add_common_mode(lost and lost.drift.reshape(y.shape) * BIAS_SHARE)
+        error.add_independent(lost and lost.sigma.reshape(y.shape))
+    return error
 
 
 @error_model("add sub")
@@ -163,12 +173,16 @@ def running_total(op: OpContext) -> RoundingError:
     x = op.inputs[0].to(y.dtype)
     if not y.ndim:
         return RoundingError()
+    own, is_blocked = format_of(op.node.results[0].dtype), False
+    if op.contract.narrow_partial_sums and own and own.is_half and own.eps > format.eps:
+        # CUDA scans in the tensor's dtype: the last dimension in blocks, and any other serially.
+        format, is_blocked = own, math.prod(y.shape[dim % y.ndim + 1 :]) == 1
     tree = x.abs().square().cumsum(dim) * math.log2(y.shape[dim] + 1)
-    error = RoundingError(
-        from_partials(tree, format), random_walk=(finite(rounding(y, format)), dim)
-    )
+    steps = finite(rounding(y, format)) * (_BLOCKED_SCAN_SHARE if is_blocked else 1)
+    error = RoundingError(from_partials(tree, format), random_walk=(steps, dim))
     if op.thorough and not y.is_complex():
-        error.common_mode = finite(lost_at(ulp(y, format), x)).cumsum(dim) * BIAS_SHARE
+        lost = finite(lost_at(ulp(y, format), x)).cumsum(dim)
+        error.common_mode = lost * (BIAS_SHARE * (_BLOCKED_SCAN_SHARE**2 if is_blocked else 1))
     return error
 
 
