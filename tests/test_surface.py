@@ -45,8 +45,9 @@ CONTRACTS = (
     "default strict tf32 cuda tpu auto cuda+tf32 tf32x3 hopper cuda+cdna3 flush_to_zero=true"
 )
 
-COMMANDS = "judge verify compare triage locate sweep"
+COMMANDS = "judge verify compare triage locate sweep probe"
 USAGE = {
+    "probe": "[FUNCTION] --device --dtype --shape --json",
     "judge": "ACTUAL --reference --inputs --precision --html --save --json",
     "verify": (
         "CANDIDATE... --task --reference --inputs --workloads --vary --trials --seconds --seed"

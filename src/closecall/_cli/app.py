@@ -9,6 +9,7 @@ import typer
 
 from .._output.results.outcome import Outcome
 from .._workflows.sweep.plan import DEFAULT_PRECISION
+from . import probe
 from .console import run_command
 from .options import (
     BaselineOption,
@@ -334,6 +335,9 @@ def sweep(
     files = {"markdown": markdown, "cases": cases, "deselect": deselect, "overrides": overrides}
     reports = Reports.of("sweep", baseline, as_json, **files)
     raise typer.Exit(run(options, reports, scheduler, workers, fresh))
+
+
+app.command(cls=Command)(probe.probe)
 
 
 def _path(text: str | None) -> Path | None:
