@@ -107,7 +107,11 @@ def test_limits_refuse_and_say_so(monkeypatch):
         "--- FAIL: TestGemm (0.00s)",
         "not ok 3 - gemm",
         '```json\n{\n  "format_version": 1,\n  "failures": [\n',
-        "test gemm ... FAILED",
+        "gemm: verification failed",
+        "Results do not match the reference",
+        "make[2]: *** [Makefile:12: check] Error 1",
+        "gemm.cu:12:5: error: expected a semicolon",
+        "container exited with code 137",
         "##[error]Process completed with exit code 139.",
         'Traceback (most recent call last):\n  File "a.py", line 1, in <module>',
         '<testsuite tests="4" failures="2"></testsuite>',
@@ -171,7 +175,24 @@ def test_no_cut_turns_a_fault_into_rounding(logs, share):
 
 
 @pytest.mark.parametrize(
-    "piece", ["_ ", "a.py::", "FAILED ", "Error: ", "[", "1", "x: array(", "\\n", ".F"]
+    "piece",
+    [
+        "_ ",
+        "a.py::",
+        "FAILED ",
+        "Error: ",
+        "[",
+        "1",
+        "x: array(",
+        "\\n",
+        ".F",
+        "max diff ",
+        "[1.5, ",
+        "test ",
+        "got 1.5 ",
+        "<testcase ",
+        "a/",
+    ],
 )
 def test_a_line_of_one_repeated_piece_is_read_to_its_end(piece):
     entries = read_text(piece.encode() * 10_000 + b" !\n" + FAILURE).entries

@@ -60,6 +60,15 @@ SAVED = {
     "ctest": prefixed("17: "),
     "docker": prefixed("#9 12.34 "),
     "torchrun": prefixed("[rank0]: "),
+    "mpirun": prefixed("[1,0]<stdout>:"),
+    "logging": prefixed("2026-01-02 03:04:05,678 - ci.run - INFO - "),
+    "basicConfig": prefixed("INFO:root:"),
+    "loguru": prefixed("2026-01-02 03:04:05.678 | INFO     | ci:run:12 - "),
+    "containerd": prefixed("2026-01-02T03:04:05.678Z stdout F "),
+    "Docker's JSON": lambda text: "".join(
+        json.dumps({"log": piece, "stream": "stdout"}) + "\n"
+        for piece in re.findall(".{1,50}\n?|\n", text)
+    ),
     "quoted": prefixed("> "),
     "indented": prefixed("    "),
     "fenced": lambda text: f"It fails here:\n\n```console\n{text}```\n\nAny idea?\n",
@@ -94,11 +103,26 @@ def test_it_gives_the_same_encoded_or_packed(logs, pack):
     assert answers(read_text(pack(log.read_text("utf-8")))) == as_written(log)
 
 
-@pytest.mark.parametrize("name", ["crlf", "utf-16", "utf-8 with a mark", "gzip", "zip"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("crlf", "utf-16", "utf-8 with a mark", "gzip", "zip", "fenced", "pasted twice"),
+        *("after a long build", "GitHub Actions", "mpirun", "Docker's JSON"),
+    ],
+)
 def test_junit_gives_the_same(logs, name):
     report = logs / "junit.xml"
     saved = (SAVED | PACKED)[name](report.read_text("utf-8"))
     assert answers(read_text(saved)) == answers(read(report))
+
+
+def test_text_after_junit_and_a_cut_test_case_are_read(logs):
+    report = (logs / "junit.xml").read_text("utf-8")
+    assert "t.py::test_z" in [
+        each.test for each in read_text(f"{report}\nFAILED t.py::test_z\n").entries
+    ]
+    cut = f'Here:\n<testcase name="test_a"><failure>\n{torch_message(3, 64, 0.5, 0.125)}'
+    assert only(cut).figures["mismatched"] == 3
 
 
 APPROX = "FAILED t.py::test_mean[größe] - assert 0.75 == 0.5 ± 5.0e-07\n"

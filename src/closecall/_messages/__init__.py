@@ -12,6 +12,7 @@ from . import (  # noqa: F401
     sweep,
     tasks,
     triage,
+    triage_gradients,
 )
 from .report import report, summary
 

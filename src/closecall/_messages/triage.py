@@ -1,7 +1,7 @@
 """What can be said of a failure from its message alone."""
 
 from .causes import OTHER_STACKS
-from .registry import Facts, Wording, add_templates, count, message, number, share
+from .registry import Facts, Wording, add_templates, message, number, share
 
 JUDGE_SAVED = "closecall judge actual.npy --reference reference.py:function --inputs inputs.npz"
 
@@ -33,6 +33,10 @@ add_templates(
     log_unread=Wording(
         "The log shows a failure in a form that closecall cannot read: {headline}",
         "Read the log itself, or triage the runner's JUnit XML (pytest --junitxml=report.xml).",
+    ),
+    log_cut_short=Wording(
+        "A run starts in this log and does not end, so the tests that it had left may fail.",
+        "Look for a job that was killed or ran out of time, or a log that was cut.",
     ),
     log_exception=Wording("The test raised {headline}"),
     log_unsupported=Wording("A kernel or a feature is missing: {headline}"),
@@ -66,6 +70,10 @@ add_templates(
         "The largest error may be only {steps:count step} of {unit}; a large relative error is"
         " usual where results cancel."
     ),
+    log_near_pairs_lead=Wording(
+        "That is about {ulp:number} ulp of {unit}: rounding, unless the test stopped before worse"
+        " elements."
+    ),
     log_outlier_lead=Wording(
         "Few elements are far off: an edge case or a race, or else a tie or a threshold."
     ),
@@ -87,11 +95,58 @@ def log_attribute(facts: Facts) -> Wording:
     return Wording(f"The results differ in {facts['attribute']}{sides}.")
 
 
+_METRICS = {
+    "cosine": "A cosine similarity",
+    "cosine_distance": "A cosine distance",
+    "correlation": "A correlation",
+    "sqnr": "A signal-to-noise ratio",
+    "psnr": "A peak signal-to-noise ratio",
+    "nmse": "An NMSE",
+    "calc_diff": "A calc_diff",
+    "relative_norm": "A relative norm of the error",
+    "relative_error": "A relative error",
+    "ulp": "An error in ulp",
+    "rmse": "A norm of the error",
+    "mse": "A mean squared error",
+    "mean_error": "A mean error",
+}
+
+
+def _measure(facts: Facts) -> str:
+    name = _METRICS.get(facts.get("measure", ""), "A measure")
+    # Two digits would turn a similarity of 0.9987 into 1.
+    digits = 6 if facts.get("measure") in ("cosine", "correlation") or "bound" in facts else 2
+    text = f"{name} of {number(facts['measured'], digits)}"
+    limit = f" of {number(facts['limit'], digits)}" if "limit" in facts else ""
+    text += f" misses its limit{limit}"
+    if "reference" in facts:
+        text += f", where the reference's own is {number(facts['reference'])}"
+    if "in_norm" in facts:
+        text += f", and means an error of about {share(facts['in_norm'])} in norm"
+    return text
+
+
 @message
 def log_bound(facts: Facts) -> Wording:
-    limit = f"its limit of {number(facts['limit'])}" if "limit" in facts else "its limit"
-    text = f"A measure of {number(facts['measured'])} is over {limit}"
-    return Wording(f"{text}; the message shows neither a dtype nor a scale.", to_decide(facts))
+    doubt = "the message does not say what it measures, or on what scale"
+    if "measure" in facts:
+        doubt = "that alone cannot tell rounding from a fault"
+    return Wording(f"{_measure(facts)}; {doubt}.", to_decide(facts))
+
+
+@message
+def log_gross_metric(facts: Facts) -> Wording:
+    text = f"{_measure(facts)}, which no precision explains."
+    return Wording(text, to_decide(facts, "To see where"))
+
+
+@message
+def log_far_out(facts: Facts) -> Wording:
+    actual, expected = map(number, facts["values"])
+    return Wording(
+        f"A result is {actual} where {expected} was expected, which no precision explains.",
+        "Look for memory that is never written, or an index that is out of range.",
+    )
 
 
 # Verdicts
@@ -167,6 +222,8 @@ def log_zeros(facts: Facts) -> Wording:
 def log_gross(facts: Facts) -> Wording:
     if facts["typical"] and facts["typical"] > 0.05:
         found = f"The printed values are off by {share(facts['typical'])} in norm"
+    elif facts.get("is_one_value"):
+        found = f"The value is off by {number(facts['largest'])}"
     else:
         found = (
             f"Errors reach {number(facts['largest'])} in {share(facts['share'])} of the elements"
@@ -195,13 +252,23 @@ def log_non_finite(facts: Facts) -> Wording:
 
 @message
 def log_undecided(facts: Facts) -> Wording:
-    unit = facts["unit"] or "an unknown dtype"
+    unit, pair = facts["unit"] or "an unknown dtype", facts.get("worst_pair")
     if facts["typical"]:
         found = f"The printed values differ by {share(facts['typical'])} in norm, in {unit}"
+    elif pair and (facts["largest"] or 0) <= pair["error"] * 1.001:
+        first, second = pair["values"]
+        which = "The one printed pair" if facts["shown"] == 1 else "The worst printed pair"
+        found = f"{which}, {first} and {second}, differs by {number(pair['error'])}"
     elif facts["largest"]:
         found = f"The largest error is {number(facts['largest'])}, in {unit}"
     elif facts["ulp"]:
         found = f"The arrays are up to {number(facts['ulp'])} ulp apart, in {unit}"
+    elif facts.get("largest_relative"):
+        found = f"The largest relative error is {number(facts['largest_relative'])}, in {unit}"
+    elif "measured" in facts:
+        found = _measure(facts)
+    elif facts.get("share"):
+        found = f"Of the elements {share(facts['share'])} fail, by an amount that is not printed"
     else:
         return log_no_numbers(facts)
     doubt = "that alone cannot tell rounding from a fault"
@@ -229,113 +296,3 @@ def log_size_lead(facts: Facts) -> Wording:
     switch = 'PyTorch: torch.backends.fp32_precision = "ieee"'
     tensorflow = "TensorFlow: enable_tensor_float_32_execution(False)"
     return Wording(f"{text} or float16. Try without TF32 ({switch}; {OTHER_STACKS}; {tensorflow}).")
-
-
-def _sides(facts: Facts) -> str:
-    return (
-        f"{number(facts['analytical'], 4)} where the numerical is {number(facts['numerical'], 4)}"
-    )
-
-
-def _grid(facts: Facts) -> str:
-    quotient = f"2^{facts['exponent']} / {number(2 * facts['step'])}"
-    return f"Every numerical entry is a multiple of {number(facts['grid'], 5)} = {quotient}"
-
-
-@message
-def log_jacobian_grid(facts: Facts) -> Wording:
-    return Wording(
-        f"{_grid(facts)}, so the float64 forward rounds to float32.",
-        "Look in the forward, not the backward: a cast, or a fused step that lacks float64.",
-    )
-
-
-@message
-def log_coarse_differences(facts: Facts) -> Wording:
-    return Wording(
-        f"{_grid(facts)}: finite differences in {facts['unit']} are too coarse to check anything.",
-        to_decide(facts, "Use float64 inputs; or to judge it as it is"),
-    )
-
-
-add_templates(
-    log_difference_noise=Wording(
-        "The error is within the noise of a {unit} difference with a step of {step:number}, which"
-        " would hide a small fault too.",
-        "To decide, run it in float64: JAX_ENABLE_X64=1, with float64 inputs.",
-    ),
-    log_gradient_non_finite=Wording(
-        "The analytical Jacobian holds NaN or infinity, and the numerical one is finite.",
-        "Look for 0 * inf or 0 / 0 in the backward.",
-    ),
-)
-
-
-@message
-def log_zero_gradient(facts: Facts) -> Wording:
-    text = "The analytical Jacobian is all zero, and the numerical one is not"
-    if facts["jumps"]:
-        text += "; but that is of the order of 1/step, so the function may be random too"
-    return Wording(f"{text}.", "Look for a detach, or a saved tensor that is lost before backward.")
-
-
-@message
-def log_wrong_gradient(facts: Facts) -> Wording:
-    return Wording(
-        f"The Jacobians differ in {count(facts['count'], 'printed place')}, by more than any"
-        f" rounding; the analytical is {_sides(facts)}.",
-        to_decide(facts, "To confirm it"),
-    )
-
-
-@message
-def log_jacobians_differ(facts: Facts) -> Wording:
-    return Wording(
-        f"The analytical derivative is {_sides(facts)}; too little is printed to tell a wrong"
-        f" backward from a kink, or from a forward too coarse for differences in {facts['unit']}.",
-        to_decide(facts),
-    )
-
-
-@message
-def log_jacobian_unseen(facts: Facts) -> Wording:
-    return Wording("The Jacobians differ, but no differing entry is printed.", to_decide(facts))
-
-
-@message
-def log_kink(facts: Facts) -> Wording:
-    return Wording(
-        f"The numerical derivative, {number(facts['numerical'], 4)}, is halfway between two"
-        " slopes: the input lies on a kink or a tie.",
-        "Move the input off the kink.",
-    )
-
-
-@message
-def log_jump(facts: Facts) -> Wording:
-    why = "gives other results on each call" if facts["is_random"] else "jumps at this input"
-    return Wording(
-        f"The numerical derivative reaches {number(facts['numerical'])}, of the order of 1/step:"
-        f" the function {why}.",
-        "Seed it before each call; if it draws nothing, look for a race or unset memory."
-        if facts["is_random"]
-        else "Move the input off the jump, or compare something that is continuous.",
-    )
-
-
-@message
-def log_jacobian_non_finite(facts: Facts) -> Wording:
-    which = "Both Jacobians hold" if facts["both"] else "The numerical Jacobian holds"
-    return Wording(
-        f"{which} NaN or infinity, so the check decides nothing.",
-        "Run the sample on the CPU: if its forward is finite there, this forward is at fault.",
-    )
-
-
-@message
-def log_not_reentrant(facts: Facts) -> Wording:
-    return Wording(
-        "Two runs of the backward differ, by an amount that is not printed: atomic additions"
-        " give last-bit differences, and a race gives more.",
-        to_decide(facts),
-    )

@@ -128,6 +128,7 @@ class MessageKind(Enum):
     EXCEPTION = auto()
     CRASH = auto()
     UNREAD = auto()  # the log shows that something failed, in a form that no reader knows
+    CUT_SHORT = auto()  # a run starts, and the log ends before it does
 
 
 class MessagePart(IntEnum):
@@ -181,6 +182,7 @@ class Message:
             MessageKind.EXCEPTION,
             MessageKind.CRASH,
             MessageKind.UNREAD,
+            MessageKind.CUT_SHORT,
         )
 
     @property

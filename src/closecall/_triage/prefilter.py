@@ -11,33 +11,48 @@ from collections.abc import Callable, Iterable, Iterator
 
 from .._core.errors import InputError
 from .parsers import PARSERS
+from .wrappers import without_json
 
 MAX_LINE = 32 << 20  # characters
 _LOOK_BACK = 100  # lines: what names a failure stands in the traceback before its message
 _NEAR = 80 * _LOOK_BACK  # characters
 _LINGER = 2  # lines: a runner's tally follows its last failure, after a blank line at most
 
-# What runners and exceptions print, by its start: a pattern that starts with one fixed, rare
-# character is quick to find. A cue in the group "back" brings the lines before it along, as far as
-# one in the group "name". So does each cue of a parser.
+# What runners, exceptions and harnesses print, by its start: a pattern that starts with one fixed,
+# rare character is quick to find. A cue in the group "back" brings the lines before it along, as
+# far as one in the group "name". So does each cue of a parser.
 _RUNNER_CUES = {
-    "E": r"RROR|(?P<back>rror(?::|$)|xception(?::|$)| +assert )",
+    "E": r"RROR|rror (?:rate|at )|(?P<back>rror(?::|$)|xception(?::|$)| +assert )",
     "F": (
-        r"(?P<name>AIL: |AILED \S+::)|AIL|ailed(?<=\*Failed)"
-        r"|[.sxE]* *(?:\[ *\d+%|$)"
-        r"|(?P<back>atal Python|ailed:|ailure$)"
+        r"(?P<name>AIL: |AILED \S+::)|AILED +\[|ailed(?<=\*Failed)|[.sxE]* *(?:\[ *\d+%|$)"
+        r"|(?P<back>AIL|atal Python|ail(?:ed|ure)?\b)"
     ),
-    "fa": r"iled(?<=\d failed)|(?P<back>ult(?<=tion fault)|tal exception)",
-    "T": r"imeout \+|(?P<back>raceback \()",
+    "fa": (
+        r"iled(?:(?<=\d failed)|(?<=\d tests failed))"
+        r"|(?P<back>il(?:ed|s|ure|_accuracy)?\b(?<!\wfail)(?! to )|ult(?<=tion fault)|tal e)"
+    ),
+    "T": r"imeout \+|est project |(?P<back>raceback \()",
+    "x": r"it(?:ed with)? (?:code|status)|(?P<back>pect(?:ed)?[ :=]+-?\d|ceed)",
+    "ismatch": r"(?P<back>\b|e[sd]\b)",
+    "rr": r"or: |(?P<back>ect(?<=ncorrect)\b)",
+    "not ": r"ok |(?P<back>match|close|equal|approx|correct)",
+    "N": r"ote: This is test shard|(?P<back>OT OK|MSE)",
+    "R": r"unning (?:unittests|tests|group)|(?P<back>MSE \(|esults? (?:differ|don't|\w+ wrong))",
+    "A": "borted",
+    "K": "illed",
+    "W": r"(?P<back>rong\b)",
+    "❌": "(?P<back>)",
+    "*": r"\*\* ",
+    "<": "test(?:case|suite) ",
     "(": r"(?P<back>core dumped)",
-    "_": r" (?P<name>(?<=__ )\w)?",
+    "_": r" (?P<name>(?<=__ )\w)?|f32:",
     "`": "``+",
     "=": "==+",
-    "-": "-- closecall",
+    "-": r"-- (?:closecall|\S+ stdout)",
     "#": r"\[error",
-    "\n": "not ok ",
     ",": "test",
     '"': r'test_|failures": ?\[',
+    "'": r" (?:\(\d+\) )?panicked",
 }
 
 
@@ -65,7 +80,7 @@ def candidate_lines(
 ) -> Iterator[tuple[int, str]]:
     """Lines with their numbers: those near a cue, and all for as long as `wants_next_line()`."""
     unread, number, linger = "", 1, 0
-    for block in _whole_lines(pieces):
+    for block in _whole_lines(map(without_json, _whole_lines(pieces))):
         text, position = unread + block, 0
         for cue, looks_back in (*_cues(text, len(unread)), (len(text), True)):
             while position < len(text) and (linger or wants_next_line()) and position <= cue:

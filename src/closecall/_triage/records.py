@@ -131,6 +131,7 @@ class FailureRecord:
     is_listed: bool = False  # in a summary, a status line or a case list
     case: str | None = None  # its line in a case list; empty if only its name was quoted
     is_fragment: bool = False  # a mention in passing, or a piece that lacks its start
+    is_unraised: bool = False  # a harness printed it, and no runner need have counted it
     in_whole_run: bool = False  # a runner reported it, and nobody cut or pasted that
     listed_with: "FailureRecord | None" = None  # of a case: the report that it is listed with
     merged_into: "FailureRecord | None" = None
@@ -176,7 +177,7 @@ def completeness(message: Message | None) -> tuple[int, ...]:
     """Of two printings of one failure, the one that tells more has the greater."""
     if message is None:
         return ()
-    is_vague = message.kind is MessageKind.ASSERTION
+    is_vague = message.kind in (MessageKind.ASSERTION, MessageKind.UNREAD)
     return message.is_numerical, not is_vague, message.richness, len(message.headline)
 
 

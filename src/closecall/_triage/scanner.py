@@ -1,75 +1,27 @@
 """Follow a log line by line, and note each printing of a failure."""
 
-import re
-from dataclasses import dataclass, field
-from functools import lru_cache
-
 from .._output.results.entry import TestId
-from .lines import LogLine, lines_in, message_line
-from .message import Message, MessagePart
-from .parsers import read_message
+from .harness import Passage, PassageReader
+from .lines import LogLine, message_line
+from .message import Message, MessageKind, MessagePart
+from .partial import PartialMessage
 from .records import FailureContext, FailureRecord, agree, completeness
 from .runners import Marker, MarkerKind
 from .runs import RunTracker
+from .signs import Sign, sign_in
 
 # What these sections show has not failed, or is shown elsewhere too.
 _QUIET = ("PASSES", "XPASSES", "XFAILURES", "warnings summary", "closecall", "slowest")
 _MAX_TRACEBACK = 20_000  # lines; pytest's long style prints each function of a deep stack whole
 _MAX_TO_MESSAGE = 5  # lines from a failed test's name to a message that is still its own
 _PASTE = 300  # lines that are read whatever they hold: a paste may have lost all that is a cue
-_NUMBERS_ONLY = re.compile(r"[-+\d\s.,\[\]ejnaif]*")
-_MAX_LINES = 60  # not counting those of arrays; gradcheck's longest message has 25
-_MAX_LENGTH = 1 << 18  # four times two arrays of 1,000 complex numbers
-# An exception that is no assertion has its numbers at once, or they are another failure's.
-_MAX_LINES_TO_NUMBERS = 3
-
-_read = lru_cache(maxsize=64)(read_message)  # a log may repeat one message a million times
-
-
-@dataclass
-class PartialMessage:
-    """A message whose end is still to come."""
-
-    line: int
-    part: MessagePart
-    is_marked: bool  # by pytest's E
-    is_fragment: bool
-    parts: list[str] = field(default_factory=list)
-    _lines: int = 0
-    _length: int = 0
-
-    def add(self, text: str) -> None:
-        self.parts.append(text[: max(_MAX_LENGTH - self._length, 0)])
-        self._length += len(text)
-
-    def end_line(self) -> None:
-        self._lines += not _NUMBERS_ONLY.fullmatch(self.parts[-1])
-        self.add("\n")
-
-    @property
-    def is_full(self) -> bool:
-        return self._lines > _MAX_LINES or self._length > _MAX_LENGTH
-
-    def goes_on_with(self, part: MessagePart, line: int) -> bool:
-        if self.part is not MessagePart.EXCEPTION:
-            return part > self.part
-        if part is MessagePart.EXCEPTION:
-            return line == self.line and self._lines == 0  # one wraps the other
-        is_near = self._lines <= _MAX_LINES_TO_NUMBERS
-        return is_near or self.is_marked or "Assert" in self.parts[0]
-
-    @property
-    def text(self) -> str:
-        return "".join(self.parts)
-
-    def message(self) -> Message:
-        return _read(self.text)
 
 
 class LogScanner:
     def __init__(self, log: str, runs: RunTracker) -> None:
         self._log, self._runs = log, runs
-        self._number = 0
+        self._number = self._gaps = 0
+        self._passages = PassageReader(self._add_passage)
         self._context = FailureContext()  # since the last message began
         self._partial: PartialMessage | None = None
         self._partial_context = FailureContext()
@@ -84,17 +36,26 @@ class LogScanner:
 
     def wants_next_line(self) -> bool:
         """Whether the next line matters even if it holds no cue."""
-        return self._partial is not None or self._number < max(self._read_until, _PASTE)
+        is_open = self._partial is not None or self._passages.is_open
+        return is_open or self._number < max(self._read_until, _PASTE)
 
-    def read(self, number: int, raw: str) -> None:
-        if number > self._number + 1:
+    def read(
+        self, number: int, lines: tuple[LogLine, ...], gaps: int = 0, is_logged: bool = False
+    ) -> None:
+        """`gaps` counts the times so far that lines were skipped."""
+        if gaps > self._gaps:
+            self._passages.end()
             self._hand_over_context()
-            self._context = FailureContext()
-        self._number = number
-        for line in lines_in(raw):
+            self._context, self._runs.running = FailureContext(), None
+        self._number, self._gaps = number, gaps
+        for line in lines:
             if line.marker:
                 self._read_marker(line.marker)
-            elif not self._section.startswith(_QUIET):
+            elif self._section.startswith(_QUIET):
+                continue
+            elif is_logged and not (line.is_marked or self._partial or self._expects_message):
+                self._read_text(line._replace(parts=((None, line.text),)))  # it was handled
+            else:
                 self._read_text(line)
 
     def start_test(self, test: TestId) -> None:
@@ -104,6 +65,7 @@ class LogScanner:
 
     def end(self) -> None:
         """The log has ended. People also name the test after they paste its message."""
+        self._passages.end()
         self._end_failure()
         if self._last and not (self._last.test or self._last.context.names):
             self._last.context.names = self._context.names
@@ -130,14 +92,64 @@ class LogScanner:
     def _is_headed(self) -> bool:
         return bool(self._open and self._open.test and not self._open.is_listed)
 
+    @property
+    def _expects_message(self) -> bool:
+        """Whether this is a traceback, whose lines are a program's text and not its output."""
+        return self._in_traceback or (self._is_headed and not self._is_captured)
+
+    def _add_passage(self, passage: Passage, test: TestId | None = None) -> None:
+        message, failure = passage.message(), self._open
+        test = test or self._runs.running or passage.test
+        if failure and self._is_own(failure, passage):
+            held = failure.message
+            is_vague = held and held.kind in (MessageKind.ASSERTION, MessageKind.UNREAD)
+            if (
+                (held is None or is_vague)
+                if message.is_numerical
+                else not (held or failure.is_listed)
+            ):
+                failure.message = message
+        elif test or message.is_numerical:
+            record = FailureRecord(self._log, passage.line, test, message, is_unraised=True)
+            record.in_whole_run = test is not None
+            self._runs.add(record)
+        if passage.sign is Sign.SURE or not (test or message.is_numerical):
+            self._runs.note_sign(message.headline, passage.line, passage.sign is Sign.SURE)
+
+    def _is_own(self, failure: FailureRecord, passage: Passage) -> bool:
+        if self._is_headed:
+            return self._is_captured
+        is_next = failure.is_listed and passage.line <= (failure.line or 0) + _MAX_TO_MESSAGE
+        return is_next and passage.test in (None, failure.test) and failure.message is None
+
+    def _end_passage(self, marker: Marker) -> None:
+        kind = marker.kind
+        if kind is MarkerKind.RULE:
+            self._passages.read(marker.text, self._number, is_one_test=self._is_one_test)
+        elif kind is MarkerKind.NOT_FAILED and self._runs.running:
+            self._passages.take()
+            self._runs.note_pass()
+        elif kind is MarkerKind.FAILED and marker.test and not marker.test.file and not self._open:
+            if passage := self._passages.take_failed(self._number):  # as googletest names it last
+                self._add_passage(passage, passage.test or marker.test)
+        else:
+            self._passages.end()
+
+    @property
+    def _is_one_test(self) -> bool:
+        return self._is_captured or self._runs.running is not None
+
     def _read_marker(self, marker: Marker) -> None:
         kind = marker.kind
+        if kind is MarkerKind.NOT_FAILED and self._partial and self._partial.is_bare:
+            self._partial = None
         self._end_message()
+        self._end_passage(marker)
         self._in_traceback = kind is MarkerKind.TRACEBACK
         if kind in (MarkerKind.CHAIN, MarkerKind.TRACEBACK):
             self._is_chained |= kind is MarkerKind.CHAIN
             self._read_until = max(self._read_until, self._number + _PASTE)
-            self._runs.note_sign("a traceback", self._number, is_sure=False)
+            self._runs.note_traceback(self._number)
         elif kind is MarkerKind.CAPTURED:
             self._is_captured, self._read_until = True, self._number + _MAX_TO_MESSAGE
         elif kind is MarkerKind.FENCE:
@@ -154,10 +166,16 @@ class LogScanner:
         self._runs.running = marker.test if kind is MarkerKind.RUNNING else None
         if kind is MarkerKind.START:
             self._section = ""
-            self._runs.start()
+            self._runs.start(self._number)
         elif kind is MarkerKind.TALLY:
             self._section = ""
-            self._runs.finish(marker.count)
+            self._runs.finish(marker.count, self._number)
+        elif kind is MarkerKind.SUITE_START:
+            self._runs.start_suite(self._number)
+        elif kind is MarkerKind.SUITE_END:
+            self._runs.end_suite(marker.count, self._number)
+        elif kind is MarkerKind.PROGRAM:
+            self._runs.note_program(marker, self._number)
         elif kind is MarkerKind.SECTION:
             self._section = marker.text
         elif kind is MarkerKind.RUNNING:
@@ -166,7 +184,8 @@ class LogScanner:
             self._begin_failure(marker)
 
     def _begin_failure(self, marker: Marker) -> None:
-        is_listed = marker.kind is not MarkerKind.HEADER
+        is_listed = marker.kind not in (MarkerKind.HEADER, MarkerKind.OUTPUT)
+        self._is_captured = marker.kind is MarkerKind.OUTPUT
         record = FailureRecord(self._log, self._number, marker.test, is_listed=is_listed)
         record.is_fragment = self._section == "RERUNS"
         if marker.kind is MarkerKind.CASE:
@@ -209,10 +228,12 @@ class LogScanner:
                 self._partial.add(text)
             if part is None or "closecall: " in text:
                 self._context.read_line(text)
+        if self._partial and self._partial.is_bare and sign_in(line.text) is Sign.PASS:
+            self._partial = None
         if self._partial:
             self._partial.end_line()
-        else:
-            self._runs.look_for_signs(line.text, self._number)
+        elif not (self._expects_message or line.is_marked):
+            self._passages.read(line.text, self._number, self._is_one_test)
 
     def _enter_part(self, part: MessagePart, is_marked: bool, starts_line: bool) -> None:
         partial = self._partial
@@ -225,6 +246,7 @@ class LogScanner:
             partial and partial.is_marked and is_marked and self._section == "FAILURES"
         )
         self._end_message()
+        self._passages.give_way()
         self._is_chained |= is_quoted
         is_fragment = part > MessagePart.COUNTS or (
             part is MessagePart.EXCEPTION and not starts_line

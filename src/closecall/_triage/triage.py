@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -21,11 +21,11 @@ from .decoding import pieces
 from .entries import entries_of
 from .junit import is_junit, read_junit
 from .matching import distinct
-from .prefilter import candidate_lines
 from .records import FailureRecord
 from .runs import RunTracker
-from .scanner import LogScanner
+from .shards import missing_shards
 from .sources import read_inputs
+from .streams import read_text
 
 _RESULT = re.compile(
     r'\s*\{\s*"(?:format_version|failures|passed|groups|audit|problems|fixed)"\s*:'
@@ -51,6 +51,10 @@ def triage(given: list[str], outcome: Outcome, skip: Collection[Path] = ()) -> l
     for result in reader.results:
         outcome.audit += [each for each in result.audit if each not in outcome.audit]
         outcome.problems += result.problems  # so a merged result is no cleaner than its parts
+    for missing in missing_shards(result.shard for result in reader.results if result.shard):
+        outcome.add_problem(None, f"{missing} from the sweep's results")
+    # A job may well triage its own log alone.
+    reader.warnings += [f"{missing} from these logs" for missing in missing_shards(reader.shards)]
     return list(dict.fromkeys(reader.warnings))
 
 
@@ -96,6 +100,7 @@ class InputReader:
     results: list[Outcome] = field(default_factory=list)  # closecall's own
     problems: list[InputProblem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    shards: list[tuple[int, int]] = field(default_factory=list)  # that the logs say they are
 
     def read(self, given: list[str], skip: Collection[Path] = ()) -> None:
         read_inputs(given, self._read_log, self._complain, skip)
@@ -111,21 +116,23 @@ class InputReader:
             if not head:
                 self.warnings.append(f"{name} is empty")
             elif is_junit(head):
-                read_junit(name, chain([head], text), runs)
+                rest = read_junit(name, chain([head], text), runs)
+                read_text(name, chain([rest], text), runs)
             elif _RESULT.match(head):
                 self._read_result(name, "".join(chain([head], text)), runs)
             else:
-                _read_text(name, chain([head], text), runs)
+                read_text(name, chain([head], text), runs)
         finally:  # what came before any damage still counts
             runs.close()
             self.records += runs.records
             self.warnings += runs.warnings
+            self.shards += runs.shards
 
     def _read_result(self, name: str, text: str, runs: RunTracker) -> None:
         try:
             self.results.append(parse_result(text))
         except NotAResult:
-            _read_text(name, iter([text]), runs)
+            read_text(name, iter([text]), runs)
 
 
 def read_result(file: str) -> Outcome:
@@ -144,12 +151,3 @@ def read_result(file: str) -> Outcome:
 
 def _parsed(stream: IO[bytes]) -> Outcome:
     return parse_result("".join(pieces(stream)))
-
-
-def _read_text(name: str, text: Iterator[str], runs: RunTracker) -> None:
-    scanner = LogScanner(name, runs)
-    try:
-        for number, line in candidate_lines(text, scanner.wants_next_line):
-            scanner.read(number, line)
-    finally:
-        scanner.end()

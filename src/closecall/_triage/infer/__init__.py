@@ -2,7 +2,7 @@
 
 from ..._core.finding import Finding
 from ..message import Message, MessageKind
-from . import jacobians, leads, patterns, sizes
+from . import jacobians, leads, metrics, patterns, sizes
 from .stats import MessageStats
 
 # The first that speaks decides. Patterns come before sizes, since size alone misleads.
@@ -13,6 +13,7 @@ _RULES = (
     sizes.integers,
     patterns.narrow_grid,
     patterns.simple_relation,
+    lambda stats: metrics.gross_metric(stats.message),
     sizes.rounding,
     patterns.tile,
     patterns.zeros,
@@ -27,11 +28,15 @@ def infer(message: Message | None, dtype: str | None) -> Finding:
         return Finding("undecided", None, "log_name_only")
     if message.kind is MessageKind.JACOBIAN:
         return jacobians.from_gradcheck(message, dtype)
+    if message.kind is MessageKind.BOUND:
+        return metrics.from_metric(message, dtype)
     if message.kind is not MessageKind.VALUES:
         return _without_values(message)
     stats = MessageStats(message, dtype)
     found = next(filter(None, (rule(stats) for rule in _RULES)), None)
-    return found or leads.undecided(stats)
+    if not found and "in_norm" in metrics.metric_facts(message):  # it says more than a maximum
+        return metrics.from_metric(message, dtype)
+    return found or leads.undecided(stats).with_facts(**metrics.metric_facts(message))
 
 
 def _without_values(message: Message) -> Finding:
@@ -49,8 +54,8 @@ def _without_values(message: Message) -> Finding:
         case MessageKind.NOT_REENTRANT:
             facts["symptom"] = "backward is not reentrant"
             return Finding("undecided", None, "log_not_reentrant", facts)
-        case MessageKind.BOUND:
-            return Finding("undecided", None, "log_bound", facts)
+        case MessageKind.CUT_SHORT:
+            return Finding("undecided", None, "log_cut_short", {"symptom": "runs with no end"})
         case MessageKind.UNREAD:
             facts["symptom"] = "failures that cannot be read"
             return Finding("undecided", None, "log_unread", facts)

@@ -39,7 +39,8 @@ def non_finite(stats: MessageStats) -> Finding | None:
         return None
     if stats.shown and not sides and all(not each.is_finite for each in stats.shown):
         return Finding("ill-posed", "non-finite", "log_both_non_finite")
-    facts = {"non_finite_in": sides.pop() if len(sides) == 1 else None}
+    side = sides.pop() if len(sides) == 1 and "order" not in stats.message.detail else None
+    facts = {"non_finite_in": side or stats.message.detail.get("non_finite_in")}
     if facts["non_finite_in"] == "expected" or (largest == math.inf and stats.format == FLOAT16):
         return Finding("undecided", None, "log_non_finite", facts | {"symptom": "NaN or infinity"})
     return Finding("bug", "non-finite", "log_non_finite", facts)

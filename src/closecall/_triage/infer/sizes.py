@@ -8,7 +8,7 @@ import math
 from ..._core.finding import Finding
 from ..._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TF32, Format
 from ..._core.thresholds import WIDE_MEAN_ROUNDING, WIDE_ROUNDING
-from .stats import FEW_FAIL, FEW_ULPS, MANY_ELEMENTS, MessageStats, is_wide
+from .stats import FEW_FAIL, FEW_ULPS, MANY_ELEMENTS, ElementPair, MessageStats, is_wide, magnitude
 
 # Calibrated: in eps, which is 1 or 2 ulp. Narrow formats sum in float32, so only a store or two on
 # each side count.
@@ -33,6 +33,9 @@ _GROSS_ABSOLUTE, _GROSS_RELATIVE = 0.25, 0.25
 _BEYOND_BFLOAT16 = 0.05
 # Calibrated: shares of the elements. Fewer may be ties or thresholds.
 _GROSS_SHARE, _GROSS_SHARE_IF_WIDE = 0.1, 0.005
+# Calibrated: times the expected values, or 1. Even in bfloat16, rounding moves a sum so far
+# only if its terms are a million times as large.
+_FAR_OUT = 1e4
 _NEARLY_ALL = 0.9  # Calibrated: with this share failing, the typical element does
 _OVER_ATOL, _RESIDUE = 20, 1e-3  # Calibrated: smaller results may be what cancellation leaves
 # Calibrated: under a looser rtol only results near zero fail, so the worst is no typical one.
@@ -184,14 +187,28 @@ def gross_error(stats: MessageStats) -> Finding | None:
     """
     if (stats.dtype or "").startswith("float8"):
         return None
-    typical = stats.typical_error if len(stats.finite) > 2 else None
+    if far := next((each for each in stats.finite if _is_far_out(each, stats)), None):
+        facts = {"values": [far.actual, far.expected], "error": far.error}
+        return Finding("bug", None, "log_far_out", facts)
+    typical = stats.typical_error if len(stats.finite) > 2 and not stats.is_selected else None
     # Printed values that all differ a little show a general loss, whatever the maxima are.
     is_drift = bool(typical and typical < _BEYOND_BFLOAT16 / 2)
     is_gross = bool(typical and _as_printed(stats, typical))
     if not is_gross and not is_drift and stats.max_abs and stats.share:
         is_gross = _by_figures(stats, stats.max_abs, stats.share)
-    facts = {"largest": stats.max_abs, "typical": typical, "share": stats.share}
-    return Finding("bug", None, "log_gross", facts) if is_gross else None
+    if not is_gross:
+        return None
+    sizes = {"largest": stats.max_abs, "typical": typical, "share": stats.share}
+    worst = max((each.error for each in stats.finite), default=None)
+    is_one_value = stats.is_whole and len(stats.shown) == 1
+    return Finding(
+        "bug", None, "log_gross", sizes | {"largest_printed": worst, "is_one_value": is_one_value}
+    )
+
+
+def _is_far_out(pair: ElementPair, stats: MessageStats) -> bool:
+    is_listed = stats.is_selected and "order" not in stats.message.detail
+    return is_listed and pair.error > _FAR_OUT * max(stats.scale or 0, magnitude(pair.expected), 1)
 
 
 def _is_no_residue(stats: MessageStats, size: float) -> bool:

@@ -125,6 +125,8 @@ class MessageStats:
         self.is_whole = bool(self.shown) and all(
             side and side.is_whole for side in (message.actual, message.expected)
         )
+        # Only failing elements are printed, and those near zero fail first.
+        self.is_selected = message.detail.get("shown") in ("first", "list")
         # Those printed in full, whose last bits can be read.
         exact = [ElementPair(*each) for each in message.pairs] or [
             p for p in self.shown if not p.uncertainty

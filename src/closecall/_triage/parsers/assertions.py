@@ -1,17 +1,17 @@
-"""Plain assertions on numbers: `assert error < limit`, `allclose`, `approx`, unittest's own."""
+"""Plain assertions on numbers: `allclose`, `approx`, unittest's own."""
 
 import re
 
 from ..message import NUMBER, Message, MessageKind, Parser, array_at, scalar
 
 _WRAPPED = rf"(?:(?:np\.float\d+|tensor|[aA]rray)\()?({NUMBER})(?:,[^()]{{0,80}})?\)?"
-_BOUND = rf"(?:assert |Error: ){_WRAPPED} (?:<=?|not less than(?: or equal to)?) (.{{1,80}})"
-_LIMIT = rf"{_WRAPPED}(?: |$)"
+_FLOAT = r"(?=[^ ]*\d\.\d|[^ ]*\de-)"
 _NEAR = (
     # pytest.approx. Its ± seldom passes through a Windows console unchanged.
     rf"assert {_WRAPPED} == ({NUMBER}) [^ -~]{{1,2}} ({NUMBER})",
     rf"{_WRAPPED} != {_WRAPPED} (?:within ({NUMBER}) delta|\+/- ({NUMBER}))",
     rf"{_WRAPPED} != {_WRAPPED} within \d+ places",
+    rf"^(?:AssertionError: |assert )+{_FLOAT}{_WRAPPED} [=!]= {_WRAPPED}(?: |$)",
 )
 _ALLCLOSE = (
     r"where (?:False|tensor\(False\)) = (?:<[^>]{0,120}?)?"
@@ -38,7 +38,7 @@ def _attributes(text: str) -> Message | None:
 
 
 def _near(text: str) -> Message | None:
-    if "!=" not in text and text.isascii():
+    if "= " not in text and text.isascii():
         return None
     found = next(filter(None, (re.search(pattern, text) for pattern in _NEAR)), None)
     if not found:
@@ -47,16 +47,6 @@ def _near(text: str) -> Message | None:
     message.note(atol=next(filter(None, found.groups()[2:]), None))
     if difference := re.search(rf"\(({NUMBER}) difference\)", text):
         message.note(max_abs=difference[1])
-    return message
-
-
-def _bound(text: str) -> Message | None:
-    found = re.search(_BOUND, text)
-    if not found or found[1].lstrip("+-").isdigit():  # a count, not an error
-        return None
-    message = Message(MessageKind.BOUND, detail={"measured": float(found[1])})
-    if limit := re.match(_LIMIT, found[2]):
-        message.detail["limit"] = float(limit[1])
     return message
 
 
@@ -82,5 +72,4 @@ def _allclose(text: str) -> Message | None:
 # These have no parts: they are told by their AssertionError, or by pytest's "E   assert".
 ATTRIBUTES = Parser(_attributes)
 NEAR = Parser(_near)
-BOUND = Parser(_bound)
 ALLCLOSE = Parser(_allclose)

@@ -1,4 +1,4 @@
-"""Test harnesses in C++: IREE's module and matmul checks, and googletest's EXPECT_NEAR."""
+"""IREE's module and matmul checks, which print whole buffers in a syntax of their own."""
 
 import re
 from dataclasses import replace
@@ -30,12 +30,6 @@ _MATMUL = r"actual value: (\S+) expected value: (\S+)"
 _TOLERANCES = rf"atol=({NUMBER}), rtol=({NUMBER})"
 _ATTRIBUTE = r"(Shapes|Element types) do not match|metadata is \S+ expected"
 _DIGITS = 6  # IREE prints with %G
-
-_GOOGLETEST_PARTS = {
-    MessagePart.TITLE: r"The difference between .{1,300}? is \S{1,30} which exceeds"
-}
-_NEAR = rf"The difference between .{{1,300}}? is ({NUMBER}), which exceeds"
-_OPERANDS = re.compile(rf" evaluates to ({NUMBER})")
 
 
 def _read_iree(text: str) -> Message | None:
@@ -85,24 +79,9 @@ def _dtype(name: str) -> str:
     return kinds[letters] + name.removeprefix(letters)
 
 
-def _read_googletest(text: str) -> Message | None:
-    found = re.search(_NEAR, text)
-    if not found:
-        return None
-    # It shows one element of many, in an order that each project picks, so its size is all.
-    message = Message(MessageKind.VALUES, detail={"shown": "first"})
-    message.note(max_abs=found[1])
-    operands = _OPERANDS.findall(text, found.end())
-    if len(operands) > 2:
-        message.actual, message.expected = scalar(operands[0]), scalar(operands[1])
-        message.note(atol=operands[2])
-    return message
-
-
 IREE = Parser(
     _read_iree,
     _IREE_PARTS,
     hints=("equality", "FAILED", "disagree", "does not match"),
     cues=("Expected near eq",),
 )
-GOOGLETEST = Parser(_read_googletest, _GOOGLETEST_PARTS, hints=("difference",))
