@@ -103,7 +103,8 @@ def _explanations(
     yield fitted if is_replayed and not _is_open_ended(fitted) else None
     if not is_sure:
         yield values.narrow_grid(difference)
-        yield on_unit
+    yield on_unit  # results near zero show a unit's error first, so their place is no evidence
+    if not is_sure:
         yield looser_contracts.narrow_partial_sums(failure) if is_float else None
     yield fitted
     if not is_float or (is_sure and is_confined):

@@ -55,11 +55,11 @@ def of_failure(failure: FailedOutput) -> Finding | None:
     is_explained = explains(left)
     if not is_explained and all(feed.format is TF32 for _, feed, _ in survey.fits[0].kernel.steps):
         return None  # in float32, too many other things are of that size
-    for chip in dict.fromkeys(fit.kernel.source for fit in survey.fits):
-        own = [fit for fit in survey.fits if fit.kernel.source == chip]
+    for chip in dict.fromkeys(fit.kernel.source for fit in survey.likeliest):
+        own = [fit for fit in survey.likeliest if fit.kernel.source == chip]
         is_like = is_explained or any(map(survey.resembles, own))
         test = looser_contracts.passes if is_like else looser_contracts.fits
-        if test(failure, replace(base, matrix_unit=chip)):
+        if any(map(survey.spoils_as_many, own)) and test(failure, replace(base, matrix_unit=chip)):
             return _finding(survey, own[0], base, failure.contract)
     return None
 
@@ -136,7 +136,9 @@ def unless_mimicked(passed: Measurement, index: int, bug: Finding) -> Finding | 
     every = replace(contract, matrix_unit="+".join(_CHIPS))
     if not _is_explained(survey := UnitSurvey(part, _on_each_chip(part, every))):
         return bug
-    loss = _reproduced(survey, every, contract) or _finding(survey, survey.fits[0], every, contract)
+    loss = _reproduced(survey, every, contract) or _finding(
+        survey, survey.likeliest[0], every, contract
+    )
     return loss.with_facts(relative_error=passed.stats[index].relative_error)
 
 

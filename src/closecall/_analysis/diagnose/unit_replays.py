@@ -225,6 +225,12 @@ class UnitSurvey:
         noise = self._energy_of(fit.output - self._scaled(self._exact, fit.output)[0])
         return not is_clearly_larger(math.sqrt(fit.energy), math.sqrt(2 * noise + self._rounding))
 
+    def spoils_as_many(self, fit: UnitFit) -> bool:
+        """A few wrong elements among correctly rounded ones are not a unit's doing."""
+        right = self.failure.stored(self._exact)
+        due = int((self.failure.stored(fit.output) != right).sum())
+        return not is_clearly_larger(due, int((widen(self.failure.actual) != right).sum()))
+
     def resembles(self, fit: UnitFit) -> bool:
         """In size and shape, as the same unit's error would with the terms in another order."""
         failure = self.failure
@@ -243,17 +249,22 @@ class UnitSurvey:
         factor = 1 + self._along(output, target - output)
         return output * factor, factor
 
+    def _blend(self, fit: UnitFit) -> Tensor:
+        """A kernel that empties its unit at other times loses a share of what some replay does."""
+        origin = self._without_unit(fit.kernel)
+        drift = finite(fit.output - origin)
+        most = _MOST if fit.kernel.is_simulated else _MOST_IF_EXPECTED
+        share = min(max(self._along(drift, widen(self.failure.actual) - origin), 0), most)
+        return min(origin + drift * share, fit.output, key=self._left_by)
+
+    @cached_property
+    def likeliest(self) -> list[UnitFit]:
+        """The fits, by what a share of each leaves."""
+        return sorted(self.fits, key=lambda fit: self._left_by(self._blend(fit)))
+
     @cached_property
     def nearest_blend(self) -> Tensor:
-        """A kernel that empties its unit at other times loses a share of what some replay does."""
-        actual, blends = widen(self.failure.actual), [self._exact]
-        for fit in self.fits:
-            origin = self._without_unit(fit.kernel)
-            drift = finite(fit.output - origin)
-            most = _MOST if fit.kernel.is_simulated else _MOST_IF_EXPECTED
-            share = min(max(self._along(drift, actual - origin), 0), most)
-            blends += [origin + drift * share, fit.output]
-        return min(blends, key=self._left_by)
+        return min([self._exact, *map(self._blend, self.likeliest[:1])], key=self._left_by)
 
     @cached_property
     def left_by_units(self) -> float:
