@@ -118,6 +118,17 @@ def test_split_k_in_16_bits_on_a_unit_is_allowed_by_cuda(depth, kind):
     assert judged(sum(part.half() for part in parts), a, b, "cuda+ampere")
 
 
+def test_a_unit_that_leaves_no_digit_is_a_loss_under_its_own_contract():
+    a, b = operands("positive", E4M3, 16384, lines=8)
+    assert said(judged(HOPPER8(a, b), a, b, "hopper")) == ("precision-loss", "matrix-unit")
+
+
+@pytest.mark.slow
+def test_one_pass_over_a_long_sum_is_not_taken_for_three():
+    a, b = operands("positive", F32, 65536, lines=8)
+    assert said(judged(TF32(a, b), a, b)) == ("precision-loss", "tf32")
+
+
 def test_a_chip_without_tf32_is_not_allowed_it():
     a, b = operands("normal", F32, 64)
     assert judged(TF32(a, b), a, b, "tf32+ampere")

@@ -147,6 +147,9 @@ def _luck(stat: ResidualStats) -> float:
 def _lost_in_steps(measurement: Measurement) -> Finding:
     results = (value for node in measurement.program.nodes for value in node.results)
     steps = coarsest(measurement.coarsest, *(format_of(value.dtype) for value in results))
+    units = allowed_units(measurement.contract, "float8") if steps.is_float8 else []
+    if any(unit.sum_bits < FLOAT32.fraction_bits for unit in units):
+        return Finding("precision-loss", "matrix-unit", "lost_in_matrix_unit")
     cause = steps.name if steps.is_half else "unstable-algorithm"
     return Finding("precision-loss", cause, "digits_lost", {"format": steps.name})
 

@@ -7,6 +7,10 @@ _TF32_SWITCHES = {
     "convolution": "torch.backends.cudnn.allow_tf32 = False",
 }
 OTHER_STACKS = "Triton: input_precision='ieee'; JAX: precision='highest'; ONNX Runtime: use_tf32=0"
+_PROMOTE = (
+    "To lose less, add the unit's sum into float32 every 128 terms (Triton: max_num_imprecise_acc;"
+    " PyTorch: use_fast_accum=False)"
+)
 _STEPS = {
     **{"mm": "matrix product", "bmm": "matrix product", "mul": "product", "div": "quotient"},
     **{"add": "addition", "sub": "subtraction", "rsub": "subtraction", "pow": "power"},
@@ -122,10 +126,7 @@ def matrix_unit(facts: Facts) -> Wording:
     if len(chips) > 1:
         advice += ", or the same with your GPU's name"
     if bits < 23 and not facts["run"]:
-        advice += (
-            ". To lose less, add the unit's sum into float32 every 128 terms (Triton:"
-            " max_num_imprecise_acc; PyTorch: use_fast_accum=False)"
-        )
+        advice += f". {_PROMOTE}"
     return Wording(
         f"The error fits products{operands[facts['operands']]} on the tensor cores of"
         f" {chip_names(chips)}, which {habit}{run}: {proof(facts)}.",
@@ -169,6 +170,10 @@ add_templates(
         "The error is no larger than this contract's matrix unit may give, but no replay of that"
         " unit comes near it, and a fault of this size could hide there.",
         "Judge it on inputs of both signs, or with a shorter sum, where the unit loses less.",
+    ),
+    lost_in_matrix_unit=Wording(
+        "The output has lost most of its digits; a float8 matrix unit's short sum can do that.",
+        f"{_PROMOTE}.",
     ),
     beside_matrix_unit=Wording("The rest of the error is that of a matrix unit, which truncates."),
     saturated_cast=Wording(

@@ -40,11 +40,19 @@ _CHIPS = [*reversed(NVIDIA)]
 
 def of_failure(failure: FailedOutput) -> Finding | None:
     """A unit that the contract does not allow, or a fault beside one."""
-    base = next(_within_reach(failure), None)
-    if not base or not (part := _corner(failure.program, failure.actual, failure.config)):
+    if not (part := _corner(failure.program, failure.actual, failure.config)):
         return None
-    survey = UnitSurvey(part, _on_each_chip(part, base))
-    if not survey.fits:
+    found = []
+    for base in _within_reach(part, failure.contract):
+        if finding := _on_unit(failure, UnitSurvey(part, _on_each_chip(part, base)), base):
+            found.append(finding)
+            if finding.firm:
+                break
+    return max(found, key=lambda each: each.facts.get("explained", 0), default=None)
+
+
+def _on_unit(failure: FailedOutput, survey: UnitSurvey, base: Precision) -> Finding | None:
+    if not (survey.exceeds_float32 and survey.fits and looser_contracts.passes(failure, base)):
         return None
     if finding := _reproduced(survey, base, failure.contract):
         return finding
@@ -73,10 +81,10 @@ def _on_each_chip(failure: FailedOutput, base: Precision) -> list[UnitKernel]:
     return [kernel for chip in _CHIPS for kernel in UnitKernel.all_on(failure, chip, base)]
 
 
-def _within_reach(failure: FailedOutput) -> Iterator[Precision]:
-    """The contract with every chip's units, and with no narrower operands than the error needs."""
+def _within_reach(failure: FailedOutput, contract: Precision) -> Iterator[Precision]:
+    """The contract with every chip's units, and then with ever narrower operands too."""
     rms_z = failure.size / math.sqrt(len(failure.z))
-    given = replace(failure.contract, matrix_unit="+".join(_CHIPS))
+    given = replace(contract, matrix_unit="+".join(_CHIPS))
     seen = []
     for cut in (None, "tf32x3", "tf32"):
         base = loosest(
@@ -85,7 +93,7 @@ def _within_reach(failure: FailedOutput) -> Iterator[Precision]:
         steps = [step for kernel in _on_each_chip(failure, base) for step in kernel.steps]
         if steps and steps not in seen:
             seen.append(steps)
-            is_near = cut == "tf32" or rms_z < max(_gain(*step) for step in steps)
+            is_near = rms_z > 1 if cut == "tf32" else rms_z < max(_gain(*step) for step in steps)
             if is_near and looser_contracts.passes(failure, base):
                 yield base
 

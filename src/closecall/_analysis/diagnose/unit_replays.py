@@ -149,6 +149,11 @@ class UnitSurvey:
         self._origins: dict[Any, Tensor] = {}
 
     @property
+    def exceeds_float32(self) -> bool:
+        """Whether the error is as large as the noisiest kernel's that has no unit."""
+        return self.energy * _ROUNDING_ENERGY > self._rounding
+
+    @property
     def is_beyond_rounding(self) -> bool:
         """Before the output's own rounding, which hides less than it seems to."""
         return self.energy > self._rounding and self._misses(self._exact) > _MIN_MENDED / 2
