@@ -95,6 +95,12 @@ def test_a_fault_in_another_workload_is_found(folder):
     assert (entry["kind"], entry["evidence"]["workload"]) == ("bug", "w40")
 
 
+def test_values_are_varied_around_the_workloads_own_integers(folder):
+    write(folder, {"s.py": WRITES.replace("x[rows]", "x[rows].clamp(max=20)")})
+    entry = only_entry("s.py --task definition.json --vary values", folder)
+    assert entry["kind"] == "bug" and list(entry["counterexample"]["shapes"]) == ["x"]
+
+
 def test_outputs_start_dirty_if_calls_are_varied(folder):
     write(folder, {"s.py": WRITES.replace("total[:] =", "total +=")})
     assert only_entry(f"s.py {ONCE}", folder)["kind"] == "rounding"

@@ -1,4 +1,4 @@
-"""A definition as a task: which of its workloads run, and which inputs it allows."""
+"""A definition as a task: which of its workloads run, and how its two sides are called."""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ from torch import Tensor
 from ..._core.errors import InputError, describe
 from ..._core.finding import Note
 from ..._program.capture.isolation import Call, seed_generators
-from ..._program.tensors import same_bits
 from .definitions import Axes, Definition, Workload
+from .domain import Domain
 from .inputs import arguments_for, dtype_of
 from .scripts import Script
 from .sizes import fitted
@@ -118,17 +118,15 @@ class _Workloads:
         made = arguments_for(
             definition, workload._replace(axes=sizes), self.context, setting.device
         )
-        args = setting.place(made)
+        given = dict(zip(definition.inputs, setting.place(made), strict=True))
+        domain = Domain.of(definition, definition.resolved(sizes), given, workload)
         run, in_order = self.context["run"], self._in_order
-
-        def reference(*args: Any) -> Any:
-            return in_order(run(*args))
-
+        reference = domain.of_varied(lambda *args: in_order(run(*args)))
         before = workload.axes
         return TaskInput(
-            Call(reference, args, {}, setting.seed),
-            _Domain(definition, definition.resolved(sizes), args),
-            partial(self._returning, sizes=sizes),
+            Call(reference, tuple(domain.varied.values()), {}, setting.seed),
+            domain.allows,
+            lambda solution: domain.of_varied(self._returning(solution, sizes)),
             [(name, before[name], now) for name, now in sizes.items() if now != before[name]],
             workload.name,
         )
@@ -191,37 +189,3 @@ def _needs_zeros(example: TaskInput, solution: Kernel) -> Note | None:
     pairs = zip(dirty.values(), zeroed.values(), strict=True)
     is_stale = any((a.isnan() & ~b.isnan()).any() for a, b in pairs)
     return Note("needs_zeroed_outputs", {}) if is_stale else None
-
-
-@dataclass(frozen=True)
-class _Domain:
-    """What a solution must handle: the definition's shapes, within its constraints."""
-
-    definition: Definition
-    axes: Axes
-    example: tuple[Any, ...]
-
-    def __call__(self, args: tuple[Any, ...], _: dict[str, Any]) -> bool:
-        definition = self.definition
-        try:
-            axes = definition.axes_of(args, self.axes)
-        except InputError:
-            return False
-        for operand, value, was in zip(definition.inputs.values(), args, self.example, strict=True):
-            if not isinstance(was, Tensor):
-                # An integer that equals an axis may be that axis.
-                tied = (axes[name] for name, size in self.axes.items() if size == was)
-                is_kept = value == was and (type(was) is not int or all(n == was for n in tied))
-            elif was.dtype in (torch.int32, torch.int64):
-                # Offsets and page tables obey rules that no definition states in full.
-                is_kept = value.shape == was.shape and same_bits(value, was)
-            elif was.shape != definition.shape(operand, self.axes):  # its own maker's departure
-                is_kept = value.shape == was.shape
-            else:
-                is_kept = value.shape == definition.shape(operand, axes)
-            if not is_kept:
-                return False
-        return self._broken(axes, args) <= self._broken(self.axes, self.example)
-
-    def _broken(self, axes: Axes, args: tuple[Any, ...]) -> set[str]:
-        return self.definition.broken(axes | dict(zip(self.definition.inputs, args, strict=True)))
