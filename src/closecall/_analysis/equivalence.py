@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.errors import TraceError
 from .._core.formats import FLOAT32, FLOAT64, Format, coarsest, format_of
 from .._core.thresholds import is_clearly_larger
 from .._program import ops
@@ -33,6 +34,9 @@ _REPLAY_MARGIN = 16
 _CONSTANT_EPS = 4
 # Calibrated: one draw of the constants' errors may cancel in part, and the exact replay rounds too.
 _MARGIN = 8
+# Derived: a symmetric scale may clip each group's largest value by half a step. In groups of 12 or
+# more, that is under this share of the rounding's 0.29 steps RMS.
+_CLIPPED = 0.5
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,32 @@ class Equivalence:
             left = distance(*(_exact_result(each, skip) for each in self.programs))
         is_all = left < _NEGLIGIBLE**2 * self.gap
         return min(casts, key=lambda node: node.source.is_declared) if is_all else None
+
+    def integer_quantiser(self) -> tuple[Node, str] | None:
+        """One side's rounding to whole numbers, and their format, if that is the difference.
+
+        Its clamps stay, so a scale that makes the values saturate is not excused.
+        """
+        first, second = ([n for n in each.nodes if n.name == "round"] for each in self.programs)
+        if bool(first) == bool(second):  # two quantisers must give the same codes
+            return None
+
+        def skip(node: Node, args: tuple[Any, ...], _: object) -> Results | None:
+            is_to_integers = node.name == ops.CAST and not node.results[0].is_float
+            return [args[0]] if node.name == "round" or is_to_integers else None
+
+        try:
+            with replaying():
+                left = distance(*(_exact_result(each, skip) for each in self.programs))
+        except TraceError:  # the codes are packed, or index a table
+            return None
+        if not left < _CLIPPED * self.gap:
+            return None
+        nodes = self.programs[bool(second)].nodes
+        limits = [(n.get("min"), n.get("max")) for n in nodes if n.name == "clamp"]
+        spans = [b - a for a, b in limits if all(isinstance(x, int | float) for x in (a, b))]
+        name = f"int{math.ceil(math.log2(max(2, min(spans) + 1)))}" if spans else "integers"
+        return max(first or second, key=lambda node: node.results[0].size), name
 
 
 def _norm(x: Tensor) -> float:

@@ -10,6 +10,7 @@ from .registry import (
     Facts,
     Wording,
     add_templates,
+    count,
     message,
     number,
     share,
@@ -103,6 +104,15 @@ add_templates(
         "The sides differ, and one has random numbers that the other was not seen to get.",
         "Copy every weight across, switch dropout off, or seed both sides alike.",
     ),
+    buffer_unwritten=Wording(
+        "The reference writes its argument {name} in place, and {side}'s buffer is as it came.",
+        "Store that result in the kernel too, and not in a copy such as .contiguous() makes.",
+    ),
+    two_kernels_differ=Wording(
+        "The sides differ by {relative_error:share} of their norm, far beyond both rounding and"
+        " the test's own limit. Two arrays cannot show which is wrong.",
+        "Compare each with a reference in plain PyTorch.",
+    ),
     unstable_formula=Wording(
         "The mathematics is the same, but one side loses {times:number} times more to rounding than"
         " it needs to.",
@@ -124,11 +134,25 @@ def other_mathematics(facts: Facts) -> Wording:
 
 @message
 def printed_digits(facts: Facts) -> Wording:
-    decimals = facts["decimals"]
     return Wording(
-        f"The {facts['side']} values stop at {decimals} decimals, and the result matches them all.",
-        f"Store them with more digits, or use atol=1e-{decimals}, rtol=0.",
+        f"The {facts['side']} values stop at {_digits(facts)}, and the result matches them all.",
+        "Store them with more digits, or allow one unit of the last.",
     )
+
+
+@message
+def typed_value_differs(facts: Facts) -> Wording:
+    return Wording(
+        f"The {facts['side']} values stop at {_digits(facts)}. The result matches all but"
+        f" {facts['mismatched']:,} of them.",
+        "Check that those were typed rightly; if so, the result has changed there.",
+    )
+
+
+def _digits(facts: Facts) -> str:
+    if "decimals" in facts:
+        return count(facts["decimals"], "decimal")
+    return f"{facts['significant']} significant digits"
 
 
 # Notes beside a verdict
@@ -143,6 +167,10 @@ def arrays_only(facts: Facts) -> Wording:
 add_templates(
     slightly_other_mathematics=Wording(
         "The exact results differ by {gap:share}, too little to matter here."
+    ),
+    not_compared=Wording(
+        "The arrays that the test compared differ only by rounding. This is about {name}, which the"
+        " reference writes in place; if that is only scratch, give it a copy."
     ),
     narrow_inputs=Wording("The test runs {side} in {dtype}, so that is allowed."),
     noisier_formula=Wording("One formula loses {times:number} times more than the other may."),

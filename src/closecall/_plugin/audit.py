@@ -81,11 +81,11 @@ def _is_of_floats(check: Check) -> bool:
 def _remark(test: str, check: Check, precision: PrecisionSpec) -> Entry | None:
     comparison = check.comparison
     found = _looseness(comparison) if comparison else {}
-    has_metric = comparison is not None and comparison.metric is not None
-    if found.get("is_identical") and not _may_be_loose(found) and not has_metric:
+    has_more = comparison is not None and (comparison.metric or comparison.history.buffers)
+    if found.get("is_identical") and not _may_be_loose(found) and not has_more:
         return None
     finding = check.judge(precision)
-    if comparison and has_metric:
+    if comparison:
         finding = in_its_metric(finding, comparison)
     if (flaw := _flaw(finding, found)) is None:
         return None

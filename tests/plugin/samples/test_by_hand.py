@@ -132,6 +132,16 @@ class TestUnittest(unittest.TestCase):
         self.assertGreater(m.cosine(k.short_matmul(a, b), a @ b), 0.99999)
 
 
+def test_bug_between_two_kernels(operands):
+    a, b = (each.half() for each in operands)
+    m.check_ratio("out", k.serial_matmul(a, b), k.serial_matmul(a[:, 16:], b[16:]), 0.005)
+
+
+def test_undecided_between_two_kernels_that_may_be_noisy(operands):
+    a, b = (each.half() for each in operands)
+    m.check_ratio("out", k.serial_matmul(a, b), k.serial_matmul(a[:, 16:], b[16:]), 0.1)
+
+
 def test_rounding_in_the_metric_itself(operands):
     a, b = (each.bfloat16() for each in operands)
     out, ref = k.serial_matmul(a, b).flatten(), (a @ b).flatten()

@@ -111,3 +111,33 @@ class SineInPlace(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return ctx.saved_tensors[0].data.cos_().mul_(grad).clone()
+
+
+def add_norm(x, residual):
+    residual += x
+    return residual * torch.rsqrt(residual.square().mean(-1, keepdim=True) + 1e-6)
+
+
+def fused_add_norm(x, residual, stores):
+    total = x.numpy() + residual.numpy()
+    if stores:
+        residual.numpy()[:] = {"sum": total, "x": x.numpy()}[stores]
+    return torch.from_numpy(total / np.sqrt((total * total).mean(-1, keepdims=True) + 1e-6))
+
+
+def append(cache, slots, rows):
+    cache[slots] = rows / 10
+
+
+def fused_append(cache, slots, rows, offset):
+    cache.numpy()[slots.numpy() + offset] = rows.numpy() * np.float32(0.1)
+
+
+def matmul_into(out, a, b, depth):
+    out.numpy()[:] = serial_matmul(a[:, :depth], b[:depth]).numpy()
+
+
+def through_int8(weight, gain=1.0, largest=None):
+    scale = (largest or weight.abs().amax(-1, keepdim=True)) / 127.5
+    codes = (weight / scale).round().clamp(-128, 127).to(torch.int8)
+    return codes.float() * (scale * gain)

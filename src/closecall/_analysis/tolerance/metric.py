@@ -133,6 +133,10 @@ class Metric:
         is_lost = large is None or math.isnan(large)
         return is_lost or self.threshold.badness(large) <= best + slack
 
+    def passes_noise(self, share: float) -> bool:
+        noisy = self._expected + share * self._scale * self._noise()
+        return self.threshold.passes(self.figure_of(noisy, self._expected, True))
+
     def facts(self, is_rounding: bool, tolerance: Tolerance | None) -> dict[str, Any]:
         threshold = self.threshold
         facts: dict[str, Any] = {"text": self.text, "is_rounding": is_rounding}

@@ -142,7 +142,8 @@ def holds_its_inputs(function: Function, inputs: tuple[Any, ...]) -> bool:
     originals = {id(each) for each in inputs if _varies(each)}
     copies = [each.detach().requires_grad_().clone() if _varies(each) else each for each in inputs]
     with torch.enable_grad():
-        pending = [output.grad_fn for output in instances(function(*copies), Tensor)]
+        outputs = instances(function(*copies), Tensor)  # a custom node dies with its output
+    pending = [output.grad_fn for output in outputs]
     seen = set()
     while pending:
         if (node := pending.pop()) is None or node in seen:

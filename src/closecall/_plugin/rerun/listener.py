@@ -2,10 +2,11 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from ..._core.errors import describe
@@ -110,8 +111,16 @@ class Listener:
         take = self.recording.operand if self.recording else Operand
         return take(values[0]), take(values[1])
 
-    def check_of(self, operands: tuple[Operand, Operand], call: object, **how: Any) -> Check:
-        history = self.recording.history() if self.recording else History()
+    def check_of(
+        self,
+        operands: tuple[Operand, Operand],
+        call: object,
+        frames: Iterable[FrameType] = (),
+        **how: Any,
+    ) -> Check:
+        """`frames` are the test's, if it has already left them."""
+        frames = frames or failure.user_frames()
+        history = self.recording.history(frames) if self.recording else History()
         comparison = Comparison(operands, history=history, **how)
         judge, about = partial(judge_comparison, comparison), about_of(operands[0].data)
         return Check(judge, stack_places(), call, comparison, about)

@@ -3,8 +3,9 @@
 import gc
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,15 @@ from ..._core.errors import InputError
 from ..._core.formats import Format, coarsest, finest, format_of
 from ..._core.tree import instances, leaves
 from ..._precision import Precision, loosest
-from ..._program import compat, ops
+from ..._program import compat, ops, schemas
 from ..._program.capture.memory import Memory
 from ..._program.capture.recorder import IsOwn, Recorder, Sources
-from ..._program.ir import Op, Value, ends_of, now, op_name
+from ..._program.ir import Op, Value, argument, ends_of, now, op_name
 from ..._program.settings import observed_precision
 from ..._program.tensors import to_tensor
 from ..._workflows.pair.comparison import History, Operand
-from .declared_casts import Autocasts
+from .declared_casts import DeclaredCasts
+from .written_arguments import WrittenArguments
 
 # Gets an op that has just run, with its arguments and its result.
 Observer = Callable[[Op, tuple[Any, ...], dict[str, Any], Any], None]
@@ -39,10 +41,11 @@ _RECENT = 4
 class Recording(Recorder):
     """It keeps only what living tensors depend on, so a test may loop over large inputs."""
 
-    def __init__(self, is_own: IsOwn, observer: Observer, autocasts: Autocasts) -> None:
-        sources = Sources(lambda code: is_own(code) or autocasts.declared is not None)
+    def __init__(self, is_own: IsOwn, observer: Observer, casts: DeclaredCasts) -> None:
+        sources = Sources(lambda code: is_own(code) or casts.is_declaring)
         super().__init__(Memory(restores=False), sources)
-        self._autocasts = autocasts
+        self._casts = casts
+        self._written = WrittenArguments(self.memory, is_own, _is_plain)
         self.copies = Copies()
         self._observer = observer
         self._fed: weakref.WeakKeyDictionary[Value, Format | None] = weakref.WeakKeyDictionary()
@@ -73,6 +76,10 @@ class Recording(Recorder):
         tensors = instances((args, kwargs), Tensor)
         if compat.is_higher_order(op) or any(map(_is_exotic, tensors)):
             return self.opaque_call(tensors, lambda: op(*args, **kwargs))
+        if not schemas.only_changes_layout(op):
+            names = schemas.written_arguments(op, args, kwargs)
+            for each in instances([argument(op, args, kwargs, name) for name in names], Tensor):
+                self._note_write(each, is_seen=op.namespace == "aten")
         if op in (torch.ops.aten.allclose.default, torch.ops.aten.equal.default):
             result = op(*args, **kwargs)
         else:
@@ -92,13 +99,16 @@ class Recording(Recorder):
             value = self.copies.origin_of(compared, self.memory) or value
         return Operand(compared.detach().clone(), value)
 
-    def history(self) -> History:
+    def history(self, frames: Iterable[FrameType]) -> History:
+        """Call while paused. `frames` are the test's."""
         observed = loosest(self._observed, observed_precision(self.devices))
-        return History(observed, self._fed, tuple(self._float_reads), list(self.decisions))
+        reads, buffers = tuple(self._float_reads), self._written.buffers(frames)
+        return History(observed, self._fed, reads, list(self.decisions), buffers)
 
     def forget_history(self) -> None:
         """A comparison has passed. What led up to it must not keep its trace alive."""
         self.decisions.clear()
+        self._written.clear()
         self.has_exposed_floats = False
 
     def read_out(self, tensor: Tensor) -> Value | None:
@@ -116,6 +126,7 @@ class Recording(Recorder):
         if not _is_plain(tensor):
             return None
         value = self.memory.read(tensor)
+        self._note_write(tensor, is_seen=False)
         self.memory.watch(tensor)
         self.has_exposed_floats |= value.is_float
         format = format_of(dtype) if value.is_float else None
@@ -128,10 +139,14 @@ class Recording(Recorder):
     def opaque_call(self, inputs: list[Tensor], function: Callable[[], Any]) -> Any:
         with compat.no_dispatch_modes():
             for tensor in inputs:  # a compiled graph has autocast's casts inside it
-                self.expose(tensor, self._autocasts.declared)
+                self.expose(tensor, self._casts.autocast)
             result = function()
             self._take_as_opaque(result)
         return result
+
+    def _note_write(self, tensor: Tensor, is_seen: bool) -> None:
+        if _is_plain(tensor) and tensor.numel() and not compat.is_in_backward():
+            self._written.note(tensor, is_seen)
 
     def _take_as_opaque(self, result: Any) -> None:
         for tensor in filter(_is_plain, instances(result, Tensor)):

@@ -20,7 +20,7 @@ from ..._program import compat
 from ..._program.ir import Op, argument, op_name
 from ..._program.settings import settings_kept
 from ..._workflows.pair.comparison import Operand
-from .declared_casts import Autocasts
+from .declared_casts import DeclaredCasts
 from .failure import user_frames
 from .listener import Listener
 from .own_code import own_code_of
@@ -55,8 +55,8 @@ def install(stack: ExitStack, listener: Listener) -> None:
 def recording(listener: Listener, item: pytest.Item) -> Iterator[Recording]:
     with ExitStack() as stack:
         stack.enter_context(settings_kept())
-        (autocasts := Autocasts()).follow(stack, str(item.path))
-        recording = Recording(own_code_of(item), _OpObserver(listener), autocasts)
+        (casts := DeclaredCasts(is_own := own_code_of(item))).follow(stack, str(item.path))
+        recording = Recording(is_own, _OpObserver(listener), casts)
         stack.enter_context(compat.entered_for_good(recording))  # a test may be interrupted
         yield recording
 

@@ -22,6 +22,16 @@ class Operand:
     value: "Value | None" = None  # where the recording has it
 
 
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor that the test gave to a function, or that it holds."""
+
+    name: str
+    before: "Value"
+    after: Operand
+    lines: frozenset[tuple[str, int | None]]  # of the functions that wrote it by PyTorch's ops
+
+
 @dataclass(frozen=True)
 class History:
     """What else the recording saw. A moment is a serial number, as nodes have."""
@@ -31,6 +41,7 @@ class History:
     fed: Mapping["Value", Format | None] = field(default_factory=dict)
     float_reads: Sequence[int] = ()  # when a computed float became a Python number
     decisions: Sequence[tuple["Value", Any]] = ()
+    buffers: Sequence[Buffer] = ()  # empty unless PyTorch code has written an argument
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """How two recorded sides are judged, which depends on how much of each can be seen."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,27 +8,20 @@ from typing import Any
 import torch
 
 from ..._analysis.equivalence import Equivalence
+from ..._arrays.convert import to_numpy
 from ..._core.errors import TraceError
 from ..._core.finding import Finding
-from ..._core.formats import Format, coarsest, dtype_name, format_of
+from ..._core.formats import Format, coarsest, dtype_name
 from ..._core.thresholds import CLEARLY_BEYOND
 from ..._precision import PrecisionSpec
-from ..._program.ir import Node, Program, Source, Value, ends_of, values_of
+from ..._program.ir import Program, Source, Value, ends_of, values_of
 from ..._program.settings import settings_kept
-from ..._program.tensors import finite
 from .assessing import PairContext, SideFinding, conclude, where_of
 from .comparison import Comparison
+from .golden import beside_typed_values
 from .inputs import Fed, from_kernel_inputs, from_shared_inputs, surely_fed
 from .sides import Side, Traceability, holds_exactly, is_mask, sides_of, unshared_draw
 from .stability import beside_conditioning, beside_formula, unless_stagnant
-
-# Calibrated: typed values with fewer significant digits than this are round numbers, and meant
-# exactly.
-_MIN_DIGITS = 3
-# Calibrated: fewer values than this can all end at the same decimal by chance.
-_INFORMATIVE_VALUES = 8
-# Calibrated: in eps: how far the run whose values were printed may have been from this one.
-_OWN_ROUNDINGS = 4
 
 
 def judge_recorded(
@@ -79,8 +71,8 @@ def judge_both(
         unless_stagnant(context.assess(second, first, second), second),
     ]
     differs = differs and not _may_be_a_tie(findings)
-    if differs and all(each.passes for each in findings) and (cast := exact.quantiser()):
-        settled = findings[0].finding.overruled_by(_quantised(cast, exact.share))
+    if differs and all(each.passes for each in findings) and (quantised := _quantised(exact)):
+        settled = findings[0].finding.overruled_by(quantised)
         return conclude(both, findings, comparison, settled)
     if differs and not exact.is_negligible:
         settled = _other_mathematics(sides, context.assess(first, second, second).finding, exact)
@@ -107,10 +99,15 @@ def _own_tables(side: Side, program: Program, other: Program) -> list[Value]:
     return [v for v in program.leaves if v not in shared and (v.role == "constant" or is_given)]
 
 
-def _quantised(cast: Node, share: float) -> Finding:
-    format = dtype_name(cast.results[0].dtype)
+def _quantised(exact: Equivalence) -> Finding | None:
+    if cast := exact.quantiser():
+        format = dtype_name(cast.results[0].dtype)
+    elif found := exact.integer_quantiser():
+        cast, format = found
+    else:
+        return None
     kind, cause = ("rounding", None) if cast.source.is_declared else ("precision-loss", format)
-    facts = {"format": format, "gap": share}
+    facts = {"format": format, "gap": exact.share}
     return Finding(kind, cause, "quantised", facts, where=where_of(cast.source))
 
 
@@ -185,8 +182,10 @@ def judge_opaque(
     if masks and finding.kind == "bug":
         where = where_of(masks[0].source)
         return finding.overruled_by(Finding("ill-posed", "random", "own_draws", where=where))
-    if not is_lossy and (short := _too_few_digits(kernel, cut)):
-        return finding.overruled_by(short)
+    if not (is_lossy or kernel.computes):
+        typed = _with_few_digits(finding, kernel, cut, found)
+        if typed is not finding:
+            return typed
     if reference.traceability != Traceability.CLEAR and kernel.traceability != Traceability.NONE:
         return finding.with_note("own_tensors", casts_doubt=True)
     is_in_dispute = finding.kind == "bug" and kernel.name == "expected"
@@ -220,24 +219,9 @@ def _assess_kernel(
     return kernel, cut, replace(found, finding=finding)
 
 
-def _too_few_digits(golden: Side, reference: Side) -> Finding | None:
-    """Expected values that were pasted into the test as they were printed."""
-    if golden.computes or not golden.tensor.is_floating_point():
-        return None
-    values = finite(golden.tensor.double())
-    format = coarsest(golden.format, format_of(reference.tensor.dtype))
-    largest = float(values.abs().max())
-    if not largest:
-        return None
-    first = _MIN_DIGITS - 1 - math.floor(math.log10(largest))
-    noise = _OWN_ROUNDINGS * format.eps * largest
-    for decimals in range(max(first, 1), math.floor(-math.log10(noise)) + 1):
-        if (values.round(decimals=decimals) - values).abs().max() <= golden.format.eps * largest:
-            reach = 0.5 * 10.0**-decimals + noise
-            if not (reference.tensor - values).abs().max() <= reach:
-                return None
-            kind = "rounding" if len(values.unique()) >= _INFORMATIVE_VALUES else "undecided"
-            return Finding(
-                kind, None, "printed_digits", {"decimals": decimals, "side": golden.name}
-            )
-    return None
+def _with_few_digits(finding: Finding, typed: Side, result: Side, found: SideFinding) -> Finding:
+    sigma = found.measurement.profilers[0].profile().sigma if found.measurement else None
+    is_whole = sigma is not None and sigma.numel() == typed.tensor.numel()
+    arrays = (to_numpy(side.tensor, side.name) for side in (typed, result))
+    noise = sigma.reshape(typed.tensor.shape).numpy() if sigma is not None and is_whole else None
+    return beside_typed_values(finding, next(arrays), next(arrays), typed.name, noise)

@@ -152,10 +152,12 @@ def _twins(first: Program, second: Program) -> dict[Value, Value]:
 
 def _with_twins(program: Program, twins: dict[Value, Value]) -> Program:
     """Steps that no twin reaches stay the very same, since the other side may share them."""
-    moved = dict(twins)
+    moved, reached = dict(twins), set(twins)
     for node in program.nodes:
-        if not any(value in moved and moved[value] is not value for value in node.inputs):
+        if reached.isdisjoint(node.inputs):
             moved |= {value: value for value in node.results}
+        else:
+            reached.update(node.results)
     return rewrite(program, moved=moved)
 
 

@@ -3,10 +3,10 @@
 import ast
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from types import CodeType
+from types import CodeType, FrameType
 
 from ...._workflows.pair.comparison import Operand
 from ..failure import Failure, chain_of, frames_of
@@ -43,7 +43,8 @@ def checks_behind(error: BaseException, listener: Listener) -> list[Check]:
             for conditions in behind_failure(step, TermGraph()):
                 if found := comparisons_in(conditions, False, listener.paused):
                     with listener.paused():
-                        return [_check(each, listener) for each in found]
+                        frames = [frame for frame, _ in frames_of(error)]
+                        return [_check(each, listener, frames) for each in found]
     return []
 
 
@@ -71,14 +72,18 @@ def _passed(listener: Listener, step: StatementRun) -> None:
             audit(_check(each, listener))
 
 
-def _check(found: HandWritten, listener: Listener) -> Check:
-    operands, metric, texts = listener.operands(found.values), found.metric, found.texts
+def _check(found: HandWritten, listener: Listener, frames: Sequence[FrameType] = ()) -> Check:
+    operands, metric = listener.operands(found.values), found.metric
+    first, second = map(found.step.name_of, found.values)
+    texts = first or found.texts[0], second or found.texts[1]
     if _standing(texts[0], operands[0]) > _standing(texts[1], operands[1]):
         operands, metric, texts = operands[::-1], metric.swapped(), texts[::-1]
     actual, expected = operands
     if hasattr(actual.data, "shape") and hasattr(expected.data, "shape"):
         actual = replace(actual, data=actual.data.reshape(tuple(expected.data.shape)))
-    check = listener.check_of((actual, expected), None, equal_nan=False, metric=metric, texts=texts)
+    check = listener.check_of(
+        (actual, expected), None, frames, equal_nan=False, metric=metric, texts=texts
+    )
     return replace(check, places=found.step.places)
 
 

@@ -9,7 +9,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
@@ -50,6 +50,13 @@ class StatementRun:
     has_raised: bool = False
     is_loss: bool = False  # what it wrote was backpropagated: a model is trained on it
 
+    def name_of(self, value: Any) -> str | None:
+        """What the outermost caller calls it: a helper's own names say little."""
+        if self.log.caller and (name := self.log.caller.name_of(value)):
+            return name
+        steps = (self, *self.origins.values())
+        return next((n for step in steps for n, each in step.held.items() if each is value), None)
+
     @property
     def places(self) -> list[Place]:
         return [Place(self.log.code.co_filename, self.statement.lineno), *self.log.callers]
@@ -67,7 +74,7 @@ class FrameLog:
         self.current: StatementRun | None = None
         self.failed: StatementRun | None = None  # the last that raised
         self.branches: dict[ast.stmt, StatementRun] = {}  # the last run of each `if`
-        self._tracer, self._caller, self._steps = tracer, caller, 0
+        self._tracer, self.caller, self._steps = tracer, caller, 0
         self._writers: dict[str, StatementRun] = {}
 
     def __call__(self, frame: FrameType, event: str, value: Any) -> "FrameLog":
@@ -118,11 +125,11 @@ class FrameLog:
         last = self.current
         if last:
             self._finish(last)
-        if self._caller:
+        if self.caller:
             is_return = last is not None and isinstance(last.statement, ast.Return)
-            self._caller.calls.append(Returned(self.code, value, last if is_return else None))
+            self.caller.calls.append(Returned(self.code, value, last if is_return else None))
         # Steps and their log refer to each other, and must not wait for the cycle collector.
-        self.current, self.failed, self._caller = None, None, None
+        self.current, self.failed, self.caller = None, None, None
         self._writers, self.branches = {}, {}
 
 
@@ -210,7 +217,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _bytes_of(value: Any) -> int:
-    try:
-        return int(value.nbytes) if hasattr(type(value), "nbytes") else 0
-    except (RuntimeError, TypeError):  # a sparse tensor, or one that is being traced
-        return 0
+    """No subclasses: to ask one runs its code, perhaps before it is built."""
+    with suppress(RuntimeError):  # a sparse tensor
+        return int(value.nbytes) if type(value).__name__ in ("Tensor", "ndarray") else 0
+    return 0
