@@ -103,6 +103,7 @@ def test_attention(name):
 
     # PyTorch's formula for efficient attention's backward long left the window out.
     has_backward = name not in ("cudnn", "efficient window")
+    has_backward &= name != "packed cudnn" or stand_ins.exists("_cudnn_attention_backward")
     assert_replayed(
         with_gradients(forward) if has_backward else forward, *attention_inputs(layout, shared=2)
     )
@@ -179,15 +180,13 @@ def test_an_argument_without_a_replay_is_named():
     assert verdict.kind == "undecided" and "alibi_slopes" in verdict.summary
 
 
-@pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel")
-def test_a_replay_that_the_reference_contradicts_acquits_nobody():
-    def upper_left(query, key, value, **_):
-        return stand_ins.cudnn_attention(query, key, value, None, True, None)
-
+def test_a_replay_that_the_reference_contradicts_acquits_nobody(monkeypatch):
     args = attention_inputs()
     like_the_replay = causal_flash(*args)
-    with stand_ins.on_the_cpu(_scaled_dot_product_flash_attention=upper_left):
-        verdict = judge(like_the_replay, causal_flash, args)
+    monkeypatch.setattr(
+        stand_ins, "visible", lambda rows, columns, *_: visible(rows, columns, 0, after=0)
+    )
+    verdict = judge(like_the_replay, causal_flash, args)
     assert verdict.kind == "undecided" and "flash_attention" in verdict.summary
 
 

@@ -114,8 +114,21 @@ def test_swizzled_scales_for_short_blocks(op, recipe):
         return F.scaled_mm(a, b.T, scale_a, recipes, scale_b, recipes, layout, layout)
 
     expected = (wide_a @ wide_b.T * (1 if whole is None else whole**2)).to(BF16)
-    has_cpu_kernel = (op, recipe) == ("_scaled_mm_v2", "mxfp8") and torch.__version__ >= "2.16"
-    assert_means(reference, (a, b, scale_a, scale_b), expected, None if has_cpu_kernel else op)
+    assert_means(reference, (a, b, scale_a, scale_b), expected, op)
+
+
+def test_plain_scales_for_short_blocks():
+    scales = [(torch.rand(n, DEPTH // 32) * 4).to(torch.float8_e8m0fnu) for n in (128, 256)]
+    args = float8(128, DEPTH), float8(256, DEPTH), *scales
+
+    def reference(a, b, scale_a, scale_b):
+        recipe, layout = F.ScalingType.BlockWise1x32, F.SwizzleType.NO_SWIZZLE
+        return F.scaled_mm(a, b.T, scale_a, recipe, scale_b, recipe, layout, layout)
+
+    a, b = (
+        x.float() * s.float().repeat_interleave(32, 1) for x, s in zip(args, scales, strict=False)
+    )
+    assert_means(reference, args, (a @ b.T).to(BF16), "_scaled_mm_v2")
 
 
 def test_a_scaled_product_with_an_addend():

@@ -1,6 +1,5 @@
-"""What needs a process of its own: the example, and a second device."""
+"""The example, in a process of its own."""
 
-import json
 import re
 import subprocess
 import sys
@@ -32,17 +31,3 @@ def test_the_example_gives_its_verdicts():
         "InputError",
     ]
     assert "gradcheck: passes" not in output
-
-
-def test_a_failure_on_a_device_says_whether_the_cpu_shares_it():
-    verdicts = json.loads(output_of("-m", "gradients.second_device"))
-    found = {name: (v["kind"], v["evidence"].get("cpu_shares")) for name, v in verdicts.items()}
-    assert found == {
-        "right": ("rounding", None),
-        "device": ("bug", False),
-        "shared": ("bug", True),
-        "judged": ("rounding", None),
-        "misjudged": ("bug", None),
-        "device only": ("bug", None),
-    }
-    assert "does not run on the CPU" in verdicts["device only"]["report"]

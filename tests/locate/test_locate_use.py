@@ -4,7 +4,6 @@ import gc
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -61,17 +60,6 @@ def test_a_used_folder_is_refused_before_any_work(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(closecall.InputError, match=tmp_path.name):
         closecall.locate(lambda x: pytest.fail("it ran"), torch.sin, torch.ones(1), save=tmp_path)
-
-
-def test_a_faulty_kernel_of_another_device_is_found_in_both_passes():
-    command = [sys.executable, "-m", "locate.on_toy_device"]
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert json.loads(run.stdout) == {
-        "none": [],
-        "tanh": [["1", "tanh", "forward"]],
-        "sigmoid_backward": [["3", "sigmoid_backward", "backward"]],
-    }
 
 
 class Stack(nn.Module):

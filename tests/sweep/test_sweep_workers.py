@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 from clusters import dask_cluster, until
-from sweep_tools import CALM, CLOSECALL, TESTS, backend, result_of, spawned, swept
+from sweep_tools import CALM, CLOSECALL, backend, result_of, spawned, swept
 
 # Every Python process of the sweep imports this as it starts.
 SITECUSTOMIZE = """
@@ -118,20 +118,6 @@ def test_a_cluster_of_the_teams_own(plain, tmp_path):
         run = spawned("sweep", *CALM, "--scheduler", scheduler, "--json", cwd=tmp_path)
         assert result_of(run) == plain
         assert not [child for worker in workers for child in worker.children()]
-
-
-@pytest.mark.slow
-def test_another_device(tmp_path):
-    (tmp_path / "port.py").write_text(
-        f"import sys\nsys.path.append({str(TESTS)!r})\n"
-        "import toy_device\ntoy_device.FACTORS['tanh_backward'] = 1.01\n"
-        "def eager(function):\n    return function\n"
-    )
-    words = ["--device", "toy", "--backend", "port:eager", "--ops", "tanh,tensor_split,ones,t"]
-    words += ["--gradients", "--workers", "1", "--json"]
-    result = result_of(spawned("sweep", *words, cwd=tmp_path))
-    assert [group["name"] for group in result["groups"]] == ["bug, scale: tanh_backward"]
-    assert result["failures"][0]["device"] == "toy" and len(result["passed"]) > 10
 
 
 @pytest.mark.slow

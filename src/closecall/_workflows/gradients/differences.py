@@ -60,7 +60,8 @@ _UNSEEN_STAIR_EPS = 512.0
 
 def _residual_maker() -> Tensor:
     nodes = torch.tensor(_NODES, dtype=torch.float64, device="cpu")
-    basis = torch.linalg.qr(torch.vander(nodes, _DEGREE + 1), "complete").Q
+    # Not torch.vander, which older releases cannot run under a default device.
+    basis = torch.linalg.qr(torch.linalg.vander(nodes, N=_DEGREE + 1).flip(1), "complete").Q
     null_space: Tensor = basis[:, _DEGREE + 1 :].T
     return null_space / math.sqrt(len(null_space))
 
