@@ -108,6 +108,8 @@ def test_limits_refuse_and_say_so(monkeypatch):
         "not ok 3 - gemm",
         '```json\n{\n  "format_version": 1,\n  "failures": [\n',
         "gemm: verification failed",
+        "gemm: fail on avx2",
+        "Outputs differ",
         "Results do not match the reference",
         "make[2]: *** [Makefile:12: check] Error 1",
         "gemm.cu:12:5: error: expected a semicolon",

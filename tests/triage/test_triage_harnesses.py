@@ -143,10 +143,35 @@ CASES = {
         UNDECIDED,
         {"max_abs": 1.19e-7, "max_rel": 2.1e-7},
     ),
+    "the same, after another's failure": (
+        "indices: FAILED\nmax_abs_diff=1.19e-07, maxRelErr: 2.1e-07 (dtype=float32)",
+        UNDECIDED,
+        {"max_abs": 1.19e-7, "max_rel": 2.1e-7},
+    ),
     "grouped digits": (
         "AssertionError: 1,024 of 4,096 elements differ",
         UNDECIDED,
         {"mismatched": 1024, "total": 4096},
+    ),
+    "columns": (
+        "FATAL ERROR\n  expected  computed\n 1  0.5  -0.5\n 2  1.25  -1.25\n 3  3.5  -3.5",
+        ("bug", "sign"),
+        {},
+    ),
+    "an index that is no error": (
+        "AssertionError: Location of the maximum difference: 359; max error in row 5",
+        UNDECIDED,
+        {},
+    ),
+    "words between a label and its figure": (
+        "AssertionError: max error between host and device: 0.25, max rel diff (dq, ref) = 0.5",
+        UNDECIDED,
+        {"max_abs": 0.25, "max_rel": 0.5},
+    ),
+    "a count of errors": (
+        "Found 12 errors in 640 locations",
+        UNDECIDED,
+        {"mismatched": 12, "total": 640},
     ),
     "a low cosine": ("AssertionError: cos_sim=0.31 < 0.99", ("bug", None), {}),
     "a cosine at a loose limit": ("AssertionError: cosine 0.84 is below 0.85", UNDECIDED, {}),
@@ -294,3 +319,16 @@ def test_a_missing_shard_is_reported(command, tmp_path):
     assert "shard 2 of 3 is missing from these logs" in errors
     (tmp_path / "2.json").write_text(Outcome(shard=(2, 3)).as_json())
     assert command(tmp_path)[0] == 0
+
+
+def test_what_a_test_printed_explains_its_bare_assertion():
+    entry = only(
+        "=== test session starts ===\n=== FAILURES ===\n___ test_a ___\nE   assert False\n"
+        f"--- Captured stdout call ---\n{BUILD[:3100]}Mismatch: max diff 0.25\n"
+        "=== 1 failed in 0.10s ===\n"
+    )
+    assert (entry.test, entry.figures) == ("test_a", {"max_abs": 0.25})
+
+
+def test_a_harness_is_heard_after_a_long_run_of_pytest():
+    assert only(PASSING_PYTEST.format(BUILD * 20) + BUILD + "Outputs do not match\n")

@@ -32,16 +32,8 @@ _RUNNER_CUES = {
         r"|(?P<back>il(?:ed|s|ure|_accuracy)?\b(?<!\wfail)(?! to )|ult(?<=tion fault)|tal e)"
     ),
     "T": r"imeout \+|est project |(?P<back>raceback \()",
-    "x": r"it(?:ed with)? (?:code|status)|(?P<back>pect(?:ed)?[ :=]+-?\d|ceed)",
-    "ismatch": r"(?P<back>\b|e[sd]\b)",
-    "rr": r"or: |(?P<back>ect(?<=ncorrect)\b)",
-    "not ": r"ok |(?P<back>match|close|equal|approx|correct)",
     "N": r"ote: This is test shard|(?P<back>OT OK|MSE)",
     "R": r"unning (?:unittests|tests|group)|(?P<back>MSE \(|esults? (?:differ|don't|\w+ wrong))",
-    "A": "borted",
-    "K": "illed",
-    "W": r"(?P<back>rong\b)",
-    "❌": "(?P<back>)",
     "*": r"\*\* ",
     "<": "test(?:case|suite) ",
     "(": r"(?P<back>core dumped)",
@@ -54,6 +46,18 @@ _RUNNER_CUES = {
     '"': r'test_|failures": ?\[',
     "'": r" (?:\(\d+\) )?panicked",
 }
+# These are not looked for in the midst of a run of pytest, which counts its own failures.
+_HARNESS_CUES = {
+    "x": r"it(?:ed with)? (?:code|status)|(?P<back>pect(?:ed)?[ :=]+-?\d|ceed)",
+    "ismatch": r"(?P<back>\b|e[sd]\b)",
+    "rr": r"or: |ors(?<=\d errors)(?<! 0 errors)|(?P<back>ect(?<=ncorrect)\b)",
+    "not ": r"ok |(?P<back>match|close|equal|approx|correct)",
+    "O": r"(?P<back>utputs? (?:differ|don't|\w+ wrong))",
+    "A": "borted",
+    "K": "illed",
+    "W": r"(?P<back>rong\b)",
+    "❌": "(?P<back>)",
+}
 
 
 def _compile_cues() -> dict[str, re.Pattern[str]]:
@@ -62,7 +66,7 @@ def _compile_cues() -> dict[str, re.Pattern[str]]:
     for cue in sorted({cue for parser in PARSERS for cue in parser.cues}):
         start = next(filter(cue.startswith, _RUNNER_CUES), cue[0])
         of_parsers[start].append(re.escape(cue.removeprefix(start)))
-    rests = dict(_RUNNER_CUES)
+    rests = _RUNNER_CUES | _HARNESS_CUES
     for start, words in of_parsers.items():
         group = f"(?P<message>{'|'.join(words)})"
         rests[start] = f"{rests[start]}|{group}" if start in rests else group
@@ -76,13 +80,13 @@ _CUES = _compile_cues()
 
 
 def candidate_lines(
-    pieces: Iterable[str], wants_next_line: Callable[[], bool]
+    pieces: Iterable[str], wants_next_line: Callable[[], bool], in_pytest: Callable[[], bool] = bool
 ) -> Iterator[tuple[int, str]]:
     """Lines with their numbers: those near a cue, and all for as long as `wants_next_line()`."""
     unread, number, linger = "", 1, 0
     for block in _whole_lines(map(without_json, _whole_lines(pieces))):
         text, position = unread + block, 0
-        for cue, looks_back in (*_cues(text, len(unread)), (len(text), True)):
+        for cue, looks_back in (*_cues(text, len(unread), in_pytest()), (len(text), True)):
             while position < len(text) and (linger or wants_next_line()) and position <= cue:
                 end = text.index("\n", position)
                 yield number, text[position:end]
@@ -103,9 +107,10 @@ def candidate_lines(
             number, unread = number + unread.count("\n"), ""
 
 
-def _cues(text: str, start: int) -> list[tuple[int, bool]]:
+def _cues(text: str, start: int, in_pytest: bool) -> list[tuple[int, bool]]:
+    skipped = _HARNESS_CUES if in_pytest and "== " not in text else {}  # which its tally holds
     # To find that a character is absent takes a twentieth of the time of a search.
-    present = (cue for prefix, cue in _CUES.items() if prefix[0] in text)
+    present = (cue for prefix, cue in _CUES.items() if prefix not in skipped and prefix[0] in text)
     found = (each for cue in present for each in cue.finditer(text, start))
     cues, message = [], math.inf
     for each in sorted(found, key=re.Match.start, reverse=True):

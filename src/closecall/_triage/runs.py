@@ -138,8 +138,8 @@ class RunTracker:
             if not marker.count:
                 continue
             # With -V its output follows its start, and with --output-on-failure its end.
-            before, previous = programs[max(index - 1, 0)]
-            first = number if previous.text else before
+            before, previous = programs[index - 1] if index else (0, None)
+            first = number if previous and previous.text else before
             last = programs[index + 1][0] if index + 1 < len(programs) else math.inf
             own = placed[bisect_left(lines, first) : bisect_left(lines, last)]
             if len(own) == 1 and own[0].is_unraised:

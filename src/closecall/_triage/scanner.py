@@ -33,6 +33,7 @@ class LogScanner:
         self._in_traceback = False
         self._section = ""
         self._read_until = 0
+        self.in_pytest = False  # between its start and its tally
 
     def wants_next_line(self) -> bool:
         """Whether the next line matters even if it holds no cue."""
@@ -151,7 +152,10 @@ class LogScanner:
             self._read_until = max(self._read_until, self._number + _PASTE)
             self._runs.note_traceback(self._number)
         elif kind is MarkerKind.CAPTURED:
-            self._is_captured, self._read_until = True, self._number + _MAX_TO_MESSAGE
+            held = self._open and self._open.message
+            is_vague = held and held.kind is MessageKind.ASSERTION  # its output may tell more
+            self._is_captured = True
+            self._read_until = self._number + (_PASTE if is_vague else _MAX_TO_MESSAGE)
         elif kind is MarkerKind.FENCE:
             self._section = ""
             if self._open and (self._open.message or not self._open.test):
@@ -165,10 +169,10 @@ class LogScanner:
         self._context = FailureContext()
         self._runs.running = marker.test if kind is MarkerKind.RUNNING else None
         if kind is MarkerKind.START:
-            self._section = ""
+            self._section, self.in_pytest = "", bool(marker.text)
             self._runs.start(self._number)
         elif kind is MarkerKind.TALLY:
-            self._section = ""
+            self._section, self.in_pytest = "", False
             self._runs.finish(marker.count, self._number)
         elif kind is MarkerKind.SUITE_START:
             self._runs.start_suite(self._number)
