@@ -73,8 +73,18 @@ def test_a_task_is_cast_to_a_dtype(check):
         (candidate("return y"), "error", "NameError"),
         (candidate("return None"), "error", "no tensor"),
         (candidate("assert x.is_cuda"), "unsupported", "needs a GPU"),
+        (candidate(WRONG) + "Model.forward = ModelNew.forward", "error", "another result"),
     ],
-    ids=["empty", "fenced", "exits on import", "exits", "raises", "no result", "for a GPU"],
+    ids=[
+        "empty",
+        "fenced",
+        "exits on import",
+        "exits",
+        "raises",
+        "no result",
+        "for a GPU",
+        "patches",
+    ],
 )
 def test_a_candidate_that_gives_no_numbers_gets_a_verdict(check, source, kind, words):
     entry = check(source)

@@ -132,7 +132,10 @@ def verify(
     except KeyboardInterrupt:
         warn("run the same command again to resume")
         raise
-    except typer.Exit:
-        for batch in batches:
-            batch.forget()
+    except typer.Exit as end:
+        if batches and end.exit_code in (
+            0,
+            1,
+        ):  # after a problem is mended, the rest need not rerun
+            batches[0].forget()
         raise

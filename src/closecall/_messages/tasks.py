@@ -7,7 +7,11 @@ _FULL_SIZE = "Give --elements all to keep the task's sizes, if memory allows."
 
 add_templates(
     candidate_not_loaded=Wording("It cannot be loaded: {headline}", _MEND),
-    candidate_raised=Wording("It fails on the task's own input: {headline}", _MEND),
+    candidate_raised=Wording("It fails on the example: {headline}", _MEND),
+    changes_reference=Wording(
+        "Once it is loaded, the reference gives another result.",
+        "Look for an assignment to something of PyTorch's or of the task's.",
+    ),
     cannot_build=Wording("It cannot be built here: {reason}."),
     needs_gpu=Wording(
         "It needs a GPU, and was run on the CPU: {headline}",
@@ -24,7 +28,7 @@ add_templates(
         "It leaves outputs unwritten, or adds to them. SOL-ExecBench's harness starts them at zero,"
         " and FlashInfer-Bench's does not; for zeros, leave calls out of --vary."
     ),
-    in_workload=Wording("The example is the workload {workload}."),
+    in_workload=Wording("Its workload: {workload}."),
 )
 
 

@@ -15,6 +15,8 @@ import torch
 from ..._core.errors import InputError, TooLarge, describe
 from ..._core.finding import Finding
 from ..._precision import PrecisionSpec
+from ..._program.capture.isolation import Call
+from ..._program.tensors import same_bits
 from ..verify.search import SearchOptions, verify
 from ..workers.deaths import is_users
 from ..workers.serving import Parent
@@ -23,6 +25,8 @@ from .task import Kernel, Task, TaskInput, Unsupported
 # Budget: one trial of the largest task that fits in memory is judged within minutes.
 _ANALYSIS_SECONDS = 900
 _FIRST_MADE_UP = 4  # Budget: these come before the workloads, which may take all the time
+# Budget: a candidate may set a flag such as TF32, which moves the reference by far less.
+_MAX_DRIFT = 0.05
 _MESSAGE_LENGTH = 4000  # characters; a compiler's first few errors fit
 _NEEDS_GPU = re.compile(
     r"is_cuda|CUDA_HOME|compiled with CUDA|no NVIDIA driver|active drivers|nvcc.*not found"
@@ -48,6 +52,7 @@ class CandidateCheck:
     def run(self, path: Path, name: str | None, load_seconds: float) -> Finding:
         example = self.task.example
         self._say(smaller=example.smaller)
+        before, _ = example.reference.run("the reference")
         self.parent.step("load", load_seconds)
         try:
             candidate = self.task.load(path, name)
@@ -56,6 +61,8 @@ class CandidateCheck:
         except (Exception, SystemExit) as error:  # noqa: BLE001 - it is the verdict
             return self._of_exception(error, example, "candidate_not_loaded")
         self.parent.step("judge", _ANALYSIS_SECONDS)
+        if not _still_gives(example.reference, before):
+            return Finding("error", None, "changes_reference", firm=True)
         start, seconds = time.monotonic(), self.options.seconds
         has_others = bool(self.task.workloads or self.task.made_up)
         # The other workloads get half of the time, and whatever the search leaves.
@@ -165,6 +172,23 @@ class CandidateCheck:
         if theirs := [each for each in frames if is_users(each.filename)]:
             return finding.at(file=theirs[-1].filename, line=theirs[-1].lineno)
         return finding
+
+
+def _still_gives(reference: Call, before: dict[Any, torch.Tensor]) -> bool:
+    try:
+        after, _ = reference.run("the reference")
+    except InputError:
+        return False
+    if [each.shape for each in before.values()] != [each.shape for each in after.values()]:
+        return False
+    for old, new in zip(before.values(), after.values(), strict=True):
+        if not same_bits(old, new):
+            old, new = (each.cpu().to(torch.complex128) for each in (old, new))
+            if (old - new).abs().nan_to_num(0).norm() > _MAX_DRIFT * old.abs().nan_to_num(
+                0, 0
+            ).norm():
+                return False
+    return True
 
 
 def _between(before: Callable[[], None], kernel: Kernel, after: Callable[[], None]) -> Kernel:

@@ -35,8 +35,10 @@ class Setting:
         return substitute(value, torch.Tensor, self._placed)
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        moved = tensor.detach().to(self.device, self.dtype if tensor.is_floating_point() else None)
-        return tensor if moved.is_set_to(tensor) else moved.requires_grad_(tensor.requires_grad)
+        dtype = (tensor.is_floating_point() and self.dtype) or tensor.dtype
+        if (tensor.device, tensor.dtype) == (self.device, dtype):
+            return tensor
+        return tensor.detach().to(self.device, dtype).requires_grad_(tensor.requires_grad)
 
 
 @dataclass(frozen=True)
