@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = (Path(__file__).with_name("samples") / "test_as_written.py").read_text()
-NAMED = re.findall(r"def (test_(rounding|bug|precision_loss|ill_posed)_\w+)", SOURCE)
+NAMED = re.findall(r"def (test_(rounding|bug|precision_loss|ill_posed|undecided)_\w+)", SOURCE)
 
 
 @pytest.fixture(scope="module")

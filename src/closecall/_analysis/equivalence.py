@@ -128,6 +128,8 @@ class Equivalence:
             return None
 
         def skip(node: Node, args: tuple[Any, ...], _: object) -> Results | None:
+            if node.name == "_int_mm":
+                return [args[0].double() @ args[1].double()]
             is_to_integers = node.name == ops.CAST and not node.results[0].is_float
             return [args[0]] if node.name == "round" or is_to_integers else None
 

@@ -37,13 +37,20 @@ def behind(listener: Listener, failure: Failure, error: BaseException) -> list[C
     ]
     bounds = list(filter(is_upper_bound, failure.stacks))
     guesses = [check for made in _by_line(listener.guesses, bounds) for check in made]
-    if raising := [check for check in checks if check.raises]:
+    raising = [check for check in checks if check.raises]
+    if raising and not all(map(_is_of_a_score, raising)):
         return raising
     by_hand = checks_behind(error, listener)
     # A share of `isclose`, or `approx` of a cosine, says more than the library's part in it does.
-    if any(map(_has_figure, by_hand)) or all(map(_is_of_numbers, checks)):
-        return by_hand or checks or guesses
-    return checks
+    if any(map(_has_figure, by_hand)) or all(map(_is_of_a_score, checks)):
+        return by_hand or raising or checks or guesses
+    return raising or checks
+
+
+def _is_of_a_score(check: Check) -> bool:
+    """One number that must be 0 or 1, as an error or a similarity."""
+    operands = check.comparison.operands if check.comparison else ()
+    return _is_of_numbers(check) and any(each.data in (0, 1) for each in operands)
 
 
 def _has_figure(check: Check) -> bool:

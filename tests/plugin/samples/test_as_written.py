@@ -70,6 +70,10 @@ def test_rounding_typed_against_numpy():
     np.testing.assert_allclose(np.sin(np.array(POINTS.tolist())), SINES)
 
 
+def test_undecided_one_short_value():
+    assert POINTS[0].sin().item() == pytest.approx(SINES[0])
+
+
 def test_bug_one_value_mistyped():
     assert_close(POINTS.sin(), torch.tensor([*SINES[:4], 0.6575, SINES[5]]))
 

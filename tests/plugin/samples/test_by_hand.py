@@ -197,3 +197,23 @@ def test_passes_own_allclose(operands):
 def test_passes_tight_ratio(operands):
     m.check_ratio("out", torch.mm(*operands), k.serial_matmul(*operands), 5e-6)
     assert operands[0].isfinite().all()
+
+
+def test_stacked(pair):
+    assert (
+        torch.corrcoef(torch.stack([pair[0].flatten(), pair[1].flatten()]).double())[0, 1]
+        > 1 - 1e-15
+    )
+
+
+def test_unpacked(pair):
+    assert torch.dist(*pair) < 1e-9
+
+
+def test_bound_given_to_numpy(pair):
+    out, ref = pair
+    np.testing.assert_array_less((out - ref).abs().numpy(), 1e-9)
+
+
+def test_score_given_to_assert_close(pair):
+    torch.testing.assert_close(m.pearson(*pair).item(), 1.0, rtol=0, atol=2e-15)

@@ -24,6 +24,8 @@ _COMPARING_CODE = re.compile(
     r"close|almost|approx|gradcheck|array_equal|\.equal\b|abs\b|\bnorm\(|(err|diff|dist)\w*\(", re.I
 )
 _COMPARING_WORDS = re.compile(r"not close|not equal!|Mismatch|allclose|isclose|tensor\(|array\(")
+# A library's assertion on one number, or on a bound.
+_MAY_HOLD_A_METRIC = re.compile(r"Scalars are not|elements: 1 / 1 |DESIRED: [01]\b|ordered")
 _UPPER_BOUND = re.compile(r"<|assertLess")
 # A frame with more arrays than this is no small test, and they would take long to add up.
 _MAX_ARRAYS = 32
@@ -46,15 +48,15 @@ class Failure:
     stacks: list[Stack]
     message: str
     digests: dict[str, float]  # `allclose` prints no figures to compare two runs by
-    is_from_library: bool  # whether one of the assertions that are intercepted raised it
+    is_from_library: bool  # whether an assertion that is intercepted has failed on two arrays
 
     @classmethod
     def of(cls, key: str, error: BaseException) -> "Failure":
         chain = chain_of(error)
         stacks = [stack for stack in map(_stack_of, chain) if stack]
-        return cls(
-            key, stacks, "\n".join(map(str, chain)), _digests_of(error), _is_from_library(chain)
-        )
+        message = "\n".join(map(str, chain))
+        is_intercepted = _is_from_library(chain) and not _MAY_HOLD_A_METRIC.search(message)
+        return cls(key, stacks, message, _digests_of(error), is_intercepted)
 
     def is_at(self, other: "Failure") -> bool:
         """Outer frames may be those of plugins that only the first run has."""

@@ -50,8 +50,8 @@ def beside_typed_values(
     with np.errstate(invalid="ignore"):
         is_right = is_same(typed, result) | (is_finite & (np.abs(result - typed) <= reach))
     _, distinct = np.unique(values[is_right], return_index=True)
-    matched = np.log10(np.maximum(np.abs(values) / reach, 1), where=reach > 0, out=values * 0)
-    is_informative = matched[is_right][distinct].sum() >= _INFORMATIVE_DIGITS
+    matched = np.log10(np.maximum(np.abs(values[is_right]) / np.asarray(reach)[is_right], 1))
+    is_informative = matched[distinct].sum() >= _INFORMATIVE_DIGITS
     facts = {"significant" if printing.is_scientific else "decimals": printing.digits, "side": side}
     if is_right.all():
         return _all_match(finding, facts, printing, reach, values, is_informative)

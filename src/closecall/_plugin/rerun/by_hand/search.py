@@ -260,8 +260,13 @@ def _may_follow(term: Term) -> bool:
         return False
     is_flags = term.size > 1 and "bool" in str(term.value.dtype)
     if term.size <= 1 or is_flags or not formula.calls_user_code:
-        return term.size <= 1 or any(each.size for each in formula.inputs)
+        return term.size <= 1 or any(map(_is_array_or_list, formula.inputs))
     return any(each.size > term.size for each in formula.inputs)
+
+
+def _is_array_or_list(term: Term) -> bool:
+    """As is given to `stack`. An item of any other container is a result."""
+    return bool(term.size) or (isinstance(term.value, list | tuple) and term.text[0] in "[(")
 
 
 def _holds_numbers(term: Term) -> bool:

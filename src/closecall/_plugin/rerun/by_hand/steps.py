@@ -22,6 +22,7 @@ from ..failure import Place, is_library, names_in, statements_around
 _MAX_KEPT_BYTES = 2**29
 # Budget: a helper that runs more statements than this, or lies deeper, is a kernel or a model.
 _MAX_HELPER_STEPS, _MAX_HELPER_DEPTH = 1000, 3
+_ALSO_ATOMIC = ("scipy", "jax", "builtins", "math", "None")
 _serial_numbers = itertools.count()
 
 
@@ -96,7 +97,7 @@ class FrameLog:
                 last.is_taken = statement is last.statement.body[0]
             self._finish(last)
         self._steps += 1
-        if self.depth and self._steps > _MAX_HELPER_STEPS:
+        if self._steps > _MAX_HELPER_STEPS and not self._tracer.is_wanted(self.code):
             frame.f_trace_lines, self.current = False, None
             return
         local, guard = frame.f_locals, self.branches.get(branch)  # type: ignore[arg-type]
@@ -138,7 +139,7 @@ class StepTracer:
         self, is_wanted: Callable[[CodeType], bool], on_passed: Callable[[StatementRun], None]
     ) -> None:
         """`is_wanted` picks the functions to follow. Their helpers are followed too."""
-        self._is_wanted, self.on_passed = cache(is_wanted), on_passed
+        self.is_wanted, self.on_passed = cache(is_wanted), on_passed
 
     def tracing(self) -> AbstractContextManager[None]:
         return _traced_by(self._on_call)
@@ -146,16 +147,25 @@ class StepTracer:
     def _on_call(self, frame: FrameType, event: str, value: Any) -> FrameLog | None:
         code, above = frame.f_code, log_of(frame.f_back)
         caller = above.current if above else None
+        if above and above.code.co_name == "decorate_context":  # as of `@torch.no_grad()`
+            caller, above = above.caller, above.caller.log if above.caller else None
         if code.co_flags & inspect.CO_GENERATOR or code.co_name.startswith("<"):
             return None
-        if self._is_wanted(code):
+        if self.is_wanted(code):
             return FrameLog(self, frame, caller, 0)
         if above is None or caller is None:
             return None
         # A call whose result is dropped is made for its assertions.
         depth = above.depth + (not isinstance(caller.statement, ast.Expr))
-        frame.f_trace_lines = depth <= _MAX_HELPER_DEPTH and not is_library(frame.f_globals)
+        frame.f_trace_lines = depth <= _MAX_HELPER_DEPTH and not is_atomic(
+            frame.f_globals.get("__name__")
+        )
         return FrameLog(self, frame, caller, depth)
+
+
+def is_atomic(module: str | None) -> bool:
+    """Whether its functions are single operations, whose insides are not followed."""
+    return is_library({"__name__": module}) or str(module).partition(".")[0] in _ALSO_ATOMIC
 
 
 def untraced() -> AbstractContextManager[None]:

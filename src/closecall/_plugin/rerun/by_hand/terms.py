@@ -11,8 +11,8 @@ from functools import partial
 from types import CodeType, ModuleType
 from typing import Any
 
-from ..failure import digest, is_array, is_library, names_in
-from .steps import Returned, StatementRun, changed_in_place
+from ..failure import digest, is_array, names_in
+from .steps import Returned, StatementRun, changed_in_place, is_atomic
 
 # Budget: a comprehension with more turns than this goes over elements, and not over results.
 _MAX_TURNS = 64
@@ -210,7 +210,7 @@ class TermGraph:
 
         def operand(child: Any) -> Any:
             if isinstance(child, list):
-                return list(map(operand, child))
+                return [operand(each) for item in child for each in _unpacked(item, step)]
             if not isinstance(child, ast.AST) or isinstance(child, ast.Constant):
                 return child
             if isinstance(child, ast.Name) and (child.id == target or _is_code(child.id, step)):
@@ -263,6 +263,17 @@ def _run(node: ast.expr, step: StatementRun, held: dict[str, Any]) -> Any:
     return eval(_compiled(ast.Expression(node), "eval"), _scope(step, held))
 
 
+def _unpacked(node: Any, step: StatementRun) -> list[Any]:
+    """`*pair` as `pair[0], pair[1]`."""
+    if isinstance(node, ast.Starred) and isinstance(node.value, ast.Name):
+        items = step.held.get(node.value.id)
+        if isinstance(items, list | tuple):
+            return [
+                ast.Subscript(node.value, ast.Constant(i), ast.Load()) for i in range(len(items))
+            ]
+    return [node]
+
+
 def _value_of(name: str, step: StatementRun) -> Any:
     return step.held[name] if name in step.held else step.log.names.get(name)
 
@@ -299,8 +310,7 @@ def _is_users(callee: Any) -> bool:
     module = (
         owner.__name__ if isinstance(owner, ModuleType) else getattr(callee, "__module__", None)
     )
-    is_plain = is_library({"__name__": module}) or module in (None, "builtins", "math")
-    return not is_plain or hasattr(callee, "forward")
+    return not is_atomic(module) or hasattr(callee, "forward")
 
 
 def _code_of(callee: Any) -> CodeType | None:
