@@ -48,6 +48,7 @@ add_templates(
         "Small results are beyond rounding, though not beside the large ones, on some values"
         " ({input})."
     ),
+    unjudged_trial=Wording("One input could not be analysed ({input})."),
     undecided_trial=Wording("One input was beyond rounding, and could not be decided ({input})."),
     unpaired_weights=Wording(
         "The kernel holds no equal of these parameters, so they were not varied: {names:list}."

@@ -1,5 +1,6 @@
 """What may surround a kernel's call: other calls, dirty memory, and a backward pass."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -98,7 +99,8 @@ def with_gradients(
 def _incoming(output: Tensor, seed: int, layout: str | None) -> Tensor:
     """Made out of the recorder's sight, since it is given and has no rounding error."""
     with compat.no_modes():
-        generator = torch.Generator().manual_seed(seed)
+        # Not the seed itself: the example may have been drawn with it, and so be the same tensor.
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{INCOMING} {seed}".encode()))
         values = torch.randn(output.shape, generator=generator, device="cpu")
         like = torch.empty(output.shape, dtype=output.dtype, device=output.device)
         return arranged(values, like, layout if output.ndim > 1 else None)

@@ -156,7 +156,7 @@ class Harness:
         if effect := next(wrong_writes(launch, results, trace, self.example.unread), None):
             return replace(trial, status="failed", side_effect=effect, starkness=math.inf)
         if assessment.error:
-            return replace(trial, status="blind")
+            return replace(trial, status="faint", reason="unjudged_trial")
         if assessment.measurement is None:  # another shape or structure
             return replace(trial, status="failed", starkness=math.inf)
         if assessment.is_within_bound:

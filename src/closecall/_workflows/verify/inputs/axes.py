@@ -69,7 +69,7 @@ class _Finder:
             groups.setdefault(size, []).append(dim)
         ones = groups.pop(1, [])
         self._make_quick(list(groups.values()))
-        found = [axis for group in groups.values() for axis in self._among(group)]
+        found = [axis for group in groups.values() for axis in self._joined(self._among(group))]
         taken = {dim for axis in found for dim in axis.dims}
         rest = [left for group in groups.values() if (left := [d for d in group if d not in taken])]
         found += self._smallest(rest, self._goes_both_ways, 2)  # such as a gate of half the width
@@ -121,6 +121,22 @@ class _Finder:
             found += self._smallest([[dim] for dim in left], self._shrinks, 2)
         return found
 
+    def _joined(self, axes: list[Axis]) -> list[Axis]:
+        """Tensors that never meet, as the queries and keys of a rotary embedding, are free only
+        since the reference has no cause to compare them.
+        """
+        joined: list[Axis] = []
+        for axis in axes:
+            twin = next((each for each in joined if self._are_twins(each, axis)), None)
+            joined = [each for each in joined if each is not twin]
+            joined.append(self._axis([*axis.dims, *(twin.dims if twin else ())]))
+        return joined
+
+    def _are_twins(self, first: Axis, second: Axis) -> bool:
+        names = [{name for name, _ in axis.dims} for axis in (first, second)]
+        meet = any(names[0] & each and names[1] & each for each in self._example.sources)
+        return not meet and first.dims[0][1] == second.dims[0][1]
+
     def _smallest(
         self, parts: list[list[Dim]], is_free: Callable[[Axis], bool], fewest: int = 1
     ) -> list[Axis]:
@@ -151,7 +167,7 @@ class _Finder:
         broadcast = {name for name, dim in ones if (name, dim) not in moved}
         return [
             axis
-            for axis in merged
+            for axis in self._joined(merged)
             if not any(name in broadcast | self._example.unread for name, _ in axis.dims)
             if grows(axis)
         ]

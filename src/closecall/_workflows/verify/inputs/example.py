@@ -50,6 +50,11 @@ class Example:
         self.weights = Weights(kernel, call.function, set(leaves))
         given = dict(zip(call.named_tensors(call.args, call.kwargs), trace.inputs, strict=True))
         self.unread = _unread({name: given[name] for name in self.tensors}, trace)
+        # For each result, the arguments that it depends on.
+        self.sources = [
+            {name for name in self.tensors if given[name] in leaves}
+            for leaves in (set(Program([output]).leaves) for output in trace.program.outputs)
+        ]
         given_values = set(given.values())
         others = (leaf for leaf in trace.program.leaves if leaf not in given_values)
         self._fixed_sizes = {size for leaf in others for size in leaf.shape}
