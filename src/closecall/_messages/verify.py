@@ -18,6 +18,10 @@ add_templates(
         "The kernel writes outside {name}, into memory that is not its own.",
         "Mask the stores of the last tile, and use the tensor's own strides.",
     ),
+    ignores=Wording(
+        "The kernel's result does not depend on {names:list}, and the reference's does.",
+        "The example hides that, as ones and zeros do. Read it in the kernel.",
+    ),
     stored_result=Wording(
         "The kernel gives the example's result, bit for bit, for other values.",
         f"{_STATE}: look for a result that is cached or written into the code.",
@@ -32,6 +36,8 @@ add_templates(
     ),
     # Notes
     no_backward=Wording("Gradients were not judged: the backward pass raised {error}."),
+    with_backward=Wording("The forward pass alone may not do this: the backward pass ran too."),
+    not_shrunk=Wording("The budget ran out while this input was being made smaller."),
     not_again=Wording(
         "The same input passed when it was tried again: look for a race, or for state that an"
         " earlier call left."

@@ -8,11 +8,12 @@ from itertools import count, zip_longest
 
 from . import calls
 from .budget import Trials
-from .inputs.axes import Axis
+from .inputs.axes import Axis, equal_dims
+from .inputs.example import DOUBLED, HALVED
 from .inputs.floats import HARD, MILD, NAN, NOT_FINITE, SIGNED, Floats
 from .inputs.layouts import EXPANDED
 from .inputs.recipe import REDRAWN, Recipe
-from .inputs.uses import handles_infinity, handles_nan
+from .inputs.uses import handles_nan
 from .trial import Trial, work_of
 
 # Budget: a trial of this much work takes a tenth of a second. Larger examples are cut down to it,
@@ -43,6 +44,7 @@ class Plan:
 
     def __iter__(self) -> Iterator[Trial]:
         yield from self._start()
+        self._freeze()
         if "calls" in self._vary:
             yield from self._calls()
         kinds = {
@@ -88,6 +90,13 @@ class Plan:
                 self._sizes = {axis: {axis.size_in(recipe)} for axis in self._axes}
                 return
 
+    def _freeze(self) -> None:
+        """A tensor with a constraint that we do not know would make every input invalid."""
+        example, accepts, fresh = self._example, self._trials.harness.accepts, self._fresh()
+        if not accepts(example.redrawn(fresh)):
+            refused = (n for n in example.tensors if not accepts(fresh.with_values({n: REDRAWN})))
+            example.frozen = set(refused)
+
     def _calls(self) -> Iterator[Trial]:
         if not self._example.is_repeatable:
             return
@@ -120,7 +129,12 @@ class Plan:
             for mode in values[name].modes
             if name not in floats and mode != REDRAWN
         )
-        numbers = (([name], REDRAWN) for name in example.numbers)
+        numbers = (
+            ([name], mode)
+            for mode in (REDRAWN, DOUBLED, HALVED)
+            for name, number in list(example.numbers.items())[:_MAX_ALONE]
+            if mode == REDRAWN or (type(number) is int and number > 1)
+        )
         alone = (
             ([name], mode) for mode in _ALONE for name in floats[:_MAX_ALONE] if [name] != data
         )
@@ -130,11 +144,11 @@ class Plan:
                 yield from self._set(names, mode)
 
     def _not_finite(self, floats: list[str]) -> Iterator[tuple[list[str], str]]:
-        program = self._example.program
-        modes = [mode for mode in NOT_FINITE if mode != NAN and handles_infinity(program)]
-        names = [name for name in floats if isinstance(self._example.values[name], Floats)]
-        yield from (([name], mode) for mode in modes for name in names[:_MAX_ALONE])
-        yield from (([name], NAN) for name in names[: _MAX_ALONE if handles_nan(program) else 1])
+        example, is_aware = self._example, handles_nan(self._example.program)
+        names = [name for name in floats if isinstance(example.values[name], Floats)]
+        for mode in NOT_FINITE:
+            meant = names if is_aware else names[:1] if mode == NAN else example.maskable
+            yield from (([name], mode) for name in meant[:_MAX_ALONE] if name in names)
 
     def _set(self, names: list[str], mode: str) -> Iterator[Trial]:
         """All of them; or if the reference refuses that, as many as it takes."""
@@ -143,7 +157,9 @@ class Plan:
         if not names:
             return
         yield (trial := self._run("values", base.with_values(dict.fromkeys(names, mode))))
-        if trial.status == "invalid" and len(names) > 1:
+        if trial.status == "invalid" and mode in (DOUBLED, HALVED) and "shapes" in self._vary:
+            yield from self._with_other_shape(trial.recipe)
+        elif trial.status == "invalid" and len(names) > 1:
             taken: dict[str, str] = {}
             for name in names[: 4 * _MAX_ALONE]:
                 if self._trials.harness.accepts(base.with_values(taken | {name: mode})):
@@ -154,6 +170,14 @@ class Plan:
         if trial.status == "passed" and mode not in NOT_FINITE:
             for name in names:
                 self._modes.setdefault(name, []).append(mode)
+
+    def _with_other_shape(self, recipe: Recipe) -> Iterator[Trial]:
+        """A group of half the size has twice the scales."""
+        for axis in equal_dims(self._example):
+            for size in (axis.size_in(recipe) * 2, axis.size_in(recipe) // 2 or 1):
+                if self._trials.harness.accepts(resized := self._resized(recipe, axis, size)):
+                    yield self._run("values", resized)
+                    return
 
     def _shapes(self) -> Iterator[Trial]:
         for turn in zip_longest(*(self._along(axis) for axis in self._axes)):

@@ -13,11 +13,13 @@ from torch import Tensor
 from ..._core.errors import InputError, ignore_warnings
 from ..._core.finding import Finding, Note
 from ..._core.progress import Progress
+from ..._core.tree import label
 from ..._precision import PrecisionSpec
 from ..._program.capture.isolation import Call, Copier, parameter_names
-from ..._program.tensors import same_bits
+from ..._program.tensors import is_float, same_bits, widen
 from ..judge import judge, saved
 from .budget import OutOfBudget, Trials
+from .calls import GRADIENT
 from .evidence import STARK
 from .inputs.axes import Axis, find_axes
 from .inputs.example import Example
@@ -29,8 +31,9 @@ from .trial import Harness, Trial
 from .triggers import size_triggers
 
 VARIED = ("values", "shapes", "layouts", "calls")
-# Calibrated: with sizes of four a cause can still be told from its rivals, and else with sixteen.
-_FLOORS = (4, 16)
+# Calibrated: with sizes of four a cause can still be told from its rivals, and else with sixteen. A
+# size that triggers the failure may need a whole tile or two before it.
+_FLOORS = (4, 16, 32, 128)
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def verify(
         return options.allows is None or options.allows(call.args, call.kwargs)
 
     with Progress("verifying") as progress, ignore_warnings():
-        example = Example(kernel, reference, trace, measurement.program)
+        example = Example(kernel, reference, trace)
         harness = Harness(kernel, example, precision, allows)
         trials = Trials(harness, options.trials, deadline, options.on_trial, progress)
         search = _Search(trials, options, first, list(assessment.problem.observed.values()))
@@ -171,33 +174,43 @@ class _Search:
             return _instead(finding, Finding("bug", "state", "stored_result", {}, True)), failure
         trigger: dict[str, Any] = {}
         shrinker = Shrinker(self._trials, self._axes, failure)
-        with suppress(OutOfBudget):
+        try:
             if not self._trials.run(recipe).fails:
                 return finding.with_note("not_again", casts_doubt=True), failure
-            if not self._first.is_fault and recipe != base and self._trials.run(base).fails:
+            if (plain := self._trials.run(base) if recipe != base else None) and plain.fails:
                 return _instead(finding, Finding("bug", "state", "spoilt", {}, True)), failure
             shrinker.drop_changes(base)
-            least = shrinker.best
-            finding, failure = self._confirmed(least) or (finding, failure)
+            finding, failure = self._confirmed(least := shrinker.best) or (finding, failure)
             trigger = self._trigger(least.recipe)
+            is_ignored = plain and _gives_the_same(least, _outputs(plain))
             trigger["sizes"] = list(size_triggers(self._trials, self._axes, least.recipe, base))
-            for floor in _FLOORS:
-                shrinker.best = least
-                shrinker.reduce_sizes(floor)
-                small = self._confirmed(shrinker.best) if shrinker.best is not least else None
-                if small and _shows_the_same(small[0], finding):
-                    finding, failure = small
-                    break
+            named = {rule["axis"] for rule in trigger["sizes"]}
+            for is_named in (False, True):
+                axes = [axis for axis in self._axes if (str(axis) in named) == is_named]
+                for floor in _FLOORS[: 2 + 2 * is_named]:
+                    if (small := shrinker.smaller(axes, floor)) is shrinker.best:
+                        break
+                    found = self._confirmed(small)
+                    if found and (is_ignored or _shows_the_same(found[0], finding)):
+                        (finding, failure), shrinker.best = found, small
+                        break
+            if is_ignored and not str(finding.where.output).startswith(GRADIENT):
+                facts = {"names": list(least.recipe.values)}
+                finding = _instead(finding, Finding("bug", "unread", "ignores", facts, True))
+        except OutOfBudget:
+            finding = finding.with_note("not_shrunk")
+        if (
+            failure.side_effect
+            and self._harness.has_backward
+            and not self._first.has_note("stray_write")
+        ):
+            finding = finding.with_note("with_backward")
         return finding.with_facts(trigger=trigger) if trigger else finding, failure
 
     def _is_stored(self, trial: Trial) -> bool:
         """Whether it gave the example's result, although every argument has other values."""
-        example = self._example
-        if trial.recipe.shapes or not trial.results or example.tensors.keys() - trial.recipe.values:
-            return False
-        own = self._results
-        returned = list(trial.results.returned.values())
-        return bool(returned and own) and all(map(same_bits, returned, own)) and bool(own[0].any())
+        is_all_new = not self._example.tensors.keys() - trial.recipe.values
+        return is_all_new and _gives_the_same(trial, self._results)
 
     def _trigger(self, recipe: Recipe) -> dict[str, Any]:
         values = self._example.values
@@ -223,12 +236,28 @@ class _Search:
             return first
         is_cut = not self.is_complete and self._options.trials is None
         doubts = [note for note in notes if note.message_id != "drops_nan"]
-        is_firm = first.firm and bool(trials.judged) and not doubts and not is_cut
+        is_broad = all(
+            trials.judged[each] for each in self._options.vary if each != "shapes" or self._axes
+        )
+        is_firm = first.firm and is_broad and not doubts and not is_cut
         facts = {"has_backward": self._harness.has_backward}
         verified = first.overruled_by(Finding("rounding", first.cause, "verified", facts, is_firm))
         return replace(
             verified, notes=(*doubts, *first.notes, *(n for n in notes if n not in doubts))
         )
+
+
+def _outputs(trial: Trial) -> list[Tensor]:
+    observed = trial.assessment.problem.observed if trial.assessment else {}
+    return [x for path, x in observed.items() if not str(label(path)).startswith(GRADIENT)]
+
+
+def _gives_the_same(trial: Trial, others: list[Tensor]) -> bool:
+    """As on other values. A constant may be the same for other reasons, such as an overflow."""
+    outputs, modes = _outputs(trial), set(trial.recipe.values.values())
+    is_same = len(outputs) == len(others) and all(map(same_bits, outputs, others))
+    is_varied = any(len(widen(each).abs().unique()) > 1 for each in outputs if is_float(each))
+    return modes == {REDRAWN} and not trial.side_effect and is_same and is_varied
 
 
 def _instead(finding: Finding, other: Finding) -> Finding:

@@ -47,11 +47,17 @@ class Shrinker:
             self._drop(part, names[len(names) // 2 :])
             self._drop(part, names[: len(names) // 2])
 
-    def reduce_sizes(self, floor: int) -> None:
-        for axis in sorted(self._axes, key=lambda each: -each.size_in(self.best.recipe)):
-            for size in _smaller(axis, axis.size_in(self.best.recipe), floor):
-                if self._takes(axis.resized(self._example, self.best.recipe, size)):
-                    break
+    def smaller(self, axes: list[Axis], floor: int) -> Trial:
+        """With each of these as short as can be. `best` stays as it is."""
+        start = self.best
+        try:
+            for axis in sorted(axes, key=lambda each: -each.size_in(start.recipe)):
+                for size in _smaller(axis, axis.size_in(start.recipe), floor):
+                    if self._takes(axis.resized(self._example, self.best.recipe, size)):
+                        break
+            return self.best
+        finally:
+            self.best = start
 
 
 def _smaller(axis: Axis, size: int, floor: int) -> Iterator[int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from ..._analysis.pipeline import Assessment, Policy
 from ..._core.errors import InputError, TraceError, describe
@@ -17,13 +18,14 @@ from ..._precision import PrecisionSpec
 from ..._program.capture.isolation import Call
 from ..._program.capture.trace import Trace, record_anywhere
 from ..._program.ir import Program
+from ..._program.settings import replaying
 from ..._program.tensors import is_float, widen
 from ..kernel_results import KernelResults
 from . import calls, evidence
 from .inputs.example import Example, Inputs
 from .inputs.floats import MASKS, MILD, NAN, NOT_FINITE
 from .inputs.recipe import REDRAWN, Recipe
-from .inputs.uses import handles_nan, has_racing_writes
+from .inputs.uses import handles_nan, has_quotients, has_racing_writes
 from .side_effects import wrong_writes
 
 # invalid: there is no such input, or the reference fails on it. The kernel is not called.
@@ -75,7 +77,7 @@ class Harness:
     def run(self, recipe: Recipe, other: Recipe | None = None) -> Trial:
         """`other` is the input of the recipe's other call."""
         inputs, beside = self.example.build(recipe), other and self.example.build(other)
-        if inputs is None or (other and beside is None):
+        if inputs is None or (other and not (beside and self.example.launch(beside.call))):
             return Trial(recipe, "invalid")
         if not all(self.allows(each.call) for each in (inputs, beside) if each):
             return Trial(recipe, "invalid")
@@ -123,6 +125,13 @@ class Harness:
             return None
         if trace.program.has("random") and not self.example.trace.program.has("random"):
             return None
+        is_empty = not all(each.numel() for each in reference.tensors) and recipe.shapes
+        if (
+            is_empty
+            and any(map(Tensor.numel, trace.outputs))
+            and has_quotients(self.example.program)
+        ):
+            return None
         if not backward and NAN in recipe.values.values():
             return trace
         return trace if self._has_meaning(trace, recipe) else None
@@ -167,8 +176,9 @@ class Harness:
     def _weighed(self, trial: Trial, assessment: Assessment, trace: Trace) -> Trial:
         measurement, modes = assessment.measurement, trial.recipe.values
         assert measurement is not None
-        if has_racing_writes(measurement.program):
-            return replace(trial, status="blind")
+        with replaying():
+            if has_racing_writes(measurement.program):
+                return replace(trial, status="blind")
         beyond = evidence.clear_failures(measurement)
         is_gradient = [str(label(path)).startswith(calls.GRADIENT) for path in trace.paths]
         failures = [

@@ -62,14 +62,16 @@ class _Sizes:
         if not passed:
             return {"rule": "any"}
         if max(passed) < min(failed) and (len(passed) > 1 or passed == [1] or own <= 2):
-            return {"rule": "above", "size": self._border(max(passed), min(failed))}
+            size = self._border(max(passed), min(failed))
+            is_sharp = all(self.fails(size + n * self._axis.step) for n in (2, 3))
+            return {"rule": "above", "size": size if is_sharp else max(passed)}
         if max(failed) < min(passed) and len(passed) > 1:
             return {"rule": "below", "size": self._border(min(passed), max(failed))}
         if tile := self._tile():
             failed, passed = self._split()
             is_single = all(each > tile for each in failed) and min(passed) < tile
             return {"rule": "no multiple", "size": tile, "above": is_single}
-        if passed == [own]:
+        if {*passed} - {1, 2} == {own}:  # the least sizes often hide a fault
             for other in (
                 a for a in axes if a is not self._axis and a.size_in(self._failing) == own
             ):

@@ -6,7 +6,10 @@ An axis is a smallest set of dimensions that it lets grow and shrink together.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import combinations, islice
+
+import torch
 
 from .example import Example
 from .recipe import Recipe
@@ -53,6 +56,12 @@ def find_axes(example: Example, is_late: Callable[[], bool]) -> list[Axis]:
     return _Finder(example, is_late).axes()
 
 
+def equal_dims(example: Example) -> list[Axis]:
+    """Each set of dimensions that have one size, whether the reference lets it vary or not."""
+    finder = _Finder(example, lambda: False)
+    return [finder.axis(dims) for dims in finder.groups().values()]
+
+
 class _Finder:
     def __init__(self, example: Example, is_late: Callable[[], bool]) -> None:
         self._example, self._is_late, self._base = example, is_late, Recipe()
@@ -63,10 +72,14 @@ class _Finder:
             if example.tensors[name].numel() > 1
         }
 
-    def axes(self) -> list[Axis]:
+    def groups(self) -> dict[int, list[Dim]]:
         groups: dict[int, list[Dim]] = {}
         for dim, size in self._sizes.items():
             groups.setdefault(size, []).append(dim)
+        return groups
+
+    def axes(self) -> list[Axis]:
+        groups = self.groups()
         ones = groups.pop(1, [])
         self._make_quick(list(groups.values()))
         found = [axis for group in groups.values() for axis in self._joined(self._among(group))]
@@ -76,23 +89,26 @@ class _Finder:
         stepped = [*map(self._with_step, found), *self._among_ones(ones)]
         return sorted(stepped, key=lambda axis: list(self._sizes).index(axis.dims[0]))
 
-    def _axis(self, dims: Sequence[Dim]) -> Axis:
+    def axis(self, dims: Sequence[Dim]) -> Axis:
         dims = sorted(dims, key=list(self._sizes).index)
         sizes = tuple(self._sizes[dim] for dim in dims)
         return Axis(tuple(dims), sizes, sizes[0] // math.gcd(*sizes))
 
     def _accepts(self, *changes: tuple[Axis, int]) -> bool:
+        return self._result_shapes(*changes) is not None
+
+    def _result_shapes(self, *changes: tuple[Axis, int]) -> list[torch.Size] | None:
         recipe = self._base
         for axis, size in changes:
             recipe = axis.resized(self._example, recipe, size)
         inputs = None if self._is_late() else self._example.build(recipe)
         launch = inputs and self._example.launch(inputs.call, is_strict=True)
-        return bool(launch)
+        return [each.shape for each in self._example.results(launch)] if launch else None
 
     def _make_quick(self, groups: list[list[Dim]]) -> None:
         if sum(x.numel() for x in self._example.tensors.values()) <= _QUICK_ELEMENTS:
             return
-        for axis in map(self._axis, groups):
+        for axis in map(self.axis, groups):
             size = axis.size >> max((axis.size // _QUICK_SIZE).bit_length() - 1, 0)
             if size < axis.size and self._accepts((axis, size)):
                 self._base = axis.resized(self._example, self._base, size)
@@ -115,27 +131,33 @@ class _Finder:
         parts = [group] if is_whole else [[dim] for dim in group]
         found = self._smallest(parts, self._goes_both_ways)
         left = [dim for dim in group if not any(dim in axis.dims for axis in found)]
-        if left and (self._grows(rest := self._axis(left)) or self._shrinks(rest)):
+        if left and (self._grows(rest := self.axis(left)) or self._shrinks(rest)):
             found.append(rest)
         elif len(left) > 1 and not is_whole:  # up to a limit, such as a table's length
             found += self._smallest([[dim] for dim in left], self._shrinks, 2)
         return found
 
     def _joined(self, axes: list[Axis]) -> list[Axis]:
-        """Tensors that never meet, as the queries and keys of a rotary embedding, are free only
-        since the reference has no cause to compare them.
-        """
+        """Some sizes are free only since the reference has no cause to compare them."""
         joined: list[Axis] = []
         for axis in axes:
             twin = next((each for each in joined if self._are_twins(each, axis)), None)
             joined = [each for each in joined if each is not twin]
-            joined.append(self._axis([*axis.dims, *(twin.dims if twin else ())]))
+            joined.append(self.axis([*axis.dims, *(twin.dims if twin else ())]))
         return joined
 
     def _are_twins(self, first: Axis, second: Axis) -> bool:
         names = [{name for name, _ in axis.dims} for axis in (first, second)]
-        meet = any(names[0] & each and names[1] & each for each in self._example.sources)
-        return not meet and first.dims[0][1] == second.dims[0][1]
+        if first.dims[0][1] != second.dims[0][1]:
+            return False
+        if not any(names[0] & each and names[1] & each for each in self._example.sources):
+            return True  # they never meet, as the queries and keys of a rotary embedding
+        # Tensors of one shape, and sizes that no result has: the heads of keys and of values.
+        shapes = {self._example.tensors[name].shape for name in names[0] | names[1]}
+        doubled = (((axis, 2 * axis.size_in(self._base)),) for axis in (first, second))
+        return len(shapes) == 1 and all(
+            self._result_shapes(*each) == self._result_shapes() for each in doubled
+        )
 
     def _smallest(
         self, parts: list[list[Dim]], is_free: Callable[[Axis], bool], fewest: int = 1
@@ -146,7 +168,7 @@ class _Finder:
 
         found, left = [], list(parts)
         for chosen in islice(sets(), _MAX_SETS):
-            if is_free(axis := self._axis([dim for part in chosen for dim in part])):
+            if is_free(axis := self.axis([dim for part in chosen for dim in part])):
                 found.append(axis)
                 left[:] = [part for part in left if part not in chosen]
         return found
@@ -154,14 +176,24 @@ class _Finder:
     def _among_ones(self, ones: list[Dim]) -> list[Axis]:
         """A size of one broadcasts, so it may grow alone although it is tied."""
 
+        @cache
+        def taken(axis: Axis) -> list[int]:
+            """Two sizes. One alone may be that of the dimension that it is broadcast along."""
+            pairs = ((5, 7), (2, 4), (2, 3), (3, 9))
+            return next(([*p] for p in pairs if all(self._accepts((axis, n)) for n in p)), [])
+
         def grows(axis: Axis) -> bool:
-            return self._accepts((axis, 5)) and self._accepts((axis, 7))
+            return bool(taken(axis))
+
+        def are_tied(first: Axis, second: Axis) -> bool:
+            sizes = [*taken(first), 5][0], [7, *taken(second)][-1]
+            return not self._accepts((first, sizes[0]), (second, sizes[1]))
 
         merged: list[Axis] = []
         for axis in self._smallest([[dim] for dim in ones], grows):
-            tied = [other for other in merged if not self._accepts((axis, 5), (other, 7))]
+            tied = [other for other in merged if are_tied(axis, other)]
             dims = [dim for each in (*tied, axis) for dim in each.dims]
-            merged = [*(each for each in merged if each not in tied), self._axis(dims)]
+            merged = [*(each for each in merged if each not in tied), self.axis(dims)]
         # What is broadcast along one dimension, as a bias is, may be meant to be along the others.
         moved = {dim for axis in merged for dim in axis.dims}
         broadcast = {name for name, dim in ones if (name, dim) not in moved}

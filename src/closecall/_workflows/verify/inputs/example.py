@@ -1,5 +1,6 @@
 """The one input that the user gave, and the inputs that recipes make of it."""
 
+import re
 import warnings
 import zlib
 from collections.abc import Callable
@@ -12,21 +13,24 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...._analysis.error_model.rules import is_primitive
 from ...._core.errors import InputError
 from ...._core.formats import format_of
 from ...._core.tree import flatten, replaced
 from ...._program.capture.isolation import Call, Launch, is_plain
 from ...._program.capture.trace import Trace
 from ...._program.ir import Program, Value
+from ...._program.lower import lower
 from ...._program.settings import replaying
 from ...._program.tensors import finite, is_float, same_bits
 from .floats import Floats, Values, float_values
 from .integers import integer_values
 from .layouts import EXPANDED, arranged, layouts_for
 from .recipe import REDRAWN, Recipe, Shape
-from .uses import Uses, uses_of
+from .uses import Uses, is_maskable, uses_of
 from .weights import Weights
 
+DOUBLED, HALVED = "doubled", "halved"
 Measure = Callable[[Tensor], int]
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 # Calibrated: a smaller integer is more often a dimension's number, a stride or a padding.
@@ -39,9 +43,13 @@ class Inputs(NamedTuple):
 
 
 class Example:
-    def __init__(self, kernel: Any, call: Call, trace: Trace, program: Program) -> None:
-        """`program` is the trace's, lowered."""
-        self.call, self.trace, self.program = call, trace, program
+    def __init__(self, kernel: Any, call: Call, trace: Trace) -> None:
+        self.call, self.trace = call, trace
+        decided = [value for value, _ in trace.decisions]
+        with replaying():
+            self.program = program = lower(
+                Program([*trace.program.outputs, *decided]), is_primitive
+            )
         leaves = {call.names[path]: x for path, x in flatten((call.args, call.kwargs)).items()}
         # One tensor that is given twice stays one.
         firsts: dict[int, str] = {}
@@ -59,15 +67,22 @@ class Example:
         others = (leaf for leaf in trace.program.leaves if leaf not in given_values)
         self._fixed_sizes = {size for leaf in others for size in leaf.shape}
         uses = {name: uses_of(given[name], program) for name in self.tensors}
+        for name in (name for name, value in given.items() if value in decided and name in uses):
+            uses[name].is_number = False
+        self.maskable = [name for name in self.tensors if is_maskable(given[name], program)]
         with replaying():
             held = {name: pair[0] for name, pair in self.weights.pairs.items()}
             self.values = {
                 name: self._values(x.detach().cpu(), name, uses.get(name, Uses()))
                 for name, x in {**self.tensors, **held}.items()
             }
-        self.numbers = {n: x for n, x in leaves.items() if isinstance(x, float | bool)}
         integers = {n: x for n, x in leaves.items() if type(x) is int}
         self._counts = {n: found for n, x in integers.items() if (found := self._counted(n, x))}
+        numbers = ((n, x) for n, x in leaves.items() if isinstance(x, float | int))
+        self.numbers = {
+            n: x for n, x in numbers if n not in self._counts and self._is_setting(n, x)
+        }
+        self.frozen: set[str] = set()  # the reference takes no other values in these
         # An out= buffer has the shape of what goes into it.
         shapes = [each.shape for each in trace.outputs]
         self.buffers = {n: shapes.index(s) for n in self.unread if (s := leaves[n].shape) in shapes}
@@ -93,17 +108,31 @@ class Example:
             return []
         return found if number >= _MIN_SIZE or self._ignores(name, number + 1) else []
 
+    def _is_setting(self, name: str, number: float) -> bool:
+        """Such as a scale, a flag, a step or a window, on which the reference's result depends."""
+        is_dim = type(number) is int and (number < 0 or re.search("(^|_)(dim|axis)", name))
+        return not is_dim and not self._ignores(name, _other_number(number, REDRAWN))
+
     def _ignores(self, name: str, other: Any) -> bool:
         launch = self.launch(self._with({name: other}))
-        results = launch.returned.values() if launch else ()
-        return launch is not None and all(map(same_bits, results, self.trace.outputs))
+        return launch is not None and all(map(same_bits, self.results(launch), self.trace.outputs))
+
+    def results(self, launch: Launch) -> list[Tensor]:
+        return [*launch.returned.values(), *(launch.arguments[name] for name in self.trace.writes)]
 
     @cached_property
     def is_repeatable(self) -> bool:
         """False if the reference is meant to keep state, as a model with a cache is."""
         with self.call.launching("the reference") as launch:
-            first, second = (launch().returned.values() for _ in range(2))
+            first, second = (self.results(launch()) for _ in range(2))
         return all(map(same_bits, first, second))
+
+    @cached_property
+    def _is_tried_on_cpu(self) -> bool:
+        """On a GPU an index out of range is an error that no later call recovers from."""
+        is_on_device = any(device.type != "cpu" for device in self.call.devices)
+        has_indices = not all(leaf.is_float for leaf in self.trace.program.leaves)
+        return is_on_device and has_indices and self.launch(self.call.on_cpu()) is not None
 
     @property
     def free(self) -> list[str]:
@@ -134,11 +163,13 @@ class Example:
         """None if no valid input has that recipe."""
         with replaying(), torch.random.fork_rng([]):
             inputs = self._build(recipe)
+        if inputs and self._is_tried_on_cpu and not self.launch(inputs.call.on_cpu()):
+            return None
         if inputs is None or not (self.buffers and recipe.shapes):
             return inputs
         if (launch := self.launch(inputs.call)) is None:
             return None
-        results = list(launch.returned.values())
+        results = self.results(launch)
         shapes = {name: tuple(results[at].shape) for name, at in self.buffers.items()}
         with replaying(), torch.random.fork_rng([]):
             return self._build(replace(recipe, shapes={**recipe.shapes, **shapes}))
@@ -159,7 +190,8 @@ class Example:
         built: dict[str, Any] = {}
         for name, x in self.tensors.items():
             shape = self.shape(recipe, name)
-            is_new = shape != x.shape or name in recipe.values or (is_resized and not is_float(x))
+            may_be_bound = is_resized and not is_float(x) and name not in self.frozen
+            is_new = shape != x.shape or name in recipe.values or may_be_bound
             if is_new or name in recipe.layouts:
                 if (values := drawn(name, shape) if is_new else x.detach().cpu()) is None:
                     return None
@@ -171,7 +203,11 @@ class Example:
             if others:
                 return None
             built[name] = number
-        built |= {n: _other_number(x) for n, x in self.numbers.items() if n in recipe.values}
+        built |= {
+            n: _other_number(x, recipe.values[n])
+            for n, x in self.numbers.items()
+            if n in recipe.values
+        }
         pairs = self.weights.pairs
         weights = {n: drawn(n, tuple(pairs[n][0].shape)) for n in recipe.values if n in pairs}
         return Inputs(self._with(built), {n: x for n, x in weights.items() if x is not None})
@@ -194,7 +230,7 @@ class Example:
 
     def redrawn(self, recipe: Recipe) -> Recipe:
         """With other values in every tensor among the arguments."""
-        return recipe.with_values(dict.fromkeys(self.tensors, REDRAWN))
+        return recipe.with_values({n: REDRAWN for n in self.tensors if n not in self.frozen})
 
 
 _LONGEST: list[Measure] = [
@@ -234,6 +270,12 @@ def _overflows(values: Tensor, dtype: torch.dtype) -> bool:
     return bool((finite(sizes) > torch.finfo(dtype).max).any())
 
 
-def _other_number(number: float) -> float:
+def _other_number(number: float, mode: str) -> float:
     """A rate stays within 0 and 1."""
-    return not number if isinstance(number, bool) else number * 0.7 or 0.1
+    if isinstance(number, bool):
+        return not number
+    if isinstance(number, int):
+        return (
+            number + 1 if mode == REDRAWN else number * 2 if mode == DOUBLED else number // 2 or 1
+        )
+    return number * 0.7 or 0.1

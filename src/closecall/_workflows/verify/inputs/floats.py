@@ -129,7 +129,11 @@ class Codes(Values):
         self._kept = thinned(example).clone()
 
     def draw(self, shape: Shape, mode: str | None, sizes: dict[int, list[int]]) -> Tensor:
-        return self._kept[torch.randint(len(self._kept), shape)]
+        x = self._kept[torch.randint(len(self._kept), shape)]
+        if mode and not x.is_floating_point() and len(self._kept.unique()) == 1:
+            below = (x * torch.rand(shape)).long()  # a constant, such as a zero point, hides faults
+            return below if x.any() else torch.randint(3, shape)
+        return x
 
 
 class Floats(Values):

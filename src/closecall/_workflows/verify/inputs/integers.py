@@ -10,28 +10,40 @@ from .recipe import REDRAWN, Shape
 from .uses import Uses
 
 REPEATED, EXTREME, SPECIAL = "repeated", "at both ends of its range", "with special values"
-ZEROS, EMPTY_PARTS = "some zeros", "with empty parts"
+ZEROS, EMPTY_PARTS, LARGER = "some zeros", "with empty parts", "in the thousands"
+# Derived: past the whole numbers that bfloat16 and float16 hold, as a long context's positions are.
+_LARGE = 2**13
 # Calibrated: what a random draw shows less often than this is taken as meant.
 _CHANCE = 0.02
 Sizes = dict[int, list[int]]
 
 
-class Offsets(Values):
-    """Where each sequence starts in a packed dimension, and where the last one ends."""
+class Partition(Values):
+    """How a packed dimension is cut: as the parts' "sizes", their "ends", or 0 and their ends."""
 
     modes = (REDRAWN, EMPTY_PARTS)
 
-    def __init__(self, total: int) -> None:
-        self._total = total
+    def __init__(self, total: int, form: str) -> None:
+        self._total, self._form = total, form
 
     def draw(self, shape: Shape, mode: str | None, sizes: Sizes) -> Tensor | None:
-        total, *others = {*sizes[self._total]}
-        if others or not 2 <= shape[0] <= total + 1:
+        (total, *others), parts = {*sizes[self._total]}, shape[0] - (self._form == "offsets")
+        if others or not 1 <= parts <= total:
             return None
-        cuts = torch.randperm(total - 1)[: shape[0] - 2] + 1
+        cuts = torch.randperm(total - 1)[: parts - 1] + 1
         if mode == EMPTY_PARTS:
-            cuts[1::2] = cuts[: len(cuts) // 2 * 2 : 2]
-        return torch.cat([torch.tensor([0]), cuts.sort().values, torch.tensor([total])])
+            cuts[::2] = torch.cat([cuts[1::2], torch.tensor([0])])[: len(cuts[::2])]
+        offsets = torch.cat([torch.tensor([0]), cuts.sort().values, torch.tensor([total])])
+        return {"offsets": offsets, "ends": offsets[1:], "sizes": offsets.diff()}[self._form]
+
+
+def _partition(x: Tensor, uses: Uses, sizes: set[int]) -> Partition | None:
+    if x.ndim != 1 or len(x) < 2 or x.min() < 0 or any(not may for _, may in uses.bounds):
+        return None
+    if (x.diff() >= 0).all() and (last := int(x[-1])) in sizes and x[0] < last:
+        return Partition(last, "ends" if x[0] else "offsets")
+    total = int(x.sum())
+    return Partition(total, "sizes") if total in sizes and not uses.bounds else None
 
 
 class Integers(Values):
@@ -50,9 +62,16 @@ class Integers(Values):
         self._is_sorted = is_sorted and math.lgamma(width + 1) * len(rows) > -math.log(_CHANCE)
         self._is_sorted &= not (self._is_ramp and uses.bounds)
         self._is_distinct = self._has_distinct_rows(rows, example.ndim)
-        self.modes = (REDRAWN, EXTREME) if not self._is_distinct else (REDRAWN,)
-        self.modes += (REPEATED,) * (not self._is_distinct) + (SPECIAL,) * bool(self._special)
-        self.modes += (ZEROS,) * self._is_length
+        may_repeat = uses.overwrites or not self._is_distinct  # two stores may be of one value
+        allowed = {
+            REDRAWN: True,
+            EXTREME: not self._is_distinct,
+            REPEATED: may_repeat,
+            SPECIAL: bool(self._special),
+            ZEROS: self._is_length,
+            LARGER: uses.is_number and not (uses.bounds or self._special),
+        }
+        self.modes = tuple(mode for mode, is_allowed in allowed.items() if is_allowed)
 
     def _has_distinct_rows(self, rows: Tensor, ndim: int) -> bool:
         """By design: the slots of a cache, a permutation, the experts of a token."""
@@ -86,8 +105,10 @@ class Integers(Values):
     def draw(self, shape: Shape, mode: str | None, sizes: Sizes) -> Tensor | None:
         if not math.prod(shape):
             return torch.zeros(shape, dtype=torch.int64)
-        top = self._top(sizes)
+        top = max(_LARGE, self._high) if mode == LARGER else self._top(sizes)
         low = min(self._low, top) if not self._uses.bounds else int(self._is_length)
+        if mode and self._low == self._high and not self._uses.bounds:  # a constant hides faults
+            low, top = min(low, 1), max(top, 2 * self._uses.is_number)
         if top < max(low, 0) and self._high >= 0:
             return None
         if mode is None and self._is_ramp and self._low + shape[-1] - 1 <= top:
@@ -107,7 +128,7 @@ class Integers(Values):
 
     def _plain(self, shape: Shape, mode: str | None, low: int, top: int) -> Tensor | None:
         count = top + 1 - low
-        if self._is_distinct and shape:
+        if self._is_distinct and shape and mode != REPEATED:
             return _distinct(shape, count, low, self._uses.overwrites)
         x = torch.randint(low, top + 1, shape)
         if mode is None and self._low == self._high:  # such as lengths that are all full
@@ -133,10 +154,11 @@ def integer_values(example: Tensor, name: str, uses: Uses, sizes: set[int]) -> V
     is_flag = 0 <= low <= high <= 1 and not uses.bounds and (low < high or "mask" in name.lower())
     if example.dtype == torch.bool or is_flag:
         return Mask(x, 0, 1)
-    is_ordered = x.ndim == 1 and len(x) > 1 and bool((x.diff() >= 0).all())
-    if is_ordered and low == 0 and high in sizes and (high, False) not in uses.bounds:
-        return Offsets(high)
-    is_data = (
-        example.dtype not in (torch.int32, torch.int64) or low < 0 or high > max(sizes, default=0)
+    if example.dtype not in (torch.int32, torch.int64) and not uses.bounds:
+        return Codes(x)
+    # Quantised codes may come as int32, and have a range of their own.
+    uses.is_number &= example.dtype == torch.int64 or "pos" in name.lower()
+    is_data = not uses.bounds and (
+        low < -1 or (high > max(sizes, default=0) and not uses.is_number)
     )
-    return Codes(x) if is_data and not uses.bounds else Integers(x, uses)
+    return _partition(x, uses, sizes) or (Codes(x) if is_data else Integers(x, uses))

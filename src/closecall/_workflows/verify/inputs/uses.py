@@ -1,6 +1,5 @@
 """What the reference does with an input, which says what that input may be."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +12,7 @@ from ...._program.ir import Node, Program, Value, ends_of, only_moves
 _NAN_AWARE = frozenset({"isnan", "nan_to_num", "isinf", "isposinf", "isneginf", "fmax", "fmin"})
 _IGNORES_INFINITY = ops.EXTREMES | ops.PICKS_FIRST | ops.PICKS_ANY
 _COMPARISONS = ops.EQUALITIES | {"lt", "le", "gt", "ge"}
+_QUOTIENTS = frozenset({"div", "reciprocal", "rsqrt", "log"})
 _KEEPS_RANGE = frozenset({"clamp", "clamp_min", "clamp_max"})
 _OVERWRITES = frozenset({"scatter", "index_copy"}) | ops.PUTS
 
@@ -26,6 +26,7 @@ class Uses:
     special: set[int] = field(default_factory=set)  # compared with, as an ignored label is
     overwrites: bool = False  # so a repeated index would leave the result open
     accumulates: bool = False
+    is_number: bool = True  # it only ever goes into arithmetic on floats
 
 
 def uses_of(value: Value, program: Program) -> Uses:
@@ -33,6 +34,7 @@ def uses_of(value: Value, program: Program) -> Uses:
     while pending:
         for node in program.consumers.get(current := pending.pop(), ()):
             if (size := _indexed_size(node, current)) is not None:
+                uses.is_number = False
                 uses.bounds.append((size, False))
                 uses.overwrites |= _overwrites(node)
                 uses.accumulates |= not _overwrites(node) and not only_moves(node)
@@ -41,6 +43,8 @@ def uses_of(value: Value, program: Program) -> Uses:
                 seen |= new
             elif node.name in _COMPARISONS:
                 _note_comparison(uses, node, current)
+            else:
+                uses.is_number &= all(each.is_float for each in node.results)
     return uses
 
 
@@ -58,9 +62,10 @@ def _indexed_size(node: Node, index: Value) -> int | None:
 
 
 def _overwrites(node: Node) -> bool:
-    is_put = node.name in _OVERWRITES and not (node.get("accumulate") or node.get("reduce"))
-    written = node.args[-1] if node.name not in ops.PUTS else node.args[2]
-    return is_put and isinstance(written, Value) and written.size > 1
+    if node.name not in _OVERWRITES or node.get("accumulate") or node.get("reduce"):
+        return False
+    written = node.args[2 if node.name in ops.PUTS else 3]
+    return isinstance(written, Value) and written.size > 1
 
 
 def _note_comparison(uses: Uses, node: Node, value: Value) -> None:
@@ -68,6 +73,9 @@ def _note_comparison(uses: Uses, node: Node, value: Value) -> None:
     other = node.args[is_first]
     if isinstance(other, int) and node.name in ops.EQUALITIES:
         uses.special.add(other)
+    elif isinstance(other, int):  # either side of a guard, such as slot >= 0
+        first_above = other + (node.name in ("gt", "le"))
+        uses.special |= {first_above - 1, first_above} if first_above > 1 else {first_above - 1}
     elif isinstance(other, Value):
         origin = [*ends_of(other)][-1]
         if origin.node and origin.node.name == "arange":
@@ -77,36 +85,48 @@ def _note_comparison(uses: Uses, node: Node, value: Value) -> None:
 
 def handles_nan(program: Program) -> bool:
     """Whether it asks after NaN or infinity. Other ops may drop one by accident."""
-    return any(
-        {node.name, node.source.op} & _NAN_AWARE and _is_meant(node) for node in program.nodes
-    )
+    return any(map(_asks_after_nan, program.nodes))
 
 
-def _is_meant(node: Node) -> bool:
-    return node.source.op in _NAN_AWARE or node.source.op.startswith("nan")
+def _asks_after_nan(node: Node) -> bool:
+    is_with_itself = node.name in ops.EQUALITIES and node.args[0] is node.args[1]  # as in isfinite
+    is_meant = node.source.op in _NAN_AWARE or node.source.op.startswith("nan")
+    return is_meant or (is_with_itself and node.source.op == node.name)
 
 
-def handles_infinity(program: Program) -> bool:
-    """A maximum, and so a softmax, takes an infinity for a masked element."""
-    return handles_nan(program) or any(node.name in _IGNORES_INFINITY for node in program.nodes)
+def is_maskable(value: Value, program: Program) -> bool:
+    """A maximum, and so a softmax, takes an infinity for a masked element; a matmul does not."""
+    pending, seen = [value], {value}
+    while pending:
+        for node in program.consumers.get(pending.pop(), ()):
+            if node.name in _IGNORES_INFINITY:
+                return True
+            if only_moves(node) or node.name in ops.BASIC_ARITHMETIC:
+                pending += (new := set(node.results) - seen)
+                seen |= new
+    return False
+
+
+def has_quotients(program: Program) -> bool:
+    """Of which none has a meaning where there is nothing to divide by."""
+    return any(node.name in _QUOTIENTS for node in program.nodes)
 
 
 def has_racing_writes(program: Program) -> bool:
     """Whether it stores two values in one place, of which PyTorch promises neither."""
-    return any(_collisions(program))
+    return any(_loses_a_value(node) for node in program.nodes if _overwrites(node))
 
 
-def _collisions(program: Program) -> Iterator[bool]:
-    for node in (each for each in program.nodes if each.name in _OVERWRITES and _overwrites(each)):
-        is_put = node.name in ops.PUTS
-        given = node.args[1] if is_put else node.get("index")
-        indices = evaluate(Program(instances(given, Value)))
-        if any(each.dtype == torch.bool for each in indices) or not indices[0].numel():
-            continue
-        if node.name == "scatter" and indices[0].ndim:
-            yield bool(
-                (indices[0].sort(node.get("dim")).values.diff(dim=node.get("dim")) == 0).any()
-            )
-        else:
-            places = torch.stack([each.flatten() for each in torch.broadcast_tensors(*indices)], 1)
-            yield len(places.unique(dim=0)) < len(places)
+def _loses_a_value(node: Node) -> bool:
+    if node.name in ops.PUTS:
+        values = [node.results[0], node.args[2], *instances(node.args[1], Value)]
+        result, written, *given = evaluate(Program(values))
+        if not isinstance(node.args[1], list | tuple):
+            return not result.take(given[0]).flatten().equal(written.flatten())
+        kept = result[tuple(given.pop(0) if each else slice(None) for each in node.args[1])]
+    else:
+        result, written, index = evaluate(Program([node.results[0], node.args[3], node.args[2]]))
+        is_scatter = node.name == "scatter"
+        kept = (result.gather if is_scatter else result.index_select)(node.get("dim"), index)
+        written = written[tuple(map(slice, kept.shape))]
+    return not bool(torch.isclose(kept, written.to(kept.dtype), 0, 0, equal_nan=True).all())
