@@ -31,6 +31,7 @@ SIGNATURES = {
     "assert_matches": f"actual, {JUDGING}, save=None, detect=None",
     "locate": f"actual, {JUDGING}, save=None",
     "tolerance": JUDGING,
+    "Checker": JUDGING,
     "judge_gradients": GRADIENTS,
     "assert_gradients": f"{GRADIENTS}, detect=None",
     "compare": "actual, expected, *, precision=None",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ._api import (
+        Checker,
         assert_gradients,
         assert_matches,
         assert_verified,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ._verdict import Verdict
 
 __all__ = [
+    "Checker",
     "InputError",
     "Precision",
     "Tolerance",

@@ -143,6 +143,46 @@ def assert_verified(
     )
 
 
+class Checker:
+    """Judges many outputs of one reference and input, and pays for the analysis once.
+
+    It is for autotuners and reward loops. The arguments are those of `judge`. It copies `args`,
+    and a Module's weights must stay as they are.
+
+    Raises:
+        InputError: An argument cannot be used, or the reference raised or cannot be replayed.
+    """
+
+    __module__ = "closecall"
+
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        precision: Precision | str | None = None,
+        seed: int = 0,
+    ) -> None:
+        spec = _precision.parse_precision(precision)
+        _check_callable(reference, "reference")
+        call = _call(reference, args, kwargs, seed)
+        from ._workflows.checker import Checks
+
+        with exclusive():
+            self._checks = Checks(call, spec)
+
+    def accepts(self, actual: Any) -> bool:
+        """Whether this output is within rounding. A callable is run once, on copies of `args`."""
+        with exclusive():
+            return self._checks.accepts(actual)
+
+    def judge(self, actual: Any) -> Verdict:
+        """The verdict, without a tolerance. Finding a cause takes as long as it does in `judge`."""
+        with exclusive():
+            return render(self._checks.finding(actual))
+
+
 def tolerance(
     reference: Callable[..., Any],
     args: Any = (),

@@ -17,6 +17,7 @@ from .._program.capture.trace import Trace
 from . import claims
 from .exclusions import Exclusion, find_exclusion
 from .measure.measurement import Measurement, measure
+from .measure.memo import Memo
 from .problem import Problem, pair_outputs, wrong_dtype
 from .tolerance.derive import against_the_reference
 
@@ -35,6 +36,8 @@ class Policy:
     has_reference_output: bool = True
     # Applied in turn, after the rules in `claims` that hold everywhere.
     rules: tuple[Callable[[Measurement, Finding], Finding], ...] = ()
+    # Keeps the error bounds, for other outputs of the same trace.
+    memo: Memo | None = None
 
 
 class Assessment:
@@ -65,7 +68,8 @@ class Assessment:
     def _measure(self, actual: list[Tensor]) -> Measurement:
         trace = self._judged.trace
         own = trace.outputs if self.policy.has_reference_output else None
-        return measure(trace, actual, own, self.problem.contract)
+        memo = None if self._exclusion else self.policy.memo
+        return measure(trace, actual, own, self.problem.contract, memo)
 
     @property
     def is_within_bound(self) -> bool:

@@ -28,6 +28,7 @@ from ..error_model.rules import is_primitive
 from . import sampling
 from .bottlenecks import without_bottlenecks
 from .bound import ErrorBound
+from .memo import Memo
 from .sampling import AnalysisConfig, ChunkResult
 from .statistics import Profiler, ResidualStats
 
@@ -67,7 +68,7 @@ class Measurement:
         profilers = [Profiler(value.shape) for value in program.outputs]
         stats, reference_stats = ([ResidualStats() for _ in actual] for _ in range(2))
         self = cls(program, actual, reference_output, config, profilers, stats, reference_stats)
-        for number, chunk in enumerate(chunks(self._to_cut)):
+        for number, chunk in enumerate(self._chunks()):
             result = sampling.measure_chunk(
                 chunk.program, chunk.take(actual), config, not self.passes
             )
@@ -97,6 +98,11 @@ class Measurement:
     @cached_property
     def _to_cut(self) -> Program:
         return without_bottlenecks(self.program, self.config)
+
+    def _chunks(self) -> Iterable[Chunk]:
+        if not self.config.memo.keeps:
+            return chunks(self._to_cut)
+        return self.config.memo.get((self.program, self.contract), lambda: [*chunks(self._to_cut)])
 
     def _add(
         self, chunk: Chunk, result: ChunkResult, reference_output: list[Tensor] | None
@@ -199,7 +205,7 @@ class Measurement:
     def pieces(self, index: int) -> Iterator[tuple[Window, Difference]]:
         """The difference of one output in each chunk. Those not kept are worked out again."""
         worst, worst_bound = self.worst.get(index, (None, None))
-        for number, chunk in enumerate(chunks(self._to_cut)):
+        for number, chunk in enumerate(self._chunks()):
             actual, window = chunk.take(self.actual), chunk.windows[index]
             is_worst = worst and worst.windows[index] == window
             bound = worst_bound if is_worst else self._kept.get((number, index))
@@ -249,13 +255,20 @@ def sampler_for(actual: Tensor, reference_output: Tensor | None) -> DifferenceSa
 
 
 def measure(
-    trace: Trace, actual: list[Tensor], own: list[Tensor] | None, contract: Precision
+    trace: Trace,
+    actual: list[Tensor],
+    own: list[Tensor] | None,
+    contract: Precision,
+    memo: Memo | None = None,
 ) -> Measurement:
+    memo, key = memo or Memo(), (trace.program, *(each.dtype for each in actual))
     with replaying():
-        program = lower(_with_output_dtypes(trace.program, actual), is_primitive)
+        program = memo.get(
+            key, lambda: lower(_with_output_dtypes(trace.program, actual), is_primitive)
+        )
         formats = [format_of(value.dtype) for value in program.outputs]
         config = AnalysisConfig.of(program, contract, formats, trace.seed)
-        return Measurement.of(program, actual, own, config)
+        return Measurement.of(program, actual, own, replace(config, memo=memo))
 
 
 def _with_output_dtypes(program: Program, actual: list[Tensor]) -> Program:

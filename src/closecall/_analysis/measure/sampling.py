@@ -1,7 +1,7 @@
 """Look with more samples only while the answer is in doubt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from ..._program.ir import Node, Program, Value
 from ..error_model.estimate import SamplingPlan, estimate_errors
 from ..error_model.rules import rule_for
 from .bound import ErrorBound, Score, spread
+from .memo import Memo
 
 # Budget: enough for a sigma that is good to a quarter, 1 / sqrt(2 * 8), before pooling.
 FIRST_SAMPLES = 8
@@ -43,6 +44,7 @@ class AnalysisConfig:
     total: int  # elements in all the outputs
     seed: int
     is_large: bool
+    memo: Memo = field(default_factory=Memo, compare=False)
 
     @classmethod
     def of(
@@ -76,7 +78,8 @@ def measure_chunk(
     """`has_failed` says that another chunk has settled the kind, and only a map is wanted."""
 
     def attempt(plan: SamplingPlan) -> ChunkResult:
-        found = error_bounds(program, config, plan)
+        key = program, config.contract, plan
+        found = config.memo.get(key, lambda: error_bounds(program, config, plan))
         return ChunkResult(found, list(map(ErrorBound.score, found, actual)), plan.samples)
 
     def is_beyond_doubt(result: ChunkResult) -> bool:
