@@ -171,6 +171,7 @@ def search_rows(search: Facts) -> Iterator[tuple[str, str | None]]:
     sizes = search["sizes"].items()
     spans = [f"{axis} {seen[0]:,}..{seen[-1]:,}" for axis, seen in sizes if len(seen) > 1]
     yield "sizes", _listed(spans, limit=6)
+    yield "kept", _listed([f"{name} {what}" for name, what in search["kept"].items()], "; ")
     if declined := search["declined"]:
         total, first = sum(each["count"] for each in declined), declined[0]
         yield "declined", f"{count(total, 'input')}, such as ({first['first']}): {first['error']}"

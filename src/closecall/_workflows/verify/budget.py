@@ -77,6 +77,7 @@ class Trials:
             "trials": self.count,
             "passed": dict(self.judged),
             "sizes": {axis: sorted(sizes) for axis, sizes in self.sizes.items()},
+            "kept": self.example.kept,
             "declined": [
                 {"error": error, "count": len(recipes), "first": str(recipes[0])}
                 for error, recipes in by_count

@@ -16,13 +16,16 @@ from ..._core.thresholds import CLEARLY_BEYOND, is_clearly_larger
 from ..._program.execute import evaluate
 from ..._program.ir import Program
 from ..._program.settings import replaying
-from ..._program.tensors import distance, finite, rms, widen
+from ..._program.tensors import finite, norm, rms, widen
 
 # Calibrated: on hard values a correct kernel's largest error is up to some 4 times that of the
 # reference's own run, or of one eps of the largest result. At twice that, any test sees it.
 STARK = 8.0
 # Derived: far below any format's spacing but float64's, and far above that.
 _NUDGE = 2.0**-36
+# Calibrated: as shares of the jumps' norm. A sum of terms of either sign is about as large as that
+# norm, and is under a millionth of it only if they cancel by design.
+_KEPT_SUM, _LOST_SUM = 1e-6, 0.05
 
 
 def clear_failures(measurement: Measurement) -> list[int]:
@@ -37,7 +40,7 @@ def clear_failures(measurement: Measurement) -> list[int]:
 
 
 def starkness(measurement: Measurement, index: int) -> float:
-    """Its largest error, over the larger of the reference's and one eps of the largest result."""
+    """Its largest error, over the reference's, one eps of the largest result or a subnormal."""
     assert measurement.reference_output is not None
     error = own = size = 0.0
     with replaying():
@@ -47,8 +50,8 @@ def starkness(measurement: Measurement, index: int) -> float:
                 own = max(own, _largest(theirs - piece.expected))
             size = max(size, _largest(piece.expected))
             error = max(error, float(np.abs(piece.error).max(initial=0)))
-    is_float = measurement.config.formats[index] is not None
-    unit = max(own, measurement.coarsest.eps * size) if is_float else 0.0
+    format = measurement.config.formats[index]
+    unit = max(own, measurement.coarsest.eps * size, format.tiny) if format else 0.0
     return error / unit if unit else math.inf
 
 
@@ -75,6 +78,12 @@ def is_on_a_kink(measurement: Measurement, index: int) -> bool:
         nudges = {leaf: nudge(x) for leaf, x in given.items()}
         (exact,) = evaluate(program)
         sides = ({leaf: x + sign * nudges[leaf] for leaf, x in given.items()} for sign in (1, -1))
-        jump = sum(distance(evaluate(program, given=side)[0], exact) for side in sides)
-    error = measurement.stats[index].error_norm
-    return math.isfinite(error) and not is_clearly_larger(error, jump)
+        jumps = [finite(evaluate(program, given=side)[0] - exact) for side in sides]
+        error = widen(measurement.actual[index]) - exact
+    stat, jump = measurement.stats[index], sum(map(norm, jumps))
+    if not math.isfinite(stat.error_norm) or is_clearly_larger(stat.error_norm, jump):
+        return False
+    # However it is shared among the ties for a maximum, a gradient keeps its sum.
+    keeps_sum = all(abs(complex(each.sum())) < _KEPT_SUM * jump for each in jumps)
+    noise = STARK * measurement.coarsest.eps * stat.norm
+    return not keeps_sum or abs(complex(finite(error).sum())) <= max(noise, _LOST_SUM * jump)

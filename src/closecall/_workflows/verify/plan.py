@@ -8,9 +8,9 @@ from itertools import count, zip_longest
 
 from . import calls
 from .budget import Trials
-from .inputs.axes import Axis, equal_dims
+from .inputs.axes import Axis, equal_dims, may_be_empty
 from .inputs.example import DOUBLED, HALVED
-from .inputs.floats import HARD, MILD, NAN, NOT_FINITE, SIGNED, Floats
+from .inputs.floats import ALL_NAN, HARD, MILD, NAN, NOT_FINITE, OWN_SIGN, SIGNED
 from .inputs.layouts import EXPANDED
 from .inputs.recipe import REDRAWN, Recipe
 from .inputs.uses import handles_nan
@@ -44,7 +44,6 @@ class Plan:
 
     def __iter__(self) -> Iterator[Trial]:
         yield from self._start()
-        self._freeze()
         if "calls" in self._vary:
             yield from self._calls()
         kinds = {
@@ -90,13 +89,6 @@ class Plan:
                 self._sizes = {axis: {axis.size_in(recipe)} for axis in self._axes}
                 return
 
-    def _freeze(self) -> None:
-        """A tensor with a constraint that we do not know would make every input invalid."""
-        example, accepts, fresh = self._example, self._trials.harness.accepts, self._fresh()
-        if not accepts(example.redrawn(fresh)):
-            refused = (n for n in example.tensors if not accepts(fresh.with_values({n: REDRAWN})))
-            example.frozen = set(refused)
-
     def _calls(self) -> Iterator[Trial]:
         if not self._example.is_repeatable:
             return
@@ -121,7 +113,7 @@ class Plan:
             n for n in example.tensors if SIGNED in values[n].modes and n not in example.unread
         ]
         data = [name for name in floats if name not in example.ranged]
-        modes = [mode for mode in (*MILD, *HARD) if mode != REDRAWN]
+        modes = [mode for mode in (*MILD, *HARD) if mode not in (REDRAWN, *OWN_SIGN)]
         together = ((data, mode) for mode in modes)
         special = (
             ([name], mode)
@@ -138,16 +130,22 @@ class Plan:
         alone = (
             ([name], mode) for mode in _ALONE for name in floats[:_MAX_ALONE] if [name] != data
         )
+        one_signed = (n for n in floats[:_MAX_ALONE] if getattr(values[n], "has_one_sign", False))
+        scaled = (([name], mode) for name in one_signed for mode in OWN_SIGN)
         held = ((weights, mode) for mode in (SIGNED, "half zeros", "of size 6"))
-        for turn in zip_longest(together, special, self._not_finite(floats), numbers, held, alone):
+        for turn in zip_longest(
+            together, special, self._not_finite(), numbers, scaled, held, alone
+        ):
             for names, mode in filter(None, turn):
                 yield from self._set(names, mode)
 
-    def _not_finite(self, floats: list[str]) -> Iterator[tuple[list[str], str]]:
+    def _not_finite(self) -> Iterator[tuple[list[str], str]]:
         example, is_aware = self._example, handles_nan(self._example.program)
-        names = [name for name in floats if isinstance(example.values[name], Floats)]
+        names = [name for name in example.tensors if NAN in example.values[name].modes]
         for mode in NOT_FINITE:
             meant = names if is_aware else names[:1] if mode == NAN else example.maskable
+            if mode == ALL_NAN:  # what an out= buffer may hold
+                meant = [*sorted(example.unread), *example.trace.writes]
             yield from (([name], mode) for name in meant[:_MAX_ALONE] if name in names)
 
     def _set(self, names: list[str], mode: str) -> Iterator[Trial]:
@@ -186,13 +184,15 @@ class Plan:
     def _along(self, axis: Axis) -> Iterator[Trial]:
         size = axis.size_in(self.base)
         ragged = [size + 1 + size % 2, size - 1, size + 4, size + 8, size + 16]
-        for choices in (ragged, [1, 2], [3 * size, 2 * size], [7, size // 2], [size * 3 // 4], [0]):
+        for choices in (ragged, [1, 2], [3 * size, 2 * size], [7, size // 2], [size * 3 // 4]):
             for each in dict.fromkeys(map(axis.rounded, choices)):
-                if each not in self._sizes[axis] and (each or choices == [0]):
+                if each not in self._sizes[axis] and each:
                     yield (trial := self._sized(self.base, axis, each))
                     if trial.was_judged:
                         break
         yield from self._long(axis)
+        if may_be_empty(self._example, axis, self.base):
+            yield self._sized(self.base, axis, 0)
 
     def _sized(self, base: Recipe, axis: Axis, size: int) -> Trial:
         recipe = self._resized(self._fresh(base), axis, size)

@@ -126,6 +126,7 @@ class _Search:
     def run(self) -> tuple[Finding, Trial | None]:
         if self._first.cause == "race":
             return self._first, None
+        self._freeze()
         if "shapes" in self._options.vary:
             self._axes = find_axes(self._example, self._trials.is_late)
         plan = Plan(self._trials, self._axes, self._options.vary, self._example.call.seed)
@@ -142,6 +143,13 @@ class _Search:
         if found:
             return self._explained(*found, plan.base)
         return self._first if self._first.is_fault else self._passed(), None
+
+    def _freeze(self) -> None:
+        """A tensor with a constraint that we do not know would make every input invalid."""
+        example, accepts, plain = self._example, self._harness.accepts, Recipe()
+        if not (self._trials.is_late() or accepts(example.redrawn(plain))):
+            refused = (n for n in example.tensors if not accepts(plain.with_values({n: REDRAWN})))
+            example.frozen = set(refused)
 
     def _check_example(self) -> Finding | None:
         """For what `judge` does not look at: aliases, and whether there is a backward pass."""
@@ -188,7 +196,7 @@ class _Search:
             for is_named in (False, True):
                 axes = [axis for axis in self._axes if (str(axis) in named) == is_named]
                 for floor in _FLOORS[: 2 + 2 * is_named]:
-                    if (small := shrinker.smaller(axes, floor)) is shrinker.best:
+                    if (small := shrinker.smaller(axes, floor, is_named)) is shrinker.best:
                         break
                     found = self._confirmed(small)
                     if found and (is_ignored or _shows_the_same(found[0], finding)):

@@ -47,12 +47,12 @@ class Shrinker:
             self._drop(part, names[len(names) // 2 :])
             self._drop(part, names[: len(names) // 2])
 
-    def smaller(self, axes: list[Axis], floor: int) -> Trial:
+    def smaller(self, axes: list[Axis], floor: int, is_trigger: bool) -> Trial:
         """With each of these as short as can be. `best` stays as it is."""
         start = self.best
         try:
             for axis in sorted(axes, key=lambda each: -each.size_in(start.recipe)):
-                for size in _smaller(axis, axis.size_in(start.recipe), floor):
+                for size in _smaller(axis, axis.size_in(start.recipe), floor, is_trigger):
                     if self._takes(axis.resized(self._example, self.best.recipe, size)):
                         break
             return self.best
@@ -60,11 +60,8 @@ class Shrinker:
             self.best = start
 
 
-def _smaller(axis: Axis, size: int, floor: int) -> Iterator[int]:
-    """From the smallest. They are whole tiles if `size` is, so that no second trigger creeps in."""
+def _smaller(axis: Axis, size: int, floor: int, is_trigger: bool) -> Iterator[int]:
+    """From the smallest. Others are whole tiles, so that no second trigger creeps in."""
     powers = [2**n for n in range(floor.bit_length() - 1, size.bit_length())]
-    is_whole = size % 8 == 0 or size == axis.size
-    sizes = (
-        powers if is_whole else [each + extra for each in powers for extra in (1, each // 2 + 1)]
-    )
-    yield from (each for each in sorted(set(map(axis.rounded, sizes))) if each < size)
+    ragged = [each + extra for each in powers for extra in (1, each // 2) if is_trigger]
+    yield from (each for each in sorted(set(map(axis.rounded, powers + ragged))) if each < size)

@@ -188,7 +188,7 @@ class Harness:
             return replace(trial, status="blind" if beyond else "faint")
         starkness = max(evidence.starkness(measurement, index) for index in failures)
         is_hard = any(mode not in MILD and mode not in MASKS for mode in modes.values())
-        left = sorted(name for name in self.example.ranged if modes.get(name, REDRAWN) != REDRAWN)
+        left = any(x.leaves_range(modes.get(n, REDRAWN)) for n, x in self.example.ranged.items())
         doubt = None
         if NAN in modes.values() and not handles_nan(measurement.program):
             doubt = "drops_nan"

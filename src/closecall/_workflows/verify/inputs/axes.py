@@ -62,6 +62,21 @@ def equal_dims(example: Example) -> list[Axis]:
     return [finder.axis(dims) for dims in finder.groups().values()]
 
 
+def may_be_empty(example: Example, axis: Axis, base: Recipe) -> bool:
+    """Some ops take a short cut then, and give a shape that continues none of their others."""
+    sizes = 0, axis.size_in(base), 2 * axis.size_in(base)
+    found = [_result_shapes(example, axis.resized(example, base, size)) for size in sizes]
+    empty, own, doubled = ([n for shape in shapes or () for n in shape] for shapes in found)
+    is_alike = found[0] is not None and len(empty) == len(own) == len(doubled)
+    return is_alike and all(a == b or b != c for a, b, c in zip(empty, own, doubled, strict=True))
+
+
+def _result_shapes(example: Example, recipe: Recipe) -> list[torch.Size] | None:
+    inputs = example.build(recipe)
+    launch = inputs and example.launch(inputs.call, is_strict=True)
+    return [each.shape for each in example.results(launch)] if launch else None
+
+
 class _Finder:
     def __init__(self, example: Example, is_late: Callable[[], bool]) -> None:
         self._example, self._is_late, self._base = example, is_late, Recipe()
@@ -101,9 +116,7 @@ class _Finder:
         recipe = self._base
         for axis, size in changes:
             recipe = axis.resized(self._example, recipe, size)
-        inputs = None if self._is_late() else self._example.build(recipe)
-        launch = inputs and self._example.launch(inputs.call, is_strict=True)
-        return [each.shape for each in self._example.results(launch)] if launch else None
+        return None if self._is_late() else _result_shapes(self._example, recipe)
 
     def _make_quick(self, groups: list[list[Dim]]) -> None:
         if sum(x.numel() for x in self._example.tensors.values()) <= _QUICK_ELEMENTS:

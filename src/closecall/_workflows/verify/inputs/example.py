@@ -140,15 +140,21 @@ class Example:
         return [name for name in self.tensors if name not in self.buffers]
 
     @cached_property
-    def ranged(self) -> set[str]:
+    def ranged(self) -> dict[str, Floats]:
         """The floats that keep one sign while another argument has both, so perhaps by design."""
         floats = {
             name: each
             for name, each in self.values.items()
             if name in self.tensors and isinstance(each, Floats) and not each.is_constant
         }
-        signed = {name for name, each in floats.items() if each.low < 0 < each.high}
-        return floats.keys() - signed if signed else set()
+        one_signed = {name: each for name, each in floats.items() if each.has_one_sign}
+        return one_signed if len(one_signed) < len(floats) else {}
+
+    @property
+    def kept(self) -> dict[str, str]:
+        """What every input has in common with the example."""
+        found = {name: each.kept for name, each in self.values.items() if each.kept}
+        return found | dict.fromkeys(sorted(self.frozen), "as in the example")
 
     def layouts(self, name: str) -> list[str]:
         is_written = name in self.trace.writes or name in self.unread

@@ -9,7 +9,8 @@ from torch import Tensor
 from .recipe import REDRAWN, Shape
 from .structure import structure_of
 
-SIGNED, NAN = "both signs", "some NaN"
+SIGNED, NAN, ALL_NAN = "both signs", "some NaN", "all NaN"
+OWN_SIGN = SMALL, LARGE = "of size 0.0001, with its own sign", "of size 50, with its own sign"
 # Budget: so many of the example's values stand for its distribution.
 _MAX_KEPT = 2**14
 # Calibrated: no data is this large; it stands for infinity, as -1e9 does in a mask.
@@ -70,12 +71,15 @@ HARD: dict[str, Callable[[Tensor], Tensor]] = {
     "of size 100,000": _normal(1e5),
     "near -100,000": _normal(1e3, -1e5),
     "all zero": torch.zeros_like,
+    SMALL: lambda x: x * (1e-4 / (x.abs().mean() + 1e-300)),
+    LARGE: lambda x: x * (50 / (x.abs().mean() + 1e-300)),
 }
 NOT_FINITE: dict[str, Callable[[Tensor], Tensor]] = {
     "some -inf": lambda x: _some(x, 0.1, -math.inf),
     "-inf at the start of each row": lambda x: x.masked_fill(_start(x), -math.inf),
     "some inf": lambda x: _some(x, 0.1, math.inf),
     NAN: lambda x: _some(x, 0.1, math.nan),
+    ALL_NAN: lambda x: torch.full_like(x, math.nan),
 }
 # Whether each element has the higher of a mask's two values.
 MASKS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -93,6 +97,7 @@ class Values:
     """The ways in which one tensor's values may vary."""
 
     modes: tuple[str, ...] = (REDRAWN,)
+    kept: str | None = None  # what it has by design, and a kernel may therefore rely on
 
     def draw(self, shape: Shape, mode: str | None, sizes: dict[int, list[int]]) -> Tensor | None:
         """With no mode, as like the example as can be. None if the shape does not allow it.
@@ -107,6 +112,7 @@ class Mask(Values):
 
     def __init__(self, example: Tensor, low: float, high: float) -> None:
         self._low, self._high = low, high
+        self.kept = f"{low:g} or {high:g}" if example.is_floating_point() else None
         is_high = example.double() == high
         self._share = float(is_high.double().mean())
         # A mask that leaves nothing of a row is a case of its own.
@@ -126,11 +132,11 @@ class Codes(Values):
     """A few values, or whole numbers, which may stand for anything."""
 
     def __init__(self, example: Tensor) -> None:
-        self._kept = thinned(example).clone()
+        self._sample = thinned(example).clone()
 
     def draw(self, shape: Shape, mode: str | None, sizes: dict[int, list[int]]) -> Tensor:
-        x = self._kept[torch.randint(len(self._kept), shape)]
-        if mode and not x.is_floating_point() and len(self._kept.unique()) == 1:
+        x = self._sample[torch.randint(len(self._sample), shape)]
+        if mode and not x.is_floating_point() and len(self._sample.unique()) == 1:
             below = (x * torch.rand(shape)).long()  # a constant, such as a zero point, hides faults
             return below if x.any() else torch.randint(3, shape)
         return x
@@ -147,8 +153,10 @@ class Floats(Values):
             kept = kept[kept != 0]
         is_data = kept.abs() < _SENTINEL
         is_data = is_data if is_data.any() else kept.isfinite()
-        self._kept, self._is_data, self._sorted = kept, is_data, kept[is_data].sort().values
+        self._sample, self._is_data, self._sorted = kept, is_data, kept[is_data].sort().values
         self.low, self.high = float(self._sorted[0]), float(self._sorted[-1])
+        self.has_one_sign = self.low >= 0 or self.high <= 0
+        self.kept = self.structure.name if self.structure else None
         # One number is a scale, a step or a rate, and seldom means anything far from where it is.
         self.modes = (REDRAWN,) if example.numel() == 1 else (*MILD, *HARD, *NOT_FINITE)
 
@@ -165,6 +173,11 @@ class Floats(Values):
             return None
         return x if x.shape == shape and not x.isnan().any() else None
 
+    def leaves_range(self, mode: str) -> bool:
+        """The example's sign; or its bound, if that is one."""
+        is_bounded = max(-self.low, self.high) <= 1
+        return mode not in (REDRAWN, SMALL) and (mode != LARGE or is_bounded)
+
     def _like(self, shape: Shape) -> Tensor:
         """By the inverse of the example's distribution, so within its range and without ties."""
         last = len(self._sorted) - 1
@@ -173,8 +186,8 @@ class Floats(Values):
         x = self._sorted[below].lerp(self._sorted[(below + 1).clamp(max=last)], place - below)
         if self._is_data.all():
             return x
-        chosen = torch.randint(len(self._kept), shape)
-        return torch.where(self._is_data[chosen], x, self._kept[chosen])
+        chosen = torch.randint(len(self._sample), shape)
+        return torch.where(self._is_data[chosen], x, self._sample[chosen])
 
 
 class Complexes(Values):

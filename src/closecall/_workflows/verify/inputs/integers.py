@@ -52,7 +52,7 @@ class Integers(Values):
         self._special = {*uses.special, *(kept[kept < 0].tolist() if uses.bounds else ())}
         self._is_plain = ~torch.isin(kept, torch.tensor([*self._special], dtype=torch.int64))
         plain = kept[self._is_plain] if self._is_plain.any() else kept.new_zeros(1)
-        self._kept, self._low, self._high = kept, int(plain.min()), int(plain.max())
+        self._sample, self._low, self._high = kept, int(plain.min()), int(plain.max())
         self._is_length = bool(uses.bounds) and all(may_equal for _, may_equal in uses.bounds)
         rows = example.reshape(-1, example.shape[-1] if example.ndim else 1)
         width, steps = rows.shape[1], rows.diff()
@@ -60,9 +60,13 @@ class Integers(Values):
         self._is_ramp = width > 1 and bool((steps == 1).all())
         is_sorted = bool((steps >= 0).all()) and self._high > self._low
         self._is_sorted = is_sorted and math.lgamma(width + 1) * len(rows) > -math.log(_CHANCE)
+        self._is_sorted |= is_sorted and width > 2 and not (uses.bounds or rows[:, 0].any())
         self._is_sorted &= not (self._is_ramp and uses.bounds)
+        self._starts_at_zero = not rows[:, 0].any()  # as offsets do
         self._is_distinct = self._has_distinct_rows(rows, example.ndim)
-        may_repeat = uses.overwrites or not self._is_distinct  # two stores may be of one value
+        # Two stores may be of one value, and two offsets those of an empty part.
+        may_repeat = uses.overwrites or self._is_sorted or not self._is_distinct
+        self.kept = "sorted" if self._is_sorted else None if may_repeat else "without repeats"
         allowed = {
             REDRAWN: True,
             EXTREME: not self._is_distinct,
@@ -120,10 +124,12 @@ class Integers(Values):
             is_special = torch.arange(x.numel()).reshape(shape) % 3 == 1
             return torch.where(is_special, special[torch.randint(len(special), shape)], x)
         if self._is_sorted:
-            return x.sort().values
-        chosen = torch.randint(len(self._kept), shape)
+            x = x.sort().values
+            x[..., 0] *= not self._starts_at_zero
+            return x
+        chosen = torch.randint(len(self._sample), shape)
         return torch.where(
-            self._is_plain[chosen] | (self._kept[chosen] >= 0), x, self._kept[chosen]
+            self._is_plain[chosen] | (self._sample[chosen] >= 0), x, self._sample[chosen]
         )
 
     def _plain(self, shape: Shape, mode: str | None, low: int, top: int) -> Tensor | None:

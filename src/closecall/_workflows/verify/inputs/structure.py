@@ -17,6 +17,7 @@ _MIN_ROWS = 3
 
 @dataclass(frozen=True)
 class Structure:
+    name: str
     impose: Callable[[Tensor], Tensor]  # on any values. It raises on a shape that cannot have it
     is_of_logits: bool = False  # it takes logits, where the others take values like its own
 
@@ -35,14 +36,20 @@ def _normalised(x: Tensor, slack: float) -> Iterator[Structure]:
     for dim in (each for each in reversed(range(x.ndim)) if x.shape[each] > 1):
         if x.min() >= 0 and is_one(x.sum(dim)):
             is_one_hot = bool((x.amax(dim) == 1).all())
-            yield Structure(partial(_one_hot if is_one_hot else torch.softmax, dim=dim), True)
+            yield Structure(
+                "probabilities", partial(_one_hot if is_one_hot else torch.softmax, dim=dim), True
+            )
         elif is_one(x.exp().sum(dim)):
-            yield Structure(partial(torch.log_softmax, dim=dim), True)
+            yield Structure("log-probabilities", partial(torch.log_softmax, dim=dim), True)
         elif is_one(x.square().sum(dim)):
             is_square = x.ndim > 1 and x.shape[-1] == x.shape[-2]
             if is_square and ((x @ x.mT - torch.eye(x.shape[-1])).abs() <= slack).all():
-                yield Structure(lambda free: torch.linalg.qr(free).Q)
-            yield Structure(lambda free, dim=dim: free / free.norm(dim=dim, keepdim=True))  # type: ignore[misc]
+                yield Structure("orthogonal", lambda free: torch.linalg.qr(free).Q)
+            yield Structure("of unit norm", partial(_of_unit_norm, dim=dim))
+
+
+def _of_unit_norm(x: Tensor, dim: int) -> Tensor:
+    return x / x.square().sum(dim, keepdim=True).sqrt()
 
 
 def _one_hot(logits: Tensor, dim: int) -> Tensor:
@@ -56,10 +63,14 @@ def _of_matrices(x: Tensor, slack: float) -> Iterator[Structure]:
     if is_lower or is_upper:
         diagonal = x.diagonal(0, -2, -1)
         fixed = float(diagonal.max()) if diagonal.min() == diagonal.max() else None
-        yield Structure(partial(_triangular, is_lower=is_lower, is_upper=is_upper, fixed=fixed))
+        name = "triangular" if fixed is None else f"triangular, with {fixed:g} on its diagonal"
+        yield Structure(
+            name, partial(_triangular, is_lower=is_lower, is_upper=is_upper, fixed=fixed)
+        )
     elif x.shape[-1] == x.shape[-2] and (x - x.mT).abs().max() <= slack * x.abs().max():
-        is_definite = not torch.linalg.cholesky_ex(x).info.any()
-        yield Structure(_positive_definite if is_definite else lambda free: (free + free.mT) / 2)
+        if not torch.linalg.cholesky_ex(x).info.any():
+            yield Structure("positive definite", _positive_definite)
+        yield Structure("symmetric", lambda free: (free + free.mT) / 2)
 
 
 def _triangular(x: Tensor, is_lower: bool, is_upper: bool, fixed: float | None) -> Tensor:
@@ -84,8 +95,10 @@ def _along_rows(x: Tensor) -> Iterator[Structure]:
     if not steps.any() or len(x.unique()) <= 2:
         return
     if x.shape[-1] % 2 == 0 and torch.equal(*x.chunk(2, -1)):
-        yield Structure(lambda free: torch.cat([free[..., : free.shape[-1] // 2]] * 2, -1))
+        yield Structure(
+            "in equal halves", lambda free: torch.cat([free[..., : free.shape[-1] // 2]] * 2, -1)
+        )
     if x.shape[-1] % 2 == 0 and x[..., ::2].equal(x[..., 1::2]):
-        yield Structure(lambda free: free[..., 1::2].repeat_interleave(2, -1))
+        yield Structure("in equal pairs", lambda free: free[..., 1::2].repeat_interleave(2, -1))
     if x.shape[-1] >= _MIN_SORTED and ((steps >= 0).all() or (steps <= 0).all()):
-        yield Structure(lambda free: free.sort(descending=bool((steps < 0).any())).values)
+        yield Structure("sorted", lambda free: free.sort(descending=bool((steps < 0).any())).values)
