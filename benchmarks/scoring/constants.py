@@ -13,7 +13,7 @@ MARKS = ("Derived", "Cited", "Calibrated", "Budget")
 DECIDING = (
     *("_core/thresholds.py", "_arrays/compare", "_program", "_analysis", "_triage/infer"),
     *("_workflows/judge.py", "_workflows/gradients", "_workflows/locate", "_workflows/pair"),
-    *("_workflows/sweep/worker", "_plugin/audit.py"),
+    *("_workflows/sweep/worker", "_workflows/verify", "_workflows/checker.py", "_plugin/audit.py"),
 )
 
 

@@ -1,5 +1,6 @@
 """The examples, run as a user runs them."""
 
+import os
 import re
 import subprocess
 import sys
@@ -43,3 +44,14 @@ def test_the_demo_gives_the_verdicts_that_the_manual_shows():
 def without_figures(text):
     """Their last digits depend on the processor."""
     return re.sub(r"-?\d[\d.,]*(e-?\d+)?", "#", text)
+
+
+def test_the_autotuner_drops_only_the_wrong_configuration():
+    pytest.importorskip("triton")
+    command, env = (
+        [sys.executable, EXAMPLES / "autotune.py"],
+        os.environ | {"TRITON_INTERPRET": "1"},
+    )
+    run = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert run.stdout.count("; kept") == 4, run.stderr
+    assert "leaves out its last 512 terms" in run.stdout and "rounding with" in run.stdout

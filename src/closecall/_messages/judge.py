@@ -14,7 +14,7 @@ def too_blunt(resolution: float | None, detect: float) -> str:
     )
 
 
-ONE_INPUT = "This speaks of one input; closecall.verify tries others."
+ONE_INPUT = "This is one input; closecall.verify tries others."
 _IF_IT_FAILS = "If a test fails on it, use the tolerance above or assert_matches."
 
 

@@ -39,17 +39,17 @@ def _start(x: Tensor) -> Tensor:
     return (torch.arange(width) < width * 3 // 4).expand(x.shape or (1,)).reshape(x.shape)
 
 
-# Each takes a draw that is like the example.
+# Each of these takes a draw that is like the example.
+MILD: dict[str, Callable[[Tensor], Tensor]] = {
+    REDRAWN: lambda x: x,
+    SIGNED: torch.randn_like,
+    "negative": lambda x: -x.abs(),
+    "positive": torch.abs,
+}
 # Derived: 6 passes the usual clamps; exp overflows float16 at 11 and float32 at 89; squares
 # overflow float16 at 256, and values at 65,504, beyond which -1e4 masks nothing. 0.03 and 1e-3
 # bring a mean square down to the usual epsilons, and at 1e-5 float16 is subnormal. An offset of 300
 # takes two thirds of the bits of a one-pass variance in float32.
-MILD: dict[str, Callable[[Tensor], Tensor]] = {
-    REDRAWN: lambda x: x,
-    SIGNED: _normal(1),
-    "negative": lambda x: -x.abs(),
-    "positive": torch.abs,
-}
 HARD: dict[str, Callable[[Tensor], Tensor]] = {
     "of size 50": _normal(50),
     "of size 0.001": _normal(1e-3),

@@ -40,7 +40,7 @@ def _swapped(own: Arrangement, first: int, second: int) -> Arrangement:
     return own._replace(order=order)
 
 
-# Each with the fewest dimensions that it needs.
+# Derived: each with the fewest dimensions that it needs.
 LAYOUTS: dict[str, tuple[int, Callable[[Arrangement], Arrangement]]] = {
     "transposed": (2, lambda own: _swapped(own, -1, -2)),
     "a slice of wider rows": (2, lambda own: own._replace(pitch=16)),
