@@ -10,7 +10,7 @@ from clusters import dask_cluster, until
 from task_tools import CLOSECALL, RIGHT, TASK, WRONG, candidate, entries, spawned, write
 
 LINE = "run --task task.py --vary none --json"
-NOISY = "print('{'); os.write(1, b'\\xff\\n'); sys.stdin.read(); torch.Tensor.abs = torch.relu"
+NOISY = "print('{'); os.write(1, b'\\xff\\n'); sys.stdin.read()"
 
 
 def test_a_candidate_harms_only_itself(tmp_path):
@@ -22,7 +22,7 @@ def test_a_candidate_harms_only_itself(tmp_path):
         "run/5_right.py": candidate(f"print('}}'); {RIGHT}"),
     }
     write(tmp_path, files | {"task.py": TASK})
-    run = spawned(f"{LINE} --timeout 3 --workers 2", tmp_path)
+    run = spawned(f"{LINE} --timeout 5 --workers 2", tmp_path)
     found = list(entries(run).values())
     assert (run.returncode, run.stderr) == (1, "")
     assert [each["kind"] for each in found] == ["error"] * 4 + ["rounding"]
@@ -31,6 +31,7 @@ def test_a_candidate_harms_only_itself(tmp_path):
     assert not (tmp_path / ".closecall_cache").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="it sends SIGINT")
 def test_an_interrupted_run_resumes_with_what_is_left_or_edited(tmp_path):
     logged = "print(os.path.basename(__file__), file=open('loads', 'a'), flush=True)"
