@@ -1,7 +1,9 @@
 """One sample at a time, in this process."""
 
+import json
 import os
 import sys
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -11,16 +13,21 @@ from sweep_tools import backend
 from closecall._output.results.outcome import parse_verdict
 from closecall._workflows.sweep.entries import entry_of
 from closecall._workflows.sweep.plan import SampleId, Target
-from closecall._workflows.sweep.worker import samples
+from closecall._workflows.sweep.worker import samples, serve
 from closecall._workflows.sweep.worker.large_samples import _BUILDERS
 from closecall._workflows.sweep.worker.system import LoadedBackend
+from closecall._workflows.workers.processes import Service
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def worker_for(target):
+    return InlineWorker(Service(serve.__name__, json.dumps(asdict(target)), target.device), ".")
+
+
 def checked(name, sample):
     target = Target("cpu", name and backend(name), "auto", 60)
-    return target, InlineWorker(target).ask({"ask": "check", "sample": sample})
+    return target, worker_for(target).ask({"ask": "check", "sample": sample})
 
 
 def entry(name, text):
@@ -133,7 +140,7 @@ def test_an_override_of_a_cpu_kernel_is_not_its_own_reference(tmp_path):
         "import torch\nlibrary = torch.library.Library('aten', 'IMPL')\n"
         "library.impl('tanh', torch.sigmoid, 'CPU')\nbackend = lambda function: function\n"
     )
-    worker = InlineWorker(Target("cpu", f"{port}:backend", "auto", 60))
+    worker = worker_for(Target("cpu", f"{port}:backend", "auto", 60))
     reply = worker.ask({"ask": "check", "sample": SampleId.parse("tanh/float32/0")})
     assert (reply["verdict"]["kind"], reply["shared"]) == ("bug", False)
     assert torch.zeros(1).tanh() == 0
