@@ -90,3 +90,11 @@ def test_a_pass_points_to_verify(pair):
 def test_a_saved_case_holds_the_argument(pair, tmp_path):
     judge(lambda x, residual: (x + residual) * 0.3, add_and_scale, pair, save=tmp_path / "case")
     assert "argument residual" in (tmp_path / "case" / "case.json").read_text()
+
+
+def test_destinations_pair_up_by_shape(pair):
+    def kernel(x, sums, out):
+        sums.copy_(out.copy_(x.exp()).sum(1))
+
+    args = pair[0], torch.zeros(6), torch.zeros(6, 40)
+    assert judge(kernel, lambda x, sums, out: (x.exp(), x.exp().sum(1)), args)

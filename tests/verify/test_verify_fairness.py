@@ -173,3 +173,42 @@ def test_a_checker_runs_a_kernel_that_writes():
     checker = Checker(lambda x: x.mul_(3), randn(16))
     assert checker.accepts(lambda x: x.add_(x * 2))
     assert checker.judge(lambda x: x * 3).cause == "unwritten"
+
+
+class TwoGains(nn.Module):
+    def __init__(self, names, order):
+        super().__init__()
+        self.names = names
+        for position in order:
+            self.register_parameter(names[position], nn.Parameter(torch.ones(8)))
+
+    def forward(self, x):
+        inner, outer = map(self.get_parameter, self.names)
+        return (x * inner).tanh() * outer
+
+
+def test_equal_parameters_with_other_names_change_as_one():
+    assert verify(TwoGains("cd", (1, 0)), TwoGains("ab", (0, 1)), randn(4, 8), vary=["values"])
+
+
+def test_autocast_and_the_callers_graph_outlive_new_parameters():
+    model, x = nn.Linear(8, 8), randn(4, 8)
+    pending = model(model(x)).sum()
+
+    def kernel(x):
+        return F.linear(x.bfloat16(), model.weight.bfloat16(), model.bias.bfloat16())
+
+    with torch.autocast("cpu"):
+        assert verify(kernel, model, x, vary=["values"], trials=8)
+    pending.backward()
+    assert model.weight.grad.any()
+
+
+def test_what_was_left_out_is_said():
+    reference, kernel = nn.BatchNorm1d(4), nn.BatchNorm1d(4, track_running_stats=False)
+    verdict = verify(kernel, reference, randn(16, 4), trials=4)
+    assert "running statistics" in str(verdict) and "requires grad" in str(verdict)
+    doubled = verify(*[lambda x: torch.from_numpy(x) * 2] * 2, randn(8).numpy(), vary=["values"])
+    assert doubled.confidence == "likely" and "and so not x" in str(doubled)
+    with pytest.raises(InputError, match="empty result"):
+        verify(torch.exp, torch.exp, randn(0))

@@ -167,3 +167,24 @@ def test_a_tile_that_is_all_masked():
 
     verdict = verify(online, lambda x: x.logsumexp(1), randn(4, 32), vary=["values"])
     assert verdict.cause == "non-finite" and "-inf" in str(verdict)
+
+
+@pytest.mark.parametrize("has_destination", [False, True])
+def test_a_kernel_that_gives_nothing_below_one_tile(has_destination):
+    def kernel(x, out):
+        result = out.copy_(x * 2) if len(x) >= 8 else None
+        return None if has_destination else result
+
+    verdict = verify(kernel, lambda x, out: x * 2, (randn(16), torch.zeros(16)), vary=["shapes"])
+    assert verdict.kind == "bug" and "x.shape[0] is below 8" in str(verdict)
+
+
+def test_gradients_are_judged_in_inference_mode_too():
+    x = randn(8, 8, requires_grad=True)
+    with torch.inference_mode():
+        assert verify(Square.apply, lambda x: x * x, x, vary=["layouts"]).kind == "bug"
+
+
+def test_a_tensor_that_is_given_twice_may_differ():
+    x = randn(8, 4)
+    assert verify(lambda q, k: q @ q.T, lambda q, k: q @ k.T, (x, x)).kind == "bug"

@@ -12,7 +12,7 @@ add_templates(
     overwrites_argument=Wording(
         "The kernel overwrites its argument {name}, and the reference leaves it alone.",
         "Write to a new tensor. If the write is meant, make it in the reference too, or verify a"
-        " wrapper that passes a clone.",
+        " wrapper that passes a clone, or that makes its own workspace.",
     ),
     writes_outside=Wording(
         "The kernel writes outside {name}, into memory that is not its own.",
@@ -20,7 +20,7 @@ add_templates(
     ),
     ignores=Wording(
         "The kernel's result does not depend on {names:list}, and the reference's does.",
-        "The example hides that, as ones and zeros do. Read it in the kernel.",
+        "The example hides that, as ones and zeros do. Read it in every call, and from no cache.",
     ),
     stored_result=Wording(
         "The kernel gives the example's result, bit for bit, for other values.",
@@ -56,6 +56,11 @@ add_templates(
     ),
     unjudged_trial=Wording("One input could not be analysed ({input})."),
     undecided_trial=Wording("One input was beyond rounding, and could not be decided ({input})."),
+    unvaried=Wording("Only plain tensors with elements are varied, and so not {names:list}."),
+    state_not_updated=Wording(
+        "The reference updates buffers of its own, such as running statistics, and the kernel does"
+        " not."
+    ),
     unpaired_weights=Wording(
         "The kernel holds no equal of these parameters, so they were not varied: {names:list}."
     ),
@@ -100,7 +105,11 @@ def verified(facts: Facts) -> Wording:
             f"{what} within rounding at the example, and no other input could be judged.",
             "Give it more trials or seconds, or an example like those that the kernel takes.",
         )
-    return Wording(f"{what} within rounding on the example and on {count(others, 'other input')}.")
+    advice = "To have the gradients judged too, give an argument that requires grad."
+    return Wording(
+        f"{what} within rounding on the example and on {count(others, 'other input')}.",
+        advice if facts["has_parameters"] and not facts["has_backward"] else None,
+    )
 
 
 def failure_rows(evidence: Facts) -> Iterator[tuple[str, str | None]]:

@@ -29,7 +29,7 @@ def judge(
 ) -> tuple[Finding, Assessment]:
     """The finding, and the assessment of the worst result."""
     if callable(actual):
-        finding, worst = _judge_kernel(actual, replace(reference, written=None), precision)
+        finding, worst, _ = judge_kernel(actual, replace(reference, written=None), precision)
     else:
         finding, worst = _judge_output(Problem.of(reference, actual, precision), reference)
     return saved(finding, worst, actual, save), worst
@@ -56,9 +56,10 @@ def _judge_output(problem: Problem, reference: Call) -> tuple[Finding, Assessmen
     return finding, assessment
 
 
-def _judge_kernel(
+def judge_kernel(
     kernel: Callable[..., Any], reference: Call, precision: PrecisionSpec
-) -> tuple[Finding, Assessment]:
+) -> tuple[Finding, Assessment, KernelResults]:
+    """Also gives what its first run left behind."""
     runs, later = _runs(kernel, reference), None
     if len(set(runs)) > 1:
         is_meant = len(set(_runs(reference.function, reference, "the reference"))) > 1
@@ -77,7 +78,7 @@ def _judge_kernel(
             if not again.is_within_bound:
                 finding = finding.with_note("keeps_state", casts_doubt=True)
     worst = max(assessments, key=_limit_ratio)
-    return first.concluded(finding, worst), worst
+    return first.concluded(finding, worst), worst, first
 
 
 def _runs(

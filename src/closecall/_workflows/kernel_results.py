@@ -1,6 +1,6 @@
 """All that a kernel's call gives: what it returns, and the arguments that it writes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,8 +29,12 @@ class KernelResults:
     devices: set[torch.device]
 
     @classmethod
-    def of(cls, launch: Launch) -> "KernelResults":
-        changed = {name: launch.arguments[name] for name in launch.changed}
+    def of(cls, launch: Launch, destinations: Collection[str] = ()) -> "KernelResults":
+        """`destinations` count as written, even if they are as they were."""
+        arguments = launch.arguments.items()
+        changed = {
+            name: x for name, x in arguments if name in destinations or name in launch.changed
+        }
         results = launch.live.values()
         handed_back = {n for n, x in changed.items() if any(shares_storage(y, x) for y in results)}
         changed = {name: to_tensor(each, name).clone() for name, each in changed.items()}
@@ -80,8 +84,14 @@ class KernelResults:
         if self.returned or not due:
             return []
         own = dict(zip(values[len(due) :], names, strict=True))
-        others = (name for name in self.changed if name not in names)
-        return [name for value in due if (name := own.get(value) or next(others, None))]
+        others, found = [name for name in self.changed if name not in names], []
+        for value in due:
+            alike = [name for name in others if self.changed[name].shape == value.shape]
+            same = [name for name in alike if self.changed[name].dtype == value.dtype]
+            if name := own.get(value) or next(iter(same or alike or others), None):
+                found.append(name)
+                others = [each for each in others if each != name]
+        return found
 
     def stray(self, trace: Trace) -> list[str]:
         """The arguments that only the kernel wrote, and that are none of its results."""

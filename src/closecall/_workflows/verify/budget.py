@@ -31,7 +31,7 @@ class Trials:
         self.limit, self._deadline = limit, deadline
         self._report, self._progress = report, progress
         self.count = 1  # of the inputs that the kernel got; the example was the first
-        self.stage = "searching"
+        self.stage, self.has_gradients = "searching", False
         self.statuses: Counter[str] = Counter()
         self.judged: Counter[str] = Counter()  # by what was varied
         self.sizes: dict[str, set[int]] = {}
@@ -58,12 +58,13 @@ class Trials:
     def note(self, trial: Trial, varied: str) -> None:
         """One of the search itself, and not of the shrinking."""
         self.statuses[trial.status] += 1
+        self.has_gradients |= trial.has_gradients and trial.status == "passed"
         measurement = trial.assessment and trial.assessment.measurement
         if trial.status == "declined":
             self._declined.setdefault(trial.reason, []).append(trial.recipe)
         elif trial.status == "faint" and trial.reason:
             self.doubts.setdefault(trial.reason, trial.recipe)
-        elif trial.status == "passed":
+        elif trial.status == "passed" and not trial.recipe.is_example:
             self.judged[varied] += 1
             if measurement and measurement.resolution:
                 self._resolutions.append(CLEARLY_BEYOND * measurement.resolution)

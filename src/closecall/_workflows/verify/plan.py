@@ -83,7 +83,7 @@ class Plan:
                 axis = max(large, key=lambda each: each.size_in(smaller))
                 smaller, work = self._resized(smaller, axis, axis.size_in(smaller) // 2), work / 2
         for recipe in (smaller, self.base)[smaller is self.base :]:
-            yield (trial := self._run("shapes" if recipe.shapes else "calls", recipe))
+            yield (trial := self._run("shapes", recipe))
             if trial.was_judged:
                 self.base, self._work = recipe, trial.work or self._work
                 self._sizes = {axis: {axis.size_in(recipe)} for axis in self._axes}
@@ -106,7 +106,7 @@ class Plan:
     def _values(self) -> Iterator[Trial]:
         example, values = self._example, self._example.values
         yield self._run("values", example.redrawn(self._fresh()))
-        weights = list(example.weights.pairs)
+        weights = list(example.weights.twins)
         if weights:
             yield from self._set(weights, REDRAWN)
         floats = [
@@ -251,8 +251,10 @@ class Plan:
         """Some faults need two things at once. With `trials=` these go on until it is spent."""
         is_open, refused = self._trials.limit is not None, 0
         for _ in count() if is_open else range(_MIXTURES):
-            yield (trial := self._run("mixtures", self._mixture()))
-            refused = refused + 1 if trial.status == "invalid" else 0
+            refused += 1
+            if not (recipe := self._mixture()).is_example:
+                yield (trial := self._run("mixtures", recipe))
+                refused *= trial.status == "invalid"
             if refused > _MIXTURES:
                 return
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._analysis.pipeline import Assessment, Policy
+from ..._analysis.problem import Problem
 from ..._core.errors import InputError, TraceError, describe
 from ..._core.finding import Finding
 from ..._core.thresholds import LOW_RESOLUTION
@@ -44,6 +45,7 @@ class Trial:
     assessment: Assessment | None = None
     reason: str = ""  # what the kernel raised, or the message id of a doubt
     side_effect: Finding | None = None
+    has_gradients: bool = False
     starkness: float = 0.0
     seconds: float = 0.0  # that the kernel took
     results: KernelResults | None = field(default=None, repr=False)
@@ -72,6 +74,7 @@ class Harness:
     example: Example
     precision: PrecisionSpec
     allows: Callable[[Call], bool]
+    destinations: list[str]  # the arguments that hold its results, if it returns none
     has_backward: bool = False
 
     def run(self, recipe: Recipe, other: Recipe | None = None) -> Trial:
@@ -88,7 +91,7 @@ class Harness:
             for backward in (True, False)[not self.has_backward :]:
                 sides = self._sides(kernel, inputs.call, recipe, backward)
                 if trace := self._recorded(sides[1], recipe, backward):
-                    trial = Trial(recipe, "passed", inputs)
+                    trial = Trial(recipe, "passed", inputs, has_gradients=backward)
                     return self._judged(trial, sides[0], sides[1], trace)
         return Trial(recipe, "invalid")
 
@@ -153,14 +156,16 @@ class Harness:
         start = time.monotonic()
         try:
             with reference.launching("the kernel", kernel) as run:
-                results = KernelResults.of(launch := run())
+                results = KernelResults.of(launch := run(), self.destinations)
             seconds = time.monotonic() - start
         except InputError as error:
             return replace(trial, status="declined", reason=describe(error.__cause__ or error))
         try:
             assessment = Assessment(results.problem(trace, self.precision), _POLICY)
-        except InputError:  # it wrote nothing, which may be what was due
-            return replace(trial, status="blind")
+        except InputError:  # it gave nothing
+            if not any(map(Tensor.numel, trace.outputs)):
+                return replace(trial, status="blind")
+            assessment = Assessment(Problem(trace, {}, self.precision), _POLICY)
         trial = replace(trial, assessment=assessment, seconds=seconds, results=results)
         if effect := next(wrong_writes(launch, results, trace, self.example.unread), None):
             return replace(trial, status="failed", side_effect=effect, starkness=math.inf)

@@ -1,6 +1,7 @@
 """At which sizes a failure shows: a rule that fits every size that was tried."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from .budget import Trials
@@ -9,6 +10,8 @@ from .inputs.recipe import Recipe
 
 # Budget: tiles are no larger than this, and a size is found by at most so many halvings.
 _MAX_TILE, _MAX_STEPS = 2**10, 14
+# Budget: a failure that needs only luck shows in one of so many draws, more often than not.
+_REDRAWS = 3
 
 
 def size_triggers(
@@ -21,7 +24,8 @@ def size_triggers(
         sizes = _Sizes(trials, axis, failing)
         if is_example and all(sizes.fails(n) is not False for n in sizes.whole_tiles()):
             continue
-        yield {"axis": str(axis), **sizes.rule(axis.size_in(base), axes)}
+        rule = sizes.rule(axis.size_in(base), axes)
+        yield {"axis": str(axis), **({"rule": "any"} if sizes.is_by_chance() else rule)}
 
 
 class _Sizes:
@@ -41,6 +45,14 @@ class _Sizes:
 
     def _fails(self, recipe: Recipe) -> bool | None:
         return {"failed": True, "passed": False}.get(self._trials.run(recipe).status)
+
+    def is_by_chance(self) -> bool:
+        """More elements are more chances for a rare value, so a size that passed may fail too."""
+        if not (passed := self._split()[1]):
+            return False
+        recipe = self._resized(self._failing, self._axis, max(passed))
+        recipe = self._trials.example.redrawn(recipe).with_values(recipe.values)
+        return any(self._fails(replace(recipe, seed=-seed)) for seed in range(1, 1 + _REDRAWS))
 
     def whole_tiles(self) -> list[int]:
         return [2 ** self._size.bit_length(), 8]

@@ -28,7 +28,7 @@ from .integers import integer_values
 from .layouts import EXPANDED, arranged, layouts_for
 from .recipe import REDRAWN, Recipe, Shape
 from .uses import Uses, is_maskable, uses_of
-from .weights import Weights
+from .weights import Weights, held_tensors
 
 DOUBLED, HALVED = "doubled", "halved"
 Measure = Callable[[Tensor], int]
@@ -51,9 +51,16 @@ class Example:
                 Program([*trace.program.outputs, *decided]), is_primitive
             )
         leaves = {call.names[path]: x for path, x in flatten((call.args, call.kwargs)).items()}
-        # One tensor that is given twice stays one.
-        firsts: dict[int, str] = {}
-        self._first = {n: firsts.setdefault(id(x), n) for n, x in leaves.items() if _is_usable(x)}
+        # One tensor that is given twice stays one if it is written, as in an update in place.
+        written, firsts = {id(leaves[name]) for name in trace.writes}, dict[object, str]()
+        self._first = {
+            name: firsts.setdefault(id(x) if id(x) in written else name, name)
+            for name, x in leaves.items()
+            if _is_usable(x)
+        }
+        self.unvaried = [
+            n for n, x in leaves.items() if hasattr(x, "shape") and n not in self._first
+        ]
         self.tensors: dict[str, Tensor] = {name: leaves[name] for name in firsts.values()}
         self.weights = Weights(kernel, call.function, set(leaves))
         given = dict(zip(call.named_tensors(call.args, call.kwargs), trace.inputs, strict=True))
@@ -71,7 +78,7 @@ class Example:
             uses[name].is_number = False
         self.maskable = [name for name in self.tensors if is_maskable(given[name], program)]
         with replaying():
-            held = {name: pair[0] for name, pair in self.weights.pairs.items()}
+            held = {name: pair[0] for name, pair in self.weights.twins.items()}
             self.values = {
                 name: self._values(x.detach().cpu(), name, uses.get(name, Uses()))
                 for name, x in {**self.tensors, **held}.items()
@@ -117,6 +124,14 @@ class Example:
         launch = self.launch(self._with({name: other}))
         return launch is not None and all(map(same_bits, self.results(launch), self.trace.outputs))
 
+    def updated(self, function: Any) -> list[Tensor]:
+        """The tensors of its own that a function writes to, such as running statistics."""
+        held = list(held_tensors(function).values())
+        before = [each.detach().clone() for each in held]
+        with self.call.launching("it", function) as launch:
+            launch()
+            return [x for x, old in zip(held, before, strict=True) if not same_bits(x, old)]
+
     def results(self, launch: Launch) -> list[Tensor]:
         return [*launch.returned.values(), *(launch.arguments[name] for name in self.trace.writes)]
 
@@ -154,7 +169,7 @@ class Example:
     def kept(self) -> dict[str, str]:
         """What every input has in common with the example."""
         found = {name: each.kept for name, each in self.values.items() if each.kept}
-        return found | dict.fromkeys(sorted(self.frozen), "as in the example")
+        return found | dict.fromkeys([*sorted(self.frozen), *self.unvaried], "as in the example")
 
     def layouts(self, name: str) -> list[str]:
         is_written = name in self.trace.writes or name in self.unread
@@ -214,7 +229,7 @@ class Example:
             for n, x in self.numbers.items()
             if n in recipe.values
         }
-        pairs = self.weights.pairs
+        pairs = self.weights.twins
         weights = {n: drawn(n, tuple(pairs[n][0].shape)) for n in recipe.values if n in pairs}
         return Inputs(self._with(built), {n: x for n, x in weights.items() if x is not None})
 

@@ -30,6 +30,10 @@ class Recipe:
         kept: Any = {name: how for name, how in getattr(self, part).items() if name not in names}
         return replace(self, **{part: kept})
 
+    @property
+    def is_example(self) -> bool:
+        return not (self.shapes or self.values or self.layouts or self.history)
+
     def __str__(self) -> str:
         return "; ".join(self._changes()) or "the example"
 
