@@ -129,6 +129,7 @@ def test_jax_arrays_and_comparisons(run_samples):
     run = run_samples("test_jax.py")
     assert run.failures["test_matmul"]["kind"] == "rounding"
     assert run.failures["test_gelu"]["cause"] == "formula"
+    assert run.failures["test_ratio_by_hand"]["cause"] == "scale"
 
 
 @pytest.mark.slow

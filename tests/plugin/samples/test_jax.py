@@ -17,3 +17,9 @@ def test_gelu():
     torch.manual_seed(0)
     x = torch.randn(64, 256)
     assert jnp.allclose(jax.nn.gelu(x.numpy()), F.gelu(x).numpy())
+
+
+def test_ratio_by_hand():
+    ref = jnp.tanh(jnp.linspace(-3, 3, 500))
+    out = ref * 1.05
+    assert jnp.linalg.norm(out - ref) / jnp.linalg.norm(ref) < 1e-3

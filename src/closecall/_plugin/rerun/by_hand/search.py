@@ -299,7 +299,7 @@ def _is_same_figure(again: float | None, first: float | None) -> bool:
 
 def _copied(value: Any) -> Any:
     """A helper may work in place."""
-    if hasattr(value, "clone"):
+    if hasattr(value, "detach"):
         return value.detach().clone()
     return value.copy() if isinstance(value, np.ndarray) else value
 

@@ -195,7 +195,7 @@ class TermGraph:
         code = _compiled(ast.Module([template], []), "exec")
 
         def run(target: Any, *others: Any) -> Any:
-            own = target.clone() if hasattr(target, "clone") else copy(target)
+            own = target.clone() if hasattr(target, "detach") else copy(target)
             exec(code, scope := _scope(step, step.held | {name: own}, (own, *others)))
             return scope[name]
 
