@@ -147,7 +147,7 @@ class Checker:
     """Judges many outputs of one reference and input, and pays for the analysis once.
 
     It is for autotuners and reward loops. The arguments are those of `judge`. It copies `args`,
-    and a Module's weights must stay as they are.
+    and the weights that the reference reads.
 
     Raises:
         InputError: An argument cannot be used, or the reference raised or cannot be replayed.

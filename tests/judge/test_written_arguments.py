@@ -98,3 +98,20 @@ def test_destinations_pair_up_by_shape(pair):
 
     args = pair[0], torch.zeros(6), torch.zeros(6, 40)
     assert judge(kernel, lambda x, sums, out: (x.exp(), x.exp().sum(1)), args)
+
+
+def test_a_destination_that_holds_the_result_already(pair):
+    args = pair[0], pair[0].exp()
+    assert judge(store, lambda x, out: x.exp(), args)
+    assert judge(lambda x, out: None, lambda x, out: x.exp(), args).cause == "zeros"
+
+
+def test_an_argument_that_is_resized_or_given_new_memory(pair):
+    def times(factor):
+        def kernel(x, out):
+            torch.mul(x, factor, out=out)
+
+        return kernel
+
+    assert judge(times(3), times(2), (pair[0], torch.empty(0))).kind == "bug"
+    assert judge(lambda x: setattr(x, "data", x * 2), lambda x: x.mul_(2), pair[0].clone())

@@ -212,3 +212,11 @@ def test_what_was_left_out_is_said():
     assert doubled.confidence == "likely" and "and so not x" in str(doubled)
     with pytest.raises(InputError, match="empty result"):
         verify(torch.exp, torch.exp, randn(0))
+
+
+@torch.no_grad()
+def test_a_checker_keeps_the_weights_that_it_saw():
+    model, x = nn.Linear(8, 8), randn(4, 8)
+    checker, output = Checker(model, x), model(x)
+    model.weight.mul_(2)
+    assert checker.accepts(output) and not checker.accepts(model(x))

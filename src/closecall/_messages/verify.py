@@ -172,7 +172,7 @@ def _size_condition(rule: Facts) -> str | None:
 
 def search_rows(search: Facts) -> Iterator[tuple[str, str | None]]:
     """Of a search that found nothing."""
-    tried = [f"{amount:,} {kind}" for kind, amount in search["passed"].items()]
+    tried = [f"{amount:,} for {kind}" for kind, amount in search["passed"].items()]
     text = ", ".join(tried) or "only the example"
     if search["inconclusive"]:
         text += f"; {search['inconclusive']:,} more could show nothing"

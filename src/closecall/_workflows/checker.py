@@ -11,7 +11,7 @@ from .._core.finding import Finding
 from .._precision import PrecisionSpec
 from .._program.capture.isolation import Call, Copier
 from .._program.capture.trace import record_anywhere
-from .kernel_results import KernelResults
+from .kernel_results import KernelResults, with_zeros
 
 # Calibrated: a diagnosis excuses at most four times a reference's noise, and this is twice that.
 _BEYOND_EXCUSE = 8.0
@@ -31,6 +31,13 @@ class Checks:
             )
         except TraceError as error:
             raise InputError(f"the reference cannot be replayed: {error}") from error
+        self._call = with_zeros(self._call, self._traces[True].unread)
+        copier = Copier()  # a Module's weights may change later
+        leaves = {
+            leaf: leaf.data for trace in self._traces.values() for leaf in trace.program.leaves
+        }
+        for leaf, data in leaves.items():
+            leaf.data = copier.copy(data)
 
     def finding(self, actual: Any) -> Finding:
         results, assessment = self._assessed(actual, self._policy)

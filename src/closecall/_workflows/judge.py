@@ -1,6 +1,7 @@
 """`judge`: run what is under test, and assess each distinct result that it gives."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from .._program import compat
 from .._program.capture.isolation import Call
 from .._program.capture.trace import record_anywhere
 from .._program.settings import replaying
-from .kernel_results import KernelResults
+from .kernel_results import KernelResults, with_zeros
 
 # Derived: a fault that strikes every other run shows as a difference in three runs out of four.
 _RUNS = 3
@@ -61,6 +62,10 @@ def judge_kernel(
 ) -> tuple[Finding, Assessment, KernelResults]:
     """Also gives what its first run left behind."""
     runs, later = _runs(kernel, reference), None
+    if not runs[0].returned:
+        with suppress(TraceError):
+            if full := record_anywhere(reference, set()).unread - runs[0].changed.keys():
+                runs = _runs(kernel, reference := with_zeros(reference, full))
     if len(set(runs)) > 1:
         is_meant = len(set(_runs(reference.function, reference, "the reference"))) > 1
         if is_meant or _runs(kernel, reference) == runs:  # it keeps state, so start each afresh

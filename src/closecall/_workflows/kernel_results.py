@@ -13,7 +13,7 @@ from .._analysis.pipeline import Assessment
 from .._analysis.problem import Outputs, Problem
 from .._core.errors import InputError, TraceError
 from .._core.finding import Finding, Where
-from .._core.tree import StructureMismatch, align, label
+from .._core.tree import StructureMismatch, align, flatten, label, replaced
 from .._precision import PrecisionSpec
 from .._program.capture.isolation import Call, Launch, is_plain, written_path
 from .._program.capture.trace import Trace
@@ -85,10 +85,12 @@ class KernelResults:
             return []
         own = dict(zip(values[len(due) :], names, strict=True))
         others, found = [name for name in self.changed if name not in names], []
+        others += [name for name in self.originals if name in trace.unread - {*others}]
         for value in due:
-            alike = [name for name in others if self.changed[name].shape == value.shape]
-            same = [name for name in alike if self.changed[name].dtype == value.dtype]
-            if name := own.get(value) or next(iter(same or alike or others), None):
+            alike = [name for name in others if self._now(name).shape == value.shape]
+            same = [name for name in alike if self._now(name).dtype == value.dtype]
+            fitting = same or alike or [name for name in others if name in self.changed]
+            if name := own.get(value) or next(iter(fitting), None):
                 found.append(name)
                 others = [each for each in others if each != name]
         return found
@@ -109,6 +111,14 @@ class KernelResults:
         if stray := self.stray(trace):
             return finding.with_note("stray_write", casts_doubt=finding.passes, arguments=stray)
         return finding
+
+
+def with_zeros(call: Call, names: Collection[str]) -> Call:
+    """A buffer that holds the result already would hide whether the kernel writes it."""
+    leaves = flatten((call.args, call.kwargs)).items()
+    zeros = {path: torch.zeros_like(x) for path, x in leaves if call.names[path] in names}
+    args, kwargs = replaced((call.args, call.kwargs), zeros)
+    return replace(call, args=args, kwargs=kwargs)
 
 
 def shares_storage(result: Any, tensor: Tensor) -> bool:

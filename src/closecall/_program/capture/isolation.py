@@ -111,13 +111,14 @@ class Call:
         def launch() -> Launch:
             args, kwargs = unused.pop() if unused else Copier().copy((self.args, self.kwargs))
             seed_generators(self.seed)
-            after = aliases(self.named_tensors(args, kwargs))
+            before = aliases(live := self.named_tensors(args, kwargs))
             try:
                 results = flatten(call.function(*args, **kwargs))
             except Exception as error:
                 raise InputError(f"{name} raised {describe(error)}") from error
             results = {path: leaf for path, leaf in results.items() if is_array_like(leaf)}
             returned = {path: keep(to_tensor(leaf, name)) for path, leaf in results.items()}
+            after = as_left(before, live)
             return Launch(returned, results, after, self.named_tensors(self.args, self.kwargs))
 
         with ExitStack() as stack:
@@ -150,6 +151,16 @@ def aliases(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
         name: each.detach() for name, each in tensors.items() if is_plain(each) and not each.is_meta
     }
+
+
+def as_left(before: dict[str, Tensor], live: dict[str, Tensor]) -> dict[str, Tensor]:
+    """After a call: the aliases, but for a tensor that was resized or given new memory."""
+
+    def is_new(alias: Tensor, tensor: Tensor) -> bool:
+        storages = (StorageWeakRef(each.untyped_storage()) for each in (alias, tensor))
+        return alias.numel() != tensor.numel() or len(set(storages)) > 1
+
+    return {n: live[n].detach() if is_new(x, live[n]) else x for n, x in before.items()}
 
 
 def written_path(name: str) -> Path:

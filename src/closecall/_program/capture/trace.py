@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .. import compat
 from ..ir import Program, Source, Value, call
 from ..settings import observed_precision
 from ..tensors import same_bits, to_tensor
-from .isolation import Call, aliases, isolated, library_generators, written_path
+from .isolation import Call, aliases, as_left, is_plain, isolated, library_generators, written_path
 from .recorder import Recorder
 
 aten = torch.ops.aten
@@ -44,6 +45,24 @@ class Trace:
     inputs: Sequence[Value] = ()  # the tensors among the arguments
     may_have_drawn: bool = True  # from Python's or NumPy's generator
     writes: Sequence[str] = ()  # the arguments that it wrote to
+
+    @cached_property
+    def unread(self) -> set[str]:
+        """The float arguments that it neither reads nor writes: buffers for the kernel."""
+        if self.call is None or self.reads_floats or self.program.has("opaque"):
+            return set()
+        reached = Program([*self.program.outputs, *(value for value, _ in self.decisions)]).leaves
+        storages = set(map(_storage, reached))
+        names = self.call.named_tensors(self.call.args, self.call.kwargs)
+        given = zip(names, self.inputs, strict=True)
+        return {n for n, x in given if x.is_float and _storage(x) not in storages} - {*self.writes}
+
+
+def _storage(leaf: Value) -> int:
+    data = leaf.data
+    return (
+        compat.identity(data.untyped_storage()) if data is not None and is_plain(data) else id(leaf)
+    )
 
 
 class _EscapeWatcher(TorchFunctionMode):
@@ -112,11 +131,12 @@ def _record(reference: Call, devices: set[torch.device]) -> Trace:
         for tensor in tensors:
             recorder.memory.adopt(tensor, "input")
         inputs = list(map(recorder.memory.read, tensors))
-        named = aliases(reference.named_tensors(args, kwargs))
+        named = aliases(live := reference.named_tensors(args, kwargs))
         given = {name: recorder.memory.read(each) for name, each in named.items()}
         before = library_generators()
         try:
             results = _results(run_reference(recorder, reference.function, args, kwargs))
+            named = as_left(named, live)
             touched = {n: x for n, x in named.items() if recorder.memory.read(x) != given[n]}
             writes = _written(touched, reference)
             judged = reference.written

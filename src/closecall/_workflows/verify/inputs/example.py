@@ -19,7 +19,7 @@ from ...._core.formats import format_of
 from ...._core.tree import flatten, replaced
 from ...._program.capture.isolation import Call, Launch, is_plain
 from ...._program.capture.trace import Trace
-from ...._program.ir import Program, Value
+from ...._program.ir import Program
 from ...._program.lower import lower
 from ...._program.settings import replaying
 from ...._program.tensors import finite, is_float, same_bits
@@ -64,7 +64,7 @@ class Example:
         self.tensors: dict[str, Tensor] = {name: leaves[name] for name in firsts.values()}
         self.weights = Weights(kernel, call.function, set(leaves))
         given = dict(zip(call.named_tensors(call.args, call.kwargs), trace.inputs, strict=True))
-        self.unread = _unread({name: given[name] for name in self.tensors}, trace)
+        self.unread = trace.unread & self.tensors.keys()
         # For each result, the arguments that it depends on.
         self.sources = [
             {name for name in self.tensors if given[name] in leaves}
@@ -261,29 +261,10 @@ _LONGEST: list[Measure] = [
 
 
 def _is_usable(x: Any) -> bool:
-    if not (isinstance(x, Tensor) and is_plain(x) and x.numel()):
+    if not (isinstance(x, Tensor) and is_plain(x) and x.numel()) or x.is_meta:
         return False
     format = format_of(x.dtype)
     return x.dtype in _INTEGERS or bool(format and format.fraction_bits > 1)
-
-
-def _unread(given: dict[str, Value], trace: Trace) -> set[str]:
-    """The float arguments that the reference neither reads nor writes: buffers for the kernel."""
-    if trace.reads_floats or trace.program.has("opaque"):
-        return set()
-    reached = Program([*trace.program.outputs, *(value for value, _ in trace.decisions)]).leaves
-    return {
-        name
-        for name, value in given.items()
-        if value.is_float and name not in trace.writes
-        if not any(leaf is value or _overlaps(leaf.data, value.data) for leaf in reached)
-    }
-
-
-def _overlaps(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None or not (is_plain(first) and is_plain(second)):
-        return False
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def _overflows(values: Tensor, dtype: torch.dtype) -> bool:
