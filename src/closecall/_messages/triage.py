@@ -34,6 +34,10 @@ add_templates(
         "The log shows a failure in a form that closecall cannot read: {headline}",
         "Read the log itself, or triage the runner's JUnit XML (pytest --junitxml=report.xml).",
     ),
+    log_no_pass=Wording(
+        "This may be a failure, and nothing after it says that the run passed: {headline}",
+        "Read the log itself. If the run passed, have it end with a line such as PASSED.",
+    ),
     log_cut_short=Wording(
         "A run starts in this log and does not end, so the tests that it had left may fail.",
         "Look for a job that was killed or ran out of time, or a log that was cut.",
@@ -108,6 +112,7 @@ _METRICS = {
     "ulp": "An error in ulp",
     "rmse": "A norm of the error",
     "mse": "A mean squared error",
+    "percent_error": "An error in percent",
     "mean_error": "A mean error",
 }
 

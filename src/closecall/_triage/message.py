@@ -128,6 +128,7 @@ class MessageKind(Enum):
     EXCEPTION = auto()
     CRASH = auto()
     UNREAD = auto()  # the log shows that something failed, in a form that no reader knows
+    NO_PASS = auto()  # it may have failed, and nothing says that it passed
     CUT_SHORT = auto()  # a run starts, and the log ends before it does
 
 
@@ -182,6 +183,7 @@ class Message:
             MessageKind.EXCEPTION,
             MessageKind.CRASH,
             MessageKind.UNREAD,
+            MessageKind.NO_PASS,
             MessageKind.CUT_SHORT,
         )
 

@@ -8,10 +8,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 
 from .._core.errors import InputError
 from .parsers import PARSERS
-from .wrappers import without_json
+from .signs import FIGURE_CUES, Sign, sign_in
+from .wrappers import unwrapped, without_json
 
 MAX_LINE = 32 << 20  # characters
 _LOOK_BACK = 100  # lines: what names a failure stands in the traceback before its message
@@ -48,7 +50,7 @@ _RUNNER_CUES = {
 }
 # These are not looked for in the midst of a run of pytest, which counts its own failures.
 _HARNESS_CUES = {
-    "x": r"it(?:ed with)? (?:code|status)|(?P<back>pect(?:ed)?[ :=]+-?\d|ceed)",
+    "x": r"it(?:ed with)? (?:code|status)",
     "ismatch": r"(?P<back>\b|e[sd]\b)",
     "rr": r"or: |ors(?<=\d errors)(?<! 0 errors)|(?P<back>ect(?<=ncorrect)\b)",
     "not ": r"ok |(?P<back>match|close|equal|approx|correct)",
@@ -77,12 +79,19 @@ def _compile_cues() -> dict[str, re.Pattern[str]]:
 
 
 _CUES = _compile_cues()
+_FIGURE_CUES = [re.compile(f"{re.escape(start)}(?:{rest})") for start, rest in FIGURE_CUES.items()]
 
 
 def candidate_lines(
-    pieces: Iterable[str], wants_next_line: Callable[[], bool], in_pytest: Callable[[], bool] = bool
+    pieces: Iterable[str],
+    wants_next_line: Callable[[], bool],
+    in_pytest: Callable[[], bool],
+    keep: Callable[[str, int], None],
 ) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers: those near a cue, and all for as long as `wants_next_line()`."""
+    """Lines with their numbers: those near a cue, and all for as long as `wants_next_line()`.
+
+    `keep` is given all the text, a block at a time, with the number of the block's last line.
+    """
     unread, number, linger = "", 1, 0
     for block in _whole_lines(map(without_json, _whole_lines(pieces))):
         text, position = unread + block, 0
@@ -103,6 +112,7 @@ def candidate_lines(
                 yield from enumerate(lines, number)
                 number, linger = number + len(lines), _LINGER
         unread = text[position:]
+        keep(block, number + unread.count("\n") - 1)
         if len(unread) > MAX_LINE:
             number, unread = number + unread.count("\n"), ""
 
@@ -112,13 +122,29 @@ def _cues(text: str, start: int, in_pytest: bool) -> list[tuple[int, bool]]:
     # To find that a character is absent takes a twentieth of the time of a search.
     present = (cue for prefix, cue in _CUES.items() if prefix not in skipped and prefix[0] in text)
     found = (each for cue in present for each in cue.finditer(text, start))
+    places = [(each.start(), each.lastgroup) for each in found]
+    places += [] if skipped else [(each, "back") for each in _failing_figures(text, start)]
     cues, message = [], math.inf
-    for each in sorted(found, key=re.Match.start, reverse=True):
-        if each.lastgroup:
-            message = math.inf if each.lastgroup == "name" else each.start()
+    for place, group in sorted(places, key=itemgetter(0), reverse=True):
+        if group:
+            message = math.inf if group == "name" else place
         # Lines are handed on in order, so any cue just before a message must look back for it.
-        cues.append((each.start(), message - each.start() < _NEAR))
+        cues.append((place, message - place < _NEAR))
     return cues[::-1]
+
+
+def _failing_figures(text: str, start: int) -> Iterator[int]:
+    """A place in each line that fails by its figures."""
+    lower = text.replace("İ", "I").lower()  # the one letter that would become two
+    present = (
+        cue for prefix, cue in zip(FIGURE_CUES, _FIGURE_CUES, strict=True) if prefix[0] in lower
+    )
+    end = 0
+    for place in sorted(each.start() for cue in present for each in cue.finditer(lower, start)):
+        if place >= end:
+            first, end = text.rfind("\n", 0, place) + 1, text.index("\n", place)
+            if sign_in(unwrapped(text[first:end]).text) not in (None, Sign.PASS):
+                yield place
 
 
 def _line_start(text: str, position: int, earliest: int, lines_back: int) -> int:

@@ -6,10 +6,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from .._output.results.entry import TestId
+from .ending import Ending
 from .matching import match_up
 from .message import Message, MessageKind
 from .records import FailureRecord
 from .runners import Marker
+from .signs import Sign
 
 # Under --tb=line each copy of a message is one test's. A program in a loop prints far more.
 _MAX_COPIES = 10_000
@@ -41,6 +43,7 @@ class RunTracker:
     _has_start: bool = False
     unended: list[int] = field(default_factory=list)  # the line at which each run started
     traceback: int | None = None  # the line of the first since the last tally
+    ending: Ending = field(default_factory=Ending)
     _whole: _WholeLog = field(default_factory=_WholeLog)
 
     def branch(self) -> "RunTracker":
@@ -120,6 +123,18 @@ class RunTracker:
             self._add_unread(text, number)
         if cut := next((each for each in trackers if each.unended), None):
             self._note_cut(cut.unended[-1], cut.running)
+        if not self.records:
+            self._read_ending()
+
+    def _read_ending(self) -> None:
+        last = self.ending.last_word()
+        if last and last.sign is Sign.DOUBT:
+            if not self._whole.has_passed(last.line):
+                message = last.message()
+                message.kind = MessageKind.NO_PASS
+                self.records.append(FailureRecord(self.log, last.line, None, message))
+        elif not (last or self._whole.passed or self.ending.is_empty):
+            self.warnings.append(f"{self.log} shows neither a failure nor a pass")
 
     def _note_cut(self, start: int, running: TestId | None) -> None:
         if self.records:

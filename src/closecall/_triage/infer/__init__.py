@@ -56,6 +56,9 @@ def _without_values(message: Message) -> Finding:
             return Finding("undecided", None, "log_not_reentrant", facts)
         case MessageKind.CUT_SHORT:
             return Finding("undecided", None, "log_cut_short", {"symptom": "runs with no end"})
+        case MessageKind.NO_PASS:
+            facts["symptom"] = "checks with no result"
+            return Finding("undecided", None, "log_no_pass", facts)
         case MessageKind.UNREAD:
             facts["symptom"] = "failures that cannot be read"
             return Finding("undecided", None, "log_unread", facts)
