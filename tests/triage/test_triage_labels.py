@@ -37,6 +37,10 @@ def test_a_label_is_read_in_any_order_and_style(words, field):
         ("max diff 0.5, tolerance (relative) 0.01", {"max_abs": 0.5, "rtol": 0.01}),
         ("max diff exceeds tolerance: 0.5 > 0.01", {"max_abs": 0.5, "atol": 0.01}),
         ("max diff exceeds 0.01", {}),
+        ("7 values out of bounds (of 60)", {"mismatched": 7, "total": 60}),
+        ("unpacking libgpg-error-dev:amd64 1.46-1", {}),
+        ("max error (relative): 0.5", {"max_rel": 0.5}),
+        ("Abs error (max): 0.5", {"max_abs": 0.5}),
         ("error_count=7", {"mismatched": 7}),
         ("max abs value 7.5, max diff 0.5", {"max_abs": 0.5}),
         ("max error 12.5%", {}),
@@ -54,6 +58,8 @@ def test_the_words_of_a_label_decide_its_role(text, figures):
     [
         "y_ref=2.5 y_gpu=1.5",
         "Received: 1.5\nExpected: 2.5",
+        "AssertionFailedError: expected:<2.5> but was:<1.5>",
+        "output element 0 (1.5) is not the expected value 2.5",
         "C[3] is 1.5 but should be 2.5",
         "golden output 2.5, i 7, device output 1.5",
     ],
@@ -96,6 +102,18 @@ def test_a_doubt_stands_until_a_pass_follows(text, around):
     assert "nothing after it says that the run passed" in entry.verdict.summary
     assert entry.verdict.evidence["log"].endswith(f":{len((around + text).splitlines())}")
     assert read_text(f"{around}{text}\n{around}All tests passed\n").entries == []
+
+
+@ANYWHERE
+def test_only_the_whole_runs_pass_takes_back_a_word_of_failure(around):
+    log = f"{around}conv shows a mismatch\n{around}gemm ... PASSED\n"
+    assert "conv shows a mismatch" in only(log).verdict.summary
+    assert read_text(f"{log}All tests passed\n").entries == []
+
+
+def test_the_measure_that_missed_its_limit_is_the_one_reported():
+    entry = only("AssertionError: rel err 0.001 (limit 0.01); mean err 0.5 (limit 0.25)")
+    assert "0.5 misses its limit of 0.25" in entry.verdict.summary
 
 
 @pytest.mark.parametrize(

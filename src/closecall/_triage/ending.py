@@ -16,20 +16,30 @@ from .runners import MarkerKind
 from .signs import CHECK, RESULTS, Sign, is_over_limit, said_in, sign_in
 from .wrappers import unwrapped
 
-_KEPT = 4 << 20  # characters, some 50,000 lines
+_KEPT = 2 << 20  # characters, some 25,000 lines
 _MAX_LINES = 2000  # that hold a stem, since each takes up to 0.5 ms
 _MAX_SPAN = 40  # lines of one passage
 _MAX_LINE = 2000  # characters
 # Cited: torch.testing's rtol for float16. Programs that pass often print a smaller error, and stop.
 _SMALL = 1e-3
 
+_COUNTER = r"(?<![\d.+-])[1-9]\d*(?![\d.eE])"
 _TROUBLE = (
     r"(?<![\w/.-])(?:fail(?!ed to |ures? to )|mismatch|wrong|incorrect|inaccura|inconsisten|unequal"
     r"|unexpected|differ(?:s|ent|ed|ences? (?:found|detected))?\b|disagree|diverge[ds]|discrepan"
     r"|violat|exceed|corrupt|bad\b|broken|abort|crash|panic|fatal|assert|nans?\b|errors?\b|unsuccess"
+    r"|(?:found|detected) (?:\w+ )?err"
     r"|too (?:large|big|high|low|many|far)|(?:out of|outside|beyond|above) (?:\w+ )?(?:tol|thresh)"
     r"|(?:not|\w+n't) (?:\w+ )?(?:match|equal|close|pass|agree|correct|within|same|ident|converge)"
     r"|\w*(?:close|equal|match|correct|pass)\w*\W{1,4}(?:false|no)\b|[✗✘✕✖])(?!\w*[/(]|\w*[.-]\w)"
+)
+# The next case's pass does not take these back. Only the whole run's does.
+_FAULT = r"(?<![\w/.-])(?:fail(?:ed|ure|s)?\b(?! to )|mismatch|incorrect|disagree)(?!\w*[/(=_.-]\w)"
+_FAULT_STEMS = "fail mismatch incorrect disagree"
+_RUNNERS = (MarkerKind.TALLY, MarkerKind.NOT_FAILED)  # a runner lists whatever else has failed
+_WHOLE_RUN = (
+    r"(?i)\b(?:all|tests|overall|summary|total)\b"
+    r"|^\W*(?:(?:test|result|status)\W+)?(?:pass|ok|success)\w*\W*$"
 )
 _ON_RESULTS = rf"(?i)\b(?:{CHECK}(?!out)|{RESULTS}\b|toleran)|(?<![\w.])\d+\.\d+(?![.\w])"
 _NO_FAILURES = (
@@ -66,15 +76,17 @@ class Ending:
         """A pass, or the doubts that no pass follows. None if the log says neither."""
         doubts: list[tuple[int, str]] = []
         on_results: list[tuple[int, str]] = []
-        for _, (number, line) in zip(range(_MAX_LINES), self._lines_backwards(), strict=False):
+        for number, line in self._lines_backwards(_STEMS):
             if on_results and on_results[-1][0] - number > _MAX_SPAN:
                 break
             said = said_in(line)
             message = read_labelled(line) if said else None
-            if _is_pass(line, message):
-                if not on_results:  # what a job prints as it cleans up is full of such words
-                    return Passage(number, Sign.PASS, line, [])
-                break
+            if _is_tally(line, message) or sign_in(line) is Sign.PASS:
+                if on_results:  # other words of trouble abound in what a job prints as it cleans up
+                    break
+                is_whole = _is_tally(line, message) or re.search(_WHOLE_RUN, line)
+                fault = None if is_whole else self._fault_before(number)
+                return fault or Passage(number, Sign.PASS, line, [])
             if _is_large(message, line) if message else re.search(_TROUBLE, said.lower()):
                 doubts.append((number, line))
                 on_results += doubts[-1:] if message or re.search(_ON_RESULTS, line) else []
@@ -83,21 +95,37 @@ class Ending:
         lines = [line for _, line in doubts]
         return Passage(doubts[0][0], Sign.DOUBT, lines[0], [], lines=lines)
 
-    def _lines_backwards(self) -> Iterator[tuple[int, str]]:
+    def _fault_before(self, end: int) -> Passage | None:
+        for number, line in self._lines_backwards(f"{_FAULT_STEMS} passed"):
+            if number > end:
+                continue
+            if _is_tally(line, None):
+                break
+            if re.search(_FAULT, said_in(line).lower()) and sign_in(line) is not Sign.PASS:
+                return Passage(number, Sign.DOUBT, line, [], lines=[line])
+        return None
+
+    def _lines_backwards(self, stems: str) -> Iterator[tuple[int, str]]:
+        """Those that hold a stem. Of lines that differ only in a counter, the last."""
+        left, seen = _MAX_LINES, set()
         for block, last_line in reversed(self._blocks):
             lower = block.lower()
-            if stems := [re.escape(each) for each in _STEMS.split() if each in lower]:
-                has_stem = re.compile("|".join(stems)).search
-                for back, raw in enumerate(reversed(block.split("\n")[:-1])):
-                    if has_stem(raw.lower()):
-                        yield last_line - back, unwrapped(raw[:_MAX_LINE]).text
+            present = [re.escape(each) for each in stems.split() if each in lower]
+            has_stem = re.compile("|".join(present)).search
+            for back, raw in enumerate(reversed(block.split("\n")[:-1]) if present else ()):
+                if not has_stem(raw.lower()):
+                    continue
+                if (shape := re.sub(_COUNTER, "1", raw[:_MAX_LINE])) not in seen:
+                    seen.add(shape)
+                    yield last_line - back, unwrapped(raw[:_MAX_LINE]).text
+                if not (left := left - 1):
+                    return
 
 
-def _is_pass(line: str, message: Message | None) -> bool:
+def _is_tally(line: str, message: Message | None) -> bool:
     marker = lines_in(line)[0].marker
-    if marker and marker.kind in (MarkerKind.TALLY, MarkerKind.NOT_FAILED):
-        return True
-    return sign_in(line) is Sign.PASS or bool(not message and re.search(_NO_FAILURES, line))
+    is_runners = marker and marker.kind in _RUNNERS and not line.startswith("PASSED ")
+    return bool(is_runners or (not message and re.search(_NO_FAILURES, line)))
 
 
 def _is_large(message: Message, line: str) -> bool:

@@ -27,7 +27,7 @@ _RUNNER_CUES = {
     "E": r"RROR|rror (?:rate|at )|(?P<back>rror(?::|$)|xception(?::|$)| +assert )",
     "F": (
         r"(?P<name>AIL: |AILED \S+::)|AILED +\[|ailed(?<=\*Failed)|[.sxE]* *(?:\[ *\d+%|$)"
-        r"|(?P<back>AIL|atal Python|ail(?:ed|ure)?\b)"
+        r"|(?P<back>AIL|atal Python|ail(?:ed|ure|s)?\b)"
     ),
     "fa": (
         r"iled(?:(?<=\d failed)|(?<=\d tests failed))"
@@ -79,14 +79,13 @@ def _compile_cues() -> dict[str, re.Pattern[str]]:
 
 
 _CUES = _compile_cues()
-_FIGURE_CUES = [re.compile(f"{re.escape(start)}(?:{rest})") for start, rest in FIGURE_CUES.items()]
 
 
 def candidate_lines(
     pieces: Iterable[str],
     wants_next_line: Callable[[], bool],
-    in_pytest: Callable[[], bool],
-    keep: Callable[[str, int], None],
+    in_pytest: Callable[[], bool] = bool,
+    keep: Callable[[str, int], None] = lambda block, last_line: None,
 ) -> Iterator[tuple[int, str]]:
     """Lines with their numbers: those near a cue, and all for as long as `wants_next_line()`.
 
@@ -136,9 +135,7 @@ def _cues(text: str, start: int, in_pytest: bool) -> list[tuple[int, bool]]:
 def _failing_figures(text: str, start: int) -> Iterator[int]:
     """A place in each line that fails by its figures."""
     lower = text.replace("İ", "I").lower()  # the one letter that would become two
-    present = (
-        cue for prefix, cue in zip(FIGURE_CUES, _FIGURE_CUES, strict=True) if prefix[0] in lower
-    )
+    present = (cue for first, cue in FIGURE_CUES.items() if first in lower)
     end = 0
     for place in sorted(each.start() for cue in present for each in cue.finditer(lower, start)):
         if place >= end:

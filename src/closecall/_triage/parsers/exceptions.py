@@ -47,7 +47,7 @@ def read(headline: str, text: str) -> Message:
     may_hide = name in ("Exception", "GradcheckError") and (
         headline.endswith("...") or "Exception: Caused by " in headline
     )
-    if (name in ("AssertionError", "Failed") or may_hide) and not is_missing:
+    if (name.startswith("Assertion") or name == "Failed" or may_hide) and not is_missing:
         return Message(MessageKind.ASSERTION, shortened(headline))
     reason = headline[named.end() :] if named else headline
     detail: dict[str, str | float] = {"symptom": _symptom(name, reason, is_missing)}

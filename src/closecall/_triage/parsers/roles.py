@@ -11,6 +11,7 @@ _MAX_LABEL = 12  # words
 _MAX_GAP = 5  # words that only say what was compared, as in "max error between host and device"
 _TERMS = "ALLOWED LIMIT MAX MEAN ABS REL ERROR LINF ULP COUNT WRONG"
 _KINDS = (frozenset({"MAX", "MEAN"}), frozenset({"ABS", "REL", "ULP"}))
+_BUT_EXPECTED = r"(?:[^\s#;]+ ){0,5}(?:expect\w*|want(?:ed)?|should be) (?:\w+ ){0,2}#"
 _LABEL = re.compile(r"(?P<label>[^#,;]*)#(?=(?P<after>[^#;]{0,30}#?))|;")
 
 
@@ -65,6 +66,8 @@ def roles_by_words(words: str, free: dict[int, str]) -> Iterator[tuple[int, str]
                 terms = _continued(terms, earlier)
             earlier = terms
             role = _role(terms, label, after, is_whole)
+        if role == "diff" and not compiled(r"IS $|ABOUT|at\b").match(gap):
+            role = None  # "error" starts all manner of messages
         if role:
             yield place, role
         elif (side := _side(label, is_whole)) or not is_whole:
@@ -128,9 +131,9 @@ def _role(terms: tuple[str, ...], label: str, after: str, is_whole: bool) -> str
 def _side(label: str, is_whole: bool) -> str | None:
     if compiled(r"(?:OTHER|MAX|MEAN|min|std|sum)\b").search(label):
         return None
-    gap = "" if is_whole else r"(?:\w+ ){0,2}?"
+    gap = "" if is_whole else r"(?:\w+ ){0,3}?"
     for side in ("expected", "actual"):
-        if compiled(rf"{side.upper()} (?:\w+ )??{gap}IS $").search(label):
+        if compiled(rf"{side.upper()} {gap}IS $").search(label):
             return side
     return None
 
@@ -138,13 +141,12 @@ def _side(label: str, is_whole: bool) -> str | None:
 def _paired(sides: list[tuple[int, str | None]], words: str) -> Iterator[tuple[int, str]]:
     """Neighbours of opposite sides. Beside an expected value, the other may have no label."""
     last = -1
-    for (first, one), (second, other) in pairwise(sides):
-        between = words[first + 2 : second]
-        if one or not other:
-            is_pair = bool(one and other and one != other) and between.count(";") < 2
-        else:
-            is_pair = bool(compiled(r"(?:[^\s#;]+ ){0,5}(?:expected|should be)\b").match(between))
-        if is_pair and first != last and between.count("#") < 2:
-            yield first, one or "actual"
-            yield second, other or "actual"
+    labelled = [each for each in sides if each[1]]
+    for (first, one), (second, other) in pairwise(labelled):
+        between = words[first + 1 : second]
+        if one != other and first != last and max(map(between.count, "#;")) < 2:
+            yield from ((first, one or ""), (second, other or ""))
             last = second
+    for (first, one), (second, _) in pairwise(sides):
+        if not one and compiled(_BUT_EXPECTED).fullmatch(words, first + 2, second + 1):
+            yield from ((first, "actual"), (second, "expected"))
