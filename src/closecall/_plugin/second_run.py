@@ -25,7 +25,7 @@ from .._messages import plugin as words
 from . import audit, verdicts
 from .protocol import Channel, RerunJob, RerunResults, Step, address_of, over_budget, undecided
 from .random_state import StartStates
-from .rerun import numpy_checks
+from .rerun import numpy_checks, subtests
 from .rerun.by_hand.checks import logged_steps
 from .rerun.by_hand.steps import untraced
 from .rerun.checksums import changed, input_checksums
@@ -140,6 +140,7 @@ class SecondRun:
         for name in _MUTED:
             for relay in (config.pluginmanager.hook, config.hook):
                 patch(stack, relay, name, lambda _: getattr(silent.hook, name))  # noqa: B023
+        subtests.install(stack)
         numpy_checks.install(stack, self._listener)
         if torch := sys.modules.get("torch"):
             from .rerun import gradchecks, torch_checks
