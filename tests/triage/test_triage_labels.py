@@ -111,6 +111,12 @@ def test_only_the_whole_runs_pass_takes_back_a_word_of_failure(around):
     assert read_text(f"{log}All tests passed\n").entries == []
 
 
+def test_one_error_over_its_limit_is_found_among_many_within_it():
+    within = "".join(f"case {n}: max diff 0.00{n} (tol 0.01)\n" for n in range(1, 500))
+    entry = only(f"{within}case 500: max diff 0.02 (tol 0.01)\n{BUILD}upload OK\n")
+    assert entry.figures == {"max_abs": 0.02, "atol": 0.01}
+
+
 def test_the_measure_that_missed_its_limit_is_the_one_reported():
     entry = only("AssertionError: rel err 0.001 (limit 0.01); mean err 0.5 (limit 0.25)")
     assert "0.5 misses its limit of 0.25" in entry.verdict.summary

@@ -12,12 +12,14 @@ from operator import itemgetter
 
 from .._core.errors import InputError
 from .parsers import PARSERS
-from .signs import FIGURE_CUES, Sign, sign_in
+from .parsers.labelled import read_labelled
+from .signs import FIGURE_CUES, GARBAGE, Sign, sign_in
 from .wrappers import unwrapped, without_json
 
 MAX_LINE = 32 << 20  # characters
 _LOOK_BACK = 100  # lines: what names a failure stands in the traceback before its message
 _NEAR = 80 * _LOOK_BACK  # characters
+_NUMBER = re.compile(r"(\d+\.?\d*(?:[eE][-+]?\d+)?)")
 _LINGER = 2  # lines: a runner's tally follows its last failure, after a blank line at most
 
 # What runners, exceptions and harnesses print, by its start: a pattern that starts with one fixed,
@@ -137,11 +139,27 @@ def _failing_figures(text: str, start: int) -> Iterator[int]:
     lower = text.replace("İ", "I").lower()  # the one letter that would become two
     present = (cue for first, cue in FIGURE_CUES.items() if first in lower)
     end = 0
+    harmless: set[object] = set()
     for place in sorted(each.start() for cue in present for each in cue.finditer(lower, start)):
         if place >= end:
             first, end = text.rfind("\n", 0, place) + 1, text.index("\n", place)
-            if sign_in(unwrapped(text[first:end]).text) not in (None, Sign.PASS):
+            if _fails(unwrapped(text[first:end]).text, harmless):
                 yield place
+
+
+def _fails(line: str, harmless: set[object]) -> bool:
+    """An error is within its limit if it was in a line with the same words and order of sizes."""
+    parts = _NUMBER.split(line)
+    sizes = [0.0, GARBAGE, *map(float, parts[1::2])]
+    ranks = {size: rank for rank, size in enumerate(sorted(sizes))}
+    form = (*parts[::2], *map(ranks.get, sizes))
+    if form in harmless:
+        return False
+    if sign_in(line) not in (None, Sign.PASS):
+        return True
+    if not ((message := read_labelled(line)) and message.actual):  # a pair's error is not printed
+        harmless.add(form)
+    return False
 
 
 def _line_start(text: str, position: int, earliest: int, lines_back: int) -> int:
