@@ -16,9 +16,9 @@ from .inputs.recipe import REDRAWN, Recipe
 from .inputs.uses import handles_nan
 from .trial import Trial, work_of
 
-# Budget: a trial of this much work takes a tenth of a second. Larger examples are cut down to it,
-# and one axis at a time grows to four times as much.
-_BASE_WORK, _MAX_WORK = 2**22, 2**24
+# Budget: a trial of the least work takes a tenth of a second, and larger examples are cut down to
+# it. A mixture may grow to the second, and one axis alone to the third.
+_QUICK_WORK, _MIXED_WORK, _MAX_WORK = 2**19, 2**22, 2**24
 # Budget: a kernel that takes this long, as one under an interpreter may, gets no longer input.
 _SLOW_SECONDS = 0.5
 # Derived: primes just past the usual tiles, 1,024 threads, one block of 4,096 or 16,384, and the
@@ -71,23 +71,31 @@ class Plan:
 
     def _start(self) -> Iterator[Trial]:
         """The example again, or a smaller one if it is too large to try a hundred times."""
-        smaller, work = self.base, float(self._work)
-        for floor in (128, 32, 8, 2):
-            while work > _BASE_WORK:
-                large = [a for a in self._axes if a.rounded(a.size_in(smaller) // 2) >= floor]
-                large = [
-                    a for a in large if a.rounded(a.size_in(smaller) // 2) < a.size_in(smaller)
-                ]
-                if not large:
-                    break
-                axis = max(large, key=lambda each: each.size_in(smaller))
-                smaller, work = self._resized(smaller, axis, axis.size_in(smaller) // 2), work / 2
+        smaller = self._smaller()
         for recipe in (smaller, self.base)[smaller is self.base :]:
             yield (trial := self._run("shapes", recipe))
             if trial.was_judged:
                 self.base, self._work = recipe, trial.work or self._work
                 self._sizes = {axis: {axis.size_in(recipe)} for axis in self._axes}
                 return
+
+    def _smaller(self) -> Recipe:
+        """The longest axis is halved each time. Work falls at least as the arguments' size does."""
+        example, recipe = self._example, self.base
+
+        def elements() -> int:
+            return sum(math.prod(example.shape(recipe, name)) for name in example.tensors)
+
+        most = elements() * _QUICK_WORK / max(example.program.work, 1)
+        for floor in (128, 32, 8, 2):
+            while elements() > most:
+                halves = {axis: axis.rounded(axis.size_in(recipe) // 2) for axis in self._axes}
+                long = [a for a, half in halves.items() if floor <= half < a.size_in(recipe)]
+                if not long:
+                    break
+                axis = max(long, key=halves.__getitem__)
+                recipe = self._resized(recipe, axis, halves[axis])
+        return recipe
 
     def _calls(self) -> Iterator[Trial]:
         if not self._example.is_repeatable:
@@ -261,7 +269,7 @@ class Plan:
     def _mixture(self) -> Recipe:
         pick, recipe = self._random, self._fresh()
         if "shapes" in self._vary:
-            room = max(_BASE_WORK / self._work, 2)
+            room = max(_MIXED_WORK / self._work, 2)
             for axis in pick.sample(self._axes, len(self._axes)):
                 size, known = axis.size_in(recipe), self._sizes[axis]
                 takes_any = any(each // axis.step % 2 for each in known - {size, axis.step})
