@@ -188,3 +188,14 @@ def test_gradients_are_judged_in_inference_mode_too():
 def test_a_tensor_that_is_given_twice_may_differ():
     x = randn(8, 4)
     assert verify(lambda q, k: q @ q.T, lambda q, k: q @ k.T, (x, x)).kind == "bug"
+
+
+@pytest.mark.slow
+def test_a_compiled_kernel_does_not_fall_back_to_eager():
+    def backend(graph, inputs):
+        return lambda x: [graph(x)[0] * (1 + (x.shape[1] > 200))]
+
+    kernel = torch.compile(lambda x: x.sin(), backend=backend, dynamic=False, fullgraph=True)
+    verdict = verify(kernel, torch.sin, randn(4, 16), vary=["shapes"])
+    assert verdict.kind == "bug" and verdict.counterexample[0][0].shape[1] > 200
+    assert kernel(randn(19, 23)).shape == (19, 23)  # it may still compile

@@ -304,6 +304,23 @@ def inductor_graph_class() -> type | None:
     return getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None)
 
 
+@contextmanager
+def recompiling(limit: int) -> Iterator[None]:
+    """Past its limit Dynamo runs a function eagerly, and for good. Here it raises instead, and
+    what was compiled is forgotten afterwards.
+    """
+    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+        yield
+        return
+    before = dynamo_counters()["stats"]["unique_graphs"]
+    try:
+        with dynamo.config.patch(recompile_limit=limit, fail_on_recompile_limit_hit=True):
+            yield
+    finally:
+        if dynamo_counters()["stats"]["unique_graphs"] != before:
+            torch.compiler.reset()
+
+
 def dynamo_counters() -> Any:
     from torch._dynamo.utils import counters
 

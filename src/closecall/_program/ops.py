@@ -80,6 +80,9 @@ PICKS_FIRST = _ops("""
     adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
 """)
 PICKS_ANY = _ops("topk sort kthvalue median nanmedian mode")
+CHOOSES = EXTREMES | PICKS_FIRST | PICKS_ANY  # so an infinity at the other end is passed over
+COMPARISONS, CLAMPS = EQUALITIES | _ops("lt le gt ge"), _ops("clamp clamp_min clamp_max")
+ASKS_AFTER_NAN = _Family("nan* isnan isinf isposinf isneginf fmax fmin")
 # They give indices along one dimension: alone, or after the values.
 GIVES_ONLY_INDICES = _ops("argmax argmin")
 GIVES_INDICES = GIVES_ONLY_INDICES | _ops("max min topk sort kthvalue median nanmedian")
@@ -88,6 +91,7 @@ GIVES_INDICES = GIVES_ONLY_INDICES | _ops("max min topk sort kthvalue median nan
 ADDITIONS, SCALINGS = _ops("add sub rsub"), _ops("mul div")
 TAKES_MODULUS = _ops("abs sgn")  # so they round complex numbers
 ROOTS = _ops("sqrt rsqrt")
+QUOTIENTS = _ops("div reciprocal rsqrt log")  # they have no value at zero
 ELEMENTARY = ROOTS | _ops("exp exp2 expm1 log log2 log1p sin cos tanh erf pow reciprocal")
 BASIC_ARITHMETIC = ADDITIONS | SCALINGS | {CAST, "arange"}  # correctly rounded everywhere
 KEEPS_INTEGERS = BASIC_ARITHMETIC | _ops("fmod remainder")
@@ -105,6 +109,7 @@ KEEPS_ACCUMULATOR = SCALINGS | _ops("neg masked_fill reshape squeeze detach clon
 REDUCTIONS = EXTREMES | _ops("sum prod")
 ALONG_ONE_DIM = SPLITS | _ops("slice cat cumsum")
 PUTS = _ops("index_put _index_put_impl _unsafe_index_put put")  # sums, if they accumulate
+STORES = PUTS | _ops("scatter index_copy")  # by index, unless they accumulate
 REDUCING_SCATTERS = _ops("scatter scatter_reduce index_reduce")
 POOLS_3D = _ops("avg_pool3d avg_pool3d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward")
 

@@ -15,6 +15,7 @@ from ..._core.errors import InputError, ignore_warnings
 from ..._core.finding import Finding, Note
 from ..._core.progress import Progress
 from ..._precision import PrecisionSpec
+from ..._program import compat
 from ..._program.capture.isolation import Call, Copier, parameter_names
 from ..judge import judge_kernel, saved
 from .budget import OutOfBudget, Trials
@@ -29,6 +30,8 @@ from .side_effects import wrong_alias
 from .trial import Harness, Trial
 
 VARIED = ("values", "shapes", "layouts", "calls")
+# Budget: a compiled kernel that specialises on each shape and layout declines those after so many.
+_MAX_COMPILATIONS = 48
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def verify(
         harness = Harness(kernel, example, precision, allows, results.destinations(trace))
         trials = Trials(harness, options.trials, deadline, options.on_trial, progress)
         search = _Search(trials, options, first, list(assessment.problem.observed.values()))
-        with example.weights.versions_kept():
+        with example.weights.versions_kept(), compat.recompiling(_MAX_COMPILATIONS):
             finding, trial = search.run()
     finding = finding.with_facts(search=trials.facts() | {"is_complete": search.is_complete})
     if trial is None or not (trial.inputs and trial.assessment):

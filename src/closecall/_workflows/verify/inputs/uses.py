@@ -9,13 +9,6 @@ from ...._program import ops
 from ...._program.execute import evaluate
 from ...._program.ir import Node, Program, Value, ends_of, only_moves
 
-_NAN_AWARE = frozenset({"isnan", "nan_to_num", "isinf", "isposinf", "isneginf", "fmax", "fmin"})
-_IGNORES_INFINITY = ops.EXTREMES | ops.PICKS_FIRST | ops.PICKS_ANY
-_COMPARISONS = ops.EQUALITIES | {"lt", "le", "gt", "ge"}
-_QUOTIENTS = frozenset({"div", "reciprocal", "rsqrt", "log"})
-_KEEPS_RANGE = frozenset({"clamp", "clamp_min", "clamp_max"})
-_OVERWRITES = frozenset({"scatter", "index_copy"}) | ops.PUTS
-
 
 @dataclass
 class Uses:
@@ -38,10 +31,10 @@ def uses_of(value: Value, program: Program) -> Uses:
                 uses.bounds.append((size, False))
                 uses.overwrites |= _overwrites(node)
                 uses.accumulates |= not _overwrites(node) and not only_moves(node)
-            elif only_moves(node) or node.name in _KEEPS_RANGE:
+            elif only_moves(node) or node.name in ops.CLAMPS:
                 pending += (new := {each for each in node.results if not each.is_float} - seen)
                 seen |= new
-            elif node.name in _COMPARISONS:
+            elif node.name in ops.COMPARISONS:
                 _note_comparison(uses, node, current)
             else:
                 uses.is_number &= all(each.is_float for each in node.results)
@@ -62,7 +55,7 @@ def _indexed_size(node: Node, index: Value) -> int | None:
 
 
 def _overwrites(node: Node) -> bool:
-    if node.name not in _OVERWRITES or node.get("accumulate") or node.get("reduce"):
+    if node.name not in ops.STORES or node.get("accumulate") or node.get("reduce"):
         return False
     written = node.args[2 if node.name in ops.PUTS else 3]
     return isinstance(written, Value) and written.size > 1
@@ -90,8 +83,7 @@ def handles_nan(program: Program) -> bool:
 
 def _asks_after_nan(node: Node) -> bool:
     is_with_itself = node.name in ops.EQUALITIES and node.args[0] is node.args[1]  # as in isfinite
-    is_meant = node.source.op in _NAN_AWARE or node.source.op.startswith("nan")
-    return is_meant or (is_with_itself and node.source.op == node.name)
+    return node.source.op in ops.ASKS_AFTER_NAN or (is_with_itself and node.source.op == node.name)
 
 
 def is_maskable(value: Value, program: Program) -> bool:
@@ -99,7 +91,7 @@ def is_maskable(value: Value, program: Program) -> bool:
     pending, seen = [value], {value}
     while pending:
         for node in program.consumers.get(pending.pop(), ()):
-            if node.name in _IGNORES_INFINITY:
+            if node.name in ops.CHOOSES:
                 return True
             if only_moves(node) or node.name in ops.BASIC_ARITHMETIC:
                 pending += (new := set(node.results) - seen)
@@ -109,7 +101,7 @@ def is_maskable(value: Value, program: Program) -> bool:
 
 def has_quotients(program: Program) -> bool:
     """Of which none has a meaning where there is nothing to divide by."""
-    return any(node.name in _QUOTIENTS for node in program.nodes)
+    return any(node.name in ops.QUOTIENTS for node in program.nodes)
 
 
 def has_racing_writes(program: Program) -> bool:
