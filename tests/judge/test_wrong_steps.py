@@ -140,3 +140,9 @@ def test_a_loss_that_no_replay_gave_says_that_it_may_be_a_bug():
     verdict = judge(actual, torch.fft.rfft, x)
     assert (verdict.kind, verdict.confidence) == ("precision-loss", "likely")
     assert "treat this as a bug" in str(verdict)
+
+
+def test_a_threshold_on_values_is_no_mask_with_an_edge():
+    x = torch.tensor([3.0, 21.0, 5.0, 90.0], dtype=torch.float64) + torch.arange(32)[:, None] / 32
+    verdict = judge(x + (-x).exp().log1p(), F.softplus, x)
+    assert verdict.kind == "bug" and "mask" not in verdict.summary

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...._core.finding import Finding, Where
 from ...._core.tree import substitute
 from ...._program import ops
-from ...._program.ir import Node, Value
+from ...._program.ir import Node, Program, Value, ends_of
 from ...error_model.assignment import scalar_positions
 from ...error_model.rules import MOVES, rule_for
 from ..failure import Change, FailedOutput, Hypothesis, place, sites, unchanged
@@ -53,7 +53,15 @@ def shifted_masks(failure: FailedOutput) -> Iterator[Hypothesis]:
 
 
 def _is_masked(node: Node, values: Values) -> bool:
-    return any(_is_mask(values[each]) for each in node.inputs)
+    return any(_is_mask(values[each]) and not _is_threshold(each) for each in node.inputs)
+
+
+def _is_threshold(mask: Value) -> bool:
+    """Such as x > 20, which follows the data and has no edge along a dimension."""
+    node = [*ends_of(mask)][-1].node
+    if node is None or node.name not in ops.COMPARISONS:
+        return False
+    return any(leaf.is_float and leaf.role == "input" for leaf in Program(node.inputs).leaves)
 
 
 def _is_mask(x: Tensor) -> bool:
