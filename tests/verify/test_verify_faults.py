@@ -199,3 +199,15 @@ def test_a_compiled_kernel_does_not_fall_back_to_eager():
     verdict = verify(kernel, torch.sin, randn(4, 16), vary=["shapes"])
     assert verdict.kind == "bug" and verdict.counterexample[0][0].shape[1] > 200
     assert kernel(randn(19, 23)).shape == (19, 23)  # it may still compile
+
+
+@pytest.mark.parametrize(
+    "is_wrong",
+    [lambda rows, columns: rows == columns > 1, lambda rows, columns: min(rows, columns) > 128],
+    ids=["square", "two tiles each way"],
+)
+def test_a_fault_that_needs_two_sizes(is_wrong):
+    verdict = verify(
+        lambda x: x.exp() + is_wrong(*x.shape), torch.exp, randn(6, 40), vary=["shapes"]
+    )
+    assert verdict.kind == "bug" and is_wrong(*verdict.counterexample[0][0].shape)

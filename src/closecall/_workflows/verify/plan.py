@@ -26,6 +26,8 @@ _SLOW_SECONDS = 0.5
 _LONG = (263, 1031, 4099, 16411, 65537)
 # Derived: either side of the usual tiles.
 _EDGES = (2, 3, 5, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129)
+# Derived: all sizes one; all equal; and all unequal and past one large tile, or two.
+_TOGETHER = ((1, 0), (12, 0), (131, 6), (293, 14))
 # Budget: so many mixtures follow the planned inputs, and so many tensors get trials of their own.
 _MIXTURES, _MAX_ALONE = 24, 6
 _ALONE = (SIGNED, "of size 50", "of size 0.001", "all zero")
@@ -36,7 +38,7 @@ class Plan:
         self._trials, self._example, self._axes, self._vary = trials, trials.example, axes, vary
         self._seeds, self._random = count(seed + 1), random.Random(seed)
         self.base = Recipe(is_dirty="calls" in vary, seed=seed)
-        self._work = work_of(self._example.program)
+        self._work, self._elements = work_of(self._example.program), self._example.program.work
         # What the kernel and the reference both took, for the mixtures.
         self._sizes = {axis: {axis.size} for axis in axes}
         self._modes: dict[str, list[str]] = {}
@@ -76,6 +78,8 @@ class Plan:
             yield (trial := self._run("shapes", recipe))
             if trial.was_judged:
                 self.base, self._work = recipe, trial.work or self._work
+                measurement = trial.assessment and trial.assessment.measurement
+                self._elements = measurement.program.work if measurement else self._elements
                 self._sizes = {axis: {axis.size_in(recipe)} for axis in self._axes}
                 return
 
@@ -188,6 +192,29 @@ class Plan:
     def _shapes(self) -> Iterator[Trial]:
         for turn in zip_longest(*(self._along(axis) for axis in self._axes)):
             yield from filter(None, turn)
+        for size, step in _TOGETHER if len(self._axes) > 1 else ():
+            yield self._run("shapes", self._example.redrawn(self._together(size, step)))
+
+    def _together(self, size: int, step: int) -> Recipe:
+        """Each axis at once, the longest first, as far as the work allows."""
+        recipe, ratios = self._fresh(), [1.0]
+        for number, axis in enumerate(sorted(self._axes, key=lambda each: -each.size)):
+            wanted = size + number * step
+            if not self._takes_any_size(axis):
+                wanted = -(-wanted // axis.size_in(recipe)) * axis.size_in(recipe)
+            grown = [*ratios, max(wanted / axis.size_in(recipe), 1)]
+            # Work is at most a product of the sizes, in which one counts twice, as in attention.
+            factor = math.prod(grown) * max(grown)
+            if (
+                self._elements * factor <= 4 * _MAX_WORK
+                and (self._work - self._elements) * max(grown) <= _MAX_WORK
+            ):
+                recipe, ratios = self._resized(recipe, axis, wanted), grown
+        return recipe
+
+    def _takes_any_size(self, axis: Axis) -> bool:
+        others = self._sizes[axis] - {axis.size_in(self.base), axis.step}
+        return any(each // axis.step % 2 for each in others)
 
     def _along(self, axis: Axis) -> Iterator[Trial]:
         size = axis.size_in(self.base)
@@ -272,7 +299,7 @@ class Plan:
             room = max(_MIXED_WORK / self._work, 2)
             for axis in pick.sample(self._axes, len(self._axes)):
                 size, known = axis.size_in(recipe), self._sizes[axis]
-                takes_any = any(each // axis.step % 2 for each in known - {size, axis.step})
+                takes_any = self._takes_any_size(axis)
                 sizes = sorted({*known, *map(axis.rounded, _EDGES if takes_any else ())})
                 chosen = pick.choice(
                     [each for each in sizes if (each / size) ** 2 <= room or each <= size]
