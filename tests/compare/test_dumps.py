@@ -254,3 +254,12 @@ def test_a_mangled_file_gets_a_verdict_or_is_named(compared, name, where, insert
     outcome = compared(name, "expected.npy")
     assert outcome.entries or outcome.problems
     assert all(name in problem.message for problem in outcome.problems)
+
+
+def test_an_archive_with_a_mangled_name_is_named(compared):
+    np.savez("actual.npz", **{"\u00e9": SMALL})
+    np.save("expected.npy", SMALL)
+    data = Path("actual.npz").read_bytes()
+    Path("actual.npz").write_bytes(data.replace("\u00e9.npy".encode(), b"\x80\x80.npy"))
+    (problem,) = compared("actual.npz", "expected.npy").problems
+    assert "actual.npz" in problem.message and "damaged" in problem.message

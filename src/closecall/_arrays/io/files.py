@@ -124,7 +124,7 @@ def _format_of(path: Path, may_be_raw: bool, may_be_text: bool) -> str:
         near = [name for suffix in _SUFFIXES if Path(name := f"{path}{suffix}").is_file()]
         hint = f"; did you mean {near[0]}?" if near else ""
         raise InputError(f"{path} does not exist{hint}") from None
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, UnicodeError, NotImplementedError) as error:
         raise _damaged(path, error) from error
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror or error})") from error
