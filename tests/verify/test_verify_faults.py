@@ -211,3 +211,7 @@ def test_a_fault_that_needs_two_sizes(is_wrong):
         lambda x: x.exp() + is_wrong(*x.shape), torch.exp, randn(6, 40), vary=["shapes"]
     )
     assert verdict.kind == "bug" and is_wrong(*verdict.counterexample[0][0].shape)
+
+
+def test_an_overwritten_input_needs_no_trial():
+    assert verify(lambda x: x.exp_().clone(), torch.exp, randn(8), trials=1).cause == "overwrite"

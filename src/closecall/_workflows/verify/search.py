@@ -26,7 +26,7 @@ from .inputs.example import Example
 from .inputs.recipe import REDRAWN, Recipe
 from .inputs.weights import held_tensors
 from .plan import Plan
-from .side_effects import wrong_alias
+from .side_effects import overwrite, wrong_alias
 from .trial import Harness, Trial
 
 VARIED = ("values", "shapes", "layouts", "calls")
@@ -79,6 +79,9 @@ def verify(
 
     if not any(map(Tensor.numel, trace.outputs)):
         raise InputError("the example gives an empty result; verify needs one with values in it")
+
+    if first.passes and (stray := results.stray(trace)):  # also if no trial may follow
+        first = instead(first, overwrite(stray[0]))
 
     def allows(call: Call) -> bool:
         return options.allows is None or options.allows(call.args, call.kwargs)
@@ -152,8 +155,7 @@ class _Search:
             return self._first if self._first.is_fault else self._passed(), None
         explanation = Explanation(self._trials, self._axes, found)
         finding, trial = explanation.find(plan.base, was_right, self._results)
-        is_forward = self._first.has_note("stray_write") or not self._harness.has_backward
-        is_unsure = trial.side_effect and not is_forward
+        is_unsure = trial.side_effect and self._harness.has_backward
         return finding.with_note("with_backward") if is_unsure else finding, trial
 
     def _freeze(self) -> None:

@@ -19,11 +19,15 @@ def wrong_writes(
     launch: Launch, results: KernelResults, trace: Trace, unread: set[str]
 ) -> Iterator[Finding]:
     for name in (*results.stray(trace), *(results.handed_back - unread - {*trace.writes})):
-        yield _bug("overwrite", "overwrites_argument", name)
+        yield overwrite(name)
     for name, tensor in launch.arguments.items():
         is_alone = sum(shares_storage(each, tensor) for each in launch.arguments.values()) == 1
         if is_alone and _is_changed_around(tensor, launch.originals[name]):
             yield _bug("out-of-bounds", "writes_outside", name)
+
+
+def overwrite(name: str) -> Finding:
+    return _bug("overwrite", "overwrites_argument", name)
 
 
 def _bug(cause: str, message_id: str, name: str) -> Finding:
