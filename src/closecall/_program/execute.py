@@ -46,7 +46,7 @@ def run(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Results:
     if node.name in ops.DEPENDS_ON_DTYPE:
         dtypes = iter(value.dtype for value in node.inputs)
         args = substitute(args, Tensor, lambda x: x.to(next(dtypes)))
-    with _memory_filled() if node.name in ops.LEAVES_UNWRITTEN else nullcontext():
+    with memory_filled() if node.name in ops.LEAVES_UNWRITTEN else nullcontext():
         results = _call(independent_kernel(node) or node.op, node, args, kwargs)
     results = [_widened(result) for result in results]
     return _align_phases(node, results) if node.recorded else results
@@ -70,7 +70,7 @@ def run_exact(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
 
 
 @contextmanager
-def _memory_filled() -> Iterator[None]:
+def memory_filled() -> Iterator[None]:
     """With NaN, as PyTorch does in its deterministic mode. Stale values would count as data."""
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(max(before, 1))

@@ -133,7 +133,9 @@ class Memory:
         self.protect(source)
         contents, is_watched = self._current(source), self._current(target).watched is not None
         watched = (
-            _bytes(source.untyped_storage()).to(target.device, copy=True) if is_watched else None
+            storage_bytes(source.untyped_storage()).to(target.device, copy=True)
+            if is_watched
+            else None
         )
         # They share `windows` until one is written, so that each window becomes one leaf.
         self._storages[_key(target)] = replace(
@@ -177,14 +179,14 @@ class Memory:
     def restore(self) -> None:
         """Undo every write to memory that was there before the recording."""
         for live, original in self._originals:
-            _bytes(live)[: original.nbytes()].copy_(_bytes(original))
+            storage_bytes(live)[: original.nbytes()].copy_(storage_bytes(original))
 
     def _current(self, tensor: Tensor) -> _Contents:
         contents, storage = self._storages[_key(tensor)], tensor.untyped_storage()
         seen = contents.watched
         if (seen is None and not contents.is_captured) or is_capturing():
             return contents
-        if seen is None or not _bytes(seen).equal(_bytes(storage)[: seen.nbytes()]):
+        if seen is None or not storage_bytes(seen).equal(storage_bytes(storage)[: seen.nbytes()]):
             now = storage.clone()
             contents = _Contents("opaque", now, is_protected=True, watched=now)
             self._storages[_key(tensor)] = contents
@@ -202,7 +204,7 @@ def _window(contents: _Contents, layout: Layout, nbytes: int) -> Value:
         if not contents.writes and contents.flat is None and _fits(layout, contents.original):
             return Value.leaf(layout.on(contents.original), contents.role)
         if contents.flat is None:
-            whole = _bytes(contents.original).view(layout.dtype)
+            whole = storage_bytes(contents.original).view(layout.dtype)
             contents.flat = Value.leaf(whole, contents.role)
     for written, value in contents.writes:
         flat = _flat(contents, written.dtype, nbytes)
@@ -267,5 +269,5 @@ def _key(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def _bytes(storage: torch.UntypedStorage) -> Tensor:
+def storage_bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -12,6 +12,7 @@ from ..._core.tree import Path, StructureMismatch, align, flatten, instances, la
 from ..._program import compat
 from ..._program.backward import vjp
 from ..._program.capture.isolation import Call, Copier, seed_generators
+from ..._program.execute import memory_filled
 from .inputs.layouts import arranged
 
 Function = Callable[..., Any]
@@ -55,15 +56,11 @@ def with_history(kernel: Function, history: str, other: Call) -> Function:
 
 
 def with_dirty_memory(kernel: Function) -> Function:
-    """In its deterministic mode PyTorch fills torch.empty with NaN, from C++ too."""
+    """torch.empty then holds NaN, from C++ too."""
 
     def called(*args: Any, **kwargs: Any) -> Any:
-        before = torch.get_deterministic_debug_mode()
-        torch.set_deterministic_debug_mode(max(before, 1))
-        try:
+        with memory_filled():
             return kernel(*args, **kwargs)
-        finally:
-            torch.set_deterministic_debug_mode(before)
 
     return called
 

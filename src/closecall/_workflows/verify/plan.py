@@ -5,6 +5,7 @@ import random
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count, zip_longest
+from typing import TypeVar
 
 from . import calls
 from .budget import Trials
@@ -15,6 +16,8 @@ from .inputs.layouts import EXPANDED
 from .inputs.recipe import REDRAWN, Recipe
 from .inputs.uses import handles_nan
 from .trial import Trial, work_of
+
+Item = TypeVar("Item")
 
 # Budget: a trial of the least work takes a tenth of a second, and larger examples are cut down to
 # it. A mixture may grow to the second, and one axis alone to the third.
@@ -53,8 +56,7 @@ class Plan:
             "shapes": self._shapes(),
             "layouts": self._arrangements(),
         }
-        for turn in zip_longest(*(each for name, each in kinds.items() if name in self._vary)):
-            yield from filter(None, turn)
+        yield from _round_robin(*(each for name, each in kinds.items() if name in self._vary))
         yield from self._mixtures()
 
     def _run(self, varied: str, recipe: Recipe, other: Recipe | None = None) -> Trial:
@@ -145,11 +147,9 @@ class Plan:
         one_signed = (n for n in floats[:_MAX_ALONE] if getattr(values[n], "has_one_sign", False))
         scaled = (([name], mode) for name in one_signed for mode in OWN_SIGN)
         held = ((weights, mode) for mode in (SIGNED, "half zeros", "of size 6"))
-        for turn in zip_longest(
-            together, special, self._not_finite(), numbers, scaled, held, alone
-        ):
-            for names, mode in filter(None, turn):
-                yield from self._set(names, mode)
+        kinds = together, special, self._not_finite(), numbers, scaled, held, alone
+        for names, mode in _round_robin(*kinds):
+            yield from self._set(names, mode)
 
     def _not_finite(self) -> Iterator[tuple[list[str], str]]:
         example, is_aware = self._example, handles_nan(self._example.program)
@@ -190,8 +190,7 @@ class Plan:
                     return
 
     def _shapes(self) -> Iterator[Trial]:
-        for turn in zip_longest(*(self._along(axis) for axis in self._axes)):
-            yield from filter(None, turn)
+        yield from _round_robin(*map(self._along, self._axes))
         for size, step in _TOGETHER if len(self._axes) > 1 else ():
             yield self._run("shapes", self._example.redrawn(self._together(size, step)))
 
@@ -317,3 +316,9 @@ class Plan:
                     recipe = recipe.with_values({name: shared if is_shared else pick.choice(modes)})
         taken = (pair for pair in self._layouts.items() if pick.random() < 0.3)
         return recipe.with_layouts({name: pick.choice(layouts) for name, layouts in taken})
+
+
+def _round_robin(*kinds: Iterator[Item]) -> Iterator[Item]:
+    """So that a short search has some of each."""
+    for turn in zip_longest(*kinds):
+        yield from filter(None, turn)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._core.finding import Finding, Where
 from ..._core.tree import label
 from ..._program.capture.isolation import Launch, is_plain, written_path
-from ..._program.capture.memory import Layout
+from ..._program.capture.memory import Layout, storage_bytes
 from ..._program.capture.trace import Trace
 from ..kernel_results import KernelResults, shares_storage
 
@@ -37,17 +37,13 @@ def _bug(cause: str, message_id: str, name: str) -> Finding:
 
 def _is_changed_around(tensor: Tensor, original: Tensor) -> bool:
     """In the elements of its storage that are not its own."""
-    now, before = (_bytes(each) for each in (tensor, original))
+    now, before = (storage_bytes(each.untyped_storage()) for each in (tensor, original))
     if now.shape != before.shape or now.equal(before):
         return False
     differs = (now != before).reshape(-1, tensor.itemsize).any(1)
     layout = Layout.of(tensor)
     differs.as_strided(layout.shape, layout.stride, layout.offset).fill_(False)
     return bool(differs.any())
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def wrong_alias(kernel: Launch, reference: Launch, unread: set[str]) -> Finding | None:
